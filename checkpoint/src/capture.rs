@@ -1,0 +1,350 @@
+//! Takes an image of a running sandbox, leaving its processes as they were.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::{Gap, Writer, disk};
+
+use crate::arch::Cpu;
+use crate::family::{self, INIT, Kin};
+use crate::files::{self, Backups, Collector, Descriptor, Diagnostics, OutsidePipe};
+use crate::freeze::{self, Member, Task};
+use crate::image::{Image, Life, Living, Process};
+use crate::inject::{Batch, Site};
+use crate::memory::{KernelPages, Maps, Memory, Watch};
+use crate::obstacle::{self, Obstacle};
+use crate::proc::{self, Stat};
+use crate::process::Attributes;
+use crate::script::Call;
+use crate::sys::{self, Resource};
+use crate::thread::{self, Thread};
+use crate::timers::Clocks;
+use crate::waits::{Wait, Waits};
+
+/// How long the processes run before each further try, when something passing was in the way.
+const RETRY_PAUSES_MS: [u64; 6] = [1, 2, 4, 10, 25, 60];
+
+/// What the sandbox has seen its processes do that the kernel won't tell afterwards.
+pub trait Observations: Sync {
+    /// The processes, by their pids on the host, that have given advice about memory since the last call.
+    fn take_advisers(&self) -> Vec<i32>;
+    /// Whether any process has put Landlock rules on itself.
+    fn has_seen_landlock(&self) -> bool;
+    /// The device and inode number that `stat` reports to a call from the address `code`.
+    fn apparent_identity(&self, code: u64, real: (u64, u64)) -> (u64, u64);
+}
+
+/// What a capture needs to know about the sandbox.
+pub struct Surroundings<'a> {
+    pub pipes: &'a [OutsidePipe],
+    /// The folders whose files are all part of each step.
+    pub versioned: &'a [PathBuf],
+    pub backups: &'a Backups,
+    pub observed: &'a dyn Observations,
+    /// The pid that the sandbox gave out last.
+    pub last_pid: &'a (dyn Fn() -> Result<i32> + Sync),
+}
+
+/// Ways to look into a sandbox's namespaces from outside.
+pub struct Namespaces {
+    pub(crate) root: OwnedFd,
+    pub(crate) sockets: Diagnostics,
+    system_v: Vec<(&'static str, File)>,
+}
+
+impl Namespaces {
+    /// Call this on a thread that is in the sandbox's network and IPC namespaces.
+    pub fn probes() -> Result<impl FnOnce(OwnedFd) -> Self + Send + use<>> {
+        let kinds = [("shared memory", "shm"), ("semaphores", "sem"), ("message queues", "msg")];
+        let open = |(kind, name)| Some((kind, File::open(format!("/proc/sysvipc/{name}")).ok()?));
+        let (sockets, system_v) = (Diagnostics::open()?, kinds.into_iter().filter_map(open).collect());
+        Ok(move |root| Self { root, sockets, system_v })
+    }
+
+    fn check_ipc(&self) -> Result<()> {
+        for (kind, listing) in &self.system_v {
+            let mut text = [0; 1024];
+            let length = listing.read_at(&mut text, 0)?;
+            let lines = text[..length].iter().filter(|byte| **byte == b'\n').count();
+            ensure!(lines <= 1, obstacle::held(format!("System V {kind}")));
+        }
+        let queues = disk::names(disk::open_directory(&self.root, "dev/mqueue".as_ref())?)?;
+        queues.first().map_or(Ok(()), |name| Err(obstacle::held(format!("the POSIX message queue /{name}"))))
+    }
+}
+
+/// An image, or else everything that stood in its way.
+pub type Capture = Result<Image, Vec<Gap>>;
+
+/// Follows one sandbox from step to step, so that each capture stores only what changed.
+pub struct Tracker {
+    /// The sandbox's init as the host numbers it. It is never captured.
+    pub(crate) init: i32,
+    namespaces: Namespaces,
+    /// By pid on the host.
+    pub(crate) watches: HashMap<i32, Watch>,
+    waits: Waits,
+}
+
+/// What a stopped process needs before anything else is done with it.
+struct Settled {
+    maps: Maps,
+    site: Site,
+    waits: Vec<Option<Wait>>,
+}
+
+/// An error, and the place among the members of the process that it is about.
+type Failure = (Option<usize>, anyhow::Error);
+
+impl Tracker {
+    pub fn new(init: i32, namespaces: Namespaces) -> Self {
+        Self { init, namespaces, watches: HashMap::new(), waits: Waits::default() }
+    }
+
+    /// Call this when a captured image was not committed, since later ones would build on its pages.
+    pub fn forget(&mut self) {
+        self.watches.values_mut().for_each(Watch::forget_pages);
+    }
+
+    /// Stops the processes, captures them, calls `meanwhile`, and lets them go on.
+    ///
+    /// `meanwhile` is given the files that are mapped for writing, which can change without any sign of it.
+    pub fn capture<T: Send>(
+        &mut self,
+        around: &Surroundings,
+        writer: &mut Writer,
+        mut meanwhile: impl FnMut(&mut Writer, Vec<PathBuf>) -> Result<T> + Send,
+    ) -> Result<(Capture, T)> {
+        let mut pauses = RETRY_PAUSES_MS.into_iter();
+        loop {
+            let pause = pauses.next();
+            let attempt = freeze::as_tracer(|| -> Result<_> {
+                let mut members = freeze::freeze(self.init);
+                // Init reaps its own at once.
+                members.retain(|member| {
+                    !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != self.init
+                });
+                let mut mapped = Vec::new();
+                let capture = match self.describe(&mut members, &mut mapped, around, writer) {
+                    Ok(image) => Ok(image),
+                    Err(failures) if pause.is_some() && failures.iter().all(|(_, error)| may_pass(error)) => {
+                        return Ok(None);
+                    }
+                    Err(failures) => Err(gaps(failures, &members)?),
+                };
+                Ok(Some((capture, meanwhile(writer, mapped)?)))
+            });
+            match attempt?? {
+                Some(done) => return Ok(done),
+                None => std::thread::sleep(Duration::from_millis(pause.unwrap_or_default())),
+            }
+        }
+    }
+
+    fn describe(
+        &mut self,
+        members: &mut [Member],
+        mapped: &mut Vec<PathBuf>,
+        around: &Surroundings,
+        writer: &mut Writer,
+    ) -> Result<Image, Vec<Failure>> {
+        let whole = |error| vec![(None, error)];
+        let clocks = Clocks::capture(self.init).map_err(whole)?;
+        let filters = proc::status(self.init)
+            .map_err(Into::into)
+            .and_then(|init| init.number("Seccomp_filters"))
+            .map_err(whole)?;
+        let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
+        self.watches.retain(|_, watch| watch.is_current());
+        for adviser in around.observed.take_advisers() {
+            self.watches.entry(adviser).and_modify(Watch::forget_advice);
+        }
+        self.waits.begin_freeze();
+
+        let mut files = Collector::new(around, &self.namespaces);
+        let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, member) in members.iter_mut().enumerate() {
+            files.holder = index;
+            let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
+            let settled = settle(member, &mut self.waits, mapped);
+            let process = member.trouble.take().map_or(settled, Err).and_then(|settled| {
+                let Some(settled) = settled else { return describe_zombie(member, parent) };
+                check_independence(member, filters, around.observed)?;
+                let mut reader = Reader { member, settled, watches: &mut self.watches };
+                reader.describe(parent, &mut files, |site| undumpable.push((index, site)))
+            });
+            match process {
+                Ok(process) => processes.push(process),
+                Err(error) => failures.push((Some(index), error)),
+            }
+        }
+        failures.extend(self.namespaces.check_ipc().err().map(|error| (None, error)));
+        let of_holders =
+            |errors: Vec<(usize, _)>| errors.into_iter().map(|(index, error)| (Some(index), error)).collect();
+        let files = if failures.is_empty() { files.finish(writer).map_err(of_holders) } else { Err(failures) };
+
+        let image = files.and_then(|files| {
+            let (kernel, last_pid) =
+                (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
+            let mut image = Image { cpu: Cpu::this().clone(), kernel, clocks, last_pid, files, processes };
+            let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
+            let reason = "was in a session or process group that can't be made again";
+            family::plan(&family, &image.ids_in_use())
+                .map_err(|index| vec![(Some(index), obstacle::lasting(reason))])?;
+            for (index, (process, member)) in image.processes.iter_mut().zip(&*members).enumerate() {
+                if let (Life::Running(living), Some(watch)) =
+                    (&mut process.life, self.watches.get_mut(&member.host_pid))
+                {
+                    let stored = watch.store_pages(member.host_pid, &living.memory.regions, writer);
+                    living.memory.segments = stored.map_err(|error| vec![(Some(index), error)])?;
+                }
+            }
+            Ok(image)
+        });
+        for (index, site) in undumpable {
+            set_dumpable(&site, &mut members[index].tasks, false).map_err(|error| vec![(Some(index), error)])?;
+        }
+        image
+    }
+}
+
+/// Errors that nobody foresaw mostly come from a process that was ending.
+fn may_pass(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Obstacle>().map_or(!error.is::<coppice_trace::Error>(), |obstacle| obstacle.is_passing)
+}
+
+/// A failure of the store is no gap: it fails the step.
+fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
+    let mut gaps: Vec<Gap> = Vec::new();
+    for (index, error) in failures {
+        let reason = match error.downcast_ref::<Obstacle>() {
+            Some(obstacle) => obstacle.reason.clone(),
+            None if error.is::<coppice_trace::Error>() => return Err(error),
+            None => format!("couldn't be captured: {error:#}"),
+        };
+        let member = index.map(|index| &members[index]);
+        let gap =
+            Gap { pid: member.map(|m| m.pid), program: member.map_or_else(String::new, |m| m.name.clone()), reason };
+        if !gaps.contains(&gap) {
+            gaps.push(gap);
+        }
+    }
+    Ok(gaps)
+}
+
+/// Makes up for the stop itself, which is needed whether or not the process can be captured. `None` for a zombie.
+fn settle(member: &mut Member, waits: &mut Waits, mapped: &mut Vec<PathBuf>) -> Result<Option<Settled>> {
+    let pid = member.host_pid;
+    let maps = Maps::read(member.tasks.first().map_or(pid, |task| task.tracee.0))?;
+    let written = maps.0.iter().filter(|mapping| mapping.may_write(pid));
+    mapped.extend(written.map(|mapping| mapping.name.path().to_owned()));
+    let Some(leader) = member.tasks.first() else { return Ok(None) };
+    ensure!(member.tasks.iter().all(|task| task.registers.is_64_bit()), obstacle::lasting("is a 32-bit program"));
+    let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?)?;
+    let mend = |task: &mut Task| {
+        thread::abort_restartable_sequence(task)?;
+        waits.mend(task, pid, site.code)
+    };
+    let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
+    Ok(Some(Settled { maps, site, waits }))
+}
+
+fn describe_zombie(member: &Member, parent: i32) -> Result<Process> {
+    let (status, stat) = (proc::status(member.host_pid)?, Stat::read(member.host_pid)?);
+    ensure!(status.text("State")?.starts_with('Z'), obstacle::passing("was ending"));
+    let life = Life::Zombie { status: stat.field(52)? };
+    Ok(Process { kin: Kin::capture(parent, &status, &stat)?, name: member.name.clone(), life })
+}
+
+/// A restore gives each process its own memory, descriptors and confinement, and each thread its process's.
+fn check_independence(member: &Member, filters: u32, observed: &dyn Observations) -> Result<()> {
+    let pid = member.host_pid;
+    for resource in [Resource::Memory, Resource::Descriptors, Resource::Directory, Resource::SignalHandlers] {
+        let is_shared = sys::shared_between(resource, pid, member.host_parent)?;
+        ensure!(!is_shared, obstacle::passing("shared its memory or descriptors with its parent"));
+    }
+    for task in &member.tasks {
+        for resource in [Resource::Descriptors, Resource::Directory] {
+            let is_shared = sys::shared_between(resource, pid, task.tracee.0)?;
+            ensure!(is_shared, obstacle::lasting("had a thread with its own descriptors or working directory"));
+        }
+        ensure!(
+            task.status.number::<u32>("Seccomp_filters")? == filters,
+            obstacle::held("a seccomp filter of its own")
+        );
+        // Landlock rules can't be read back, but only a thread with this flag can have any.
+        let may_be_confined = observed.has_seen_landlock() && task.status.number::<u8>("NoNewPrivs")? == 1;
+        ensure!(!may_be_confined, obstacle::held("Landlock rules of its own"));
+    }
+    Ok(())
+}
+
+fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()> {
+    let mut batch = Batch::new(site);
+    batch.on_thread(0).call(Call::prctl(libc::PR_SET_DUMPABLE, is_dumpable.into()));
+    batch.run(tasks)
+}
+
+/// Reads one stopped process.
+struct Reader<'a> {
+    member: &'a mut Member,
+    settled: Settled,
+    watches: &'a mut HashMap<i32, Watch>,
+}
+
+impl Reader<'_> {
+    fn describe(&mut self, parent: i32, files: &mut Collector, made_dumpable: impl FnOnce(Site)) -> Result<Process> {
+        let (pid, tasks, site) = (self.member.host_pid, &mut self.member.tasks, &self.settled.site);
+        let mut batch = Batch::new(site);
+        let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
+        let mut threads = Vec::new();
+        for (start, share) in (0..).step_by(THREADS_PER_BATCH).zip(self.settled.waits.chunks(THREADS_PER_BATCH)) {
+            let mut later = Batch::new(site);
+            let batch = if start == 0 { &mut batch } else { &mut later };
+            let asked: Vec<_> =
+                (start..).zip(share).map(|(index, wait)| Thread::ask(batch.on_thread(index), *wait)).collect();
+            batch.run(tasks)?;
+            for (thread, task) in asked.into_iter().zip(&tasks[start..]) {
+                threads.push(thread(batch, task)?);
+            }
+        }
+        let attributes = attributes(&batch, &tasks[0])?;
+
+        // Its files under /proc belong to root until then.
+        if !attributes.is_dumpable && !rustix::process::geteuid().is_root() {
+            made_dumpable(site.clone());
+            set_dumpable(site, tasks, true)?;
+        }
+        let watch = match self.watches.entry(pid) {
+            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+            std::collections::hash_map::Entry::Vacant(new) => new.insert(begin_watch(pid, site, tasks)?),
+        };
+        let (stat, advice) = (Stat::read(pid)?, watch.advice(pid, &self.settled.maps)?);
+        let memory = Memory::capture(pid, &self.settled.maps, &advice, &stat, attributes.brk, files)?;
+        let descriptors =
+            Descriptor::capture_all(pid, memory.calling_code.first().map_or(0, |code| code.start), files)?;
+        let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
+        let life = Life::Running(Box::new(Living { attributes, threads, memory, descriptors, directory }));
+        Ok(Process { kin: Kin::capture(parent, &tasks[0].status, &stat)?, name: self.member.name.clone(), life })
+    }
+}
+
+/// As many as fit in the 128 KiB that every main stack has.
+const THREADS_PER_BATCH: usize = 64;
+
+fn begin_watch(pid: i32, site: &Site, tasks: &mut [Task]) -> Result<Watch> {
+    let mut opening = Batch::new(site);
+    let ticket = opening.on_thread(0).call(Watch::opening_call());
+    opening.run(tasks)?;
+    let number = opening.result(ticket).context("opening a userfaultfd")?;
+    let userfaultfd = files::borrow(pid, number as i32);
+    let mut closing = Batch::new(site);
+    closing.on_thread(0).call(Call::new(libc::SYS_close, [number]));
+    closing.run(tasks)?;
+    Watch::new(pid, userfaultfd?)
+}

@@ -1,0 +1,222 @@
+//! Gathers what the processes hold, then describes each open file once.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use coppice_trace::{OsText, Writer};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
+
+use super::named::{self, Named};
+use super::nameless::Sources;
+use super::{Description, File, FileIndex, Files, Kind, epoll, events, path_to, pipe, socket};
+use crate::capture::{Namespaces, Surroundings};
+use crate::memory::Mapping;
+use crate::proc::Fields;
+use crate::{obstacle, sys};
+
+/// Our copy of an open file of the sandbox.
+pub(super) struct Held {
+    pub fd: OwnedFd,
+    pub stat: Stat,
+    pub info: Fields,
+    /// The first process that was found holding it.
+    pub holder: usize,
+}
+
+enum Found {
+    Named(Named),
+    Nameless(Sources),
+    RemovedFolder,
+}
+
+pub struct Collector<'a> {
+    pub(super) around: &'a Surroundings<'a>,
+    pub(super) namespaces: &'a Namespaces,
+    /// The process whose things are being added.
+    pub holder: usize,
+    pub(super) held: Vec<Held>,
+    /// Places in `held` by inode number, each list in the order of `kcmp`.
+    by_inode: HashMap<u64, Vec<usize>>,
+    files: Vec<(Found, usize)>,
+    by_name: HashMap<(OsText, u64), FileIndex>,
+    pub(super) pipes: pipe::Pipes,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces) -> Self {
+        let (by_inode, by_name, pipes) = Default::default();
+        Self { around, namespaces, holder: 0, held: Vec::new(), by_inode, files: Vec::new(), by_name, pipes }
+    }
+
+    /// Where a held file that compares as equal is in its inode's list, or else where it would go.
+    fn search(
+        &self,
+        inode: u64,
+        compare: impl Fn(BorrowedFd) -> std::io::Result<std::cmp::Ordering>,
+    ) -> Result<Result<usize, usize>> {
+        let mut failure = None;
+        let found = self.by_inode.get(&inode).map_or(&[][..], Vec::as_slice).binary_search_by(|index| {
+            compare(self.held[*index].fd.as_fd()).unwrap_or_else(|error| {
+                failure = Some(error);
+                std::cmp::Ordering::Equal
+            })
+        });
+        failure.map_or(Ok(found), |error| Err(error.into()))
+    }
+
+    /// Adds an open file, unless it is known, and returns its place among the descriptions.
+    pub(super) fn add_open(&mut self, fd: OwnedFd, info: Option<Fields>) -> Result<usize> {
+        let info = info.map_or_else(|| Fields::read(&format!("/proc/self/fdinfo/{}", fd.as_raw_fd())), Ok)?;
+        let inode = info.all("ino").next().map_or(Ok(0), crate::proc::parse)?;
+        match self.search(inode, |known| sys::compare_files(known, fd.as_fd()))? {
+            Ok(place) => Ok(self.by_inode[&inode][place]),
+            Err(place) => {
+                self.by_inode.entry(inode).or_default().insert(place, self.held.len());
+                self.held.push(Held { stat: rustix::fs::fstat(&fd)?, fd, info, holder: self.holder });
+                Ok(self.held.len() - 1)
+            }
+        }
+    }
+
+    pub(super) fn find_epoll_target(&self, epoll: usize, inode: u64, number: i32, nth: i32) -> Result<Option<usize>> {
+        let compare =
+            |known: BorrowedFd| sys::compare_with_epoll_target(known, self.held[epoll].fd.as_fd(), number, nth);
+        Ok(self.search(inode, compare)?.ok().map(|place| self.by_inode[&inode][place]))
+    }
+
+    /// Adds the file that a link under `/proc` leads to.
+    pub fn add_link(&mut self, link: &str) -> Result<FileIndex> {
+        let handle = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let stat = rustix::fs::fstat(&handle)?;
+        let index = self.add_file(std::fs::read_link(link)?.into(), stat.st_ino)?;
+        match &mut self.files[index.0].0 {
+            found @ Found::Nameless(_) if FileType::from_raw_mode(stat.st_mode).is_dir() => {
+                *found = Found::RemovedFolder
+            }
+            Found::Nameless(sources) => sources.handle = Some(handle),
+            _ => {}
+        }
+        Ok(index)
+    }
+
+    pub fn add_mapping(&mut self, pid: i32, mapping: &Mapping) -> Result<FileIndex> {
+        let index = self.add_file(mapping.name.clone(), mapping.inode)?;
+        match &mut self.files[index.0].0 {
+            Found::Nameless(sources) => sources.mappings.push((pid, mapping.clone())),
+            Found::Named(named) => named.is_mapped_shared |= mapping.is_shared,
+            Found::RemovedFolder => {}
+        }
+        Ok(index)
+    }
+
+    fn add_file(&mut self, name: OsText, inode: u64) -> Result<FileIndex> {
+        let key = (name, inode);
+        if let Some(index) = self.by_name.get(&key) {
+            return Ok(*index);
+        }
+        let found = match named::current_path(self.namespaces.root.as_fd(), &key.0, inode) {
+            Some(path) => Found::Named(Named::new(path)?),
+            None => Found::Nameless(Sources::new(key.0.clone())),
+        };
+        self.files.push((found, self.holder));
+        self.by_name.insert(key, FileIndex(self.files.len() - 1));
+        Ok(FileIndex(self.files.len() - 1))
+    }
+
+    /// Each error comes with the process that it is about.
+    pub fn finish(mut self, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
+        let (mut descriptions, mut errors) = (Vec::new(), Vec::new());
+        let mut sockets = socket::Census::default();
+        // Descriptors in flight inside a socket are added to the end as it is looked at.
+        let mut index = 0;
+        while let Some(held) = self.held.get(index) {
+            self.holder = held.holder;
+            if FileType::from_raw_mode(held.stat.st_mode).is_socket() && !is_path_only(held) {
+                errors.extend(sockets.add(&mut self, index).err().map(|error| (self.holder, error)));
+            }
+            index += 1;
+        }
+        for index in 0..if errors.is_empty() { self.held.len() } else { 0 } {
+            self.holder = self.held[index].holder;
+            match self.describe(index, &mut sockets) {
+                Ok(description) => descriptions.push(description),
+                Err(error) => errors.push((self.holder, error)),
+            }
+        }
+        if !errors.is_empty() {
+            return Err(errors);
+        }
+        let store = |(found, holder)| {
+            match found {
+                Found::Named(named) => {
+                    named.backed_up(self.namespaces.root.as_fd(), self.around, writer).map(File::Named)
+                }
+                Found::Nameless(sources) => sources.capture(writer).map(File::Nameless),
+                Found::RemovedFolder => Ok(File::RemovedFolder),
+            }
+            .map_err(|error| vec![(holder, error)])
+        };
+        let files = self.files.into_iter().map(store).collect::<Result<_, _>>()?;
+        Ok(Files { files, pipes: self.pipes.into_list(), descriptions })
+    }
+
+    fn describe(&mut self, index: usize, sockets: &mut socket::Census) -> Result<Description> {
+        let held = &self.held[index];
+        let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
+        let (link, stat) = (path_to(&held.fd), held.stat);
+        let target = std::fs::read_link(&link)?;
+        ensure!(!flags.contains(OFlags::ASYNC), obstacle::held(format!("{} with signal-driven I/O", target.display())));
+        let is_anonymous = !target.is_absolute();
+        let kind = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::Socket if !is_path_only(held) => Kind::Socket(sockets.describe(self, index)?),
+            FileType::Fifo if !is_path_only(held) => Kind::Pipe(pipe::capture(self, index, flags, &target)?),
+            _ if is_anonymous => match target.to_str().and_then(|name| name.strip_prefix("anon_inode:")) {
+                Some("[eventpoll]") => Kind::Epoll(epoll::capture(self, index)?),
+                Some("[eventfd]") => Kind::Counter(events::Counter::capture(&held.info)?),
+                Some("[timerfd]") => Kind::Timer(events::Timer::capture(&held.fd, &held.info)?),
+                Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
+                Some(other) => {
+                    bail!(obstacle::held(format!("a descriptor of the kind {}", other.trim_matches(['[', ']']))))
+                }
+                None => bail!(obstacle::held(target.display())),
+            },
+            FileType::CharacterDevice | FileType::BlockDevice if !is_stateless_device(&stat) => {
+                bail!(obstacle::held(describe_device(&target)))
+            }
+            _ => {
+                let position = held.info.number("pos")?;
+                let file = self.add_link(&link)?;
+                // Overlayfs goes on counting a deleted name of a file that was never written.
+                let other_names = stat.st_nlink.saturating_sub((flags & OFlags::RWMODE == OFlags::RDONLY).into());
+                if matches!(self.files[file.0].0, Found::Nameless(_)) && other_names > 0 {
+                    bail!(obstacle::held(format!("{}, a file that lives on under another name", target.display())));
+                }
+                Kind::File { file, position }
+            }
+        };
+        let is_ours =
+            (stat.st_uid, stat.st_gid) == (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let has_owner = is_anonymous && matches!(kind, Kind::Pipe(_) | Kind::Socket(_));
+        Ok(Description {
+            flags: flags.bits(),
+            owner: (has_owner && !is_ours).then_some((stat.st_uid, stat.st_gid)),
+            kind,
+        })
+    }
+}
+
+fn is_path_only(held: &Held) -> bool {
+    held.info.radix("flags", 8).is_ok_and(|flags| flags as i32 & libc::O_PATH != 0)
+}
+
+/// null, zero, full, random and urandom.
+fn is_stateless_device(stat: &Stat) -> bool {
+    matches!((rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev)), (1, 3 | 5 | 7 | 8 | 9))
+}
+
+fn describe_device(path: &Path) -> String {
+    let is_terminal = path.starts_with("/dev/pts") || path == Path::new("/dev/tty");
+    format!("the {} {}", if is_terminal { "terminal" } else { "device" }, path.display())
+}

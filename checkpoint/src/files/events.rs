@@ -1,0 +1,90 @@
+//! eventfd, timerfd and signalfd.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::proc::Fields;
+use crate::{obstacle, sys};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Counter {
+    count: u64,
+    is_semaphore: bool,
+}
+
+impl Counter {
+    pub fn capture(info: &Fields) -> Result<Self> {
+        Ok(Self { count: info.radix("eventfd-count", 16)?, is_semaphore: info.number::<u8>("eventfd-semaphore")? == 1 })
+    }
+
+    pub fn restore(&self) -> Result<OwnedFd> {
+        let mode = if self.is_semaphore { EventfdFlags::SEMAPHORE } else { EventfdFlags::empty() };
+        let fd = eventfd(0, mode | EventfdFlags::CLOEXEC)?;
+        rustix::io::write(&fd, &self.count.to_ne_bytes())?;
+        Ok(fd)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timer {
+    clock: i32,
+    ticks: u64,
+    interval: Duration,
+    /// From now, or from the epoch where the flags make it absolute.
+    value: Duration,
+    flags: u32,
+}
+
+impl Timer {
+    pub fn capture(fd: &OwnedFd, info: &Fields) -> Result<Self> {
+        let clock = info.number("clockid")?;
+        // This also counts the periods that passed unread, so the ticks are read after it.
+        let setting = rustix::time::timerfd_gettime(fd)?;
+        let ticks = Fields::read(&super::path_to(fd).replace("/fd/", "/fdinfo/"))?.number("ticks")?;
+        let (interval, mut value) = (setting.it_interval.try_into()?, Duration::try_from(setting.it_value)?);
+        let mut flags = info.radix("settime flags", 8)? as u32;
+        // Only a moment on the wall clock stays put. The other clocks stand still until the fork.
+        if clock == libc::CLOCK_REALTIME && flags & TimerfdTimerFlags::ABSTIME.bits() != 0 && !value.is_zero() {
+            value += std::time::UNIX_EPOCH.elapsed()?;
+        } else {
+            flags = 0;
+        }
+        if ![libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME].contains(&clock) {
+            bail!(obstacle::held("a timer that wakes the machine"));
+        }
+        Ok(Self { clock, ticks, interval, value, flags })
+    }
+
+    pub fn restore(&self) -> Result<OwnedFd> {
+        let clock = match self.clock {
+            libc::CLOCK_REALTIME => TimerfdClockId::Realtime,
+            libc::CLOCK_BOOTTIME => TimerfdClockId::Boottime,
+            _ => TimerfdClockId::Monotonic,
+        };
+        let fd = rustix::time::timerfd_create(clock, TimerfdFlags::CLOEXEC)?;
+        let setting = Itimerspec { it_interval: self.interval.try_into()?, it_value: self.value.try_into()? };
+        rustix::time::timerfd_settime(&fd, TimerfdTimerFlags::from_bits_retain(self.flags), &setting)?;
+        if self.ticks != 0 {
+            sys::ioctl(&fd, sys::SET_TIMER_TICKS, self.ticks)?;
+        }
+        Ok(fd)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Signals(u64);
+
+impl Signals {
+    pub fn capture(info: &Fields) -> Result<Self> {
+        info.radix("sigmask", 16).map(Self)
+    }
+
+    pub fn restore(&self) -> Result<OwnedFd> {
+        Ok(sys::signalfd(self.0)?)
+    }
+}

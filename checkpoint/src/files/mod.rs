@@ -1,0 +1,173 @@
+//! Descriptors, and the open files behind them, which several processes may share.
+
+mod collector;
+mod epoll;
+mod events;
+mod locks;
+mod named;
+mod nameless;
+mod numbers;
+mod pipe;
+mod socket;
+mod table;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+pub use collector::Collector;
+use coppice_trace::Content;
+pub use named::Backups;
+pub use numbers::Numbers;
+pub use pipe::OutsidePipe;
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use serde::{Deserialize, Serialize};
+pub use socket::Diagnostics;
+pub use table::{Descriptor, HeldFile, Table};
+
+use crate::restore::Outside;
+
+/// A place in [`Files::files`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileIndex(usize);
+
+/// Everything that the processes of an image hold open or mapped.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Files {
+    files: Vec<File>,
+    pipes: Vec<pipe::Pipe>,
+    descriptions: Vec<Description>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum File {
+    Named(named::Named),
+    Nameless(nameless::Nameless),
+    RemovedFolder,
+}
+
+/// An open file description: what `dup` and `fork` share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Description {
+    flags: u32,
+    /// Of a pipe or socket, which is owned by whoever made it.
+    owner: Option<(u32, u32)>,
+    kind: Kind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Kind {
+    File { file: FileIndex, position: u64 },
+    Pipe(usize),
+    Socket(socket::Socket),
+    Epoll(Vec<epoll::Interest>),
+    Counter(events::Counter),
+    Timer(events::Timer),
+    Signals(events::Signals),
+}
+
+/// A copy of another process's descriptor.
+pub fn borrow(pid: i32, number: i32) -> Result<OwnedFd> {
+    Ok(pidfd_getfd(process_handle(pid)?, number, PidfdGetfdFlags::empty())?)
+}
+
+fn process_handle(pid: i32) -> Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_raw(pid).context("no such process")?, PidfdFlags::empty())?)
+}
+
+fn path_to(fd: &impl std::os::fd::AsRawFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+/// Opens with the flags of an earlier open, without waiting for the other end of a FIFO.
+fn open(path: impl AsRef<Path>, flags: OFlags) -> Result<OwnedFd> {
+    let flags = flags.difference(OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC | OFlags::TMPFILE);
+    let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+    rustix::fs::open(path.as_ref(), flags, Mode::empty())
+        .with_context(|| format!("opening {}", path.as_ref().display()))
+}
+
+/// The files of an image, open again in the new sandbox's init.
+pub struct Opened {
+    /// For files that have no name to be opened by.
+    substitutes: Vec<Option<OwnedFd>>,
+    pub descriptions: Vec<OwnedFd>,
+    pub outside_pipes: Vec<(String, OwnedFd)>,
+}
+
+impl Files {
+    pub fn contents(&self) -> impl Iterator<Item = Content> {
+        self.files.iter().filter_map(|file| match file {
+            File::Named(named) => named.content(),
+            File::Nameless(nameless) => Some(nameless.content),
+            File::RemovedFolder => None,
+        })
+    }
+
+    pub fn open_paths(&self) -> impl Iterator<Item = &Path> {
+        self.descriptions.iter().filter_map(|description| match &description.kind {
+            Kind::File { file, .. } if let File::Named(named) = &self.files[file.0] => Some(named.path.path()),
+            _ => None,
+        })
+    }
+
+    /// Whether opening these needs the processes to exist.
+    pub fn refers_to_processes(&self) -> bool {
+        self.files.iter().any(|file| matches!(file, File::Named(named) if named.path.path().starts_with("/proc")))
+    }
+
+    /// More descriptors than opening all of this takes.
+    pub fn most_descriptors(&self) -> usize {
+        3 * (self.files.len() + self.pipes.len() + self.descriptions.len())
+    }
+
+    pub fn open_all(&self, outside: &mut impl Outside) -> Result<Opened> {
+        let prepare = |file: &File| match file {
+            File::Named(named) => named.prepare(outside),
+            File::Nameless(nameless) => nameless.restore(outside).map(Some),
+            File::RemovedFolder => nameless::removed_folder().map(Some),
+        };
+        let substitutes = self.files.iter().map(prepare).collect::<Result<_>>()?;
+        let mut opened = Opened { substitutes, descriptions: Vec::new(), outside_pipes: Vec::new() };
+        let mut pipes = self.pipes.iter().map(pipe::Pipe::restore).collect::<Result<Vec<_>>>()?;
+        let mut sockets = socket::restore(&self.descriptions, outside)?;
+
+        for (index, description) in self.descriptions.iter().enumerate() {
+            let flags = OFlags::from_bits_retain(description.flags);
+            let fd = match &description.kind {
+                Kind::File { file, position } => {
+                    let fd = self.open(&opened, *file, flags)?;
+                    if *position != 0 {
+                        rustix::fs::seek(&fd, rustix::fs::SeekFrom::Start(*position))?;
+                    }
+                    fd
+                }
+                Kind::Pipe(pipe) => pipes[*pipe].open(flags)?,
+                Kind::Socket(_) => sockets.take(index)?,
+                Kind::Epoll(_) => epoll::create()?,
+                Kind::Counter(counter) => counter.restore()?,
+                Kind::Timer(timer) => timer.restore()?,
+                Kind::Signals(signals) => signals.restore()?,
+            };
+            if !flags.contains(OFlags::PATH) {
+                rustix::fs::fcntl_setfl(&fd, flags)?;
+            }
+            if let Some((uid, gid)) = description.owner {
+                rustix::fs::fchown(&fd, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
+            }
+            opened.descriptions.push(fd);
+        }
+        sockets.finish(&self.descriptions, &opened.descriptions)?;
+        opened.outside_pipes = pipes.into_iter().filter_map(pipe::Ends::into_outside).collect();
+        Ok(opened)
+    }
+
+    pub fn open(&self, opened: &Opened, file: FileIndex, flags: OFlags) -> Result<OwnedFd> {
+        match (&opened.substitutes[file.0], &self.files[file.0]) {
+            (Some(substitute), _) => open(path_to(substitute), flags.difference(OFlags::NOFOLLOW | OFlags::DIRECT)),
+            (None, File::Named(named)) => open(&named.path, flags),
+            (None, _) => unreachable!("files without a name always get a substitute"),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Files that are opened again by their path.
+//!
+//! The host's files aren't versioned, so one that a process holds is stored with the step, and that copy
+//! stands in if the host's has changed by the time of a restore.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::{Content, OsText, Writer, disk};
+use parking_lot::Mutex;
+use rustix::fs::{FileType, OFlags, Stat};
+use serde::{Deserialize, Serialize};
+
+use super::nameless::Nameless;
+use crate::capture::Surroundings;
+use crate::obstacle;
+use crate::restore::Outside;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Named {
+    pub path: OsText,
+    pub is_mapped_shared: bool,
+    backup: Option<(Stamp, Content)>,
+}
+
+/// Size, and modification time in seconds and nanoseconds.
+type Stamp = (i64, i64, u64);
+
+fn stamp(stat: &Stat) -> Stamp {
+    (stat.st_size, stat.st_mtime, stat.st_mtime_nsec)
+}
+
+/// Host files that were stored already, so that a step needn't read its libraries again.
+#[derive(Default)]
+pub struct Backups(Mutex<HashMap<OsText, (Version, Content)>>);
+
+/// A stamp with the inode number and change time, which no program can set back.
+type Version = (Stamp, u64, i64, u64);
+
+fn inside(path: &Path) -> &OsStr {
+    path.strip_prefix("/").ok().filter(|rest| *rest != Path::new("")).unwrap_or(Path::new(".")).as_os_str()
+}
+
+/// The path under `root` of the file that the kernel calls `name`, if it still has one.
+pub fn current_path(root: BorrowedFd, name: &OsText, inode: u64) -> Option<OsText> {
+    let Some(former) = name.bytes().strip_suffix(b" (deleted)") else {
+        return Some(name.clone()).filter(|name| name.path().is_absolute());
+    };
+    if former.starts_with(b"/memfd:") || former == b"/dev/zero" {
+        return None;
+    }
+    // It may really be called that, or have another name beside the deleted one, as `sem_open` leaves it.
+    let folder = Path::new(OsStr::from_bytes(former)).parent()?;
+    let entries = rustix::fs::Dir::new(disk::open_directory(root, inside(folder)).ok()?).ok()?;
+    let found = entries
+        .flatten()
+        .find(|entry| entry.ino() == inode && !matches!(entry.file_name().to_bytes(), b"." | b".."))?;
+    Some(folder.join(OsStr::from_bytes(found.file_name().to_bytes())).into())
+}
+
+impl Named {
+    pub fn new(path: OsText) -> Result<Self> {
+        // Threads other than the first don't exist yet when files are opened again.
+        let is_of_a_thread = path.path().starts_with("/proc") && path.path().iter().any(|part| part == "task");
+        ensure!(!is_of_a_thread, obstacle::passing(format!("held {path}, which can't be captured")));
+        Ok(Self { path, is_mapped_shared: false, backup: None })
+    }
+
+    pub fn content(&self) -> Option<Content> {
+        self.backup.map(|(_, content)| content)
+    }
+
+    pub fn backed_up(mut self, root: BorrowedFd, around: &Surroundings, writer: &mut Writer) -> Result<Self> {
+        let path = self.path.path();
+        if around.versioned.iter().any(|folder| path.starts_with(folder)) {
+            return Ok(self);
+        }
+        // The C library maps its locale data this way, and no program writes that.
+        self.is_mapped_shared &= !path.starts_with("/usr");
+        if let Some(pid) =
+            path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()?.parse::<i32>().ok())
+        {
+            let is_alive = disk::stat(root, OsStr::new(&format!("proc/{pid}")))?.is_some();
+            ensure!(is_alive, obstacle::passing(format!("held {}, of a process that has ended", self.path)));
+        }
+        if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder)) {
+            return Ok(self);
+        }
+        let stat = disk::stat(root, inside(path))?.with_context(|| format!("{} is gone from the host", self.path))?;
+        if disk::file_type(&stat) != FileType::RegularFile {
+            return Ok(self);
+        }
+        let version = (stamp(&stat), stat.st_ino, stat.st_ctime, stat.st_ctime_nsec);
+        let known =
+            around.backups.0.lock().get(&self.path).filter(|(known, _)| *known == version).map(|(_, content)| *content);
+        let content = match known {
+            // The step that stored it may have failed, or not be committed yet.
+            Some(content) if writer.contains(content.id)? => content,
+            _ => {
+                let file = disk::open_file(root, inside(path)).with_context(|| format!("reading {}", self.path))?;
+                let content = Content::store_file(writer, &file, stat.st_size as u64)?;
+                around.backups.0.lock().insert(self.path.clone(), (version, content));
+                content
+            }
+        };
+        Ok(Self { backup: Some((stamp(&stat), content)), ..self })
+    }
+
+    /// Returns a substitute if the file at the path is no longer the one that was held.
+    pub fn prepare(&self, outside: &mut impl Outside) -> Result<Option<OwnedFd>> {
+        if let Some((recorded, content)) = self.backup
+            && rustix::fs::lstat(self.path.path()).ok().as_ref().map(stamp) != Some(recorded)
+        {
+            return Nameless::standing_in_for(&self.path, content).restore(outside).map(Some);
+        }
+        // Copy up before mapping: a map of the lower file never sees later writes. Read-only paths refuse.
+        if self.is_mapped_shared {
+            let _ = super::open(&self.path, OFlags::WRONLY);
+        }
+        Ok(None)
+    }
+}
+
+/// Does something in a folder without its modification time showing it.
+pub fn keeping_times<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let modified = std::fs::metadata(folder)?.modified()?;
+    let result = work()?;
+    std::fs::File::open(folder)?.set_modified(modified)?;
+    Ok(result)
+}

@@ -1,0 +1,119 @@
+//! Files that have no path: deleted ones, memfds and shared anonymous memory. Each comes back as a memfd.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, ensure};
+use coppice_trace::{Content, Meta, OsText, Writer, disk};
+use rustix::fs::{MemfdFlags, OFlags, SealFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::arch::PAGE;
+use crate::memory::Mapping;
+use crate::obstacle;
+use crate::restore::Outside;
+
+/// Without a descriptor the only way in is through a mapping, and reading a hole that way fills it.
+const MAX_MAPPED_ONLY: u64 = 4 << 30;
+const MAX_MEMFD_NAME: usize = 249;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Nameless {
+    name: OsText,
+    pub content: Content,
+    meta: Option<Meta>,
+    seals: u32,
+}
+
+/// The ways to a nameless file's bytes.
+pub struct Sources {
+    name: OsText,
+    pub handle: Option<OwnedFd>,
+    pub mappings: Vec<(i32, Mapping)>,
+}
+
+impl Sources {
+    pub fn new(name: OsText) -> Self {
+        let name = name.bytes().strip_suffix(b" (deleted)").unwrap_or(name.bytes());
+        Self {
+            name: OsText::from_bytes(name.strip_prefix(b"/memfd:").unwrap_or(name)),
+            handle: None,
+            mappings: Vec::new(),
+        }
+    }
+
+    pub fn capture(self, writer: &mut Writer) -> Result<Nameless> {
+        let (file, is_original) = match &self.handle {
+            Some(handle) => (File::from(super::open(super::path_to(handle), OFlags::RDONLY)?), true),
+            None => (self.assemble()?, false),
+        };
+        let stat = rustix::fs::fstat(&file)?;
+        let seals = rustix::fs::fcntl_get_seals(&file).unwrap_or(SealFlags::SEAL);
+        ensure!(!seals.contains(SealFlags::FUTURE_WRITE), obstacle::held("a memfd sealed against future writes"));
+        let content = Content::store_file(writer, &file, stat.st_size as u64)?;
+        Ok(Nameless {
+            name: self.name,
+            content,
+            meta: is_original.then(|| disk::basic_meta(&stat)),
+            seals: seals.bits(),
+        })
+    }
+
+    fn assemble(&self) -> Result<File> {
+        let copy = File::from(rustix::fs::memfd_create("copy", MemfdFlags::CLOEXEC)?);
+        let (mut size, mut seen) = (0, Vec::new());
+        let mut buffer = vec![0; 256 * PAGE as usize];
+        for (pid, mapping) in &self.mappings {
+            let length = mapping.range.end - mapping.range.start;
+            ensure!(length <= MAX_MAPPED_ONLY, obstacle::held("more than 4 GiB of shared memory in one mapping"));
+            if seen.contains(&(mapping.offset, length)) {
+                continue;
+            }
+            seen.push((mapping.offset, length));
+            let memory = File::open(format!("/proc/{pid}/mem"))?;
+            let mut done = 0;
+            while done < length {
+                let wanted = buffer.len().min((length - done) as usize);
+                // Pages beyond the end of the file can't be read.
+                let Ok(count @ 1..) = memory.read_at(&mut buffer[..wanted], mapping.range.start + done) else { break };
+                for page in buffer[..count].chunks(PAGE as usize) {
+                    if page != [0; PAGE as usize] {
+                        copy.write_all_at(page, mapping.offset + done)?;
+                    }
+                    done += page.len() as u64;
+                }
+                size = size.max(mapping.offset + done);
+            }
+        }
+        copy.set_len(size)?;
+        Ok(copy)
+    }
+}
+
+impl Nameless {
+    pub fn standing_in_for(path: &OsText, content: Content) -> Self {
+        Self { name: path.clone(), content, meta: None, seals: SealFlags::SEAL.bits() }
+    }
+
+    pub fn restore(&self, outside: &mut impl Outside) -> Result<OwnedFd> {
+        let name = &self.name.bytes()[..self.name.len().min(MAX_MEMFD_NAME)];
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        outside.fill(&file, self.content)?;
+        if let Some(meta) = &self.meta {
+            disk::write_meta(&file, meta)?;
+        }
+        rustix::fs::fcntl_add_seals(&file, SealFlags::from_bits_retain(self.seals))?;
+        Ok(file)
+    }
+}
+
+pub fn removed_folder() -> Result<OwnedFd> {
+    super::named::keeping_times("/dev/shm".as_ref(), || {
+        let path = "/dev/shm/.coppice-removed";
+        std::fs::create_dir(path)?;
+        let folder = super::open(path, OFlags::RDONLY);
+        std::fs::remove_dir(path)?;
+        folder
+    })
+}

@@ -1,0 +1,150 @@
+//! Sockets. Both ends of every connection are inside the sandbox, so a restore simply connects them again and
+//! sends what was unread.
+
+mod diagnostics;
+mod options;
+mod queue;
+mod tcp;
+mod udp;
+mod unix;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+pub use diagnostics::Diagnostics;
+use options::Options;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
+
+use super::{Collector, Description, Kind};
+use crate::obstacle;
+use crate::restore::Outside;
+use crate::script::Call;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Socket {
+    options: Options,
+    protocol: Protocol,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Protocol {
+    Tcp(tcp::Tcp),
+    Udp(udp::Udp),
+    Unix(unix::Unix),
+}
+
+/// A first look at every socket, since each is described in terms of the others.
+#[derive(Default)]
+pub struct Census {
+    tcp: BTreeMap<usize, tcp::Sighting>,
+    udp: BTreeMap<usize, udp::Udp>,
+    unix: BTreeMap<usize, unix::Sighting>,
+}
+
+impl Census {
+    pub fn add(&mut self, all: &mut Collector, index: usize) -> Result<()> {
+        let socket = &all.held[index].fd;
+        let read = |name| options::number(socket, libc::SOL_SOCKET, name);
+        match (read(libc::SO_DOMAIN)?, read(libc::SO_TYPE)?, read(libc::SO_PROTOCOL)?) {
+            (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, libc::IPPROTO_TCP) => {
+                self.tcp.insert(index, tcp::Sighting::of(socket)?);
+            }
+            (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, libc::IPPROTO_UDP) => {
+                self.udp.insert(index, udp::Udp::capture(all, index)?);
+            }
+            (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::Sighting::of(all, index, kind)?)),
+            // Name lookups hold one for a moment.
+            (libc::AF_NETLINK, ..) => bail!(obstacle::passing("held a netlink socket, which can't be captured")),
+            (family, kind, protocol) => {
+                bail!(obstacle::held(format!("a socket of family {family}, type {kind} and protocol {protocol}")))
+            }
+        }
+        Ok(())
+    }
+
+    pub fn describe(&mut self, all: &Collector, index: usize) -> Result<Socket> {
+        let protocol = if self.tcp.contains_key(&index) {
+            Protocol::Tcp(tcp::capture(all, &self.tcp, index)?)
+        } else if let Some(udp) = self.udp.remove(&index) {
+            Protocol::Udp(udp)
+        } else {
+            Protocol::Unix(unix::capture(all, &self.unix, index)?)
+        };
+        Ok(Socket { options: Options::capture(&all.held[index].fd, &protocol)?, protocol })
+    }
+}
+
+impl Socket {
+    /// A Unix listener shows its clients the credentials of whoever last called `listen`.
+    pub fn claim(&self, number: i32) -> Option<Call> {
+        let Protocol::Unix(unix) = &self.protocol else { return None };
+        Some(Call::new(libc::SYS_listen, [number as u64, unix.backlog()?.into()]))
+    }
+}
+
+fn readiness(socket: impl AsFd) -> Result<PollFlags> {
+    let mut polled = [PollFd::new(&socket, PollFlags::IN | PollFlags::PRI | PollFlags::RDHUP)];
+    poll(&mut polled, Some(&Timespec::default()))?;
+    Ok(polled[0].revents())
+}
+
+fn create(family: AddressFamily, kind: SocketType) -> Result<OwnedFd> {
+    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
+}
+
+fn family_of(address: std::net::SocketAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
+/// The sockets of one protocol, by their place among the descriptions.
+type Group<'a, T> = BTreeMap<usize, (&'a T, &'a Options)>;
+
+fn group<'a, T>(descriptions: &'a [Description], pick: impl Fn(&'a Protocol) -> Option<&'a T>) -> Group<'a, T> {
+    let pick = |(index, description): (usize, &'a Description)| match &description.kind {
+        Kind::Socket(socket) => Some((index, (pick(&socket.protocol)?, &socket.options))),
+        _ => None,
+    };
+    descriptions.iter().enumerate().filter_map(pick).collect()
+}
+
+fn unix_group(descriptions: &[Description]) -> Group<'_, unix::Unix> {
+    group(descriptions, |protocol| if let Protocol::Unix(unix) = protocol { Some(unix) } else { None })
+}
+
+/// Sockets that are made but not yet handed out.
+#[derive(Default)]
+pub struct Made {
+    sockets: BTreeMap<usize, OwnedFd>,
+    /// For a Unix socket whose peer had closed: a new peer, to send what is unread and close again.
+    former_peers: BTreeMap<usize, OwnedFd>,
+}
+
+pub fn restore(descriptions: &[Description], outside: &mut impl Outside) -> Result<Made> {
+    let mut made = Made::default();
+    let tcp = group(descriptions, |protocol| if let Protocol::Tcp(tcp) = protocol { Some(tcp) } else { None });
+    let udp = group(descriptions, |protocol| if let Protocol::Udp(udp) = protocol { Some(udp) } else { None });
+    tcp::restore(&tcp, &mut made, outside).context("restoring TCP sockets")?;
+    udp::restore(&udp, &mut made).context("restoring UDP sockets")?;
+    unix::restore(&unix_group(descriptions), &mut made).context("restoring Unix sockets")?;
+    Ok(made)
+}
+
+impl Made {
+    pub fn take(&mut self, index: usize) -> Result<OwnedFd> {
+        self.sockets.remove(&index).context("a socket was left out")
+    }
+
+    /// Once every description is open, since messages may carry any of them.
+    pub fn finish(self, descriptions: &[Description], open: &[OwnedFd]) -> Result<()> {
+        unix::refill(&unix_group(descriptions), self.former_peers, open).context("refilling Unix sockets")?;
+        for (description, fd) in descriptions.iter().zip(open) {
+            if let Kind::Socket(socket) = &description.kind {
+                socket.options.restore(fd)?;
+            }
+        }
+        Ok(())
+    }
+}

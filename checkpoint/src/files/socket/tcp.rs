@@ -1,0 +1,298 @@
+//! TCP sockets: listening, connected, half-closed, reset, or waiting to be accepted.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, SocketAddrV6};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::event::PollFlags;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use serde::{Deserialize, Serialize};
+
+use super::options::{self, Options};
+use super::{Collector, Group, Made};
+use crate::restore::Outside;
+use crate::{obstacle, sys};
+
+const ESTABLISHED: u8 = 1;
+const SYN_SENT: u8 = 2;
+const SYN_RECV: u8 = 3;
+const FIN_WAIT1: u8 = 4;
+const FIN_WAIT2: u8 = 5;
+const CLOSE: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
+const LAST_ACK: u8 = 9;
+pub const LISTEN: u8 = 10;
+const CLOSING: u8 = 11;
+/// What a new socket's send buffer takes without being enlarged.
+const SMALL_QUEUE: usize = 8 << 10;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tcp {
+    local: SocketAddr,
+    state: State,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum State {
+    Idle,
+    Listening { backlog: u32 },
+    Connected(Connection),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Connection {
+    remote: SocketAddr,
+    peer: Peer,
+    /// All that the peer has written and this end hasn't read, whichever buffer it was in.
+    #[serde(with = "serde_bytes")]
+    unread: Vec<u8>,
+    stopped_reading: bool,
+    stopped_writing: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum Peer {
+    Held(usize),
+    Unaccepted,
+    Closed,
+    Reset,
+}
+
+pub struct Sighting {
+    state: u8,
+    local: SocketAddr,
+    remote: Option<SocketAddr>,
+    ready: PollFlags,
+    /// For a listener: how many connections wait, and how many may.
+    queue: (u32, u32),
+}
+
+/// An IPv4 address is the same whether or not an IPv6 socket spells it.
+fn plain(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+impl Sighting {
+    pub fn of(socket: &OwnedFd) -> Result<Self> {
+        let info = sys::socket_option(socket, IPPROTO_TCP, libc::TCP_INFO)?;
+        let field = |offset: usize| bytemuck::pod_read_unaligned::<u32>(&info[offset..offset + 4]);
+        let (state, ready) = (info[0], super::readiness(socket)?);
+        let local = SocketAddr::try_from(net::getsockname(socket)?)?;
+        let has_ended = state == CLOSE && ready.contains(PollFlags::RDHUP);
+        let has_shaken_hands = (field(120), field(128)) != (0, 0);
+        let was_refused = has_ended && ready.contains(PollFlags::ERR) && !has_shaken_hands && field(140) <= 1;
+        ensure!(
+            !matches!(state, SYN_SENT | SYN_RECV) && !was_refused,
+            obstacle::passing("was still opening a TCP connection")
+        );
+        ensure!(!ready.contains(PollFlags::PRI), obstacle::passing("held a socket with unread urgent data"));
+        let remote = (has_ended || !matches!(state, LISTEN | CLOSE)).then(|| last_peer(socket, local)).flatten();
+        Ok(Self { state, local, remote, ready, queue: (field(24), field(28)) })
+    }
+
+    fn has_sent_all(&self) -> bool {
+        matches!(self.state, FIN_WAIT1 | FIN_WAIT2 | CLOSING | LAST_ACK | CLOSE)
+    }
+}
+
+fn last_peer(socket: &OwnedFd, local: SocketAddr) -> Option<SocketAddr> {
+    let raw = sys::last_peer(socket, if local.is_ipv4() { 16 } else { 28 }).ok()?;
+    let port = u16::from_be_bytes([raw[2], raw[3]]);
+    Some(match local {
+        SocketAddr::V4(_) => (*raw[4..].first_chunk::<4>()?, port).into(),
+        SocketAddr::V6(_) => SocketAddrV6::new((*raw[8..].first_chunk::<16>()?).into(), port, 0, 0).into(),
+    })
+}
+
+type Sightings = BTreeMap<usize, Sighting>;
+
+fn held_peer(seen: &Sightings, ours: &Sighting) -> Option<usize> {
+    let wanted = (plain(ours.remote?), Some(plain(ours.local)));
+    seen.iter().find(|(_, other)| (plain(other.local), other.remote.map(plain)) == wanted).map(|(index, _)| *index)
+}
+
+pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
+    let (ours, socket) = (&seen[&index], &all.held[index].fd);
+    let state = match ours.remote {
+        None if ours.state == LISTEN => {
+            let is_ours = |client: &&Sighting| client.remote.is_some_and(|remote| remote.port() == ours.local.port());
+            let clients = seen.values().filter(|_| ours.queue.0 > 0).filter(is_ours);
+            let waiting = clients.filter(|client| matches!(find_peer(all, seen, client), Ok(Peer::Unaccepted))).count();
+            let reason = "had yet to accept a TCP connection on which data was sent, or which was closed";
+            ensure!(waiting >= ours.queue.0 as usize, obstacle::passing(reason));
+            State::Listening { backlog: ours.queue.1 }
+        }
+        None => State::Idle,
+        Some(remote) => {
+            let peer = find_peer(all, seen, ours)?;
+            let unread = match peer {
+                Peer::Held(peer) => unread_with_unsent(socket, &all.held[peer].fd, seen[&peer].has_sent_all())?,
+                _ => peek(socket, rustix::io::ioctl_fionread(socket)? as usize)?,
+            };
+            let stopped_reading =
+                ours.ready.contains(PollFlags::RDHUP) && matches!(ours.state, ESTABLISHED | FIN_WAIT1 | FIN_WAIT2);
+            let stopped_writing = ours.has_sent_all() && peer != Peer::Reset;
+            State::Connected(Connection { remote, peer, unread, stopped_reading, stopped_writing })
+        }
+    };
+    Ok(Tcp { local: ours.local, state })
+}
+
+fn find_peer(all: &Collector, seen: &Sightings, ours: &Sighting) -> Result<Peer> {
+    if ours.ready.contains(PollFlags::ERR) {
+        return Ok(Peer::Reset);
+    }
+    if let Some(peer) = held_peer(seen, ours).filter(|peer| !seen[peer].ready.contains(PollFlags::ERR)) {
+        return Ok(Peer::Held(peer));
+    }
+    // Having seen the peer's last byte, this end can't be waiting to be accepted.
+    if matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE) {
+        return Ok(Peer::Closed);
+    }
+    let remote = ours.remote.context("a connection has no peer")?;
+    match all.namespaces.sockets.tcp(plain(remote), plain(ours.local))? {
+        // The end of the stream counts as one byte.
+        Some(peer) if matches!((peer.state, peer.unread), (ESTABLISHED, 0) | (CLOSE_WAIT, 1)) && peer.unsent == 0 => {
+            Ok(Peer::Unaccepted)
+        }
+        Some(peer) if peer.unsent > 0 => {
+            bail!(obstacle::passing("was still receiving from a TCP socket that had been closed"))
+        }
+        _ => bail!(obstacle::passing("had sent data on a TCP connection that was yet to be accepted")),
+    }
+}
+
+fn peek(socket: &OwnedFd, most: usize) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; most];
+    if most > 0 {
+        let offset = options::number(socket, SOL_SOCKET, libc::SO_PEEK_OFF).unwrap_or(-1);
+        ensure!(offset < 0, obstacle::held("a TCP socket with a peek offset"));
+        let (count, _) = net::recv(socket, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+        bytes.truncate(count);
+    }
+    Ok(bytes)
+}
+
+/// Looks into one of a socket's queues in repair mode, and gives the sequence number at its end.
+fn in_repair<T>(socket: &OwnedFd, queue: i32, look: impl FnOnce() -> Result<T>) -> Result<(u32, T)> {
+    const OFF_WITHOUT_A_PROBE: i32 = -1;
+    // Repair mode overwrites this option.
+    let reuses = sockopt::socket_reuseaddr(socket)?;
+    options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR, 1)?;
+    let seen = options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR_QUEUE, queue)
+        .and_then(|()| Ok((options::number(socket, IPPROTO_TCP, libc::TCP_QUEUE_SEQ)? as u32, look()?)));
+    options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR, OFF_WITHOUT_A_PROBE)?;
+    sockopt::set_socket_reuseaddr(socket, reuses)?;
+    seen
+}
+
+fn unread_with_unsent(socket: &OwnedFd, peer: &OwnedFd, peer_has_sent_all: bool) -> Result<Vec<u8>> {
+    const RECEIVE_QUEUE: i32 = 1;
+    const SEND_QUEUE: i32 = 2;
+    let queued = sys::ioctl(peer, sys::UNSENT_BYTES, 0)? as usize;
+    let received = || peek(socket, rustix::io::ioctl_fionread(socket)? as usize);
+    if queued == 0 {
+        return received();
+    }
+    // The peer's queue starts with a whole packet, part of which may be acknowledged already.
+    let (written, sent) = in_repair(peer, SEND_QUEUE, || peek(peer, queued + (1 << 20)))?;
+    let (arrived, ()) = in_repair(socket, RECEIVE_QUEUE, || Ok(()))?;
+    let mut unread = received()?;
+    let (arrived_since, ()) = in_repair(socket, RECEIVE_QUEUE, || Ok(()))?;
+    let missing = (written.wrapping_sub(arrived) as usize).saturating_sub(peer_has_sent_all.into());
+    ensure!(arrived == arrived_since && missing <= sent.len(), obstacle::passing("had TCP data on the move"));
+    unread.extend(&sent[sent.len() - missing..]);
+    Ok(unread)
+}
+
+/// Sockets share ports freely while they are restored, and get their own options back at the end.
+fn bound(address: SocketAddr, options: Option<&Options>) -> Result<OwnedFd> {
+    let socket = super::create(super::family_of(address), SocketType::STREAM)?;
+    options.map_or(Ok(()), |options| options.restore_before_binding(&socket))?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.port() != 0 {
+        net::bind(&socket, &address).with_context(|| format!("binding {address}"))?;
+    }
+    Ok(socket)
+}
+
+pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl Outside) -> Result<()> {
+    let connections = || {
+        group.iter().filter_map(|(index, (tcp, options))| match &tcp.state {
+            State::Connected(connection) => Some((*index, tcp.local, *options, connection)),
+            _ => None,
+        })
+    };
+    // A queue that grew over time has to fit at once.
+    let longest =
+        connections().map(|(.., connection)| connection.unread.len()).max().filter(|most| *most > SMALL_QUEUE);
+    let room = longest.map(|bytes| format!("4096 {0} {0}", 2 * bytes + (1 << 20)));
+    let usual = room.map(|room| outside.swap_setting("net/ipv4/tcp_wmem", &room)).transpose()?;
+
+    for (index, local, options, connection) in connections() {
+        let theirs = match connection.peer {
+            Peer::Held(peer) if peer < index => continue,
+            Peer::Held(peer) => Some((peer, group.get(&peer).context("a connection's peer is no TCP socket")?)),
+            Peer::Unaccepted => continue,
+            Peer::Closed | Peer::Reset => None,
+        };
+        let listener =
+            bound(theirs.map_or(connection.remote, |(_, (tcp, _))| tcp.local), theirs.map(|(_, each)| each.1))?;
+        let socket = bound(local, Some(options))?;
+        net::listen(&listener, 1)?;
+        net::connect(&socket, &connection.remote)?;
+        let peer = net::accept_with(&listener, SocketFlags::CLOEXEC)?;
+        send_all(&peer, &connection.unread)?;
+        if let Some((place, (Tcp { state: State::Connected(reverse), .. }, _))) = theirs {
+            send_all(&socket, &reverse.unread)?;
+            reverse.shut(&peer)?;
+            made.sockets.insert(place, peer);
+        } else if connection.peer == Peer::Reset {
+            sockopt::set_socket_linger(&peer, Some(Duration::ZERO))?;
+        }
+        connection.shut(&socket)?;
+        made.sockets.insert(index, socket);
+    }
+    usual.map(|usual| outside.swap_setting("net/ipv4/tcp_wmem", &usual)).transpose()?;
+
+    for (index, (tcp, options)) in group.iter().filter(|(_, (tcp, _))| !matches!(tcp.state, State::Connected(_))) {
+        made.sockets.insert(*index, bound(tcp.local, Some(options))?);
+    }
+    let waiting: Vec<_> = connections().filter(|(.., connection)| connection.peer == Peer::Unaccepted).collect();
+    for (index, local, options, _) in &waiting {
+        made.sockets.insert(*index, bound(*local, Some(options))?);
+    }
+    for (index, (tcp, options)) in group {
+        if let State::Listening { backlog } = tcp.state {
+            net::listen(&made.sockets[index], backlog as i32).with_context(|| format!("listening on {}", tcp.local))?;
+            // Connections inherit options as they arrive.
+            options.restore(&made.sockets[index])?;
+        }
+    }
+    for (index, .., connection) in waiting {
+        net::connect(&made.sockets[&index], &connection.remote)?;
+        connection.shut(&made.sockets[&index])?;
+    }
+    Ok(())
+}
+
+fn send_all(socket: &OwnedFd, mut bytes: &[u8]) -> Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes[net::send(socket, bytes, SendFlags::DONTWAIT).context("refilling a connection")?..];
+    }
+    Ok(())
+}
+
+impl Connection {
+    fn shut(&self, socket: &OwnedFd) -> Result<()> {
+        for (is_shut, direction) in [(self.stopped_reading, Shutdown::Read), (self.stopped_writing, Shutdown::Write)] {
+            if is_shut {
+                net::shutdown(socket, direction)?;
+            }
+        }
+        Ok(())
+    }
+}

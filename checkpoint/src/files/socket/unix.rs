@@ -1,0 +1,292 @@
+//! Unix sockets, with their unread messages and the descriptors in those.
+
+use std::collections::BTreeMap;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::{OsText, disk};
+use rustix::event::PollFlags;
+use rustix::net::{
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType,
+};
+use serde::{Deserialize, Serialize};
+
+use super::diagnostics::UnixReport;
+use super::{Collector, Group, Made, options, queue};
+use crate::files::{named, path_to};
+use crate::{obstacle, sys};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unix {
+    kind: i32,
+    name: Option<Name>,
+    role: Role,
+    unread: Vec<Message>,
+    /// The kernel's bits: 1 for reading, 2 for writing.
+    shutdown: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Name {
+    Abstract(Vec<u8>),
+    /// The path that was given to `bind`, and where that file is now.
+    Path {
+        given: OsText,
+        file: Option<OsText>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Role {
+    Idle,
+    Listening {
+        backlog: u32,
+        waiting: Vec<usize>,
+    },
+    Unaccepted,
+    Connected(usize),
+    /// `is_reset` if the peer closed without reading all that it was sent.
+    PeerClosed {
+        is_reset: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Message {
+    #[serde(with = "serde_bytes")]
+    bytes: Vec<u8>,
+    sender: Option<Vec<u8>>,
+    files: Vec<usize>,
+}
+
+pub struct Sighting {
+    inode: u32,
+    report: UnixReport,
+    unix: Unix,
+}
+
+fn spelling(address: &SocketAddrUnix) -> Option<Vec<u8>> {
+    address.abstract_name().or(address.path_bytes()).filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
+}
+
+impl Sighting {
+    pub fn of(all: &mut Collector, index: usize, kind: i32) -> Result<Self> {
+        let held = &all.held[index];
+        let (socket, inode) = (held.fd.as_fd(), held.stat.st_ino as u32);
+        let report = all.namespaces.sockets.unix(inode)?;
+        let address = SocketAddrUnix::try_from(net::getsockname(socket)?)?;
+        let name = match spelling(&address) {
+            None => None,
+            Some(name) if address.abstract_name().is_some() => Some(Name::Abstract(name)),
+            Some(given) => {
+                let file = sys::bound_file(socket)?;
+                let (path, inode) = (std::fs::read_link(path_to(&file))?, rustix::fs::fstat(&file)?.st_ino);
+                let file = named::current_path(all.namespaces.root.as_fd(), &path.into(), inode);
+                Some(Name::Path { given: OsText::from_bytes(given), file })
+            }
+        };
+        let peeked = if report.is_listening { Vec::new() } else { queue::peek_all(socket, kind == libc::SOCK_STREAM)? };
+        let mut unread = Vec::new();
+        for message in peeked {
+            let sender = message.sender.and_then(|sender| spelling(&sender.try_into().ok()?));
+            let files = message.files.into_iter().map(|file| all.add_open(file, None)).collect::<Result<_>>()?;
+            unread.push(Message { bytes: message.bytes, sender, files });
+        }
+        Ok(Self { inode, unix: Unix { kind, name, role: Role::Idle, unread, shutdown: report.shutdown }, report })
+    }
+}
+
+pub fn capture(all: &Collector, seen: &BTreeMap<usize, Sighting>, index: usize) -> Result<Unix> {
+    let (ours, socket) = (&seen[&index], &all.held[index].fd);
+    let place_of = |inode| seen.iter().find(|(_, other)| other.inode == inode).map(|(index, _)| *index);
+    let role = match ours.report.peer {
+        None if ours.report.is_listening => {
+            let waiting = ours.report.waiting.iter().map(|inode| place_of(*inode)).collect::<Option<_>>();
+            let waiting =
+                waiting.ok_or_else(|| obstacle::passing("had yet to accept a Unix connection that was closed"))?;
+            Role::Listening { backlog: ours.report.backlog, waiting }
+        }
+        None => Role::Idle,
+        Some(0) if seen.values().any(|listener| listener.report.waiting.contains(&ours.inode)) => {
+            let reason = "had sent data on a Unix connection that was yet to be accepted";
+            ensure!(sys::ioctl(socket, sys::UNSENT_BYTES, 0)? == 0, obstacle::passing(reason));
+            Role::Unaccepted
+        }
+        Some(0) => Role::PeerClosed { is_reset: super::readiness(socket)?.contains(PollFlags::ERR) },
+        Some(peer) => {
+            Role::Connected(place_of(peer).ok_or_else(|| obstacle::held("a connection to outside the sandbox"))?)
+        }
+    };
+    Ok(Unix { role, ..ours.unix.clone() })
+}
+
+impl Unix {
+    pub fn backlog(&self) -> Option<u32> {
+        if let Role::Listening { backlog, .. } = self.role { Some(backlog) } else { None }
+    }
+
+    fn is_datagram(&self) -> bool {
+        self.kind == libc::SOCK_DGRAM
+    }
+
+    fn socket_type(&self) -> SocketType {
+        SocketType::from_raw(self.kind as u32)
+    }
+
+    fn create(&self) -> Result<OwnedFd> {
+        super::create(AddressFamily::UNIX, self.socket_type())
+    }
+
+    fn pair(&self) -> Result<(OwnedFd, OwnedFd)> {
+        Ok(net::socketpair(AddressFamily::UNIX, self.socket_type(), SocketFlags::CLOEXEC, None)?)
+    }
+
+    /// A new socket under this one's name.
+    fn bound(&self) -> Result<OwnedFd> {
+        let socket = self.create()?;
+        match &self.name {
+            None => {}
+            Some(Name::Abstract(name)) => net::bind(&socket, &SocketAddrUnix::new_abstract_name(name)?)?,
+            Some(Name::Path { given, file: Some(file) }) => bind_over(&socket, given.path(), file.path())?,
+            // Nothing can reach it any more, but to listen it needs some name.
+            Some(Name::Path { file: None, .. }) => net::bind(&socket, &SocketAddrUnix::new_unnamed())?,
+        }
+        Ok(socket)
+    }
+}
+
+/// The layers hold the socket's file, which no socket is bound to. It is replaced by one that looks the same.
+fn bind_over(socket: &OwnedFd, given: &Path, file: &Path) -> Result<()> {
+    let (folder, name) = file.parent().zip(file.file_name()).context("a socket's path has no folder")?;
+    let (base, spelling) = match file.ancestors().nth(given.components().count()) {
+        _ if given.is_absolute() && std::fs::canonicalize(given).is_ok_and(|path| path == file) => (folder, given),
+        Some(base) if base.join(given) == file => (base, given),
+        _ => (folder, Path::new(name)),
+    };
+    let meta = disk::basic_meta(&rustix::fs::lstat(file)?);
+    named::keeping_times(folder, || {
+        std::fs::remove_file(file)?;
+        std::env::set_current_dir(base)?;
+        net::bind(socket, &SocketAddrUnix::new(spelling)?).with_context(|| format!("binding {}", file.display()))?;
+        std::env::set_current_dir("/")?;
+        Ok(disk::write_meta_at(rustix::fs::CWD, file.as_os_str(), &meta, true)?)
+    })
+}
+
+/// Calls `reach` with an address that leads to `socket`, however long its path is.
+fn at_address_of<T>(socket: &OwnedFd, reach: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<T>) -> Result<T> {
+    Ok(match sys::bound_file(socket) {
+        Ok(file) => reach(&SocketAddrUnix::new(path_to(&file))?)?,
+        Err(_) => reach(&net::getsockname(socket)?.try_into()?)?,
+    })
+}
+
+pub fn restore(group: &Group<Unix>, made: &mut Made) -> Result<()> {
+    let unix_at = |index: &usize| group.get(index).map(|(unix, _)| *unix).context("a peer is no Unix socket");
+    let is_mutual = |index: usize, peer: &Unix| matches!(peer.role, Role::Connected(back) if back == index);
+    for (index, (unix, _)) in group {
+        let stands_alone = match &unix.role {
+            Role::Idle | Role::Listening { .. } | Role::Unaccepted => true,
+            Role::Connected(peer) => {
+                let peer = unix_at(peer)?;
+                unix.is_datagram() && !(is_mutual(*index, peer) && (unix.name.is_none() || peer.name.is_none()))
+            }
+            Role::PeerClosed { .. } => false,
+        };
+        if stands_alone {
+            let socket = unix.bound()?;
+            unix.backlog().map_or(Ok(()), |backlog| net::listen(&socket, backlog as i32))?;
+            made.sockets.insert(*index, socket);
+        }
+    }
+    // An accepted socket bears its listener's name, and only `accept` can give it that.
+    let listener_of = |unix: &Unix| {
+        group
+            .iter()
+            .find(|(_, (other, _))| other.backlog().is_some() && other.name == unix.name)
+            .map(|(index, _)| *index)
+    };
+    for (index, (unix, _)) in group {
+        let peer = match &unix.role {
+            Role::Connected(peer) if !made.sockets.contains_key(index) => Some((*peer, unix_at(peer)?)),
+            Role::PeerClosed { .. } => None,
+            _ => continue,
+        };
+        let (ours, theirs) = match (listener_of(unix), peer) {
+            (None, Some((_, peer))) if listener_of(peer).is_some() => continue,
+            (Some(listener), _) => {
+                let client = peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound())?;
+                at_address_of(&made.sockets[&listener], |address| net::connect(&client, address))?;
+                (net::accept_with(&made.sockets[&listener], SocketFlags::CLOEXEC)?, client)
+            }
+            (None, _) => unix.pair()?,
+        };
+        made.sockets.insert(*index, ours);
+        match peer {
+            Some((place, _)) => made.sockets.insert(place, theirs),
+            None => made.former_peers.insert(*index, theirs),
+        };
+    }
+    for (index, (unix, _)) in group {
+        let connect = |from: &usize, to: &usize| {
+            at_address_of(&made.sockets[to], |address| net::connect(&made.sockets[from], address))
+        };
+        match &unix.role {
+            Role::Listening { waiting, .. } => waiting.iter().try_for_each(|client| connect(client, index))?,
+            Role::Connected(peer) if net::getpeername(&made.sockets[index]).is_err() => connect(index, peer)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+pub fn refill(group: &Group<Unix>, former_peers: BTreeMap<usize, OwnedFd>, open: &[OwnedFd]) -> Result<()> {
+    for (index, (unix, _)) in group {
+        for message in &unix.unread {
+            let is_sender = |other: &Unix| match &other.name {
+                Some(Name::Abstract(name)) => message.sender.as_ref() == Some(name),
+                Some(Name::Path { given, .. }) => message.sender.as_deref() == Some(given.bytes()),
+                None => false,
+            };
+            match &unix.role {
+                Role::Connected(peer) => send(&open[*peer], None, message, open)?,
+                Role::PeerClosed { .. } => send(&former_peers[index], None, message, open)?,
+                _ => match group.iter().find(|(_, (other, _))| other.is_datagram() && is_sender(other)) {
+                    Some((sender, _)) => send(&open[*sender], Some(&open[*index]), message, open)?,
+                    None => send(&unix.create()?, Some(&open[*index]), message, open)?,
+                },
+            }
+        }
+        if let Role::PeerClosed { is_reset: true } = unix.role {
+            net::send(&open[*index], &[0], SendFlags::DONTWAIT)?;
+        }
+    }
+    for (index, (unix, _)) in group.iter().filter(|(_, (unix, _))| unix.shutdown != 0) {
+        net::shutdown(
+            &open[*index],
+            [Shutdown::Read, Shutdown::Write, Shutdown::Both][usize::from(unix.shutdown & 3) - 1],
+        )?;
+    }
+    Ok(())
+}
+
+fn send(from: &OwnedFd, to: Option<&OwnedFd>, message: &Message, open: &[OwnedFd]) -> Result<()> {
+    options::enlarge(from)?;
+    let files: Vec<_> = message.files.iter().map(|index| open[*index].as_fd()).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(queue::MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&files)) {
+        bail!("a message carries too many descriptors");
+    }
+    let (bytes, flags) = ([IoSlice::new(&message.bytes)], SendFlags::DONTWAIT);
+    let sent = match to {
+        Some(to) => at_address_of(to, |address| net::sendmsg_addr(from, address, &bytes, &mut control, flags))?,
+        None => net::sendmsg(from, &bytes, &mut control, flags)?,
+    };
+    ensure!(sent == message.bytes.len(), "a socket's buffer is too small for what was unread");
+    Ok(())
+}

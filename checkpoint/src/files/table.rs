@@ -1,0 +1,181 @@
+//! One process's descriptor table.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
+
+use anyhow::{Context, Result};
+use rustix::fs::FileType;
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
+use serde::{Deserialize, Serialize};
+
+use super::locks::{self, Lock};
+use super::{Collector, File, FileIndex, Files, Kind, Numbers, Opened};
+use crate::image::Living;
+use crate::proc::{self, Fields};
+use crate::script::{Call, Script};
+use crate::sys;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Descriptor {
+    number: RawFd,
+    description: usize,
+    close_on_exec: bool,
+    locks: Vec<Lock>,
+    /// For a file or folder: the device and inode number that the process knows it by.
+    pub apparent: Option<(u64, u64)>,
+}
+
+/// A file that a restored process holds. Its numbers have changed, and programs such as SQLite compare them with
+/// the ones that they remember, so `stat` calls from `code` should go on answering with the `apparent` ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeldFile {
+    pub code: Range<u64>,
+    pub real: (u64, u64),
+    pub apparent: (u64, u64),
+    /// Whether the other files of its device were on the apparent device too.
+    pub speaks_for_device: bool,
+}
+
+impl Descriptor {
+    /// `code` is an address from which the process makes system calls.
+    pub fn capture_all(pid: i32, code: u64, all: &mut Collector) -> Result<Vec<Self>> {
+        let process = super::process_handle(pid)?;
+        let mut descriptors = Vec::new();
+        for number in proc::numbers_in(&format!("/proc/{pid}/fd"))? {
+            let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
+            let (close_on_exec, locks) =
+                (info.radix("flags", 8)? as i32 & libc::O_CLOEXEC != 0, locks::capture(&info)?);
+            let description = all.add_open(pidfd_getfd(&process, number, PidfdGetfdFlags::empty())?, Some(info))?;
+            let held = &all.held[description];
+            // Descriptors such as an epoll claim to be regular files on some kernels, but have no path.
+            let is_file =
+                matches!(FileType::from_raw_mode(held.stat.st_mode), FileType::RegularFile | FileType::Directory)
+                    && std::fs::read_link(super::path_to(&held.fd))?.is_absolute();
+            let apparent =
+                is_file.then(|| all.around.observed.apparent_identity(code, (held.stat.st_dev, held.stat.st_ino)));
+            descriptors.push(Self { number, description, close_on_exec, locks, apparent });
+        }
+        Ok(descriptors)
+    }
+}
+
+/// How a process gets its descriptors, and the ones that it needs only while it is rebuilt.
+pub struct Table {
+    /// Each file to map, with whether it is for writing.
+    pub mapped: BTreeMap<(FileIndex, bool), RawFd>,
+    pub report: RawFd,
+    pub userfaultfd: RawFd,
+    /// The epolls whose interests this process adds.
+    epolls: Vec<usize>,
+}
+
+impl Table {
+    /// `claimed` holds the epolls that other processes already see to.
+    pub fn plan(living: &Living, files: &Files, claimed: &mut BTreeSet<usize>) -> Self {
+        let own: BTreeSet<_> = living.descriptors.iter().map(|descriptor| descriptor.number).collect();
+        let mut spare = (0..).filter(|number| !own.contains(number));
+        let mut next = || spare.next().expect("numbers never run out");
+        let needed = living.memory.regions.iter().filter_map(|region| region.file());
+        let needed: BTreeSet<_> = needed.chain([(living.memory.executable, false)]).collect();
+        let held = living.descriptors.iter().map(|descriptor| descriptor.description);
+        let is_epoll = |index: &usize| matches!(files.descriptions[*index].kind, Kind::Epoll(_));
+        Self {
+            report: next(),
+            userfaultfd: next(),
+            mapped: needed.into_iter().map(|file| (file, next())).collect(),
+            epolls: held.filter(is_epoll).filter(|epoll| claimed.insert(*epoll)).collect(),
+        }
+    }
+
+    /// Runs in the new process, which has a copy of init's table and will soon leave Rust.
+    /// `extra` pairs further files with the numbers that they should get.
+    pub fn arrange(
+        &self,
+        living: &Living,
+        files: &Files,
+        numbers: &Numbers,
+        extra: &[(BorrowedFd, RawFd)],
+    ) -> Result<()> {
+        let description = |index: usize| numbers.description(index);
+        let own = living.descriptors.iter().map(|fd| (description(fd.description), fd.number, fd.close_on_exec));
+        let moves: Vec<_> = own.chain(extra.iter().map(|(file, number)| (*file, *number, true))).collect();
+        let interests = self.epolls.iter().flat_map(|epoll| match &files.descriptions[*epoll].kind {
+            Kind::Epoll(interests) => interests.iter().map(|interest| (description(*epoll), interest)).collect(),
+            _ => Vec::new(),
+        });
+        let interests: Vec<_> = interests.collect();
+
+        // A file that sits under a wanted number steps aside first.
+        let wanted: BTreeSet<_> =
+            moves.iter().map(|each| each.1).chain(interests.iter().map(|each| each.1.number)).collect();
+        let sources = interests.iter().flat_map(|(epoll, interest)| [*epoll, description(interest.description)]);
+        let (mut moved, mut lowest) = (HashMap::new(), 0);
+        for source in sources.chain(moves.iter().map(|each| each.0)) {
+            let mut number = *moved.get(&source.as_raw_fd()).unwrap_or(&source.as_raw_fd());
+            while wanted.contains(&number) {
+                lowest = (lowest..).find(|number| !wanted.contains(number)).unwrap_or(lowest);
+                number = rustix::io::fcntl_dupfd_cloexec(source, lowest)
+                    .context("making room for descriptors")?
+                    .into_raw_fd();
+                lowest = number + 1;
+            }
+            moved.insert(source.as_raw_fd(), number);
+        }
+        let now = |file: BorrowedFd| moved[&file.as_raw_fd()];
+        for (epoll, interest) in interests {
+            interest.restore(now(epoll), now(description(interest.description)))?;
+        }
+        moves.into_iter().try_for_each(|(file, number, close_on_exec)| {
+            sys::place(now(file), number, close_on_exec).with_context(|| format!("placing descriptor {number}"))
+        })
+    }
+
+    /// Once memory is mapped: closes what the process never had, and takes its locks.
+    pub fn restore(&self, living: &Living, script: &mut Script, calls: &mut Vec<Call>) {
+        let kept: BTreeSet<_> =
+            living.descriptors.iter().map(|fd| fd.number).chain([self.report, self.userfaultfd]).collect();
+        let mut first = 0;
+        for next in kept.into_iter().chain([RawFd::MAX]) {
+            if first < next {
+                calls.push(Call::new(libc::SYS_close_range, [first as u64, next as u64 - 1]));
+            }
+            first = next.saturating_add(1);
+        }
+        for descriptor in &living.descriptors {
+            calls.extend(descriptor.locks.iter().map(|lock| lock.restore(descriptor.number, script)));
+        }
+    }
+
+    /// With the process's own credentials: calls that make it the owner of what init made for it.
+    pub fn claim(living: &Living, files: &Files) -> impl Iterator<Item = Call> {
+        living.descriptors.iter().filter_map(|descriptor| match &files.descriptions[descriptor.description].kind {
+            Kind::Socket(socket) => socket.claim(descriptor.number),
+            _ => None,
+        })
+    }
+}
+
+impl HeldFile {
+    pub(crate) fn all_of(living: &Living, files: &Files, opened: &Opened) -> Result<Vec<Self>> {
+        let mut held = Vec::new();
+        for descriptor in &living.descriptors {
+            let (Some(apparent), Kind::File { file, .. }) =
+                (descriptor.apparent, &files.descriptions[descriptor.description].kind)
+            else {
+                continue;
+            };
+            let stat = rustix::fs::fstat(&opened.descriptions[descriptor.description])?;
+            let speaks_for_device =
+                matches!(files.files[file.0], File::Named(_)) && opened.substitutes[file.0].is_none();
+            let for_code = |code: &Range<u64>| Self {
+                code: code.clone(),
+                real: (stat.st_dev, stat.st_ino),
+                apparent,
+                speaks_for_device,
+            };
+            held.extend(living.memory.calling_code.iter().map(for_code));
+        }
+        Ok(held)
+    }
+}

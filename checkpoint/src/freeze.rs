@@ -1,0 +1,189 @@
+//! Stops every thread under a sandbox's init, and lets them go again.
+//!
+//! Parents stop before their children. A parent in `vfork` can't stop until its child has called `exec`, and
+//! a stopped parent makes no more children, so the walk ends even while processes are forking.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use crate::arch::Registers;
+use crate::obstacle;
+use crate::proc::{self, Fields};
+use crate::sys::ptrace::{Stop, Tracee};
+use crate::waits::{self, Sleeper};
+
+/// How long a thread may take to stop. One that is writing to a slow disk can't be interrupted.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A stopped thread. Dropping it lets the thread go on with `registers` and `signal_mask`.
+pub struct Task {
+    pub tracee: Tracee,
+    pub registers: Registers,
+    pub signal_mask: u64,
+    pub status: Fields,
+    /// How long it had been waiting in a system call with a timeout.
+    pub asleep: Option<Duration>,
+    pub stopped_by: Option<i32>,
+    /// Signals that were taken out of the way of injected calls.
+    pub deferred: Vec<i32>,
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        // Each of these fails only if the thread was killed.
+        let _ = self.tracee.set_registers(self.registers);
+        let _ = self.tracee.set_signal_mask(self.signal_mask);
+        for signal in self.deferred.iter().filter_map(|signal| nix::sys::signal::Signal::try_from(*signal).ok()) {
+            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.tracee.0), signal);
+        }
+        let _ = self.tracee.detach();
+    }
+}
+
+pub struct Member {
+    pub host_pid: i32,
+    pub pid: i32,
+    pub name: String,
+    pub host_parent: i32,
+    /// The leader comes first. A zombie has none.
+    pub tasks: Vec<Task>,
+    /// Why the process is not wholly stopped.
+    pub trouble: Option<anyhow::Error>,
+}
+
+/// Calls `attempt` until it has an answer. Answers mostly take microseconds, so it doesn't sleep at first.
+pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        match (attempt(), start.elapsed()) {
+            (Some(answer), _) => return Some(answer),
+            (None, waited) if waited > PATIENCE => return None,
+            (None, waited) if waited < Duration::from_micros(300) => std::thread::yield_now(),
+            (None, waited) => std::thread::sleep(waited / 8),
+        }
+    }
+}
+
+/// Runs `work` on a thread of its own, whose end releases even the tracees that never stopped.
+pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let tracer = std::thread::Builder::new().stack_size(32 << 20).spawn_scoped(scope, work)?;
+        Ok(tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+/// Parents come before their children.
+pub fn freeze(init: i32) -> Vec<Member> {
+    let mut members: Vec<Member> = Vec::new();
+    let mut seen = HashSet::new();
+    let mut next = 0;
+    let mut is_quiet = false;
+    // A process that ends during the walk leaves its children to one that was already visited.
+    loop {
+        let (parent, threads) = match next {
+            0 => (init, vec![init]),
+            n => match members.get(n - 1) {
+                Some(member) if member.trouble.is_some() => (member.host_pid, proc::threads(member.host_pid)),
+                Some(member) => (member.host_pid, member.tasks.iter().map(|task| task.tracee.0).collect()),
+                None if is_quiet => break,
+                None => {
+                    (next, is_quiet) = (0, true);
+                    continue;
+                }
+            },
+        };
+        for child in threads.into_iter().flat_map(proc::children).filter(|child| seen.insert(*child)) {
+            members.extend(stop_process(child, parent));
+            is_quiet = false;
+        }
+        next += 1;
+    }
+    members
+}
+
+fn has_ended(status: &Fields) -> bool {
+    status.text("State").is_ok_and(|state| state.starts_with(['Z', 'X']))
+}
+
+/// `None` if the process is gone.
+fn stop_process(host_pid: i32, host_parent: i32) -> Option<Member> {
+    let mut tasks = Vec::new();
+    let mut trouble = stop_threads(host_pid, &mut tasks).err();
+    let ended;
+    let status = match tasks.first() {
+        Some(leader) if leader.tracee.0 == host_pid => &leader.status,
+        first => {
+            if first.is_some() {
+                trouble.get_or_insert_with(|| obstacle::passing("had threads that outlived its main thread"));
+            }
+            ended = proc::status(host_pid).ok()?;
+            &ended
+        }
+    };
+    let (pid, name) = (status.number("NStgid").ok()?, status.text("Name").ok()?.to_owned());
+    Some(Member { host_pid, pid, name, host_parent, tasks, trouble })
+}
+
+fn stop_threads(pid: i32, tasks: &mut Vec<Task>) -> Result<()> {
+    let mut seen = HashSet::new();
+    loop {
+        let mut stopping = Vec::new();
+        let mut trouble = None;
+        for tid in proc::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
+            let tracee = Tracee(tid);
+            let sleeper = waits::observe(tid);
+            match tracee.seize().and_then(|()| tracee.interrupt()) {
+                Ok(()) => stopping.push((tracee, sleeper)),
+                Err(error) => match proc::status(tid) {
+                    Ok(status) if !has_ended(&status) => {
+                        trouble = Some(match status.number("TracerPid") {
+                            Ok(0) | Err(_) => obstacle::passing(format!("refused to be stopped: {error}")),
+                            Ok(_) => obstacle::lasting("was being traced by a debugger"),
+                        });
+                    }
+                    _ => {}
+                },
+            }
+        }
+        if stopping.is_empty() {
+            return trouble.map_or(Ok(()), Err);
+        }
+        // The leader goes last: if the process is ending, its end is reported only after its threads'.
+        for (tracee, sleeper) in stopping.into_iter().rev() {
+            match await_stop(tracee, sleeper) {
+                Ok(task) => tasks.extend(task),
+                Err(error) => trouble = Some(error),
+            }
+        }
+        tasks.sort_by_key(|task| (task.tracee.0 != pid, task.tracee.0));
+        if let Some(trouble) = trouble {
+            return Err(trouble);
+        }
+        if let [only] = &tasks[..]
+            && only.status.number("Threads").ok() == Some(1)
+        {
+            return Ok(());
+        }
+    }
+}
+
+/// `None` if the thread ended instead.
+fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Task>> {
+    let stopped_by = loop {
+        match wait_for(|| tracee.poll()) {
+            Some(Stop::Interrupted { by_job_control }) => break by_job_control,
+            // The signal came first, so it is delivered first.
+            Some(Stop::Signal(signal)) => drop(tracee.interrupt().and_then(|()| tracee.resume(signal))),
+            Some(Stop::Gone) => return Ok(None),
+            None => bail!(obstacle::lasting(format!("didn't stop within {} seconds", PATIENCE.as_secs()))),
+        }
+    };
+    let asleep = sleeper.and_then(Sleeper::asleep);
+    let read = || -> std::io::Result<Task> {
+        let (registers, signal_mask, status) = (tracee.registers()?, tracee.signal_mask()?, proc::status(tracee.0)?);
+        Ok(Task { tracee, registers, signal_mask, status, asleep, stopped_by, deferred: Vec::new() })
+    };
+    read().map(Some).context(obstacle::Obstacle { reason: "was killed as it stopped".into(), is_passing: true })
+}

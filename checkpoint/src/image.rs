@@ -1,0 +1,118 @@
+use std::collections::HashSet;
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use coppice_trace::codec::{Encoding, Format};
+use coppice_trace::{Content, Id, Objects};
+use serde::{Deserialize, Serialize};
+
+use crate::arch::Cpu;
+use crate::family::Kin;
+use crate::files::{Descriptor, FileIndex, Files};
+use crate::memory::{KernelPages, Memory};
+use crate::process::Attributes;
+use crate::thread::Thread;
+use crate::timers::Clocks;
+
+/// Every process of a sandbox at one instant. Pages and file contents are objects of their own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Image {
+    pub(crate) cpu: Cpu,
+    pub(crate) kernel: KernelPages,
+    pub(crate) clocks: Clocks,
+    pub(crate) last_pid: i32,
+    pub(crate) files: Files,
+    /// Parents come before their children.
+    pub(crate) processes: Vec<Process>,
+}
+
+impl Format for Image {
+    const NAME: &'static str = "process image";
+    const VERSION: u32 = 1;
+    const ENCODING: Encoding = Encoding::Binary(*b"CPim");
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Process {
+    pub kin: Kin,
+    pub name: String,
+    pub life: Life,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Life {
+    Running(Box<Living>),
+    Zombie { status: i32 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Living {
+    pub attributes: Attributes,
+    /// The leader comes first.
+    pub threads: Vec<Thread>,
+    pub memory: Memory,
+    pub descriptors: Vec<Descriptor>,
+    pub directory: FileIndex,
+}
+
+impl Process {
+    pub fn living(&self) -> Option<&Living> {
+        match &self.life {
+            Life::Running(living) => Some(living),
+            Life::Zombie { .. } => None,
+        }
+    }
+}
+
+impl Image {
+    /// The pid and name of each process that hasn't ended.
+    pub fn programs(&self) -> impl Iterator<Item = (i32, &str)> {
+        self.processes
+            .iter()
+            .filter(|process| process.living().is_some())
+            .map(|process| (process.kin.pid, &*process.name))
+    }
+
+    pub(crate) fn living(&self) -> impl Iterator<Item = &Living> {
+        self.processes.iter().filter_map(Process::living)
+    }
+
+    pub(crate) fn ids_in_use(&self) -> HashSet<i32> {
+        let threads = self.living().flat_map(|living| &living.threads).map(|thread| thread.tid);
+        self.processes.iter().map(|process| process.kin.pid).chain(threads).collect()
+    }
+
+    /// Fails, naming the cause, if these processes can't go on on this machine.
+    pub fn check_machine(&self) -> Result<()> {
+        if let Some(obstacle) = self.cpu.obstacle_on(Cpu::this()) {
+            bail!(obstacle);
+        }
+        if self.kernel != KernelPages::this()?.0 {
+            bail!("its programs started under another kernel, whose vDSO they still call into");
+        }
+        Ok(())
+    }
+
+    /// The code from which processes that hold files call `stat`. See [`crate::HeldFile`].
+    pub fn code_of_file_holders(&self) -> Vec<Range<u64>> {
+        let holders = self.living().filter(|living| living.descriptors.iter().any(|fd| fd.apparent.is_some()));
+        let mut ranges: Vec<_> = holders.flat_map(|living| living.memory.calling_code.clone()).collect();
+        ranges.sort_by_key(|range| (range.start, range.end));
+        ranges.dedup();
+        ranges
+    }
+
+    /// The files and folders that its processes have descriptors for.
+    pub fn open_paths(&self) -> impl Iterator<Item = &std::path::Path> {
+        self.files.open_paths()
+    }
+
+    /// The objects that hold its pages, and the contents of files that it needs.
+    pub fn references(&self, objects: &impl Objects) -> coppice_trace::Result<(Vec<Id>, Vec<Content>)> {
+        let mut pages = Vec::new();
+        for living in self.living() {
+            pages.extend(living.memory.blobs(objects)?);
+        }
+        Ok((pages, self.files.contents().collect()))
+    }
+}

@@ -1,0 +1,38 @@
+//! Freezes the processes of a sandbox into an [`Image`], and brings them back in another.
+//!
+//! Each kind of kernel resource has one module, with its capture and its restore side by side.
+//!
+//! A restore involves three processes. A *holder* keeps the image's memory ready ([`Staged`]). A copy of it
+//! becomes the new sandbox's init and rebuilds the tree ([`Staged::rebuild`]). The process that owns the
+//! store then gives each thread its registers and lets go ([`Tracker::adopt`]).
+
+mod arch;
+mod capture;
+mod credentials;
+mod family;
+mod files;
+mod freeze;
+mod image;
+mod inject;
+mod memory;
+mod obstacle;
+mod proc;
+mod process;
+mod restore;
+mod script;
+mod signals;
+mod sys;
+mod thread;
+mod timers;
+mod waits;
+
+pub use capture::{Capture, Namespaces, Observations, Surroundings, Tracker};
+pub use files::{Backups, HeldFile, OutsidePipe};
+pub use image::Image;
+pub use memory::{Blueprint, Loaded};
+pub use proc::{Running, children, running};
+pub use restore::{Outside, Rebuilt, Staged};
+pub use sys::{Forked, fork_init};
+
+/// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.
+pub const USERFAULTFD_PASS: u64 = 0x636f_7070_6963_6521;

@@ -1,0 +1,121 @@
+//! An address space: its regions, the pages that only it has, and where its parts lie.
+
+mod blueprint;
+mod kernel;
+mod maps;
+mod pages;
+mod regions;
+mod watch;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coppice_trace::{Id, Objects};
+use serde::{Deserialize, Serialize};
+
+pub use blueprint::{Blueprint, Loaded, Placement};
+pub use kernel::KernelPages;
+pub use maps::{Mapping, Maps};
+use pages::Segment;
+pub use regions::{Backing, Region};
+pub use watch::Watch;
+
+use crate::arch::ADDRESS_SPACE_END;
+use crate::files::{Collector, FileIndex};
+use crate::proc::{self, Stat};
+use crate::script::{Call, Script};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Memory {
+    pub regions: Vec<Region>,
+    /// The address and page table of each 2 MiB that has stored pages.
+    pub segments: Vec<(u64, Id)>,
+    /// The C library's code, then the program's own: where its system calls are made from.
+    pub calling_code: Vec<Range<u64>>,
+    pub executable: FileIndex,
+    kernel_pages_at: u64,
+    /// The addresses of the kernel's `prctl_mm_map`, in its order.
+    landmarks: [u64; 11],
+    #[serde(with = "serde_bytes")]
+    auxiliary_vector: Vec<u8>,
+}
+
+impl Memory {
+    /// Everything but the pages, which [`Watch`] adds once all else is known to be capturable.
+    pub fn capture(
+        pid: i32,
+        maps: &Maps,
+        advice: &[u16],
+        stat: &Stat,
+        brk: u64,
+        files: &mut Collector,
+    ) -> Result<Self> {
+        let mut landmarks = [brk; 11];
+        for (landmark, field) in landmarks.iter_mut().zip([26, 27, 45, 46, 47, 0, 28, 48, 49, 50, 51]) {
+            if field != 0 {
+                *landmark = stat.field(field)?;
+            }
+        }
+        Ok(Self {
+            executable: files.add_link(&format!("/proc/{pid}/exe"))?,
+            regions: regions::capture(pid, maps, advice, files)?,
+            segments: Vec::new(),
+            calling_code: maps.calling_code(landmarks[0]),
+            kernel_pages_at: KernelPages::this()?.0.find_in(maps)?,
+            landmarks,
+            auxiliary_vector: proc::read_bytes(&format!("/proc/{pid}/auxv"))?,
+        })
+    }
+
+    pub fn blobs(&self, objects: &impl Objects) -> coppice_trace::Result<Vec<Id>> {
+        let mut blobs = Vec::new();
+        for (_, id) in &self.segments {
+            blobs.extend(objects.load::<Segment>(*id)?.blobs());
+        }
+        Ok(blobs)
+    }
+
+    /// Every address range that the process uses.
+    pub fn occupied(&self, kernel: &KernelPages) -> impl Iterator<Item = Range<u64>> {
+        let kernel_pages = self.kernel_pages_at..self.kernel_pages_at + kernel.length();
+        self.regions.iter().map(Region::range).chain([kernel_pages])
+    }
+
+    pub fn vdso_end(&self, kernel: &KernelPages) -> u64 {
+        self.kernel_pages_at + kernel.length()
+    }
+
+    /// Turns a copy of the holder into this address space. All of the holder goes but `arena`.
+    pub fn restore(&self, from: &Source, script: &mut Script, calls: &mut Vec<Call>) -> Result<()> {
+        let (kernel, kernel_pages_at) = KernelPages::this()?;
+        let mut kept = [from.arena.clone(), *kernel_pages_at..kernel_pages_at + kernel.length()];
+        kept.sort_by_key(|range| range.start);
+        for (start, end) in [(0, kept[0].start), (kept[0].end, kept[1].start), (kept[1].end, ADDRESS_SPACE_END)] {
+            if start < end {
+                calls.push(Call::new(libc::SYS_munmap, [start, end - start]));
+            }
+        }
+        // By way of a third place, since the two may overlap.
+        kernel.relocate(*kernel_pages_at, from.parking, calls);
+        kernel.relocate(from.parking, self.kernel_pages_at, calls);
+        regions::restore(&self.regions, from, calls);
+
+        let vector = script.bytes(&self.auxiliary_vector);
+        let sizes = self.auxiliary_vector.len() as u64 | ((from.number_of)(self.executable, false) as u64) << 32;
+        let map = script.bytes(bytemuck::cast_slice(&[&self.landmarks[..], &[vector, sizes]].concat()));
+        calls.push(Call::new(libc::SYS_prctl, [libc::PR_SET_MM as u64, libc::PR_SET_MM_MAP as u64, map, 13 * 8]));
+        Ok(())
+    }
+}
+
+/// What a process that is being rebuilt has to make its memory from.
+pub struct Source<'a> {
+    pub arena: Range<u64>,
+    /// Free room in the arena for the kernel's pages.
+    pub parking: u64,
+    /// The address from which placements are counted.
+    pub staging: u64,
+    pub placements: &'a [Placement],
+    /// The descriptor under which a file is open, for writing or not.
+    pub number_of: &'a dyn Fn(FileIndex, bool) -> i32,
+}

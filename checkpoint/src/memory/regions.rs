@@ -1,0 +1,167 @@
+//! The mappings of a process, with their protection and advice.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::{Maps, Source, kernel};
+use crate::files::{Collector, FileIndex};
+use crate::obstacle;
+use crate::script::Call;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Region {
+    pub start: u64,
+    pub end: u64,
+    pub protection: u8,
+    pub advice: u16,
+    pub backing: Backing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Backing {
+    Anonymous,
+    /// The pages that the process has written are stored; the rest are the file's.
+    Private {
+        file: FileIndex,
+        offset: u64,
+    },
+    Shared {
+        file: FileIndex,
+        offset: u64,
+        may_write: bool,
+    },
+}
+
+pub mod advice {
+    pub const GROWS_DOWN: u16 = 1;
+    pub const DONT_FORK: u16 = 1 << 1;
+    pub const WIPE_ON_FORK: u16 = 1 << 2;
+    pub const DROPPABLE: u16 = 1 << 3;
+    pub const SEALED: u16 = 1 << 4;
+    pub const LOCKED: u16 = 1 << 5;
+    pub const DONT_DUMP: u16 = 1 << 6;
+    pub const HUGE: u16 = 1 << 7;
+    pub const NOT_HUGE: u16 = 1 << 8;
+    /// These change speed alone, and no result.
+    pub const HINTS: u16 = HUGE | NOT_HUGE;
+
+    /// From a flag in `smaps`.
+    pub fn from_flag(flag: &str) -> u16 {
+        let flags = ["gd", "dc", "wf", "dp", "sl", "lo", "dd", "hg", "nh"];
+        flags.iter().position(|known| *known == flag).map_or(0, |bit| 1 << bit)
+    }
+}
+
+impl Region {
+    pub fn range(&self) -> Range<u64> {
+        self.start..self.end
+    }
+
+    /// Whether it can be made by moving plain anonymous memory into place.
+    pub fn is_plain(&self) -> bool {
+        self.backing == Backing::Anonymous && self.advice & (advice::GROWS_DOWN | advice::DROPPABLE) == 0
+    }
+
+    pub fn is_stack(&self) -> bool {
+        self.advice & advice::GROWS_DOWN != 0
+    }
+
+    /// The file that must be open to map it, and whether for writing.
+    pub fn file(&self) -> Option<(FileIndex, bool)> {
+        match self.backing {
+            Backing::Anonymous => None,
+            Backing::Private { file, .. } => Some((file, false)),
+            Backing::Shared { file, may_write, .. } => Some((file, may_write)),
+        }
+    }
+}
+
+pub fn capture(pid: i32, maps: &Maps, advice: &[u16], files: &mut Collector) -> Result<Vec<Region>> {
+    let mut regions = Vec::new();
+    for (mapping, advice) in maps.0.iter().zip(advice).filter(|(mapping, _)| !kernel::owns(mapping)) {
+        let offset = mapping.offset;
+        let backing = match mapping.name.bytes() {
+            b"" | b"[heap]" | b"[stack]" | b"/dev/zero" if !mapping.is_shared => Backing::Anonymous,
+            name if name.starts_with(b"[anon:") => Backing::Anonymous,
+            name if name.starts_with(b"/[aio]") => bail!(obstacle::held("an asynchronous I/O context")),
+            name if name.starts_with(b"/SYSV") => bail!(obstacle::held("System V shared memory")),
+            name if !name.starts_with(b"/") && !name.starts_with(b"[anon_shmem:") => {
+                bail!(obstacle::held(format!("the mapping {}", mapping.name)))
+            }
+            _ if mapping.is_shared => {
+                Backing::Shared { file: files.add_mapping(pid, mapping)?, offset, may_write: mapping.may_write(pid) }
+            }
+            _ => Backing::Private { file: files.add_mapping(pid, mapping)?, offset },
+        };
+        let Range { start, end } = mapping.range;
+        regions.push(Region { start, end, protection: mapping.protection, advice: *advice, backing });
+    }
+    Ok(regions)
+}
+
+pub fn remap(from: u64, to: u64, length: u64) -> Call {
+    Call::new(libc::SYS_mremap, [from, length, length, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64, to])
+}
+
+pub fn restore(regions: &[Region], from: &Source, calls: &mut Vec<Call>) {
+    const WRITABLE: u8 = (libc::PROT_READ | libc::PROT_WRITE) as u8;
+    const SYS_MSEAL: libc::c_long = 462;
+    let mut placements = from.placements.iter().peekable();
+    for region in regions {
+        while placements.next_if(|placement| placement.target.end <= region.start).is_some() {}
+        let (start, length) = (region.start, region.end - region.start);
+        let protection = match placements.peek().filter(|placement| placement.target.start <= start) {
+            None => {
+                calls.push(map(region, region.protection, from));
+                region.protection
+            }
+            Some(placement) if region.is_plain() => {
+                if placement.target.start == start {
+                    calls.push(remap(from.staging + placement.offset, start, placement.target.end - start));
+                }
+                WRITABLE
+            }
+            Some(placement) => {
+                calls.push(map(region, WRITABLE, from));
+                let source = |address: u64| from.staging + placement.offset + (address - start);
+                calls.extend(
+                    placement.copied.iter().map(|run| Call::copy(run.start, source(run.start), run.end - run.start)),
+                );
+                WRITABLE
+            }
+        };
+        if protection != region.protection {
+            calls.push(Call::new(libc::SYS_mprotect, [start, length, region.protection.into()]));
+        }
+        let advise = |advice: i32| Call::new(libc::SYS_madvise, [start, length, advice as u64]);
+        let follow_ups = [
+            (advice::DONT_FORK, advise(libc::MADV_DONTFORK)),
+            (advice::WIPE_ON_FORK, advise(libc::MADV_WIPEONFORK)),
+            (advice::DONT_DUMP, advise(libc::MADV_DONTDUMP)),
+            (advice::HUGE, advise(libc::MADV_HUGEPAGE).may_fail()),
+            (advice::NOT_HUGE, advise(libc::MADV_NOHUGEPAGE).may_fail()),
+            (advice::LOCKED, Call::new(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()])),
+            (advice::SEALED, Call::new(SYS_MSEAL, [start, length])),
+        ];
+        calls.extend(follow_ups.iter().filter(|(bit, _)| region.advice & bit != 0).map(|(_, call)| call));
+    }
+}
+
+fn map(region: &Region, protection: u8, from: &Source) -> Call {
+    const MAP_DROPPABLE: i32 = 8;
+    let (kind, offset) = match region.backing {
+        Backing::Anonymous if region.advice & advice::DROPPABLE != 0 => (MAP_DROPPABLE | libc::MAP_ANONYMOUS, 0),
+        Backing::Anonymous if region.is_stack() => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_GROWSDOWN, 0),
+        Backing::Anonymous => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, 0),
+        Backing::Private { offset, .. } => (libc::MAP_PRIVATE, offset),
+        Backing::Shared { offset, .. } => (libc::MAP_SHARED, offset),
+    };
+    let number = region.file().map_or(-1, |(file, writable)| (from.number_of)(file, writable));
+    let flags = (kind | libc::MAP_FIXED_NOREPLACE) as u64;
+    Call::new(
+        libc::SYS_mmap,
+        [region.start, region.end - region.start, protection.into(), flags, number as u64, offset],
+    )
+}

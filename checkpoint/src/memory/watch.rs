@@ -1,0 +1,178 @@
+//! Finds the pages that a process has written since the last step.
+//!
+//! A userfaultfd in asynchronous write-protect mode has the kernel note each first write, and `PAGEMAP_SCAN`
+//! reads those notes. Only regions that have pages of their own are registered, since registration slows faults.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_trace::{Id, Writer};
+
+use super::pages::{self, Findings, PageIndex, Stored};
+use super::regions::advice;
+use super::{Backing, Maps, Region};
+use crate::arch::{HUGE_PAGE, PAGE};
+use crate::script::Call;
+use crate::sys::{self, PAGE_IS_FILE, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
+
+/// What is known about one address space from earlier steps.
+pub struct Watch {
+    userfaultfd: OwnedFd,
+    pagemap: File,
+    /// The pages as they were when last marked unwritten. Without it, every page counts as written.
+    baseline: Option<Arc<PageIndex>>,
+    /// Advice by start address, for the regions that have any.
+    advice: Option<HashMap<u64, u16>>,
+    maps: Maps,
+}
+
+impl Watch {
+    /// The call by which a process makes the userfaultfd that [`Watch::new`] takes.
+    pub fn opening_call() -> Call {
+        const USER_MODE_ONLY: i32 = 1;
+        Call::new(libc::SYS_userfaultfd, [(libc::O_CLOEXEC | USER_MODE_ONLY) as u64, crate::USERFAULTFD_PASS])
+    }
+
+    pub fn open_own() -> Result<OwnedFd> {
+        sys::userfaultfd(Self::opening_call().arguments).context("opening a userfaultfd")
+    }
+
+    pub fn new(pid: i32, userfaultfd: OwnedFd) -> Result<Self> {
+        sys::enable_write_watching(&userfaultfd).context("watching for written pages needs Linux 6.7")?;
+        let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
+        Ok(Self { userfaultfd, pagemap, baseline: None, advice: None, maps: Maps::default() })
+    }
+
+    /// False once the process has ended or called `exec`.
+    pub fn is_current(&self) -> bool {
+        self.pagemap.read_exact_at(&mut [0; 8], 0).is_ok()
+    }
+
+    pub fn forget_pages(&mut self) {
+        self.baseline = None;
+    }
+
+    pub fn forget_advice(&mut self) {
+        self.advice = None;
+    }
+
+    /// Declares that the stopped process has exactly these regions and pages.
+    pub fn start_from(&mut self, regions: &[Region], pages: Arc<PageIndex>, filled: &[Range<u64>]) -> Result<()> {
+        for range in filled {
+            // What can't be watched counts as written at the next step.
+            let _ = sys::watch_writes(&self.userfaultfd, range);
+            self.protect(range.clone(), regions[regions.partition_point(|region| region.end <= range.start)].backing)?;
+        }
+        self.baseline = Some(pages);
+        self.advice = Some(regions.iter().filter(|region| region.advice != 0).map(|r| (r.start, r.advice)).collect());
+        Ok(())
+    }
+
+    /// The advice of each mapping, read afresh only if any that matters could have moved.
+    pub fn advice(&mut self, pid: i32, maps: &Maps) -> Result<Vec<u16>> {
+        let matters = |bits: &u16| bits & !(advice::HINTS | advice::GROWS_DOWN) != 0;
+        let is_valid = |known: &&HashMap<u64, u16>| {
+            let stacks = known.values().filter(|bits| *bits & advice::GROWS_DOWN != 0).count();
+            self.maps == *maps || (stacks <= 1 && !known.values().any(matters))
+        };
+        let all = match self.advice.as_ref().filter(is_valid) {
+            Some(known) if self.maps == *maps => {
+                maps.0.iter().map(|m| *known.get(&m.range.start).unwrap_or(&0)).collect()
+            }
+            Some(known) => {
+                let hints = |start| known.get(&start).map_or(0, |bits| bits & advice::HINTS);
+                let stack = |is_stack| if is_stack { advice::GROWS_DOWN } else { 0 };
+                maps.0.iter().map(|mapping| hints(mapping.range.start) | stack(mapping.is_named("[stack]"))).collect()
+            }
+            None => maps.advice(pid)?,
+        };
+        let starts = maps.0.iter().map(|mapping| mapping.range.start);
+        self.advice = Some(starts.zip(all.iter().copied()).filter(|(_, bits)| *bits != 0).collect());
+        self.maps.clone_from(maps);
+        Ok(all)
+    }
+
+    /// Stores the pages written since the last call, and returns the page tables of the whole process.
+    pub fn store_pages(&mut self, pid: i32, regions: &[Region], writer: &mut Writer) -> Result<Vec<(u64, Id)>> {
+        let baseline = self.baseline.take();
+        let findings = self.scan(regions, baseline.is_some())?;
+        let mut earlier = Arc::unwrap_or_clone(baseline.unwrap_or_default());
+        // Unlike `process_vm_readv`, this reads protected pages, and leaves copy-on-write pages shared.
+        let memory = File::open(format!("/proc/{pid}/mem"))?;
+        let (mut index, mut buffer) = (PageIndex::new(), Vec::new());
+        for (base, found) in findings {
+            let read = |page: usize, bytes: &mut [u8]| {
+                let address = base + page as u64 * PAGE;
+                memory.read_exact_at(bytes, address).with_context(|| format!("reading its memory at {address:#x}"))
+            };
+            index.extend(
+                Stored::update(earlier.remove(&base), &found, &mut buffer, read, writer)?.map(|new| (base, new)),
+            );
+        }
+        let tables = index.iter().map(|(base, stored)| (*base, stored.id)).collect();
+        self.baseline = Some(Arc::new(index));
+        Ok(tables)
+    }
+
+    /// Reads the kernel's notes and resets them.
+    fn scan(&self, regions: &[Region], has_baseline: bool) -> Result<BTreeMap<u64, Findings>> {
+        let mut findings = BTreeMap::<u64, Findings>::new();
+        let same_kind =
+            |a: &Region, b: &Region| std::mem::discriminant(&a.backing) == std::mem::discriminant(&b.backing);
+        for run in regions.chunk_by(|a, b| a.end == b.start && same_kind(a, b)) {
+            let backing = run[0].backing;
+            let over_a_file = match backing {
+                Backing::Anonymous => false,
+                Backing::Private { .. } => true,
+                Backing::Shared { .. } => continue,
+            };
+            let (mut written, mut unwatched) = (Vec::<Range<u64>>::new(), Vec::new());
+            let report = PAGE_IS_WATCHED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED;
+            let scan = Scan { report, ..own_pages(backing) };
+            sys::scan_pages(&self.pagemap, run[0].start..run[run.len() - 1].end, scan, |range, categories| {
+                // A dropped copy of a file's page leaves a marker that looks swapped out and unwritten.
+                let is_unchanged = has_baseline
+                    && categories & (PAGE_IS_WATCHED | PAGE_IS_WRITTEN) == PAGE_IS_WATCHED
+                    && !(over_a_file && categories & PAGE_IS_SWAPPED != 0);
+                pages::by_segment(&range, |base, pages| {
+                    let found = findings.entry(base).or_default();
+                    if over_a_file {
+                        found.over_a_file.insert(pages.clone());
+                    }
+                    if is_unchanged { &mut found.unchanged } else { &mut found.written }.insert(pages);
+                });
+                if categories & PAGE_IS_WATCHED == 0 {
+                    unwatched
+                        .extend(run.iter().filter(|r| r.start < range.end && range.start < r.end).map(Region::range));
+                }
+                match written.last_mut() {
+                    _ if is_unchanged => {}
+                    Some(last) if range.start - last.end < HUGE_PAGE => last.end = range.end,
+                    _ => written.push(range),
+                }
+            })?;
+            unwatched.dedup();
+            for region in unwatched {
+                // A region that can't be watched is stored whole at every step, which is slower but right.
+                let _ = sys::watch_writes(&self.userfaultfd, &region);
+            }
+            written.into_iter().try_for_each(|range| self.protect(range, backing))?;
+        }
+        Ok(findings)
+    }
+
+    fn protect(&self, range: Range<u64>, backing: Backing) -> Result<()> {
+        let scan = Scan { with: PAGE_IS_WRITTEN, protect: true, ..own_pages(backing) };
+        Ok(sys::scan_pages(&self.pagemap, range, scan, |_, _| {})?)
+    }
+}
+
+/// Asking whether a page is a file's costs a look at each page, so anonymous regions don't ask.
+fn own_pages(backing: Backing) -> Scan {
+    Scan { without: if backing == Backing::Anonymous { 0 } else { PAGE_IS_FILE }, ..Scan::default() }
+}

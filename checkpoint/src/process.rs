@@ -1,0 +1,94 @@
+//! What the kernel keeps for a whole process, besides its memory and descriptors.
+
+use anyhow::Result;
+use rustix::process::Resource;
+use serde::{Deserialize, Serialize};
+
+use crate::freeze::Task;
+use crate::inject::Batch;
+use crate::script::{Call, Script};
+use crate::signals::{Handlers, Pending};
+use crate::timers::Timers;
+
+/// In the kernel's order.
+const RESOURCES: [Resource; 16] = {
+    use Resource::*;
+    [Cpu, Fsize, Data, Stack, Core, Rss, Nproc, Nofile, Memlock, As, Locks, Sigpending, Msgqueue, Nice, Rtprio, Rttime]
+};
+const MEMBARRIER_GET_REGISTRATIONS: u64 = 1 << 9;
+const PR_SET_MDWE: i32 = 65;
+const PR_GET_MDWE: i32 = 66;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub is_dumpable: bool,
+    /// The signal by which job control stopped it.
+    pub stopped_by: Option<i32>,
+    pub brk: u64,
+    umask: u64,
+    /// Soft and hard.
+    limits: [[u64; 2]; RESOURCES.len()],
+    is_subreaper: bool,
+    refuses_huge_pages: bool,
+    refuses_writable_code: u64,
+    memory_barriers: u64,
+    handlers: Handlers,
+    pending: Pending,
+    timers: Timers,
+}
+
+impl Attributes {
+    pub fn ask(batch: &mut Batch, tasks: &[Task]) -> Result<impl FnOnce(&Batch, &Task) -> Result<Self> + use<>> {
+        let limits = RESOURCES.map(|which| batch.ask(|old| Call::new(libc::SYS_prlimit64, [0, which as u64, 0, old])));
+        let subreaper = batch.ask::<i32>(|flag| Call::prctl(libc::PR_GET_CHILD_SUBREAPER, flag));
+        let dumpable = batch.call(Call::prctl(libc::PR_GET_DUMPABLE, 0));
+        let huge_pages = batch.call(Call::prctl(libc::PR_GET_THP_DISABLE, 0));
+        let writable_code = batch.call(Call::prctl(PR_GET_MDWE, 0));
+        let barriers = batch.call(Call::new(libc::SYS_membarrier, [MEMBARRIER_GET_REGISTRATIONS]));
+        let brk = batch.call(Call::new(libc::SYS_brk, [0]));
+        let handlers = Handlers::ask(batch);
+        let timers = Timers::ask(batch, tasks)?;
+        Ok(move |batch: &Batch, leader: &Task| {
+            Ok(Self {
+                is_dumpable: batch.result(dumpable)? == 1,
+                stopped_by: leader.stopped_by,
+                brk: batch.result(brk)?,
+                umask: leader.status.radix("Umask", 8)?,
+                limits: limits.map(|slot| batch.answer(slot)),
+                is_subreaper: batch.answer(subreaper) != 0,
+                refuses_huge_pages: batch.result(huge_pages)? != 0,
+                refuses_writable_code: batch.result(writable_code).unwrap_or(0),
+                memory_barriers: batch.result(barriers).unwrap_or(0),
+                handlers: handlers(batch),
+                pending: Pending::capture(leader, true)?,
+                timers: timers(batch),
+            })
+        })
+    }
+
+    /// Before there are other threads: registering for memory barriers is slow afterwards.
+    pub fn restore_early(&self, script: &mut Script, calls: &mut Vec<Call>) {
+        self.handlers.restore(script, calls);
+        let registered = (0..9).map(|bit| 1 << bit).filter(|command| self.memory_barriers & command != 0);
+        calls.extend(registered.map(|command| Call::new(libc::SYS_membarrier, [command])));
+        calls.extend([
+            Call::new(libc::SYS_umask, [self.umask]),
+            Call::prctl(libc::PR_SET_CHILD_SUBREAPER, self.is_subreaper.into()),
+            Call::prctl(libc::PR_SET_THP_DISABLE, self.refuses_huge_pages.into()),
+        ]);
+        if self.refuses_writable_code != 0 {
+            calls.push(Call::prctl(PR_SET_MDWE, self.refuses_writable_code));
+        }
+    }
+
+    /// Once the threads exist, which the limits might not allow for.
+    pub fn restore_late(&self, pid: i32, script: &mut Script, calls: &mut Vec<Call>) {
+        self.timers.restore(script, calls);
+        self.pending.restore(pid, None, script, calls);
+        for (which, limit) in RESOURCES.into_iter().zip(self.limits) {
+            // No sandbox can have more than the daemon itself.
+            let most = rustix::process::getrlimit(which).maximum.unwrap_or(u64::MAX);
+            calls.push(Call::new(libc::SYS_prlimit64, [0, which as u64, script.value(limit.map(|n| n.min(most)))]));
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Brings an image back: staged in a holder, rebuilt by a new init, and adopted by the tracer.
+
+mod adopt;
+mod rebuild;
+mod stage;
+
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use coppice_trace::Content;
+pub use rebuild::Rebuilt;
+pub use stage::Staged;
+
+/// What a new init needs done for it.
+pub trait Outside {
+    /// Writes stored bytes into an empty file.
+    fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()>;
+    /// Changes one of the sandbox's own settings under `/proc/sys`, and returns what it was.
+    fn swap_setting(&mut self, name: &str, value: &str) -> Result<String>;
+}

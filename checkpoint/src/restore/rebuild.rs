@@ -1,0 +1,234 @@
+//! The new init's part: forks the tree, opens the files, and sends each process off to run its calls.
+//!
+//! Until the files are open all of the processes share init's descriptor table. So the tree grows while init
+//! opens files, and a file can refer to any process.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::fs::{MemfdFlags, OFlags};
+use rustix::io::Errno;
+use rustix::mm::Advice;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, setpgid, setsid};
+
+use super::stage::Plan;
+use super::{Outside, Staged};
+use crate::family::Birth;
+use crate::files::{FileIndex, HeldFile, Numbers};
+use crate::image::{Life, Living};
+use crate::memory::Watch;
+use crate::{freeze, sys};
+
+/// What init has to pass on after a rebuild.
+pub struct Rebuilt {
+    pub pipes: Vec<(String, OwnedFd)>,
+    pub held: Vec<HeldFile>,
+}
+
+/// What the processes share while they are rebuilt.
+struct Nursery<'a> {
+    staged: &'a Staged,
+    /// Each process writes a zero when it has its place in the tree, or else a message.
+    born: (OwnedFd, OwnedFd),
+    /// Readable once `numbers` says where the open files are.
+    go: OwnedFd,
+    numbers: OwnedFd,
+    report: OwnedFd,
+}
+
+impl Staged {
+    /// Starts the clocks from where they stood. This must precede the first child, and any confinement.
+    pub fn restore_clocks(&self) -> Result<()> {
+        self.image().clocks.restore()
+    }
+
+    /// Runs in a copy of the holder that is init of a ready sandbox. Each thread writes to `report` as it
+    /// becomes ready for [`crate::Tracker::adopt`].
+    pub fn rebuild(self, report: OwnedFd, outside: &mut impl Outside) -> Result<Rebuilt> {
+        let image = self.image();
+        // A table that is shared waits for an RCU grace period whenever it grows.
+        let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) - 1;
+        drop(rustix::io::fcntl_dupfd_cloexec(&report, most.min(image.files.most_descriptors() as u64 + 32) as i32)?);
+        sys::set_signal_mask(!0);
+        let nursery = Nursery {
+            staged: &self,
+            born: pipe_with(PipeFlags::CLOEXEC)?,
+            go: eventfd(0, EventfdFlags::CLOEXEC)?,
+            numbers: rustix::fs::memfd_create("numbers", MemfdFlags::CLOEXEC)?,
+            report,
+        };
+        nursery.fork_all(&self.births.late)?;
+        let mut unborn = self.births.walk().len() - 1;
+        if image.files.refers_to_processes() {
+            nursery.await_births(&mut unborn)?;
+        }
+
+        let opened = image.files.open_all(outside)?;
+        let mut files = BTreeMap::new();
+        for (living, plan) in
+            image.processes.iter().zip(&self.plans).filter_map(|(p, plan)| p.living().zip(plan.as_ref()))
+        {
+            for key in plan.table.mapped.keys().copied().chain([(living.directory, false)]) {
+                if let std::collections::btree_map::Entry::Vacant(entry) = files.entry(key) {
+                    entry.insert(image.files.open(
+                        &opened,
+                        key.0,
+                        if key.1 { OFlags::RDWR } else { OFlags::RDONLY },
+                    )?);
+                }
+            }
+        }
+        let held =
+            image.living().map(|living| HeldFile::all_of(living, &image.files, &opened)).collect::<Result<Vec<_>>>()?;
+        Numbers::of(&opened, &files).publish(&nursery.numbers)?;
+        nursery.await_births(&mut unborn)?;
+        sys::unshare_descriptors()?;
+        rustix::io::write(&nursery.go, &1u64.to_ne_bytes())?;
+        nursery.see_off(&self.births)?;
+        sys::set_signal_mask(0);
+        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat() })
+    }
+
+    /// The pid that the sandbox gave out last. Restored threads are given theirs, which doesn't count.
+    pub fn last_pid(&self) -> i32 {
+        self.image().last_pid
+    }
+}
+
+impl Nursery<'_> {
+    fn await_births(&self, unborn: &mut usize) -> Result<()> {
+        let mut bytes = [0; 4096];
+        while *unborn > 0 {
+            let count = rustix::io::read(&self.born.0, &mut bytes)?;
+            if bytes[..count].iter().any(|byte| *byte != 0) {
+                bail!("{}", String::from_utf8_lossy(&bytes[..count]).trim_matches('\0'));
+            }
+            *unborn -= count;
+        }
+        Ok(())
+    }
+
+    /// The staged pages of a process and its descendants.
+    fn pages_of(&self, birth: &Birth) -> Range<u64> {
+        let placements = &self.staged.blueprint.placements;
+        let mut placed =
+            birth.walk().into_iter().filter_map(|birth| birth.process).flat_map(|index| &placements[index]);
+        let Some(first) = placed.next() else { return self.staged.staging()..self.staged.staging() };
+        let last = placed.last().unwrap_or(first);
+        self.staged.staging() + first.offset
+            ..self.staged.staging() + last.offset + (last.target.end - last.target.start)
+    }
+
+    /// Forks each of `births`. A child inherits only the pages that it or its descendants need.
+    fn fork_all(&self, births: &[Birth]) -> Result<()> {
+        let arena = &self.staged.arena;
+        births.iter().try_for_each(|birth| arena.advise(self.pages_of(birth), Advice::LinuxDontFork))?;
+        for birth in births {
+            let pid = birth.kin.pid;
+            arena.advise(self.pages_of(birth), Advice::LinuxDoFork)?;
+            if sys::fork_as(pid, birth.kin.exit_signal, birth.as_sibling, self.staged.clone_pass)
+                .with_context(|| format!("making pid {pid}"))?
+            {
+                self.live(birth);
+            }
+            arena.advise(self.pages_of(birth), Advice::LinuxDontNeed)?;
+            if leaves_at_once(birth) {
+                sys::await_exit(pid, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole life of a new process in Rust.
+    fn live(&self, birth: &Birth) -> ! {
+        let (channel, error) = match self.take_place(birth) {
+            Err(error) => (&self.born.1, error),
+            Ok(()) => match self.set_out(birth) {
+                Err(error) => (&self.report, error),
+            },
+        };
+        // Padded, since a report is told from a failed call by its length.
+        let _ = rustix::io::write(channel, format!("{:65}", format!("pid {}: {error:#}", birth.kin.pid)).as_bytes());
+        sys::exit_as(1 << 8)
+    }
+
+    fn take_place(&self, birth: &Birth) -> Result<()> {
+        let kin = birth.kin;
+        let own = birth.process.map_or(&[][..], |index| &self.staged.blueprint.placements[index]);
+        let own = own.first().zip(own.last()).filter(|_| !birth.early.is_empty() || !birth.late.is_empty());
+        let staging = self.staged.staging();
+        let own = own
+            .map(|(first, last)| staging + first.offset..staging + last.offset + (last.target.end - last.target.start));
+        let advise = |advice| own.clone().map_or(Ok(()), |own| self.staged.arena.advise(own, advice));
+        advise(Advice::LinuxDontFork)?;
+        self.fork_all(&birth.early)?;
+        if kin.session == kin.pid {
+            setsid()?;
+        } else if kin.group == kin.pid {
+            setpgid(None, None)?;
+        }
+        self.fork_all(&birth.late)?;
+        advise(Advice::LinuxDoFork)?;
+        if kin.group != kin.pid {
+            // The group's founder may be on another branch of the tree, and not yet born.
+            let joined = freeze::wait_for(|| {
+                Some(setpgid(None, Pid::from_raw(kin.group))).filter(|done| *done != Err(Errno::PERM))
+            });
+            joined.with_context(|| format!("process group {} never came to be", kin.group))??;
+        }
+        if let Some(process) = birth.process.map(|index| &self.staged.image().processes[index]) {
+            rustix::thread::set_name(&std::ffi::CString::new(&*process.name)?)?;
+        }
+        rustix::io::write(&self.born.1, &[0])?;
+        Ok(())
+    }
+
+    /// Waits for the stand-ins and zombies among a process's children to end, without it hearing of that.
+    fn see_off(&self, parent: &Birth) -> Result<()> {
+        for birth in self.staged.births.walk() {
+            let is_zombie = birth.process.is_some_and(|index| self.staged.plans[index].is_none());
+            if birth.kin.parent == parent.kin.pid && (is_zombie || birth.process.is_none() && !leaves_at_once(birth)) {
+                sys::await_exit(birth.kin.pid, is_zombie)?;
+                sys::discard_pending(libc::SIGCHLD);
+            }
+        }
+        Ok(())
+    }
+
+    fn set_out(&self, birth: &Birth) -> Result<Infallible> {
+        if leaves_at_once(birth) {
+            sys::exit_as(0);
+        }
+        poll(&mut [PollFd::new(&self.go, PollFlags::IN)], None)?;
+        self.see_off(birth)?;
+        match birth.process.map(|index| (&self.staged.image().processes[index].life, &self.staged.plans[index])) {
+            Some((Life::Running(living), Some(plan))) => self.become_process(living, plan),
+            Some((Life::Zombie { status }, _)) => sys::exit_as(*status),
+            _ => sys::exit_as(0),
+        }
+    }
+
+    fn become_process(&self, living: &Living, plan: &Plan) -> Result<Infallible> {
+        sys::unshare_descriptors()?;
+        let numbers = Numbers::read(&self.numbers)?;
+        let file = |key: (FileIndex, bool)| numbers.file(key);
+        rustix::process::fchdir(file((living.directory, false))?)?;
+        let userfaultfd = Watch::open_own()?;
+        let mut extra = vec![(self.report.as_fd(), plan.table.report), (userfaultfd.as_fd(), plan.table.userfaultfd)];
+        for (key, number) in &plan.table.mapped {
+            extra.push((file(*key)?, *number));
+        }
+        plan.table.arrange(living, &self.staged.image().files, &numbers, &extra)?;
+        self.staged.arena.run(plan.calls, plan.on_failure)
+    }
+}
+
+/// A stand-in that founds nothing is only there to leave its children to init.
+fn leaves_at_once(birth: &Birth) -> bool {
+    birth.process.is_none() && birth.kin.group != birth.kin.pid
+}

@@ -1,0 +1,164 @@
+//! The holder's part: an arena with every process's pages, and the calls by which each will rebuild itself.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use rustix::mm::Advice;
+
+use crate::arch::{ADDRESS_SPACE_END, HUGE_PAGE, PAGE};
+use crate::credentials::Credentials;
+use crate::family::Birth;
+use crate::files::Table;
+use crate::image::{Image, Living};
+use crate::memory::{Blueprint, Maps, Source};
+use crate::proc;
+use crate::script::{Call, Script};
+use crate::sys::{Arena, CloneArgs};
+
+/// The arena starts with the runner, room to park the kernel's pages, and the scripts. Only what is used is resident.
+const PARKING_OFFSET: u64 = 16 * PAGE;
+const SCRIPTS_OFFSET: u64 = HUGE_PAGE;
+const STAGING_OFFSET: u64 = 1 << 30;
+
+/// An image, ready in this process to be rebuilt by any number of its copies.
+pub struct Staged {
+    pub(super) blueprint: Blueprint,
+    pub(super) births: Birth,
+    pub(super) arena: Arena,
+    /// By process; none for a zombie.
+    pub(super) plans: Vec<Option<Plan>>,
+    pub(super) clone_pass: u64,
+}
+
+pub(super) struct Plan {
+    pub table: Table,
+    pub calls: u64,
+    pub on_failure: u64,
+}
+
+/// The arena of a holder whose staging area starts at `staging`.
+pub(super) fn arena_around(staging: u64, blueprint: &Blueprint) -> Range<u64> {
+    staging - STAGING_OFFSET..staging + blueprint.staging_bytes + PAGE
+}
+
+pub(super) fn tables(image: &Image) -> impl Iterator<Item = Option<Table>> {
+    let mut claimed = BTreeSet::new();
+    image.processes.iter().map(move |process| Some(Table::plan(process.living()?, &image.files, &mut claimed)))
+}
+
+impl Staged {
+    /// The caller must have one thread, and no restartable sequence registered. Restored processes get no
+    /// capability beyond `ceiling`. `clone_pass` lets `clone3` through the sandbox's filter.
+    pub fn new(blueprint: Blueprint, ceiling: u64, clone_pass: u64) -> Result<Self> {
+        let staging = find_room(&blueprint)? + STAGING_OFFSET;
+        let arena = Arena::map(arena_around(staging, &blueprint)).context("reserving memory for a holder")?;
+        // Where huge pages are the default, sparse ranges would swell.
+        let _ = arena.advise(arena.range().start + PAGE..staging, Advice::LinuxNoHugepage);
+        for placement in blueprint.placements.iter().flatten() {
+            let Some(sparse) = &placement.huge_except else { continue };
+            let staged = |address: u64| staging + placement.offset + (address - placement.target.start);
+            sparse.iter().for_each(|page| arena.write(staged(*page), &[0]));
+            let _ = arena.advise(staged(placement.target.start)..staged(placement.target.end), Advice::LinuxHugepage);
+        }
+
+        let builder = Credentials::capture(&proc::status(std::process::id() as i32)?, 0)?;
+        let mut script = Script::new(arena.range().start + SCRIPTS_OFFSET);
+        let mut plans = Vec::new();
+        for ((process, table), placements) in
+            blueprint.image.processes.iter().zip(tables(&blueprint.image)).zip(&blueprint.placements)
+        {
+            let (Some(living), Some(table)) = (process.living(), table) else {
+                plans.push(None);
+                continue;
+            };
+            let number_of = |file, writable| table.mapped[&(file, writable)];
+            let parking = arena.range().start + PARKING_OFFSET;
+            let source = Source { arena: arena.range(), parking, staging, placements, number_of: &number_of };
+            let mut calls = Vec::new();
+            living.memory.restore(&source, &mut script, &mut calls)?;
+            let writer =
+                ScriptWriter { image: &blueprint.image, living, table: &table, builder: &builder, ceiling, clone_pass };
+            let (calls, on_failure) = writer.finish(process.kin.pid, &mut script, calls);
+            plans.push(Some(Plan { table, calls, on_failure }));
+        }
+        ensure!((script.contents().len() as u64) < STAGING_OFFSET - SCRIPTS_OFFSET, "the image has too many mappings");
+        arena.write(script.base(), script.contents());
+        Ok(Self { births: blueprint.image.births()?, blueprint, arena, plans, clone_pass })
+    }
+
+    /// Where [`crate::Loaded::fill`] is to write the pages.
+    pub fn staging(&self) -> u64 {
+        self.arena.range().start + STAGING_OFFSET
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.blueprint.image
+    }
+}
+
+/// An address for the arena that neither this process nor any of the image's uses.
+fn find_room(blueprint: &Blueprint) -> Result<u64> {
+    let image = &blueprint.image;
+    let ours = Maps::read(std::process::id() as i32)?.0.into_iter().map(|mapping| mapping.range);
+    let mut used: Vec<_> =
+        image.living().flat_map(|living| living.memory.occupied(&image.kernel)).chain(ours).collect();
+    used.push(ADDRESS_SPACE_END..ADDRESS_SPACE_END);
+    used.sort_by_key(|range| range.start);
+    let (mut widest, mut end) = (0..0, 0);
+    for range in used {
+        if range.start.saturating_sub(end) > widest.end - widest.start {
+            widest = end..range.start;
+        }
+        end = end.max(range.end);
+    }
+    let spare = (widest.end - widest.start).checked_sub(blueprint.staging_bytes + 4 * STAGING_OFFSET);
+    let spare = spare.context("the processes leave no room in the address space to restore them from")?;
+    Ok((widest.start + spare / 2 + 1).next_multiple_of(STAGING_OFFSET))
+}
+
+struct ScriptWriter<'a> {
+    image: &'a Image,
+    living: &'a Living,
+    table: &'a Table,
+    builder: &'a Credentials,
+    ceiling: u64,
+    clone_pass: u64,
+}
+
+impl ScriptWriter<'_> {
+    /// Adds all that follows the memory. Returns where the calls are, and where those for a failure are.
+    fn finish(&self, pid: i32, script: &mut Script, mut calls: Vec<Call>) -> (u64, u64) {
+        use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_SYSVSEM, CLONE_THREAD, CLONE_VM};
+        let report = self.table.report as u64;
+        let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
+        self.table.restore(self.living, script, &mut calls);
+        self.living.attributes.restore_early(script, &mut calls);
+        for thread in &self.living.threads[1..] {
+            let mut own = Vec::new();
+            thread.restore(pid, self.builder, self.ceiling, script, &mut own);
+            own.extend(ready);
+            let arguments = CloneArgs {
+                flags: (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM) as u64,
+                // The runner needs no stack, and takes the stack pointer for the thread's calls.
+                stack: script.calls(&own) - 1,
+                stack_size: 1,
+                set_tid: script.value(thread.tid),
+                set_tid_size: 1,
+                ..CloneArgs::default()
+            };
+            calls.push(Call::new(
+                libc::SYS_clone3,
+                [script.value(arguments), size_of::<CloneArgs>() as u64, self.clone_pass],
+            ));
+        }
+        self.living.attributes.restore_late(pid, script, &mut calls);
+        self.living.threads[0].restore(pid, self.builder, self.ceiling, script, &mut calls);
+        calls.extend(Table::claim(self.living, &self.image.files));
+        calls.extend(ready);
+
+        // The runner fills in the address of the call that failed.
+        let tell = Call::new(libc::SYS_write, [report, 0, size_of::<Call>() as u64]).may_fail();
+        (script.calls(&calls), script.calls(&[tell, Call::new(libc::SYS_exit_group, [1])]))
+    }
+}

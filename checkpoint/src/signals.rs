@@ -1,0 +1,79 @@
+//! Signal handlers, and signals that are still to be delivered.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::freeze::Task;
+use crate::inject::Batch;
+use crate::script::{Call, Script};
+use crate::sys::ptrace::Siginfo;
+
+const MASK_BYTES: u64 = 8;
+
+/// The kernel's `sigaction`: handler, flags, restorer and mask.
+type Action = [u64; 4];
+
+/// The actions that differ from the default, by signal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Handlers(Vec<(u64, Action)>);
+
+fn catchable() -> impl Iterator<Item = u64> {
+    (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(&(*signal as i32)))
+}
+
+impl Handlers {
+    pub fn ask(batch: &mut Batch) -> impl FnOnce(&Batch) -> Self + use<> {
+        let ask = |signal| {
+            (signal, batch.ask::<Action>(|old| Call::new(libc::SYS_rt_sigaction, [signal, 0, old, MASK_BYTES])))
+        };
+        let slots: Vec<_> = catchable().map(ask).collect();
+        |batch| {
+            let actions = slots.into_iter().map(|(signal, slot)| (signal, batch.answer(slot)));
+            Self(actions.filter(|(_, action)| *action != Action::default()).collect())
+        }
+    }
+
+    /// Sets every action, since the process inherited the holder's.
+    pub fn restore(&self, script: &mut Script, calls: &mut Vec<Call>) {
+        let default = script.value(Action::default());
+        for signal in catchable() {
+            let action = self.0.iter().find(|(own, _)| *own == signal).map_or(default, |(_, own)| script.value(*own));
+            calls.push(Call::new(libc::SYS_rt_sigaction, [signal, action, 0, MASK_BYTES]));
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pending(Vec<Siginfo>);
+
+fn number(info: &Siginfo) -> u64 {
+    info[0] & 0xffff_ffff
+}
+
+impl Pending {
+    /// The signals for this thread or, with `shared`, for any thread of its process.
+    pub fn capture(task: &Task, shared: bool) -> Result<Self> {
+        let mut queued = task.tracee.queued_signals(shared)?;
+        // A signal can be pending without details, when the queue was full.
+        let set = task.status.radix(if shared { "ShdPnd" } else { "SigPnd" }, 16)?;
+        for signal in catchable().filter(|signal| set >> (signal - 1) & 1 == 1) {
+            if !queued.iter().any(|info| number(info) == signal) {
+                queued.push(std::array::from_fn(|word| if word == 0 { signal } else { 0 }));
+            }
+        }
+        queued.retain(|info| catchable().any(|signal| signal == number(info)));
+        Ok(Self(queued))
+    }
+
+    /// The thread that makes these calls must be `tid`, or the leader if there is none: only to itself may a
+    /// process send a signal in another's name.
+    pub fn restore(&self, pid: i32, tid: Option<i32>, script: &mut Script, calls: &mut Vec<Call>) {
+        for info in &self.0 {
+            let (signal, info) = (number(info), script.value(*info));
+            calls.push(match tid {
+                Some(tid) => Call::new(libc::SYS_rt_tgsigqueueinfo, [pid as u64, tid as u64, signal, info]),
+                None => Call::new(libc::SYS_rt_sigqueueinfo, [pid as u64, signal, info]),
+            });
+        }
+    }
+}

@@ -1,0 +1,69 @@
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use super::{UFFDIO_API, UFFDIO_REGISTER, checked, ioctl};
+
+pub const PAGE_IS_WATCHED: u64 = 1;
+pub const PAGE_IS_WRITTEN: u64 = 2;
+pub const PAGE_IS_FILE: u64 = 4;
+pub const PAGE_IS_PRESENT: u64 = 8;
+pub const PAGE_IS_SWAPPED: u64 = 16;
+
+/// Which pages `PAGEMAP_SCAN` reports, of those that are present or swapped out.
+#[derive(Clone, Copy, Default)]
+pub struct Scan {
+    pub with: u64,
+    pub without: u64,
+    pub report: u64,
+    /// Also marks them unwritten.
+    pub protect: bool,
+}
+
+/// Calls `found` with each run of matching pages and the categories that were asked for.
+pub fn scan_pages(
+    pagemap: &File,
+    range: Range<u64>,
+    scan: Scan,
+    mut found: impl FnMut(Range<u64>, u64),
+) -> io::Result<()> {
+    const PAGEMAP_SCAN: libc::c_ulong = 0xc060_6610;
+    let mut runs = [[0u64; 3]; 256];
+    let mut start = range.start;
+    while start < range.end {
+        // The kernel's `pm_scan_arg`; it writes where it stopped to the fifth word.
+        let mut request: [u64; 12] = [
+            size_of::<[u64; 12]>() as u64,
+            scan.protect.into(),
+            start,
+            range.end,
+            0,
+            runs.as_mut_ptr() as u64,
+            runs.len() as u64,
+            0,
+            scan.without,
+            scan.with | scan.without,
+            PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+            scan.report,
+        ];
+        // SAFETY: `request` has the kernel's layout, and names a buffer with its true length.
+        let count = checked(unsafe { libc::ioctl(pagemap.as_raw_fd(), PAGEMAP_SCAN, &raw mut request) })?;
+        runs[..count as usize].iter().for_each(|&[start, end, categories]| found(start..end, categories));
+        start = request[4];
+    }
+    Ok(())
+}
+
+/// Sets up a new userfaultfd so that the kernel notes writes by itself, and never blocks the writer.
+pub fn enable_write_watching(userfaultfd: &OwnedFd) -> io::Result<()> {
+    const API: u64 = 0xaa;
+    const WP_UNPOPULATED: u64 = 1 << 13;
+    const WP_ASYNC: u64 = 1 << 15;
+    ioctl(userfaultfd, UFFDIO_API, [API, WP_UNPOPULATED | WP_ASYNC, 0]).map(drop)
+}
+
+pub fn watch_writes(userfaultfd: &OwnedFd, range: &Range<u64>) -> io::Result<()> {
+    const MODE_WP: u64 = 2;
+    ioctl(userfaultfd, UFFDIO_REGISTER, [range.start, range.end - range.start, MODE_WP, 0]).map(drop)
+}

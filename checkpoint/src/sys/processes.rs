@@ -1,0 +1,121 @@
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::checked;
+
+/// The kernel's `clone_args`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct CloneArgs {
+    pub flags: u64,
+    pub pidfd: u64,
+    pub child_tid: u64,
+    pub parent_tid: u64,
+    pub exit_signal: u64,
+    pub stack: u64,
+    pub stack_size: u64,
+    pub tls: u64,
+    pub set_tid: u64,
+    pub set_tid_size: u64,
+}
+
+/// Only for the holder and its copies, which have one thread, so no lock can be held across the fork.
+fn clone3(arguments: &CloneArgs, pass: u64) -> io::Result<i32> {
+    // SAFETY: no caller asks for shared memory or another stack, so the child is a plain copy, as after `fork`.
+    checked(unsafe { libc::syscall(libc::SYS_clone3, arguments, size_of::<CloneArgs>(), pass) }).map(|pid| pid as i32)
+}
+
+pub enum Forked {
+    Parent { pid: i32, pidfd: OwnedFd },
+    Init,
+}
+
+/// Forks this single-threaded process as pid 1 of a new pid namespace.
+pub fn fork_init() -> io::Result<Forked> {
+    let mut pidfd = -1;
+    let flags = (libc::CLONE_NEWPID | libc::CLONE_PIDFD) as u64;
+    let arguments =
+        CloneArgs { flags, pidfd: &raw mut pidfd as u64, exit_signal: libc::SIGCHLD as u64, ..CloneArgs::default() };
+    Ok(match clone3(&arguments, 0)? {
+        0 => Forked::Init,
+        // SAFETY: the kernel just returned this descriptor, and nothing else owns it.
+        pid => Forked::Parent { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } },
+    })
+}
+
+/// Forks as `pid`, sharing the descriptor table. True in the child.
+///
+/// The child must never drop a descriptor's owner before [`unshare_descriptors`].
+pub fn fork_as(pid: i32, exit_signal: u32, as_sibling: bool, pass: u64) -> io::Result<bool> {
+    let arguments = CloneArgs {
+        flags: (libc::CLONE_FILES | if as_sibling { libc::CLONE_PARENT } else { 0 }) as u64,
+        // A sibling takes its exit signal from the caller.
+        exit_signal: if as_sibling { 0 } else { exit_signal.into() },
+        set_tid: &raw const pid as u64,
+        set_tid_size: 1,
+        ..CloneArgs::default()
+    };
+    clone3(&arguments, pass).map(|pid| pid == 0)
+}
+
+pub fn unshare_descriptors() -> io::Result<()> {
+    // SAFETY: the process has one thread, and every descriptor stays open under the same number.
+    checked(unsafe { libc::unshare(libc::CLONE_FILES) }).map(drop)
+}
+
+/// Makes children start in a time namespace of their own.
+pub fn unshare_time() -> io::Result<()> {
+    // SAFETY: this changes nothing for the calling process.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWTIME) }).map(drop)
+}
+
+/// Ends this process with a status as `wait` reports it.
+pub fn exit_as(status: i32) -> ! {
+    if libc::WIFSIGNALED(status) {
+        let signal = libc::WTERMSIG(status);
+        // SAFETY: the default action runs no code of ours, and the rest passes only numbers.
+        unsafe {
+            libc::prctl(libc::PR_SET_DUMPABLE, 0);
+            libc::signal(signal, libc::SIG_DFL);
+            libc::kill(libc::getpid(), signal);
+        }
+        set_signal_mask(0);
+    }
+    // SAFETY: `_exit` skips the destructors, which belong to the parent.
+    unsafe { libc::_exit(libc::WEXITSTATUS(status)) }
+}
+
+/// Unlike libc's, this also covers the signals that libc keeps for itself.
+pub fn set_signal_mask(mask: u64) {
+    // SAFETY: the kernel reads eight bytes from `mask`.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &mask, 0, size_of::<u64>()) };
+}
+
+/// Drops a blocked signal if it is pending.
+pub fn discard_pending(signal: i32) {
+    let (set, no_wait) = (1u64 << (signal - 1), [0u64; 2]);
+    // SAFETY: the kernel reads a signal set and a `timespec`, and is given nowhere to write.
+    while unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &set, 0, &no_wait, size_of::<u64>()) } > 0 {}
+}
+
+/// Waits until a child has ended. With `keep` it stays a zombie.
+pub fn await_exit(pid: i32, keep: bool) -> io::Result<()> {
+    let options = libc::WEXITED | libc::__WALL | if keep { libc::WNOWAIT } else { 0 };
+    // SAFETY: the kernel accepts null for both of the structures that it could fill.
+    checked(unsafe { libc::syscall(libc::SYS_waitid, libc::P_PID, pid, 0, options, 0) }).map(drop)
+}
+
+#[derive(Clone, Copy)]
+pub enum Resource {
+    Memory = 1,
+    Descriptors = 2,
+    Directory = 3,
+    SignalHandlers = 4,
+}
+
+pub fn shared_between(resource: Resource, a: i32, b: i32) -> io::Result<bool> {
+    // SAFETY: only numbers are passed.
+    checked(unsafe { libc::syscall(libc::SYS_kcmp, a, b, resource as i32, 0, 0) }).map(|order| order == 0)
+}

@@ -1,0 +1,161 @@
+use std::io::{self, IoSlice, IoSliceMut};
+
+use bytemuck::{Pod, Zeroable};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+
+use super::checked;
+use crate::arch::{NT_X86_XSTATE, Registers};
+
+/// The largest register save area of any current CPU, with room to spare.
+const MAX_EXTENDED_BYTES: usize = 16 << 10;
+
+pub type Siginfo = [u64; 16];
+
+/// A thread that this thread traces, by its id on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tracee(pub i32);
+
+pub enum Stop {
+    /// Stopped at our request, or by job control with this signal.
+    Interrupted {
+        by_job_control: Option<i32>,
+    },
+    /// About to receive this signal.
+    Signal(i32),
+    Gone,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct RseqArea {
+    pub address: u64,
+    pub size: u32,
+    pub signature: u32,
+    flags: [u32; 2],
+}
+
+impl Tracee {
+    /// Only for requests that take neither argument as a pointer into this process.
+    fn command(self, request: libc::c_uint, address: u64, data: u64) -> io::Result<()> {
+        // SAFETY: the callers below make only requests that touch no memory of ours.
+        checked(unsafe { libc::ptrace(request, self.0, address, data) }).map(drop)
+    }
+
+    /// Only for requests whose last argument points to a `T`.
+    fn exchange<T: Pod>(self, request: libc::c_uint, address: usize, mut value: T) -> io::Result<T> {
+        // SAFETY: the callers below pass the type that the request reads or fills, and any bytes are a valid `T`.
+        checked(unsafe { libc::ptrace(request, self.0, address, &raw mut value) }).map(|_| value)
+    }
+
+    pub fn seize(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SEIZE, 0, 0)
+    }
+
+    pub fn interrupt(self) -> io::Result<()> {
+        self.command(libc::PTRACE_INTERRUPT, 0, 0)
+    }
+
+    pub fn resume(self, signal: i32) -> io::Result<()> {
+        self.command(libc::PTRACE_CONT, 0, signal as u64)
+    }
+
+    pub fn detach(self) -> io::Result<()> {
+        self.command(libc::PTRACE_DETACH, 0, 0)
+    }
+
+    /// Writes a word even where the mapping is read-only.
+    pub fn poke(self, address: u64, word: u64) -> io::Result<()> {
+        self.command(libc::PTRACE_POKEDATA, address, word)
+    }
+
+    /// `None` while the thread is still running.
+    pub fn poll(self) -> Option<Stop> {
+        let mut status = 0;
+        // SAFETY: `status` outlives the call.
+        match unsafe { libc::waitpid(self.0, &mut status, libc::__WALL | libc::WNOHANG) } {
+            0 => None,
+            found if found < 0 || !libc::WIFSTOPPED(status) => Some(Stop::Gone),
+            _ if status >> 16 == libc::PTRACE_EVENT_STOP => {
+                let by_job_control = Some(libc::WSTOPSIG(status)).filter(|signal| *signal != libc::SIGTRAP);
+                Some(Stop::Interrupted { by_job_control })
+            }
+            _ => Some(Stop::Signal(libc::WSTOPSIG(status))),
+        }
+    }
+
+    pub fn registers(self) -> io::Result<Registers> {
+        self.exchange(libc::PTRACE_GETREGS, 0, Registers::zeroed())
+    }
+
+    pub fn set_registers(self, registers: Registers) -> io::Result<()> {
+        self.exchange(libc::PTRACE_SETREGS, 0, registers).map(drop)
+    }
+
+    pub fn signal_mask(self) -> io::Result<u64> {
+        self.exchange(libc::PTRACE_GETSIGMASK, size_of::<u64>(), 0)
+    }
+
+    pub fn set_signal_mask(self, mask: u64) -> io::Result<()> {
+        self.exchange(libc::PTRACE_SETSIGMASK, size_of::<u64>(), mask).map(drop)
+    }
+
+    pub fn rseq(self) -> io::Result<RseqArea> {
+        self.exchange(libc::PTRACE_GET_RSEQ_CONFIGURATION, size_of::<RseqArea>(), RseqArea::zeroed())
+    }
+
+    /// Returns how many bytes the kernel used.
+    fn transfer_extended(self, request: libc::c_uint, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: the kernel stays within `iov_len` bytes of a buffer that outlives the call.
+        checked(unsafe { libc::ptrace(request, self.0, NT_X86_XSTATE, &raw mut buffer) })?;
+        Ok(buffer.iov_len)
+    }
+
+    /// Floating-point and vector registers, without trailing zeros.
+    pub fn extended_registers(self) -> io::Result<Vec<u8>> {
+        let mut bytes = [0; MAX_EXTENDED_BYTES];
+        let used = self.transfer_extended(libc::PTRACE_GETREGSET, &mut bytes)?;
+        Ok(bytes[..bytes[..used].iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)].to_vec())
+    }
+
+    pub fn set_extended_registers(self, trimmed: &[u8]) -> io::Result<()> {
+        let mut bytes = trimmed.to_vec();
+        bytes.resize(MAX_EXTENDED_BYTES, 0);
+        self.transfer_extended(libc::PTRACE_SETREGSET, &mut bytes).map(drop)
+    }
+
+    /// The queued signals of the thread or, with `shared`, of its whole process.
+    pub fn queued_signals(self, shared: bool) -> io::Result<Vec<Siginfo>> {
+        let mut queued = Vec::new();
+        loop {
+            let mut batch = [Siginfo::default(); 16];
+            let request = libc::ptrace_peeksiginfo_args { off: queued.len() as u64, flags: shared.into(), nr: 16 };
+            // SAFETY: `batch` has room for the `nr` entries asked for.
+            let count = checked(unsafe { libc::ptrace(libc::PTRACE_PEEKSIGINFO, self.0, &request, &raw mut batch) })?;
+            if count == 0 {
+                return Ok(queued);
+            }
+            queued.extend(&batch[..count as usize]);
+        }
+    }
+
+    pub fn read_bytes(self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        whole(process_vm_readv(Pid::from_raw(self.0), &mut [IoSliceMut::new(bytes)], &[remote])?, remote.len)
+    }
+
+    pub fn read<T: Pod>(self, address: u64) -> io::Result<T> {
+        let mut value = T::zeroed();
+        self.read_bytes(address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+    }
+
+    pub fn write_bytes(self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        whole(process_vm_writev(Pid::from_raw(self.0), &[IoSlice::new(bytes)], &[remote])?, remote.len)
+    }
+}
+
+fn whole(moved: usize, wanted: usize) -> io::Result<()> {
+    if moved == wanted { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
+}

@@ -1,0 +1,138 @@
+//! A process's interval timers and POSIX timers, and the clocks that they run on.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::freeze::Task;
+use crate::inject::Batch;
+use crate::proc::{self, Fields};
+use crate::script::{Call, Script};
+use crate::{obstacle, sys};
+
+/// A restore reaches a timer's id by using up the ids below it.
+const MAX_TIMER_ID: u64 = 100_000;
+
+/// An interval and the time left, each as seconds and a fraction.
+type Setting = [u64; 4];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timers {
+    intervals: [Setting; 3],
+    posix: Vec<PosixTimer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct PosixTimer {
+    id: u64,
+    clock: i32,
+    signal: i32,
+    value: u64,
+    notify: i32,
+    thread: i32,
+    setting: Setting,
+}
+
+impl Timers {
+    pub fn ask(batch: &mut Batch, tasks: &[Task]) -> Result<impl FnOnce(&Batch) -> Self + use<>> {
+        let intervals = [0, 1, 2].map(|which| batch.ask(|setting| Call::new(libc::SYS_getitimer, [which, setting])));
+        let ask =
+            |timer: PosixTimer| (batch.ask(|setting| Call::new(libc::SYS_timer_gettime, [timer.id, setting])), timer);
+        let posix: Vec<_> = listed(tasks)?.into_iter().map(ask).collect();
+        Ok(move |batch: &Batch| Self {
+            intervals: intervals.map(|slot| batch.answer(slot)),
+            posix: posix.into_iter().map(|(slot, timer)| PosixTimer { setting: batch.answer(slot), ..timer }).collect(),
+        })
+    }
+
+    /// The threads that timers aim at must exist by now.
+    pub fn restore(&self, script: &mut Script, calls: &mut Vec<Call>) {
+        for (which, setting) in (0..).zip(self.intervals).filter(|(_, setting)| *setting != Setting::default()) {
+            calls.push(Call::new(libc::SYS_setitimer, [which, script.value(setting)]));
+        }
+        let created = script.value(0u64);
+        let mut next_id = 0;
+        for timer in &self.posix {
+            for unused in next_id..timer.id {
+                calls.push(Call::new(libc::SYS_timer_create, [libc::CLOCK_MONOTONIC as u64, 0, created]));
+                calls.push(Call::new(libc::SYS_timer_delete, [unused]));
+            }
+            next_id = timer.id + 1;
+            let mut event = [0; 16];
+            event[..5].copy_from_slice(&[
+                timer.value as i32,
+                (timer.value >> 32) as i32,
+                timer.signal,
+                timer.notify,
+                timer.thread,
+            ]);
+            calls.push(Call::new(libc::SYS_timer_create, [timer.clock as u64, script.value(event), created]));
+            calls.push(Call::new(libc::SYS_timer_settime, [timer.id, 0, script.value(timer.setting)]));
+        }
+    }
+}
+
+fn listed(tasks: &[Task]) -> Result<Vec<PosixTimer>> {
+    let fields = Fields::read(&format!("/proc/{}/timers", tasks[0].tracee.0))?;
+    let mut timers = Vec::new();
+    for (((id, signal), notify), clock) in
+        fields.all("ID").zip(fields.all("signal")).zip(fields.all("notify")).zip(fields.all("ClockID"))
+    {
+        let (signal, value) = signal.split_once('/').context("a timer has no value")?;
+        let (notify, thread) = match notify.split_once("/tid.") {
+            Some((_, tid)) => {
+                let task = tasks.iter().find(|task| task.tracee.0.to_string() == tid);
+                let task = task.ok_or_else(|| obstacle::held("a timer for a thread that has ended"))?;
+                (libc::SIGEV_THREAD_ID, task.status.number("NSpid")?)
+            }
+            None => (if notify.starts_with("none") { libc::SIGEV_NONE } else { libc::SIGEV_SIGNAL }, 0),
+        };
+        let (id, clock, signal) = (proc::parse(id)?, proc::parse(clock)?, proc::parse(signal)?);
+        ensure!(id <= MAX_TIMER_ID, obstacle::held(format!("a timer with an id above {MAX_TIMER_ID}")));
+        let value = u64::from_str_radix(value, 16)?;
+        timers.push(PosixTimer { id, clock, signal, value, notify, thread, setting: Setting::default() });
+    }
+    timers.sort_by_key(|timer| timer.id);
+    Ok(timers)
+}
+
+/// The monotonic and boot clocks as a sandbox reads them. In a fork they carry on from the step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Clocks([Duration; 2]);
+
+const NANOSECONDS: i128 = 1_000_000_000;
+
+fn our_clocks() -> [i128; 2] {
+    [ClockId::Monotonic, ClockId::Boottime]
+        .map(clock_gettime)
+        .map(|time| i128::from(time.tv_sec) * NANOSECONDS + i128::from(time.tv_nsec))
+}
+
+/// How far the clocks of a process's children are ahead of the machine's.
+fn offsets(process: &str) -> Result<[i128; 2]> {
+    let text = proc::read(&format!("/proc/{process}/timens_offsets"))?;
+    let numbers: Vec<i128> = text.split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let [a, a_fraction, b, b_fraction] = numbers[..] else { anyhow::bail!("unexpected clock offsets: {text}") };
+    Ok([a * NANOSECONDS + a_fraction, b * NANOSECONDS + b_fraction])
+}
+
+impl Clocks {
+    pub fn capture(init: i32) -> Result<Self> {
+        let (now, ours, theirs) = (our_clocks(), offsets("self")?, offsets(&init.to_string())?);
+        Ok(Self([0, 1].map(|clock| Duration::from_nanos((now[clock] - ours[clock] + theirs[clock]) as u64))))
+    }
+
+    /// Takes effect in children that are made from now on.
+    pub fn restore(&self) -> Result<()> {
+        let (now, ours) = (our_clocks(), offsets("self")?);
+        sys::unshare_time().context("making a time namespace")?;
+        let line = |(clock, name): (usize, &str)| {
+            let offset = self.0[clock].as_nanos() as i128 - now[clock] + ours[clock];
+            format!("{name} {} {}\n", offset.div_euclid(NANOSECONDS), offset.rem_euclid(NANOSECONDS))
+        };
+        let lines = [(0, "monotonic"), (1, "boottime")].map(line).concat();
+        std::fs::write("/proc/self/timens_offsets", lines).context("setting the clocks")
+    }
+}

@@ -1,0 +1,228 @@
+//! System calls that were interrupted by a freeze, and the time that they had left.
+//!
+//! The kernel resumes most of them by itself. Some would fail with `EINTR` or return a short count, and some
+//! keep their deadline where no fork can inherit it. Those are made again with what remains, from a detour that
+//! puts the registers back afterwards.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustix::fs::OFlags;
+use rustix::net::SocketType;
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::arch::{DetourFrame, Registers};
+use crate::freeze::Task;
+use crate::proc::{self, Fields, Stat};
+use crate::{files, sys::ptrace::Tracee};
+
+const INTERRUPTED: i64 = -(libc::EINTR as i64);
+/// Made again, unless a signal handler runs first: then it fails with `EINTR`.
+const RESTART_UNLESS_HANDLED: i64 = -514;
+/// Resumed through `restart_syscall`, from state that the kernel keeps.
+const RESTART_FROM_BLOCK: i64 = -516;
+
+/// Which argument holds a relative timeout.
+#[derive(Clone, Copy)]
+enum Timeout {
+    Milliseconds(usize),
+    Timespec(usize),
+}
+
+fn timeout_of(number: i64, arguments: [u64; 6]) -> Option<Timeout> {
+    let is_relative_futex_wait = arguments[1] as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT;
+    let timeout = match number {
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => Timeout::Milliseconds(3),
+        libc::SYS_poll => Timeout::Milliseconds(2),
+        libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => Timeout::Timespec(3),
+        libc::SYS_futex if is_relative_futex_wait => Timeout::Timespec(3),
+        libc::SYS_clock_nanosleep if arguments[1] == 0 => Timeout::Timespec(2),
+        libc::SYS_rt_sigtimedwait => Timeout::Timespec(2),
+        libc::SYS_nanosleep => Timeout::Timespec(0),
+        _ => return None,
+    };
+    match timeout {
+        Timeout::Milliseconds(index) if arguments[index] as i32 <= 0 => None,
+        Timeout::Timespec(index) if arguments[index] == 0 => None,
+        _ => Some(timeout),
+    }
+}
+
+/// Calls that fail with `EINTR` after a stop although no handler ran, as signal(7) lists them.
+fn fails_after_a_stop(number: i64) -> bool {
+    use libc::*;
+    [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop]
+        .contains(&number)
+        || [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_accept, SYS_accept4].contains(&number)
+        || [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg].contains(&number)
+}
+
+/// A thread in a timed wait, about to be woken.
+///
+/// The scheduler's note of when it last ran, read before and after, gives the time that it slept. That clock
+/// differs between CPUs, so the thread is kept on its CPU meanwhile.
+pub struct Sleeper {
+    tid: i32,
+    last_ran: Duration,
+    affinity: CpuSet,
+}
+
+fn last_ran(tid: i32) -> Option<Duration> {
+    let milliseconds: f64 = Fields::read(&format!("/proc/{tid}/sched")).ok()?.number("se.exec_start").ok()?;
+    Duration::try_from_secs_f64(milliseconds / 1e3).ok()
+}
+
+pub fn observe(tid: i32) -> Option<Sleeper> {
+    let call = proc::read(&format!("/proc/{tid}/syscall")).ok()?;
+    let mut words = call.split_ascii_whitespace();
+    let number = words.next()?.parse().ok()?;
+    let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+    timeout_of(number, [hex()?, hex()?, hex()?, hex()?, 0, 0])?;
+    let mut only = CpuSet::new();
+    only.set(Stat::read(tid).ok()?.field(39).ok().filter(|cpu| *cpu < CpuSet::MAX_CPU)?);
+    let sleeper = Sleeper { tid, last_ran: last_ran(tid)?, affinity: sched_getaffinity(Pid::from_raw(tid)).ok()? };
+    sched_setaffinity(Pid::from_raw(tid), &only).ok().map(|()| sleeper)
+}
+
+impl Sleeper {
+    pub fn asleep(self) -> Option<Duration> {
+        last_ran(self.tid)?.checked_sub(self.last_ran)
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        let _ = sched_setaffinity(Pid::from_raw(self.tid), &self.affinity);
+    }
+}
+
+/// A call that a fork must make again, because its state stays behind in the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    number: i64,
+    remaining: Option<Duration>,
+}
+
+/// After one stop a thread shows only `restart_syscall`, so its real call is remembered by thread.
+#[derive(Default)]
+pub struct Waits {
+    earlier: HashMap<Tracee, Resumed>,
+    now: HashMap<Tracee, Resumed>,
+}
+
+struct Resumed {
+    registers: Registers,
+    wait: Wait,
+    since: Instant,
+}
+
+impl Waits {
+    pub fn begin_freeze(&mut self) {
+        self.earlier = std::mem::take(&mut self.now);
+    }
+
+    /// Arranges for the thread to go on as if it had never stopped. Returns what a fork needs in addition.
+    pub fn mend(&mut self, task: &mut Task, pid: i32, code: u64) -> Result<Option<Wait>> {
+        let Some(number) = task.registers.syscall() else { return Ok(None) };
+        match task.registers.result() {
+            RESTART_FROM_BLOCK => return self.remember(task, number),
+            INTERRUPTED if fails_after_a_stop(number) && task.stopped_by.is_none() => {
+                let remaining = remaining(task, number)?;
+                restart(task, code, Wait { number, remaining })?;
+            }
+            done @ 1.. if was_cut_short(task, pid, number, done as u64) => {
+                let [_, buffer, length, ..] = task.registers.arguments();
+                on_detour(task, code, |registers, frame| {
+                    frame.done += done as u64;
+                    registers.set_argument(1, buffer + done as u64);
+                    registers.set_argument(2, length - done as u64);
+                })?;
+                task.registers.set_result(RESTART_UNLESS_HANDLED);
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn remember(&mut self, task: &Task, number: i64) -> Result<Option<Wait>> {
+        let place = |registers: &Registers| (registers.ip(), registers.sp(), registers.arguments());
+        let wait = match self.earlier.remove(&task.tracee) {
+            _ if number != libc::SYS_restart_syscall => Wait { number, remaining: remaining(task, number)? },
+            Some(Resumed { registers, wait, since }) if place(&registers) == place(&task.registers) => {
+                Wait { remaining: wait.remaining.map(|left| left.saturating_sub(since.elapsed())), ..wait }
+            }
+            // Job control interrupted it first. In a fork this fails with `EINTR`, as such calls may.
+            _ => Wait { number, remaining: None },
+        };
+        self.now.insert(task.tracee, Resumed { registers: task.registers, wait, since: Instant::now() });
+        Ok(Some(wait))
+    }
+}
+
+fn remaining(task: &Task, number: i64) -> Result<Option<Duration>> {
+    let arguments = task.registers.arguments();
+    let read = |address| task.tracee.read::<[u64; 2]>(address).map(|[s, ns]| Duration::new(s, ns as u32));
+    let whole = match timeout_of(number, arguments) {
+        None => return Ok(None),
+        Some(Timeout::Milliseconds(index)) => Duration::from_millis(u64::from(arguments[index] as u32)),
+        // A sleep that asked for its remaining time has just been told.
+        Some(Timeout::Timespec(index))
+            if matches!(number, libc::SYS_nanosleep | libc::SYS_clock_nanosleep) && arguments[index + 1] != 0 =>
+        {
+            return Ok(Some(read(arguments[index + 1])?));
+        }
+        Some(Timeout::Timespec(index)) => read(arguments[index])?,
+    };
+    Ok(Some(whole.saturating_sub(task.asleep.unwrap_or_default())))
+}
+
+/// Whether a blocking transfer returned early that would otherwise have gone on to its end.
+fn was_cut_short(task: &Task, pid: i32, number: i64, done: u64) -> bool {
+    let [fd, _, length, flags, ..] = task.registers.arguments();
+    let flags = flags as i32 & (libc::MSG_DONTWAIT | libc::MSG_WAITALL | libc::MSG_PEEK);
+    let runs_to_the_end = match number {
+        libc::SYS_write => true,
+        libc::SYS_sendto => flags & libc::MSG_DONTWAIT == 0,
+        libc::SYS_recvfrom => flags == libc::MSG_WAITALL,
+        _ => false,
+    };
+    runs_to_the_end
+        && done < length
+        && files::borrow(pid, fd as i32).is_ok_and(|file| {
+            rustix::fs::fcntl_getfl(&file).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+                && !matches!(rustix::net::sockopt::socket_type(&file), Ok(kind) if kind != SocketType::STREAM)
+        })
+}
+
+/// Makes the thread call `wait` again when it goes on.
+pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
+    if wait.number == libc::SYS_restart_syscall {
+        task.registers.set_result(INTERRUPTED);
+        return Ok(());
+    }
+    task.registers.set_syscall(wait.number);
+    task.registers.set_result(RESTART_UNLESS_HANDLED);
+    let (Some(timeout), Some(left)) = (timeout_of(wait.number, task.registers.arguments()), wait.remaining) else {
+        return Ok(());
+    };
+    on_detour(task, code, |registers, frame| match timeout {
+        Timeout::Milliseconds(index) => registers.set_argument(index, left.as_nanos().div_ceil(1_000_000) as u64),
+        Timeout::Timespec(index) => {
+            frame.timeout = [left.as_secs(), left.subsec_nanos().into()];
+            registers.set_argument(index, registers.sp());
+        }
+    })
+}
+
+fn on_detour(task: &mut Task, code: u64, change: impl FnOnce(&mut Registers, &mut DetourFrame)) -> Result<()> {
+    let mut registers = task.registers;
+    let mut frame =
+        if registers.is_on_detour(code) { task.tracee.read(registers.sp())? } else { registers.take_detour(code) };
+    change(&mut registers, &mut frame);
+    task.tracee.write_bytes(registers.sp(), bytemuck::bytes_of(&frame))?;
+    task.registers = registers;
+    Ok(())
+}

@@ -1,0 +1,179 @@
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use coppice_runtime::OsText;
+
+const REVISIONS: &str = "A revision (REV) is NAME for a branch's last step, NAME@N for its step N, or a commit id.
+The store is $COPPICE_HOME, by default ~/.local/share/coppice.";
+
+/// Record a run, then fork it or roll it back from any step: files and running processes together.
+#[derive(Parser)]
+#[command(name = "coppice", version, after_help = REVISIONS)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a branch on a folder
+    New {
+        name: String,
+        /// The project folder
+        #[arg(long, default_value = ".")]
+        dir: PathBuf,
+        /// Set a variable in the branch; NAME alone passes on your own value
+        #[arg(long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(variable))]
+        env: Vec<(String, OsText)>,
+        /// Make a file or folder read-only
+        #[arg(long = "ro", value_name = "PATH")]
+        read_only: Vec<PathBuf>,
+        /// Keep a file or folder from the branch, and out of the store
+        #[arg(long, value_name = "PATH")]
+        hide: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run one string in a branch's persistent bash, and commit a step
+    Exec {
+        branch: String,
+        /// End the command after this long, with status 124
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        timeout: Option<Duration>,
+        /// Quote it as one argument
+        command: OsString,
+    },
+    /// Start a branch from any step, with that step's files and processes
+    Fork {
+        rev: String,
+        name: String,
+        /// Make NAME-1 to NAME-N
+        #[arg(short = 'n', value_name = "N")]
+        count: Option<u32>,
+        /// Leave the step's processes behind
+        #[arg(long)]
+        files_only: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Put a branch back to a step; the abandoned steps stay reachable by id
+    Rollback {
+        branch: String,
+        rev: String,
+        /// Leave the step's processes behind
+        #[arg(long)]
+        files_only: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the steps up to a revision, newest first (with --json, oldest first)
+    Log {
+        rev: String,
+        /// Only the newest N
+        #[arg(short = 'n', value_name = "N")]
+        limit: Option<u64>,
+        /// One line for each step
+        #[arg(long, conflicts_with = "json")]
+        oneline: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show one step: its command, output, processes and changes
+    Show {
+        rev: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show how the files differ between two steps
+    #[command(override_usage = "coppice diff [OPTIONS] [FROM] TO")]
+    Diff {
+        /// FROM is step 0 of TO unless given
+        #[arg(value_name = "REV", num_args = 1..=2, required = true)]
+        revs: Vec<String>,
+        /// Count the changed lines of each file
+        #[arg(long, conflicts_with_all = ["json", "name_status"])]
+        stat: bool,
+        /// List the paths, each with A, M or D
+        #[arg(long, conflicts_with = "json")]
+        name_status: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a file as it was at a step
+    Cat {
+        rev: String,
+        /// Absolute, or relative to the project
+        path: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Write the project's changes to the real folder: all of them or none
+    Apply {
+        rev: String,
+        /// Check and list the changes, and write nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End branches; their steps stay reachable by id
+    Discard {
+        #[arg(value_name = "BRANCH", required = true)]
+        branches: Vec<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the branches
+    Ls(Format),
+    /// List the processes of a branch, or of all running branches
+    Ps {
+        branch: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Check that this machine can run coppice
+    Doctor(Format),
+    /// Check every object and step in the store
+    Verify(Format),
+    /// Look after the daemon, which other commands start when they need it
+    #[command(subcommand)]
+    Daemon(DaemonCommand),
+    /// Record a run with a live server, break it, and try fixes side by side
+    Demo,
+}
+
+#[derive(Subcommand)]
+pub enum DaemonCommand {
+    /// Describe the daemon; status 1 if there is none
+    Status(Format),
+    /// Save every running branch to disk, and end the daemon
+    Stop,
+    /// Run the daemon in the foreground
+    Run {
+        #[arg(long, hide = true)]
+        announce: bool,
+    },
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or_else(|| "expected a number of seconds above 0".to_owned())
+}
+
+fn variable(text: OsString) -> Result<(String, OsText), String> {
+    let mut parts = text.as_encoded_bytes().splitn(2, |byte| *byte == b'=');
+    let name = parts.next().and_then(|name| std::str::from_utf8(name).ok()).filter(|name| !name.is_empty());
+    let name = name.ok_or("expected NAME=VALUE")?;
+    let value = parts.next().map(OsText::from_bytes).or_else(|| std::env::var_os(name).map(Into::into));
+    Ok((name.to_owned(), value.ok_or_else(|| format!("expected NAME=VALUE, since {name} isn't set here"))?))
+}

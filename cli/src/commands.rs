@@ -1,0 +1,150 @@
+//! Turns each command into a request, and its reply into output.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use coppice_runtime::api::{self, Update};
+use coppice_runtime::{Client, Error, ErrorKind, Home, OsText};
+use rustix::fs::FileType;
+use serde::Serialize;
+
+use crate::arguments::{Command, DaemonCommand, Format};
+use crate::render::{self, Out};
+use crate::updates::{Updates, call};
+
+/// Prints the items as JSON, or else for people.
+fn print<T: Serialize>(
+    format: Format,
+    items: &[T],
+    for_people: impl FnOnce(&mut Out, &[T]) -> io::Result<()>,
+) -> Result<u8> {
+    let mut out = Out::new(BufWriter::new(io::stdout().lock()));
+    if format.json {
+        items.iter().try_for_each(|item| anyhow::Ok(writeln!(out, "{}", serde_json::to_string(item)?)?))?;
+    } else {
+        for_people(&mut out, items)?;
+    }
+    out.flush()?;
+    Ok(0)
+}
+
+fn absolute(paths: Vec<PathBuf>) -> Result<Vec<OsText>> {
+    paths.into_iter().map(|path| Ok(std::path::absolute(path)?.into())).collect()
+}
+
+/// Returns the exit status.
+pub fn run(command: Command) -> Result<u8> {
+    let executable = std::env::current_exe()?;
+    let client = Client::new(Home::from_env()?, &executable);
+    match command {
+        Command::New { name, dir, env, read_only, hide, format } => {
+            let mut request = api::Create::new(name, dir);
+            request.env.extend(env);
+            (request.read_only, request.hidden) = (absolute(read_only)?, absolute(hide)?);
+            print(format, &[call(&client, &request)?], |out, steps| render::created(out, &steps[0]))
+        }
+        Command::Exec { branch, timeout, command } => {
+            let mut request = api::Exec::new(branch, command);
+            request.timeout_ms = timeout.map(|timeout| u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1));
+            // Neither a terminal nor /dev/null is input.
+            let stdin = rustix::fs::fstat(io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
+            let is_piped = matches!(stdin, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile));
+            let executed = Updates::for_exec().during(|show| {
+                if is_piped { client.exec(&request, io::stdin(), show) } else { client.call_with(&request, show) }
+            })?;
+            Ok(executed.status as u8)
+        }
+        Command::Fork { rev, name, count, files_only, format } => {
+            let mut request = api::Fork::new(&rev, name);
+            (request.count, request.files_only) = (count, files_only);
+            print(format, &call(&client, &request)?, render::forked)
+        }
+        Command::Rollback { branch, rev, files_only, format } => {
+            let mut request = api::Rollback::new(branch, rev);
+            request.files_only = files_only;
+            print(format, &[call(&client, &request)?], |out, done| render::rolled_back(out, &done[0]))
+        }
+        Command::Log { rev, limit, oneline, format } => {
+            let mut request = api::Log::new(rev);
+            request.limit = limit;
+            print(format, &call(&client, &request)?, if oneline { render::log_in_brief } else { render::log })
+        }
+        Command::Show { rev, format } => {
+            print(format, &[call(&client, &api::Show::new(rev))?], |out, shown| render::show(out, &shown[0]))
+        }
+        Command::Diff { mut revs, stat, name_status, format } => {
+            let mut request = api::Diff::new(revs.pop().unwrap_or_default());
+            (request.from, request.with_patches) = (revs.pop(), !format.json && !name_status);
+            let for_people = if stat {
+                render::stat
+            } else if name_status {
+                render::name_status
+            } else {
+                render::patches
+            };
+            print(format, &call(&client, &request)?, for_people)
+        }
+        Command::Cat { rev, path, format } if format.json => {
+            let mut bytes = Vec::new();
+            client.call_with(&api::Cat::new(rev, &*path), |update| {
+                if let Update::Stdout { data } = update {
+                    bytes.extend(data);
+                }
+                Ok(())
+            })?;
+            let file = serde_json::json!({ "path": OsText::from(path), "size": bytes.len(), "content": OsText::from_bytes(bytes) });
+            print(format, &[file], |_, _| Ok(()))
+        }
+        Command::Cat { rev, path, .. } => call(&client, &api::Cat::new(rev, path)).map(|()| 0),
+        Command::Apply { rev, dry_run, format } => {
+            let mut request = api::Apply::new(rev);
+            request.dry_run = dry_run;
+            print(format, &call(&client, &request)?, |out, changes| render::applied(out, changes, dry_run))
+        }
+        Command::Discard { branches, format } => {
+            let discard =
+                |branch| print(format, &[call(&client, &api::Discard::new(branch))?], render::discarded).map(drop);
+            branches.into_iter().try_for_each(discard).map(|()| 0)
+        }
+        Command::Ls(format) => print(format, &call(&client, &api::ListBranches::new())?, render::branches),
+        Command::Ps { branch, format } => {
+            let mut request = api::ListProcesses::new();
+            request.branch = branch;
+            print(format, &call(&client, &request)?, render::processes)
+        }
+        Command::Doctor(format) => {
+            let findings = coppice_runtime::examine(client.home(), &executable);
+            print(format, &findings, render::findings)?;
+            let failed: Vec<_> = findings.iter().filter(|finding| !finding.ok).map(|finding| finding.check).collect();
+            failure_if(!failed.is_empty(), format!("coppice can't run here: see {}", failed.join(", ")), None)
+        }
+        Command::Verify(format) => {
+            let verified = call(&client, &api::Verify::new())?;
+            print(format, &[&verified], |out, _| render::verified(out, &verified))?;
+            failure_if(
+                !verified.problems.is_empty(),
+                "the store is damaged".to_owned(),
+                Some("the steps that aren't listed are intact"),
+            )
+        }
+        Command::Daemon(DaemonCommand::Status(format)) => {
+            let message = format!("no daemon is running for {}", client.home().path().display());
+            failure_if(!client.is_daemon_running(), message, Some("any command on a branch starts one"))?;
+            print(format, &[call(&client, &api::Status::new())?], |out, daemons| render::daemon(out, &daemons[0]))
+        }
+        Command::Daemon(DaemonCommand::Stop) => Updates::default().during(|show| client.stop_daemon(show)).map(|_| 0),
+        Command::Daemon(DaemonCommand::Run { announce }) => {
+            Ok(coppice_runtime::serve(client.home().clone(), announce).map(|()| 0)?)
+        }
+        Command::Demo => crate::demo::run(&executable).map(|()| 0),
+    }
+}
+
+fn failure_if(has_failed: bool, message: String, hint: Option<&str>) -> Result<u8> {
+    if has_failed {
+        Err(Error { kind: ErrorKind::Failed, message, hint: hint.map(str::to_owned) }.into())
+    } else {
+        Ok(0)
+    }
+}

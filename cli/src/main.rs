@@ -1,0 +1,46 @@
+//! The `coppice` executable: arguments in, the daemon's answers out.
+
+mod arguments;
+mod commands;
+mod demo;
+mod render;
+mod updates;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use coppice_runtime::{Error, ErrorKind, HELPER_ARGUMENT};
+use render::style::{ERROR, HINT};
+
+const FAILURE: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+/// So that `exec` failing can be told from its command failing.
+const EXEC_FAILURE: u8 = 125;
+/// As if ended by `SIGPIPE`.
+const READER_LEFT: u8 = 141;
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == HELPER_ARGUMENT) {
+        coppice_runtime::run_helper();
+    }
+    let Arguments { command } = Arguments::parse();
+    let is_exec = matches!(command, Command::Exec { .. });
+    let error = match commands::run(command) {
+        Ok(status) => return status.into(),
+        Err(error) if error.downcast_ref().is_some_and(updates::is_broken_pipe) => return READER_LEFT.into(),
+        Err(error) => Error::from(error),
+    };
+    let mut out = anstream::stderr();
+    let _ = writeln!(out, "{ERROR}error:{ERROR:#} {}", render::printable(&error.message));
+    if let Some(hint) = &error.hint {
+        let _ = writeln!(out, "{HINT}hint:{HINT:#} {}", render::printable(hint));
+    }
+    match error.kind {
+        _ if is_exec => EXEC_FAILURE,
+        ErrorKind::Invalid => WRONG_USAGE,
+        _ => FAILURE,
+    }
+    .into()
+}

@@ -1,0 +1,105 @@
+//! Steps, as git prints commits.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use coppice_runtime::Event;
+use coppice_runtime::api::{Shown, Step};
+use indicatif::HumanBytes;
+
+use super::style::{BAD, HEADING, ID};
+use super::{Out, counted, one_line, patches, printable};
+
+/// What a person would want to know of an event, if anything.
+fn describe(event: &Event) -> Option<String> {
+    let bare = |files_only: &bool| if *files_only { ", files only" } else { "" };
+    Some(match event {
+        Event::Created { project, files, bytes } => {
+            format!("Started on {project} ({}, {})", counted(*files, "file"), HumanBytes(*bytes))
+        }
+        Event::Forked { from, files_only } => format!("Forked from {}{}", from.short(), bare(files_only)),
+        Event::RolledBack { from, files_only, .. } => format!("Rolled back from {}{}", from.short(), bare(files_only)),
+        Event::ProcessesLost { reason } => format!("Came back without its processes: {reason}"),
+        Event::Saved => "Saved between steps".to_owned(),
+        Event::ShellExited { status } => format!("The shell exited with status {status}"),
+        Event::Command { command, .. } => format!("$ {}", command.to_string().trim_end().replace('\n', "\n  ")),
+        Event::Outcome { status, timed_out, duration_us, .. } => {
+            let how = if *timed_out { "Timed out".to_owned() } else { format!("Status {status}") };
+            format!("{how} after {:.1?}", Duration::from_micros(*duration_us))
+        }
+        Event::FilesChanged { added, modified, deleted } => {
+            let counts = [(added, "added"), (modified, "modified"), (deleted, "deleted")];
+            let counts: Vec<_> =
+                counts.iter().filter(|(count, _)| **count > 0).map(|(count, verb)| format!("{count} {verb}")).collect();
+            format!("Files: {}", counts.join(", "))
+        }
+        _ => return None,
+    })
+}
+
+fn write_step(out: &mut Out, step: &Step) -> io::Result<()> {
+    let commit = &step.commit;
+    out.line(ID, format!("commit {} ({}@{})", step.id, commit.branch, commit.step))?;
+    writeln!(
+        out,
+        "Date:   {}",
+        commit.time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%a %b %-d %H:%M:%S %Y %z")
+    )?;
+    commit.gaps.iter().try_for_each(|gap| out.line(BAD, format!("Incomplete: {}", one_line(&gap.to_string()))))?;
+    writeln!(out)?;
+    commit.events.iter().filter_map(describe).try_for_each(|text| indented(out, &text))
+}
+
+fn indented(out: &mut Out, text: &str) -> io::Result<()> {
+    text.lines().try_for_each(|line| writeln!(out, "    {}", printable(line)))
+}
+
+pub fn log(out: &mut Out, steps: &[Step]) -> io::Result<()> {
+    steps.iter().rev().enumerate().try_for_each(|(index, step)| {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        write_step(out, step)
+    })
+}
+
+pub fn log_in_brief(out: &mut Out, steps: &[Step]) -> io::Result<()> {
+    for step in steps.iter().rev() {
+        let events = &step.commit.events;
+        let main = events.iter().rfind(|event| matches!(event, Event::Command { .. })).or(events.first());
+        let subject = main.and_then(describe).unwrap_or_default();
+        let subject = subject.split_once('\n').map_or_else(|| subject.clone(), |(first, _)| format!("{first} ..."));
+        let failure = events.iter().find_map(|event| match event {
+            Event::Outcome { status: status @ 1.., .. } => Some(format!(" (status {status})")),
+            _ => None,
+        });
+        let notes = failure.unwrap_or_default() + if step.complete { "" } else { " (incomplete)" };
+        let (id, notes) = (out.paint(ID, step.id.short()), out.paint(BAD, notes));
+        writeln!(out, "{id} @{} {}{notes}", step.commit.step, one_line(&subject))?;
+    }
+    Ok(())
+}
+
+pub fn show(out: &mut Out, shown: &Shown) -> io::Result<()> {
+    write_step(out, &shown.step)?;
+    let programs: String = shown.programs.iter().map(|(pid, name)| format!("{pid} {name}\n")).collect();
+    let sections = [
+        ("Standard output", &shown.stdout),
+        ("Standard error", &shown.stderr),
+        ("Output of earlier jobs", &shown.background_output),
+        ("Processes", &programs),
+    ];
+    for (title, text) in sections.into_iter().filter(|(_, text)| !text.is_empty()) {
+        writeln!(out)?;
+        out.line(HEADING, format!("{title}:"))?;
+        indented(out, text)?;
+    }
+    let omitted: u64 = shown.step.commit.events.iter().flat_map(Event::outputs).map(|output| output.omitted).sum();
+    if omitted > 0 {
+        writeln!(out, "\nA further {} passed through and was not recorded.", HumanBytes(omitted))?;
+    }
+    if !shown.changes.is_empty() {
+        writeln!(out)?;
+    }
+    patches(out, &shown.changes)
+}

@@ -1,0 +1,89 @@
+//! What a command did, and how things are now.
+
+use std::io::{self, Write};
+
+use coppice_runtime::api::{Branch, Daemon, Process, RolledBack, State, Step, Verified};
+use coppice_runtime::{Event, Finding};
+use indicatif::{HumanBytes, HumanDuration};
+use jiff::Timestamp;
+
+use super::style::{BAD, GOOD};
+use super::{Out, counted, one_line};
+
+fn since(time: Timestamp) -> HumanDuration {
+    HumanDuration(Timestamp::now().duration_since(time).unsigned_abs())
+}
+
+pub fn created(out: &mut Out, step: &Step) -> io::Result<()> {
+    step.commit.events.iter().try_for_each(|event| {
+        let Event::Created { project, files, bytes } = event else { return Ok(()) };
+        let (name, project) = (&step.commit.branch, one_line(&project.to_string()));
+        writeln!(out, "Started {name} on {project} ({}, {})", counted(*files, "file"), HumanBytes(*bytes))
+    })
+}
+
+pub fn forked(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
+    branches
+        .iter()
+        .try_for_each(|fork| writeln!(out, "Forked {} at step {} ({})", fork.name, fork.step, fork.id.short()))
+}
+
+pub fn rolled_back(out: &mut Out, RolledBack { branch, abandoned, .. }: &RolledBack) -> io::Result<()> {
+    writeln!(out, "{} is now at step {} ({})", branch.name, branch.step, branch.id.short())?;
+    if *abandoned != branch.id {
+        writeln!(out, "To undo this: coppice rollback {} {}", branch.name, abandoned.short())?;
+    }
+    Ok(())
+}
+
+pub fn discarded(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
+    branches.iter().try_for_each(|branch| writeln!(out, "Discarded {} (was {})", branch.name, branch.id.short()))
+}
+
+pub fn branches(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
+    let row = |branch: &Branch| {
+        let state = match branch.state {
+            State::Stored => "stored",
+            State::Busy => "busy",
+            _ => "running",
+        };
+        let step = format!("{}{}", branch.step, if branch.complete { "" } else { " (incomplete)" });
+        [
+            branch.name.clone(),
+            step,
+            branch.id.short(),
+            state.to_owned(),
+            format!("{} ago", since(branch.time)),
+            branch.project.to_string(),
+        ]
+    };
+    out.table(["BRANCH", "STEP", "COMMIT", "STATE", "LAST STEP", "PROJECT"], branches.iter().map(row))
+}
+
+pub fn processes(out: &mut Out, processes: &[Process]) -> io::Result<()> {
+    let row = |process: &Process| {
+        let Process { branch, pid, parent, state, threads, resident_bytes, command, .. } = process;
+        let cells: [&dyn ToString; 7] = [branch, pid, parent, state, threads, &HumanBytes(*resident_bytes), command];
+        cells.map(ToString::to_string)
+    };
+    out.table(["BRANCH", "PID", "PARENT", "STATE", "THREADS", "MEMORY", "COMMAND"], processes.iter().map(row))
+}
+
+pub fn findings(out: &mut Out, findings: &[Finding]) -> io::Result<()> {
+    findings.iter().try_for_each(|finding| {
+        let verdict = if finding.ok { out.paint(GOOD, "ok  ") } else { out.paint(BAD, "FAIL") };
+        writeln!(out, "{verdict} {}: {}", finding.check, finding.detail)?;
+        finding.fix.iter().try_for_each(|fix| writeln!(out, "     fix: {fix}"))
+    })
+}
+
+pub fn verified(out: &mut Out, Verified { objects, commits, problems, .. }: &Verified) -> io::Result<()> {
+    problems.iter().try_for_each(|problem| out.line(BAD, problem))?;
+    let verdict = if problems.is_empty() { "all intact".to_owned() } else { counted(problems.len(), "problem") };
+    writeln!(out, "Checked {} and {}: {verdict}", counted(*objects, "object"), counted(*commits, "commit"))
+}
+
+pub fn daemon(out: &mut Out, Daemon { pid, version, store, started, running_branches, .. }: &Daemon) -> io::Result<()> {
+    writeln!(out, "coppice {version} has run for {} as pid {pid}", since(*started))?;
+    writeln!(out, "Store: {store}\nRunning branches: {running_branches}")
+}

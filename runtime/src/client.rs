@@ -1,0 +1,196 @@
+//! A blocking client of the daemon, which it starts when there is none.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use hyper::{Method, Request, Response};
+
+use crate::api::{self, Line, Operation, Update};
+use crate::{Error, Home, sys};
+
+/// How long to wait for another daemon to finish starting or stopping.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    home: Home,
+    executable: PathBuf,
+}
+
+type Input = Box<dyn Read + Send>;
+
+impl Client {
+    /// `executable` is the `coppice` program to start the daemon with.
+    pub fn new(home: Home, executable: impl Into<PathBuf>) -> Self {
+        Self { home, executable: executable.into() }
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    /// Whether a daemon is there now. Asking doesn't start one.
+    pub fn is_daemon_running(&self) -> bool {
+        self.try_connect().is_ok()
+    }
+
+    pub fn call<O: Operation>(&self, request: &O) -> Result<O::Reply, Error> {
+        self.call_with(request, |_| Ok(()))
+    }
+
+    /// An error from `on_update` hangs up, which interrupts a running command.
+    pub fn call_with<O: Operation>(
+        &self,
+        request: &O,
+        on_update: impl FnMut(Update) -> io::Result<()>,
+    ) -> Result<O::Reply, Error> {
+        request.check(&self.home)?;
+        Ok(self.converse(request, None, on_update)?)
+    }
+
+    /// Runs a command with `input`, which is read on another thread for as long as the command takes it.
+    pub fn exec(
+        &self,
+        request: &api::Exec,
+        input: impl Read + Send + 'static,
+        on_update: impl FnMut(Update) -> io::Result<()>,
+    ) -> Result<api::Executed, Error> {
+        Ok(self.converse(&api::Exec { has_input: true, ..request.clone() }, Some(Box::new(input)), on_update)?)
+    }
+
+    /// Saves every running branch, and returns once the daemon has ended. `None` if there was none.
+    pub fn stop_daemon(&self, on_update: impl FnMut(Update) -> io::Result<()>) -> Result<Option<api::Daemon>, Error> {
+        if !self.is_daemon_running() {
+            return Ok(None);
+        }
+        let daemon = self.call_with(&api::Stop::new(), on_update)?;
+        let pid = rustix::process::Pid::from_raw(daemon.pid as i32);
+        if let Some(Ok(process)) = pid.map(|pid| rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()))
+        {
+            crate::live::await_exit(&process);
+        }
+        Ok(Some(daemon))
+    }
+
+    fn try_connect(&self) -> io::Result<UnixStream> {
+        self.home.at_socket(|path| UnixStream::connect(path))
+    }
+
+    fn connect(&self) -> Result<UnixStream> {
+        let start = Instant::now();
+        loop {
+            match self.try_connect() {
+                Ok(stream) => return Ok(stream),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied || start.elapsed() > PATIENCE => {
+                    return Err(error)
+                        .with_context(|| format!("cannot reach the daemon of {}", self.home.path().display()));
+                }
+                Err(_) if File::open(self.home.lock()).is_ok_and(|lock| lock.try_lock_shared().is_err()) => {
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+                Err(_) => self.start_daemon()?,
+            }
+        }
+    }
+
+    /// Returns once the new daemon listens, or has found another in its place.
+    fn start_daemon(&self) -> Result<()> {
+        self.home.claim()?;
+        let log = OpenOptions::new().create(true).append(true).mode(0o600).open(self.home.log());
+        let log = log.with_context(|| format!("cannot write to the store at {}", self.home.path().display()))?;
+        let mut command = Command::new(&self.executable);
+        command.args(["daemon", "run", "--announce"]).env_clear().env("COPPICE_HOME", self.home.path());
+        command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+        let mut daemon = sys::start_afresh(&mut command)
+            .spawn()
+            .with_context(|| format!("cannot start {}", self.executable.display()))?;
+        let mut line = String::new();
+        BufReader::new(daemon.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
+        // A client that outlives the daemon mustn't keep a zombie.
+        std::thread::spawn(move || daemon.wait());
+        match serde_json::from_str::<Option<Error>>(&line) {
+            Ok(outcome) => outcome.map_or(Ok(()), |error| Err(error.into())),
+            Err(_) => bail!(self.lost("as it started")),
+        }
+    }
+
+    fn lost(&self, when: &str) -> Error {
+        Error::failed(format!("the daemon ended {when}"))
+            .hint(format!("every committed step is intact; {} may say why", self.home.log().display()))
+    }
+
+    fn converse<O: Operation>(
+        &self,
+        request: &O,
+        mut input: Option<Input>,
+        mut on_update: impl FnMut(Update) -> io::Result<()>,
+    ) -> Result<O::Reply> {
+        let (stream, body) = (self.connect()?, Full::new(Bytes::from(serde_json::to_vec(request)?)));
+        block_on(async {
+            let response =
+                send(stream, Method::POST, O::ROUTE, body).await.map_err(|_| self.lost("before it answered"))?;
+            let (mut body, mut pending) = (response.into_body(), Vec::new());
+            while let Some(Ok(frame)) = body.frame().await {
+                for part in frame.data_ref().into_iter().flat_map(|data| data.split_inclusive(|byte| *byte == b'\n')) {
+                    pending.extend_from_slice(part);
+                    if !part.ends_with(b"\n") {
+                        continue;
+                    }
+                    match serde_json::from_slice(&std::mem::take(&mut pending))
+                        .context("the daemon's answer makes no sense")?
+                    {
+                        Line::Done { result } => return Ok(result),
+                        Line::Error(error) => return Err(error.into()),
+                        Line::Update(update) => on_update(update)?,
+                        Line::Input { token } => {
+                            let (stream, input) =
+                                (self.try_connect()?, input.take().unwrap_or_else(|| Box::new(io::empty())));
+                            std::thread::spawn(move || send_input(stream, token, input));
+                        }
+                    }
+                }
+            }
+            Err(anyhow!(self.lost("before it answered")))
+        })
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(work)
+}
+
+async fn send<B>(stream: UnixStream, method: Method, route: &str, body: B) -> Result<Response<Incoming>>
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+{
+    stream.set_nonblocking(true)?;
+    let stream = hyper_util::rt::TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+    tokio::spawn(connection);
+    let request = Request::builder().method(method).uri(format!("/v1/{route}")).header("host", "coppice");
+    Ok(sender.send_request(request.header("content-type", "application/json").body(body)?).await?)
+}
+
+/// Fails once the command has ended, which is of no concern to anyone.
+fn send_input(stream: UnixStream, token: u64, mut input: Input) -> Result<()> {
+    let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 64 << 10];
+        while let Ok(count @ 1..) = input.read(&mut buffer)
+            && sender.blocking_send(Ok::<_, io::Error>(Frame::data(Bytes::copy_from_slice(&buffer[..count])))).is_ok()
+        {
+        }
+    });
+    let body = StreamBody::new(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)));
+    block_on(async { send(stream, Method::PUT, &format!("input/{token}"), body).await.map(drop) })
+}

@@ -1,0 +1,109 @@
+//! The one process that owns a store and its running branches.
+
+mod routes;
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::runtime::Runtime;
+use crate::{Error, ErrorKind, Home};
+
+/// Each command that runs at one time has a thread.
+const MAX_OPERATIONS: usize = 4096;
+
+/// Runs the daemon until it is stopped. The process must have no other thread yet.
+///
+/// With `announce`, one line of JSON on standard output says how the start went: `null`, or the error.
+pub fn serve(home: Home, announce: bool) -> Result<(), Error> {
+    let started = start(&home).map_err(Error::from);
+    if announce {
+        // Whoever holds the lock is as good a daemon as this one.
+        let error = started.as_ref().err().filter(|error| error.kind != ErrorKind::Conflict);
+        println!("{}", serde_json::json!(error));
+        let _ = File::open("/dev/null").map(rustix::stdio::dup2_stdout);
+    }
+    let (runtime, listener, lock) = started?;
+    let mut threads = tokio::runtime::Builder::new_current_thread();
+    let threads = threads.enable_all().max_blocking_threads(MAX_OPERATIONS).thread_stack_size(32 << 20).build();
+    let threads = threads.context("starting the daemon")?;
+    let served = threads.block_on(listen(runtime, listener));
+    threads.shutdown_background();
+    // The next daemon must not start until this process is gone.
+    std::mem::forget(lock);
+    Ok(served?)
+}
+
+fn start(home: &Home) -> Result<(Arc<Runtime>, UnixListener, File)> {
+    std::env::set_current_dir("/")?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    home.claim()?;
+    let shown = home.path().display();
+    let owner = fs::metadata(home.path())?.uid();
+    if owner != rustix::process::geteuid().as_raw() {
+        let error = Error::failed(format!("the store {shown} belongs to the user with uid {owner}"));
+        return Err(error.hint("set COPPICE_HOME to a folder of your own").into());
+    }
+    // Process images hold whatever their programs had in memory.
+    fs::set_permissions(home.path(), Permissions::from_mode(0o700))
+        .with_context(|| format!("cannot make {shown} private"))?;
+    let lock = File::create(home.lock()).with_context(|| format!("cannot write to the store at {shown}"))?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => return Err(Error::conflict(format!("a daemon already owns {shown}")).into()),
+        locked => locked.with_context(|| format!("cannot lock the store at {shown}"))?,
+    }
+
+    coppice_sandbox::gain_privileges()
+        .map_err(|error| Error::from(error).hint("`coppice doctor` says how to allow it"))?;
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    // Once there are threads, each growth of the descriptor table waits for an RCU grace period.
+    drop(rustix::io::fcntl_dupfd_cloexec(&lock, most.unwrap_or(u64::MAX).min(1 << 14) as i32 - 1));
+
+    let runtime = Runtime::open(home.clone())?;
+    let _ = fs::remove_file(home.socket());
+    let listener =
+        home.at_socket(|path| UnixListener::bind(path)).with_context(|| format!("cannot listen in {shown}"))?;
+    fs::set_permissions(home.socket(), Permissions::from_mode(0o600))?;
+    Ok((runtime, listener, lock))
+}
+
+async fn listen(runtime: Arc<Runtime>, listener: UnixListener) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (closing, mut is_closing) = tokio::sync::watch::channel(false);
+    let watched = runtime.clone();
+    tokio::spawn(async move {
+        // Nobody can reach a daemon whose store was deleted.
+        let unreachable = async {
+            while watched.home.socket().exists() {
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+        };
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = unreachable => {}
+            () = watched.stopped.notified() => {}
+        }
+        let _ =
+            tokio::task::spawn_blocking(move || watched.shut_down(&|warning| eprintln!("warning: {warning}"))).await;
+        let _ = closing.send(true);
+    });
+    let mut is_overdue = is_closing.clone();
+    let serving = axum::serve(listener, routes::router(runtime)).with_graceful_shutdown(async move {
+        let _ = is_closing.changed().await;
+    });
+    tokio::select! {
+        served = serving => Ok(served?),
+        // A client that no longer reads mustn't keep the daemon.
+        () = async { drop(is_overdue.changed().await); tokio::time::sleep(Duration::from_secs(1)).await } => Ok(()),
+    }
+}

@@ -1,0 +1,164 @@
+//! HTTP in, operations out. Each operation runs on a thread of its own and streams its lines back.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::Result;
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{post, put};
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+
+use crate::api::{self, Line, Operation, Update};
+use crate::live::Alarm;
+use crate::runtime::{Caller, Runtime};
+use crate::{Error, ErrorKind};
+
+const MAX_REQUEST_BYTES: usize = 64 << 20;
+
+#[derive(Clone)]
+struct Shared {
+    runtime: Arc<Runtime>,
+    /// The writing ends of commands' inputs, by token, until a client takes them up.
+    inputs: Arc<Mutex<HashMap<u64, OwnedFd>>>,
+}
+
+pub fn router(runtime: Arc<Runtime>) -> Router {
+    fn add<O: Operation>(router: Router<Shared>, perform: Perform<O>) -> Router<Shared> {
+        router.route(&format!("/v1/{}", O::ROUTE), post(move |State(shared), body| handle(shared, body, perform)))
+    }
+    let mut router = Router::new().route("/v1/input/{token}", put(receive_input));
+    router = add(router, Runtime::create);
+    router = add(router, Runtime::exec);
+    router = add(router, Runtime::fork);
+    router = add(router, Runtime::rollback);
+    router = add(router, Runtime::discard);
+    router = add(router, Runtime::list_branches);
+    router = add(router, Runtime::list_processes);
+    router = add(router, Runtime::log);
+    router = add(router, Runtime::show);
+    router = add(router, Runtime::diff);
+    router = add(router, Runtime::cat);
+    router = add(router, Runtime::apply);
+    router = add(router, Runtime::verify);
+    router = add::<api::Status>(router, |runtime, _, _| Ok(runtime.status()));
+    router = add::<api::Stop>(router, |runtime, _, caller| {
+        let status = runtime.status();
+        runtime.shut_down(&|warning| caller.warn(warning));
+        runtime.stopped.notify_one();
+        Ok(status)
+    });
+    let unknown = || async {
+        let error = Error::not_found("the running daemon has no such operation");
+        respond(
+            StatusCode::NOT_FOUND,
+            encode(&Line::<()>::Error(error.hint("it may be an older one: run `coppice daemon stop`"))).into(),
+        )
+    };
+    router
+        .fallback(unknown)
+        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+        .with_state(Shared { runtime, inputs: Arc::default() })
+}
+
+type Perform<O> = fn(&Runtime, O, &dyn Caller) -> Result<<O as Operation>::Reply>;
+
+fn encode(line: &Line<impl Serialize>) -> Bytes {
+    let mut bytes = serde_json::to_vec(line).expect("replies have only string keys");
+    bytes.push(b'\n');
+    bytes.into()
+}
+
+fn respond(status: StatusCode, body: Body) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response()
+}
+
+struct Connection {
+    lines: mpsc::Sender<(StatusCode, Bytes)>,
+    hung_up: Arc<Alarm>,
+    shared: Shared,
+    token: u64,
+}
+
+impl Caller for Connection {
+    fn tell(&self, update: Update) {
+        let _ = self.lines.blocking_send((StatusCode::OK, encode(&Line::<()>::Update(update))));
+    }
+
+    fn hung_up(&self) -> &Arc<Alarm> {
+        &self.hung_up
+    }
+
+    fn open_input(&self) -> Result<OwnedFd> {
+        let (reader, writer) = std::io::pipe()?;
+        self.shared.inputs.lock().insert(self.token, writer.into());
+        let _ = self.lines.blocking_send((StatusCode::OK, encode(&Line::<()>::Input { token: self.token })));
+        Ok(reader.into())
+    }
+}
+
+struct RingOnDrop(Arc<Alarm>);
+
+impl Drop for RingOnDrop {
+    fn drop(&mut self) {
+        self.0.ring();
+    }
+}
+
+async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: Perform<O>) -> Response {
+    static TOKENS: AtomicU64 = AtomicU64::new(1);
+    let (lines, mut received) = mpsc::channel(16);
+    let hung_up = Arc::new(Alarm::default());
+    let guard = RingOnDrop(hung_up.clone());
+    tokio::task::spawn_blocking(move || {
+        let connection = Connection { lines, hung_up, shared, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
+        let request =
+            serde_json::from_slice(&body).map_err(|error| Error::invalid(format!("malformed request: {error}")));
+        let last = match request.and_then(|request| Ok(perform(&connection.shared.runtime, request, &connection)?)) {
+            Ok(result) => (StatusCode::OK, encode(&Line::Done { result })),
+            Err(error) => (status_for(error.kind), encode(&Line::<()>::Error(error))),
+        };
+        connection.shared.inputs.lock().remove(&connection.token);
+        let _ = connection.lines.blocking_send(last);
+    });
+    let Some((status, first)) = received.recv().await else {
+        let error = Error::failed("the daemon hit a fault of its own").hint("daemon.log in the store has the details");
+        return respond(StatusCode::INTERNAL_SERVER_ERROR, encode(&Line::<()>::Error(error)).into());
+    };
+    let rest = futures_util::stream::poll_fn(move |context| {
+        let _rings_when_the_client_leaves = &guard;
+        received.poll_recv(context).map(|line| line.map(|(_, bytes)| bytes))
+    });
+    let lines = futures_util::stream::iter([first]).chain(rest).map(Ok::<_, std::convert::Infallible>);
+    respond(status, Body::from_stream(lines))
+}
+
+fn status_for(kind: ErrorKind) -> StatusCode {
+    match kind {
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+async fn receive_input(State(shared): State<Shared>, Path(token): Path<u64>, body: Body) -> StatusCode {
+    let pipe = shared.inputs.lock().remove(&token);
+    let Some(Ok(mut pipe)) = pipe.map(tokio::net::unix::pipe::Sender::from_owned_fd) else { return StatusCode::GONE };
+    let mut chunks = body.into_data_stream();
+    while let Some(Ok(chunk)) = chunks.next().await {
+        if pipe.write_all(&chunk).await.is_err() {
+            return StatusCode::GONE;
+        }
+    }
+    StatusCode::NO_CONTENT
+}

@@ -1,0 +1,75 @@
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// What went wrong, with its cause and, where there is one, the next step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request makes no sense, whatever the store holds.
+    Invalid,
+    NotFound,
+    /// The request is at odds with how things are now.
+    Conflict,
+    Failed,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), hint: None }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn not_found(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NotFound, message)
+    }
+
+    pub(crate) fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    pub(crate) fn failed(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    pub(crate) fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let own = error.downcast_ref::<Self>();
+        let hint = error.chain().find_map(hint_for).map(str::to_owned).or_else(|| own?.hint.clone());
+        Self { kind: own.map_or(ErrorKind::Failed, |own| own.kind), message: format!("{error:#}"), hint }
+    }
+}
+
+fn hint_for(cause: &(dyn std::error::Error + 'static)) -> Option<&'static str> {
+    use coppice_trace::Error as Trace;
+    let kind = match cause.downcast_ref::<Trace>() {
+        Some(Trace::Newer { .. }) => return Some("a newer coppice wrote it; upgrade coppice"),
+        Some(Trace::Damaged(_) | Trace::Missing(_)) => {
+            return Some("`coppice verify` lists the steps that this affects");
+        }
+        Some(error) => error.io_kind(),
+        None => {
+            let errno = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.kind());
+            cause.downcast_ref::<io::Error>().map(io::Error::kind).or(errno)
+        }
+    };
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+        .then_some("the disk is full; free some space and try again, as every earlier step is intact")
+}

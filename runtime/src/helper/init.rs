@@ -1,0 +1,172 @@
+//! Pid 1 of a sandbox. It mounts the step, confines itself, and rebuilds the processes, which inherit all of that.
+//! Afterwards it reaps orphans and starts shells. When the daemon goes, it goes, and the sandbox with it.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use coppice_checkpoint::{Outside, Staged};
+use coppice_sandbox::{Policy, Settings};
+use coppice_trace::Content;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, Rlimit, WaitOptions};
+
+use super::holder::describe;
+use super::{Channel, FromInit, Spawn, ToInit};
+use crate::sys;
+
+/// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
+const OPEN_FILES: u64 = 65_536;
+
+pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
+    let mut files = files.into_iter();
+    if let (Some(channel), Some(report)) = (files.next().map(Channel::from), files.next())
+        && let Err(error) =
+            set_up(&channel, &spawn, report, files.collect(), staged).and_then(|()| serve(&channel, spawn))
+    {
+        let _ = channel.send(&FromInit::Failed(describe(&error)), &[]);
+    }
+    std::process::exit(0)
+}
+
+struct Daemon<'a> {
+    channel: &'a Channel,
+    settings: Settings,
+}
+
+impl Daemon<'_> {
+    fn await_go_ahead(&self) -> Result<()> {
+        match self.channel.receive()? {
+            Some((ToInit::Proceed, _)) => Ok(()),
+            _ => bail!("the daemon gave up"),
+        }
+    }
+}
+
+impl Outside for Daemon<'_> {
+    fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()> {
+        self.channel.send(&FromInit::Fill(content), &[file.as_fd()])?;
+        self.await_go_ahead()
+    }
+
+    fn swap_setting(&mut self, name: &str, value: &str) -> Result<String> {
+        let former = self.settings.get(name)?;
+        self.settings.set(name, value).map(|()| former)
+    }
+}
+
+fn set_up(
+    channel: &Channel,
+    spawn: &Spawn,
+    report: OwnedFd,
+    namespaces: Vec<OwnedFd>,
+    staged: Option<Staged>,
+) -> Result<()> {
+    rustix::process::setsid()?;
+    rustix::thread::set_name(c"coppice-init")?;
+    let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
+    drop(namespaces);
+    staged.as_ref().map_or(Ok(()), Staged::restore_clocks)?;
+    let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
+    channel.send(&FromInit::Confined, &[listener.as_fd(), File::open("/")?.as_fd()])?;
+    drop(listener);
+    if spawn.rules.has_hard_links {
+        daemon.await_go_ahead()?;
+    }
+
+    let mut held = Vec::new();
+    if let Some(staged) = staged {
+        let last_pid = staged.last_pid();
+        let rebuilt = staged.rebuild(report, &mut daemon)?;
+        daemon.settings.set("kernel/ns_last_pid", &last_pid.to_string())?;
+        rebuilt
+            .pipes
+            .into_iter()
+            .try_for_each(|(label, pipe)| channel.send(&FromInit::Pipe(label), &[pipe.as_fd()]))?;
+        held = rebuilt.held;
+    }
+    drop(daemon);
+    coppice_sandbox::give_up_privileges()?;
+    channel.send(&FromInit::Ready(held), &[])
+}
+
+fn serve(channel: &Channel, spawn: Spawn) -> Result<()> {
+    let (children, mut shell) = (Children::watch()?, spawn.shell);
+    loop {
+        children.reap_until_readable(channel, |pid, status| match shell.take_if(|shell| *shell == pid) {
+            Some(_) => channel.send(&FromInit::ShellExited(status), &[]),
+            None => Ok(()),
+        })?;
+        match channel.receive()? {
+            None => return Ok(()),
+            Some((ToInit::StartShell, files)) => {
+                let started = start_shell(&spawn.policy, files);
+                shell = started.as_ref().ok().copied();
+                channel.send(
+                    &started.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::ShellStarted),
+                    &[],
+                )?;
+            }
+            Some((ToInit::Signal { pids, signal }, _)) => pids.into_iter().for_each(|pid| sys::kill(pid, signal)),
+            Some((ToInit::TellLastPid, _)) => {
+                let pid = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid")?.trim().parse()?;
+                channel.send(&FromInit::LastPid(pid), &[])?;
+            }
+            Some((ToInit::Proceed, _)) => {}
+        }
+    }
+}
+
+fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {
+    let [input, output] = <[OwnedFd; 2]>::try_from(files).ok().context("a shell needs its input and output")?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(policy.umask));
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: maximum.map(|most| most.min(OPEN_FILES)), maximum },
+    )?;
+    let folders = policy.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&**path));
+    let bash =
+        folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join("bash")).find(|bash| bash.is_file());
+    let mut command = Command::new(bash.unwrap_or_else(|| "/bin/bash".into()));
+    // Interactive, because only then does a failed expansion or an interrupt leave the shell alive.
+    command.arg0("bash").args(["--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"]);
+    command.env_clear().envs(policy.env.iter().map(|(name, value)| (name, &**value))).current_dir(&policy.project);
+    command.stdin(input).stdout(output).stderr(Stdio::null());
+    Ok(sys::start_afresh(&mut command).spawn().context("starting bash")?.id() as i32)
+}
+
+/// Reaps this process's children as they end.
+pub struct Children(SignalFd);
+
+impl Children {
+    pub fn watch() -> Result<Self> {
+        let signals = SigSet::from(Signal::SIGCHLD);
+        signals.thread_block()?;
+        Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+    }
+
+    /// `ended` is given each pid with its status as a shell would report it.
+    pub fn reap_until_readable(&self, channel: &Channel, mut ended: impl FnMut(i32, i32) -> Result<()>) -> Result<()> {
+        let mut is_readable = false;
+        loop {
+            while let Ok(Some(_)) = self.0.read_signal() {}
+            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                ended(
+                    pid.as_raw_pid(),
+                    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0),
+                )?;
+            }
+            if is_readable {
+                return Ok(());
+            }
+            let mut polled = [PollFd::new(channel, PollFlags::IN), PollFd::new(&self.0, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
+            is_readable = !polled[0].revents().is_empty();
+        }
+    }
+}

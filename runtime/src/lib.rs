@@ -1,0 +1,33 @@
+//! Branches and their operations, the daemon that owns them, and its typed client.
+//!
+//! ```no_run
+//! use coppice_runtime::{Client, Home, api};
+//!
+//! # fn main() -> Result<(), coppice_runtime::Error> {
+//! let client = Client::new(Home::from_env()?, "coppice");
+//! client.call(&api::Create::new("main", "."))?;
+//! client.call(&api::Exec::new("main", "python3 -m http.server &"))?;
+//! client.call(&api::Fork::new("main@1", "retry"))?;
+//! # Ok(())
+//! # }
+//! ```
+
+pub mod api;
+mod client;
+mod daemon;
+mod doctor;
+mod error;
+mod helper;
+mod home;
+mod live;
+mod operations;
+mod runtime;
+mod sys;
+
+pub use client::Client;
+pub use coppice_trace::{Commit, Event, Gap, Id, OsText, Output};
+pub use daemon::serve;
+pub use doctor::{Finding, examine};
+pub use error::{Error, ErrorKind};
+pub use helper::{HELPER_ARGUMENT, run_helper};
+pub use home::Home;

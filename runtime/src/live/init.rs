@@ -1,0 +1,89 @@
+//! The daemon's hold on a sandbox's init. Dropping it ends the sandbox.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, pidfd_send_signal};
+
+use super::Janitor;
+use crate::helper::{Channel, FromInit, ToInit};
+
+pub struct Init {
+    /// As the host numbers it.
+    pub pid: i32,
+    process: Arc<OwnedFd>,
+    channel: Channel,
+    shell_exit: Mutex<Option<i32>>,
+    folder: PathBuf,
+    janitor: Janitor,
+}
+
+fn is_readable(fd: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+/// Waits until the process behind a pidfd has ended.
+pub fn await_exit(process: &OwnedFd) {
+    let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(process, PollFlags::IN)], None));
+}
+
+impl Init {
+    pub fn new((pid, process): (i32, OwnedFd), channel: Channel, folder: PathBuf, janitor: Janitor) -> Self {
+        Self { pid, process: Arc::new(process), channel, shell_exit: Mutex::default(), folder, janitor }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !is_readable(&self.process)
+    }
+
+    /// Readable when init has news.
+    pub fn news(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    pub fn send(&self, message: &ToInit, files: &[BorrowedFd]) -> Result<()> {
+        self.channel.send(message, files).context("the sandbox has ended")
+    }
+
+    /// `None` for news that has been put by.
+    fn receive(&self) -> Result<Option<(FromInit, Vec<OwnedFd>)>> {
+        match self.channel.receive()?.context("the sandbox was killed from outside")? {
+            (FromInit::Failed(cause), _) => bail!(cause),
+            (FromInit::ShellExited(status), _) => *self.shell_exit.lock() = Some(status),
+            reply => return Ok(Some(reply)),
+        }
+        Ok(None)
+    }
+
+    pub fn next_reply(&self) -> Result<(FromInit, Vec<OwnedFd>)> {
+        loop {
+            if let Some(reply) = self.receive()? {
+                return Ok(reply);
+            }
+        }
+    }
+
+    pub fn take_shell_exit(&self) -> Result<Option<i32>> {
+        while is_readable(&self.channel) {
+            self.receive()?;
+        }
+        Ok(self.shell_exit.lock().take())
+    }
+
+    pub fn last_pid(&self) -> Result<i32> {
+        self.send(&ToInit::TellLastPid, &[])?;
+        let (FromInit::LastPid(pid), _) = self.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        Ok(pid)
+    }
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(&self.process, Signal::KILL);
+        self.janitor.remove(std::mem::take(&mut self.folder), Some(self.process.clone()));
+    }
+}

@@ -1,0 +1,111 @@
+//! Keeps a room ready for each policy in recent use, so that a fork doesn't wait for namespaces to be made.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coppice_checkpoint::Namespaces;
+use coppice_sandbox::{Layout, Policy, Room};
+use coppice_trace::Id;
+use parking_lot::Mutex;
+
+use super::Janitor;
+use crate::Home;
+
+const MAX_SPARES: usize = 8;
+/// A room shows the host's mounts as they were when it was made.
+const SHELF_LIFE: Duration = Duration::from_secs(300);
+
+type Probes = Box<dyn FnOnce(OwnedFd) -> Namespaces + Send>;
+
+struct Spare {
+    policy: Id,
+    room: Room,
+    probes: Probes,
+    made: Instant,
+}
+
+pub struct Rooms {
+    store: PathBuf,
+    janitor: Janitor,
+    count: AtomicU64,
+    /// Oldest first; none once the daemon is stopping.
+    spares: Mutex<Option<VecDeque<Spare>>>,
+    orders: mpsc::Sender<(Id, Policy)>,
+}
+
+/// Orders the next room when dropped, so that making it doesn't slow the fork that took this one.
+pub struct Restock<'a>(&'a Rooms, Option<(Id, Policy)>);
+
+impl Drop for Restock<'_> {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|order| _ = self.0.orders.send(order));
+    }
+}
+
+impl Rooms {
+    pub fn start(home: &Home, janitor: Janitor) -> Result<Arc<Self>> {
+        let (orders, queue) = mpsc::channel();
+        let spares = Mutex::new(Some(VecDeque::new()));
+        let rooms = Arc::new(Self { store: home.path().to_owned(), janitor, count: AtomicU64::new(0), spares, orders });
+        let maker = rooms.clone();
+        std::thread::Builder::new()
+            .name("rooms".into())
+            .spawn(move || queue.into_iter().for_each(|(id, policy)| maker.stock(id, &policy)))?;
+        Ok(rooms)
+    }
+
+    fn make(&self, id: Id, policy: &Policy) -> Result<Spare> {
+        let layout = Arc::new(Layout::plan(policy, &self.store)?);
+        let folder = self.store.join("live").join(self.count.fetch_add(1, Ordering::Relaxed).to_string());
+        let prepared = Room::prepare(layout, folder.clone(), Namespaces::probes)
+            .inspect_err(|_| self.janitor.remove(folder, None));
+        let (room, probes) = prepared.context("preparing a sandbox")?;
+        Ok(Spare { policy: id, room, probes: Box::new(probes), made: Instant::now() })
+    }
+
+    fn stock(&self, id: Id, policy: &Policy) {
+        let is_wanted = self.spares.lock().as_ref().is_some_and(|spares| spares.iter().all(|spare| spare.policy != id));
+        // Whoever needs a room will make one, and see the error.
+        let Some(Ok(spare)) = is_wanted.then(|| self.make(id, policy)) else { return };
+        let surplus = match &mut *self.spares.lock() {
+            Some(spares) => {
+                spares.push_back(spare);
+                (spares.len() > MAX_SPARES).then(|| spares.pop_front()).flatten()
+            }
+            None => Some(spare),
+        };
+        surplus.into_iter().for_each(|spare| self.throw_out(spare));
+    }
+
+    fn throw_out(&self, spare: Spare) {
+        let folder = spare.room.folder().to_owned();
+        drop(spare);
+        self.janitor.remove(folder, None);
+    }
+
+    pub fn take(&self, id: Id, policy: &Policy) -> Result<(Room, Probes, Restock<'_>)> {
+        let ready = self
+            .spares
+            .lock()
+            .as_mut()
+            .and_then(|spares| spares.remove(spares.iter().position(|spare| spare.policy == id)?));
+        let spare = match ready {
+            Some(spare) if spare.made.elapsed() < SHELF_LIFE => spare,
+            stale => {
+                stale.into_iter().for_each(|spare| self.throw_out(spare));
+                self.make(id, policy)?
+            }
+        };
+        Ok((spare.room, spare.probes, Restock(self, Some((id, policy.clone())))))
+    }
+
+    pub fn close(&self) {
+        let spares = self.spares.lock().take();
+        spares.into_iter().flatten().for_each(|spare| self.throw_out(spare));
+    }
+}

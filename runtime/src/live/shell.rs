@@ -1,0 +1,112 @@
+//! The persistent bash, which is driven through its standard input and reports on its standard output.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, bail};
+use coppice_checkpoint::OutsidePipe;
+use coppice_sandbox::CONTROL_FOLDER;
+use rustix::fs::OFlags;
+
+use super::Init;
+use crate::helper::{FromInit, ToInit};
+
+const ORDERS: &str = "shell orders";
+const REPORTS: &str = "shell reports";
+/// Makes the shell abandon its command. A real-time signal, which no program sends by accident.
+pub const ABANDON: i32 = 63;
+/// The status of a command that the shell abandoned.
+pub const INTERRUPTED: i32 = 130;
+
+pub struct Shell {
+    pub pid: i32,
+    orders: File,
+    reports: File,
+    heard: Vec<u8>,
+    /// Tells reports on the running command from anything else that the shell prints.
+    mark: String,
+    status: Option<i32>,
+}
+
+impl Shell {
+    fn new(pid: i32, orders: OwnedFd, reports: OwnedFd) -> Result<Self> {
+        [&orders, &reports].into_iter().try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
+        Ok(Self {
+            pid,
+            orders: orders.into(),
+            reports: reports.into(),
+            heard: Vec::new(),
+            mark: String::new(),
+            status: None,
+        })
+    }
+
+    pub fn start(init: &Init) -> Result<Self> {
+        let ((input, orders), (reports, output)) = (std::io::pipe()?, std::io::pipe()?);
+        init.send(&ToInit::StartShell, &[input.as_fd(), output.as_fd()])?;
+        let (FromInit::ShellStarted(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        let mut shell = Self::new(pid, orders.into(), reports.into())?;
+        // With job control each job has a process group and the usual signals, as in a terminal.
+        shell.order("set -m; unset HISTFILE MAILCHECK\n");
+        Ok(shell)
+    }
+
+    pub fn restored(pid: i32, mut pipes: Vec<(String, OwnedFd)>) -> Result<Self> {
+        let mut take = |wanted| Some(pipes.swap_remove(pipes.iter().position(|(label, _)| label == wanted)?).1);
+        let (orders, reports) = take(ORDERS).zip(take(REPORTS)).context("the shell came back without its pipes")?;
+        Self::new(pid, orders, reports)
+    }
+
+    pub fn pipes(&self) -> impl Iterator<Item = OutsidePipe> {
+        [(ORDERS, &self.orders, false), (REPORTS, &self.reports, true)].into_iter().filter_map(
+            |(label, pipe, is_read_outside)| {
+                let stat = rustix::fs::fstat(pipe).ok()?;
+                Some(OutsidePipe { label: label.to_owned(), identity: (stat.st_dev, stat.st_ino), is_read_outside })
+            },
+        )
+    }
+
+    /// A shell that can't be written to has ended, and init is about to say so.
+    fn order(&mut self, line: &str) {
+        let _ = self.orders.write_all(line.as_bytes());
+    }
+
+    /// Runs the file `command` of the control folder, with the FIFOs beside it.
+    ///
+    /// The text is evaluated from `PROMPT_COMMAND`, where bash is at its top level, so that `declare` is global,
+    /// and yet prints no notices about jobs. The line after it runs even if the command is abandoned.
+    pub fn begin(&mut self, has_input: bool) {
+        (self.mark, self.status) = (format!("@{:x}", jiff::Timestamp::now().as_nanosecond()), None);
+        let (folder, mark) = (CONTROL_FOLDER, &self.mark);
+        let input = if has_input { format!("{folder}/stdin") } else { "/dev/null".to_owned() };
+        let run = format!("builtin eval -- \"$(<{folder}/command)\" <{input} >{folder}/stdout 2>{folder}/stderr");
+        let trap = format!("builtin trap 'builtin trap - INT; builtin kill -INT $$' {ABANDON}");
+        self.order(&format!("{trap}; PROMPT_COMMAND='PROMPT_COMMAND=; {run}; builtin echo {mark} $?'\n"));
+        self.ask_if_done();
+    }
+
+    pub fn ask_if_done(&mut self) {
+        self.order(&format!("builtin echo {} done\n", self.mark));
+    }
+
+    /// Readable when [`Shell::listen`] has something to hear.
+    pub fn reports(&self) -> BorrowedFd<'_> {
+        self.reports.as_fd()
+    }
+
+    /// Returns the command's status once the shell is ready for another.
+    pub fn listen(&mut self) -> Option<i32> {
+        let _ = (&self.reports).take(64 << 10).read_to_end(&mut self.heard);
+        let whole = self.heard.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+        let lines: Vec<u8> = self.heard.drain(..whole).collect();
+        for line in String::from_utf8_lossy(&lines).lines() {
+            match line.split_once(&self.mark).map(|(_, word)| word.trim()) {
+                Some("done") => return Some(self.status.unwrap_or(INTERRUPTED)),
+                Some(word) => self.status = word.parse().ok(),
+                None => {}
+            }
+        }
+        None
+    }
+}

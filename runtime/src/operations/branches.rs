@@ -1,0 +1,213 @@
+//! Forks branches, rolls them back, wakes them, lists them and ends them.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, bail};
+use coppice_sandbox::Policy;
+use coppice_trace::{Branch, Commit, Event, Id, Objects};
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, Rollback, RolledBack, State};
+use crate::live::Live;
+use crate::runtime::{Caller, Runtime, Turn, progress};
+
+const MAX_FORKS_AT_ONCE: u32 = 4096;
+
+impl Runtime {
+    pub fn fork(&self, request: Fork, caller: &dyn Caller) -> Result<Vec<api::Branch>> {
+        let names = match request.count {
+            None => vec![request.name.clone()],
+            Some(count @ 1..=MAX_FORKS_AT_ONCE) => {
+                (1..=count).map(|number| format!("{}-{number}", request.name)).collect()
+            }
+            Some(count) => bail!(Error::invalid(format!(
+                "cannot make {count} forks: the number must be from 1 to {MAX_FORKS_AT_ONCE}"
+            ))),
+        };
+        let (id, commit) = self.commit_at(&request.rev)?;
+        let action = format!("fork {}", request.rev);
+        self.check_restorable(&action, id, &commit, request.files_only)?;
+        // Before as well as after: a taken name's turn may be a long time coming.
+        names.iter().try_for_each(|name| self.check_free(name))?;
+        let mut turns = names.iter().map(|name| self.turn(name)).collect::<Result<Vec<_>>>()?;
+        names.iter().try_for_each(|name| self.check_free(name))?;
+
+        let started = self.start_many(names.len(), id, &commit, request.files_only, caller);
+        let started = started.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
+        let pending = vec![Event::Forked { from: id, files_only: request.files_only }];
+        let branches: Vec<_> =
+            names.into_iter().map(|name| Branch { name, tip: id, saved: None, pending: pending.clone() }).collect();
+        self.store.update_refs(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
+        turns.iter_mut().zip(started).for_each(|(turn, live)| turn.replace(Some(live)));
+        branches.iter().map(|branch| self.describe(branch)).collect()
+    }
+
+    fn start_many(
+        &self,
+        count: usize,
+        id: Id,
+        commit: &Commit,
+        files_only: bool,
+        caller: &dyn Caller,
+    ) -> Result<Vec<Live>> {
+        let (started, claimed) = (Mutex::new((Vec::new(), progress(caller, "forking"))), AtomicUsize::new(0));
+        let work = || {
+            while claimed.fetch_add(1, Ordering::Relaxed) < count {
+                let live = Live::start(self, Some(id), commit, files_only, caller)
+                    .inspect_err(|_| claimed.store(count, Ordering::Relaxed))?;
+                let (started, progress) = &mut *started.lock();
+                started.push(live);
+                progress(started.len() as u64, Some(count as u64));
+            }
+            anyhow::Ok(())
+        };
+        let workers = if count == 1 { 1 } else { count.min(2 * std::thread::available_parallelism()?.get()) };
+        std::thread::scope(|scope| {
+            let spawn = |_| std::thread::Builder::new().stack_size(32 << 20).spawn_scoped(scope, work);
+            let helpers = (1..workers).map(spawn).collect::<Result<Vec<_>, _>>()?;
+            let own = work();
+            helpers
+                .into_iter()
+                .try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .and(own)
+        })?;
+        Ok(started.into_inner().0)
+    }
+
+    fn check_restorable(&self, action: &str, id: Id, commit: &Commit, files_only: bool) -> Result<()> {
+        let Some(gap) = commit.gaps.first().filter(|_| !files_only) else { return Ok(()) };
+        let is_complete = |id| self.store.load::<Commit>(id).is_ok_and(|commit| commit.is_complete());
+        let earlier = self.store.refs(|refs| refs.ancestor(id, |commit| is_complete(commit.id)))?;
+        let earlier =
+            earlier.map(|commit| format!("use the last complete step, @{}, or ", commit.step)).unwrap_or_default();
+        bail!(Error::conflict(format!("cannot {action}: {gap}")).hint(format!("{earlier}pass --files-only")))
+    }
+
+    pub fn rollback(&self, request: Rollback, caller: &dyn Caller) -> Result<RolledBack> {
+        let tip: Commit = self.store.load(self.branch(&request.branch)?.tip)?;
+        let (id, commit) = self.commit_at(&request.rev)?;
+        let action = format!("roll {} back to {}", request.branch, request.rev);
+        if commit.policy != tip.policy {
+            let error =
+                Error::conflict(format!("cannot {action}: that step ran on another project or with other permissions"));
+            bail!(error.hint(format!("start a branch from it with `coppice fork {} NAME`", request.rev)));
+        }
+        self.check_restorable(&action, id, &commit, request.files_only)?;
+        let mut turn = self.urgent_turn(&request.branch)?;
+        let former = self.branch(&request.branch)?;
+
+        // The old sandbox stays until the new one is there.
+        let live = Live::start(self, Some(id), &commit, request.files_only, caller);
+        let live = live.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
+        let pending = vec![Event::RolledBack { from: former.tip, to: id, files_only: request.files_only }];
+        let branch = Branch { name: request.branch, tip: id, saved: None, pending };
+        self.store.update_refs(|refs| refs.abandon(&former).and_then(|()| refs.set_branch(&branch)))?;
+        turn.replace(Some(live));
+        Ok(RolledBack { branch: self.describe(&branch)?, abandoned: former.tip })
+    }
+
+    pub fn discard(&self, request: Discard, _: &dyn Caller) -> Result<api::Branch> {
+        self.branch(&request.branch)?;
+        let mut turn = self.urgent_turn(&request.branch)?;
+        let branch = self.branch(&request.branch)?;
+        // First, since on a full disk it is the sandbox's space that lets the ref be deleted.
+        turn.replace(None);
+        let delete =
+            || self.store.update_refs(|refs| refs.abandon(&branch).and_then(|()| refs.delete_branch(&branch.name)));
+        delete().or_else(|_| {
+            self.janitor.finish();
+            delete()
+        })?;
+        self.describe(&branch)
+    }
+
+    /// The branch's sandbox, brought back from disk if it isn't running.
+    pub(super) fn wake<'a>(&self, turn: &'a mut Turn, branch: &Branch, caller: &dyn Caller) -> Result<&'a mut Live> {
+        if !turn.live.as_ref().is_some_and(Live::is_alive) {
+            if turn.live.is_some() {
+                caller.warn(format!("{} was killed from outside, and is back at its last step", branch.name));
+            }
+            turn.replace(None);
+            let id = branch.saved.unwrap_or(branch.tip);
+            let commit: Commit = self.store.load(id)?;
+            let began_bare = |event: &Event| {
+                matches!(event, Event::Forked { files_only: true, .. } | Event::RolledBack { files_only: true, .. })
+            };
+            let files_only = branch.saved.is_none() && branch.pending.iter().any(began_bare);
+            let mut live = Live::start(self, Some(id), &commit, files_only, caller).map_err(|error| {
+                let error = Error::from(error.context(format!("cannot bring {} back", branch.name)));
+                let hint =
+                    format!("to go on without its processes, run `coppice rollback {0} {0} --files-only`", branch.name);
+                Error { hint: error.hint.clone().or(Some(hint)), ..error }
+            })?;
+            if let Some(gap) = commit.gaps.first().filter(|_| !files_only) {
+                caller.warn(format!("{} is back with its files but none of its processes: {gap}", branch.name));
+                live.events.push(Event::ProcessesLost { reason: gap.to_string() });
+            }
+            turn.replace(Some(live));
+        }
+        turn.live.as_mut().context("the branch isn't running")
+    }
+
+    fn describe(&self, branch: &Branch) -> Result<api::Branch> {
+        let commit: Commit = self.store.load(branch.tip)?;
+        let slot = self.slot(&branch.name);
+        let state = match &*slot.glance.lock() {
+            glance if glance.interrupt.is_some() => State::Busy,
+            glance if glance.init.is_some() => State::Running,
+            _ => State::Stored,
+        };
+        let project = self.store.load::<Policy>(commit.policy)?.project;
+        Ok(api::Branch {
+            name: branch.name.clone(),
+            id: branch.tip,
+            step: commit.step,
+            complete: commit.is_complete(),
+            time: commit.time,
+            state,
+            project,
+        })
+    }
+
+    pub fn list_branches(&self, _: ListBranches, _: &dyn Caller) -> Result<Vec<api::Branch>> {
+        self.store.refs(|refs| refs.branches())?.iter().map(|branch| self.describe(branch)).collect()
+    }
+
+    pub fn list_processes(&self, request: ListProcesses, caller: &dyn Caller) -> Result<Vec<api::Process>> {
+        let init_of = |name: &str| self.slot(name).glance.lock().init;
+        let branches = match &request.branch {
+            None => self.store.refs(|refs| refs.branches())?,
+            Some(name) => {
+                let branch = self.branch(name)?;
+                if init_of(name).is_none() {
+                    self.wake(&mut self.turn(name)?, &self.branch(name)?, caller)?;
+                }
+                vec![branch]
+            }
+        };
+        let mut processes = Vec::new();
+        for branch in branches {
+            let mut running = init_of(&branch.name).map(coppice_checkpoint::running).unwrap_or_default();
+            running.sort_by_key(|process| process.pid);
+            processes.extend(running.into_iter().map(|process| api::Process {
+                branch: branch.name.clone(),
+                pid: process.pid,
+                parent: process.parent,
+                host_pid: process.host_pid,
+                state: process.state,
+                threads: process.threads,
+                resident_bytes: process.resident_bytes,
+                command: process.command,
+            }));
+        }
+        Ok(processes)
+    }
+}
+
+fn cannot(action: &str, error: anyhow::Error, commit: &Commit, files_only: bool) -> Error {
+    let error = Error::from(error.context(format!("cannot {action}")));
+    let fallback = (commit.processes.is_some() && !files_only)
+        .then(|| "--files-only starts from the step's files alone".to_owned());
+    Error { hint: error.hint.clone().or(fallback), ..error }
+}

@@ -1,0 +1,124 @@
+//! Reads steps and their files.
+
+use std::io::{self, Write};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, bail};
+use coppice_checkpoint::Image;
+use coppice_sandbox::Policy;
+use coppice_trace::{Commit, Event, Id, Kind, Lineage, Node, Objects, Output, directory};
+
+use crate::Error;
+use crate::api::{Cat, Log, Show, Shown, Step, Update};
+use crate::runtime::{Caller, Runtime};
+
+/// The kernel's limit.
+const MAX_LINKS: usize = 40;
+
+impl Runtime {
+    pub(super) fn origin_of(&self, id: Id) -> Result<Lineage> {
+        let origin = self.store.refs(|refs| refs.ancestor(id, |commit| commit.parent.is_none()))?;
+        Ok(origin.ok_or(coppice_trace::Error::Missing(id))?)
+    }
+
+    pub fn log(&self, request: Log, _: &dyn Caller) -> Result<Vec<Step>> {
+        let (mut next, mut steps) = (Some(self.resolve(&request.rev)?), Vec::new());
+        while let Some(id) = next.filter(|_| request.limit.is_none_or(|limit| (steps.len() as u64) < limit)) {
+            let commit: Commit = self.store.load(id)?;
+            next = commit.parents.first().copied();
+            steps.push(Step::new(id, commit));
+        }
+        steps.reverse();
+        Ok(steps)
+    }
+
+    pub fn show(&self, request: Show, _: &dyn Caller) -> Result<Shown> {
+        let (id, commit) = self.commit_at(&request.rev)?;
+        let text = |pick: fn(&Event) -> Option<Output>| -> Result<String> {
+            let mut bytes = Vec::new();
+            commit
+                .events
+                .iter()
+                .filter_map(pick)
+                .try_for_each(|output| output.content.copy_to(&*self.store, &mut bytes))?;
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let stdout = text(|event| if let Event::Outcome { stdout, .. } = event { Some(*stdout) } else { None })?;
+        let stderr = text(|event| if let Event::Outcome { stderr, .. } = event { Some(*stderr) } else { None })?;
+        let background_output =
+            text(|event| if let Event::BackgroundOutput { output } = event { Some(*output) } else { None })?;
+        let image = commit.processes.map(|image| self.store.load::<Image>(image)).transpose()?;
+        let programs = image.iter().flat_map(Image::programs).map(|(pid, name)| (pid, name.to_owned())).collect();
+        let changes = match commit.parents.first() {
+            Some(parent) => self.changes_since(self.store.refs(|refs| refs.lineage(*parent))?.files, &commit, true)?,
+            None => Vec::new(),
+        };
+        Ok(Shown { step: Step::new(id, commit), stdout, stderr, background_output, programs, changes })
+    }
+
+    pub fn cat(&self, request: Cat, caller: &dyn Caller) -> Result<()> {
+        let (_, commit) = self.commit_at(&request.rev)?;
+        let policy: Policy = self.store.load(commit.policy)?;
+        let (rev, path) = (&request.rev, &request.path);
+        let (resolved, node) = self.follow(commit.files, &policy.project.path().join(path))?;
+        match node.map(|node| node.kind) {
+            _ if policy.hidden.iter().any(|hidden| resolved.starts_with(hidden)) => {
+                bail!(Error::not_found(format!("{path} is hidden from {rev}")))
+            }
+            Some(Kind::File { content, .. }) => {
+                Ok(content.copy_to(&*self.store, &mut io::BufWriter::with_capacity(256 << 10, Relay(caller)))?)
+            }
+            Some(Kind::Directory { .. }) => bail!(Error::conflict(format!("{path} is a folder in {rev}"))),
+            Some(Kind::Fifo | Kind::Socket) => bail!(Error::conflict(format!("{path} is not a regular file in {rev}"))),
+            None if !resolved.starts_with(&policy.project) => {
+                bail!(
+                    Error::not_found(format!("{rev} has no file {path}"))
+                        .hint("outside the project, a step holds only what the branch wrote")
+                )
+            }
+            _ => bail!(Error::not_found(format!("{rev} has no file {path}"))),
+        }
+    }
+
+    /// Looks a path up as the kernel would, following links within the tree.
+    fn follow(&self, tree: Id, path: &Path) -> Result<(PathBuf, Option<Node>)> {
+        let (mut done, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), 0);
+        loop {
+            let mut parts = rest.components();
+            let Some(part) = parts.next() else {
+                return Ok((done.clone(), directory::find(&*self.store, tree, &done)?));
+            };
+            let mut after = parts.as_path().to_owned();
+            match part {
+                Component::ParentDir => drop(done.pop()),
+                Component::CurDir => {}
+                part => done.push(part),
+            }
+            if let Some(Node { kind: Kind::Symlink(target), .. }) = directory::find(&*self.store, tree, &done)? {
+                links += 1;
+                if links > MAX_LINKS {
+                    bail!(Error::conflict(format!("{} leads through too many symbolic links", path.display())));
+                }
+                done.pop();
+                after = target.path().join(after);
+            }
+            rest = after;
+        }
+    }
+}
+
+struct Relay<'a>(&'a dyn Caller);
+
+impl Write for Relay<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.hung_up().has_rung() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        self.0.tell(Update::Stdout { data: bytes.to_vec() });
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Branch names, and the ways to name a step.
+
+use anyhow::{Result, bail};
+use coppice_trace::{Branch, Commit, Id, Lineage, Objects};
+
+use crate::Error;
+use crate::runtime::Runtime;
+
+const MAX_NAME_CHARS: usize = 100;
+const MIN_PREFIX_DIGITS: usize = 4;
+
+pub fn check_name(name: &str) -> Result<(), Error> {
+    let is_allowed = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    let cause = match name.chars().find(|c| !is_allowed(*c)) {
+        _ if name.is_empty() => "it is empty".to_owned(),
+        Some(odd) => format!("it contains {odd:?}"),
+        None if name.starts_with(['-', '.']) => format!("it starts with {:?}", &name[..1]),
+        None if name.chars().count() > MAX_NAME_CHARS => format!("it is longer than {MAX_NAME_CHARS} characters"),
+        None => return Ok(()),
+    };
+    let error = Error::invalid(format!("{name:?} can't be a branch name: {cause}"));
+    Err(error.hint("use letters, digits, '-', '_' and '.', and start with a letter or digit"))
+}
+
+impl Runtime {
+    pub(super) fn branch(&self, name: &str) -> Result<Branch> {
+        match self.store.refs(|refs| refs.branch(name))? {
+            Some(branch) => Ok(branch),
+            None => bail!(self.unknown(name, format!("there is no branch {name:?}"))?),
+        }
+    }
+
+    pub(super) fn check_free(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        if self.store.refs(|refs| refs.branch(name))?.is_some() {
+            let error = Error::conflict(format!("the name {name} is taken by another branch"));
+            bail!(error.hint(format!("choose another, or end that one with `coppice discard {name}`")));
+        }
+        Ok(())
+    }
+
+    fn unknown(&self, name: &str, message: String) -> Result<Error> {
+        let branches = self.store.refs(|refs| refs.branches())?;
+        let scored = branches.iter().map(|branch| (strsim::damerau_levenshtein(name, &branch.name), &branch.name));
+        Ok(Error::not_found(message).hint(match scored.min() {
+            Some((distance, similar)) if distance <= 2 => format!("did you mean {similar}?"),
+            Some(_) => "`coppice ls` lists the branches".to_owned(),
+            None => "this store has no branches yet; start one with `coppice new NAME`".to_owned(),
+        }))
+    }
+
+    /// A branch's name comes before a commit id that is spelled the same.
+    pub(super) fn resolve(&self, rev: &str) -> Result<Id> {
+        let (name, step) = rev.split_once('@').map_or((rev, None), |(name, step)| (name, Some(step)));
+        let tip = match self.store.refs(|refs| refs.branch(name))? {
+            Some(branch) => branch.tip,
+            None => match &self.store.refs(|refs| refs.commits_starting(&name.to_ascii_lowercase()))?[..] {
+                [only] if name.len() >= MIN_PREFIX_DIGITS => *only,
+                several @ [_, _, ..] if name.len() >= MIN_PREFIX_DIGITS => {
+                    let ids: Vec<_> = several.iter().map(Id::short).collect();
+                    bail!(Error::conflict(format!("{name} is the start of several commit ids: {}", ids.join(", "))));
+                }
+                _ => bail!(self.unknown(name, format!("there is no branch or commit {name:?}"))?),
+            },
+        };
+        let Some(step) = step else { return Ok(tip) };
+        let Ok(step) = step.parse::<u64>() else {
+            bail!(
+                Error::invalid(format!("{rev} names no step: {step:?} is not a number"))
+                    .hint("a revision is NAME, NAME@N or a commit id")
+            );
+        };
+        let found = self.step_of(tip, step)?;
+        if found.step != step {
+            let error = Error::not_found(format!("{name} has no step {step}: its last is {}", found.step));
+            bail!(error.hint(format!("`coppice log {name}` lists its steps")));
+        }
+        Ok(found.id)
+    }
+
+    /// The last commit up to `tip` whose step is at most `step`.
+    pub(super) fn step_of(&self, tip: Id, step: u64) -> Result<Lineage> {
+        let found = self.store.refs(|refs| refs.ancestor(tip, |commit| commit.step <= step))?;
+        Ok(found.ok_or(coppice_trace::Error::Missing(tip))?)
+    }
+
+    pub(super) fn commit_at(&self, rev: &str) -> Result<(Id, Commit)> {
+        let id = self.resolve(rev)?;
+        Ok((id, self.store.load(id)?))
+    }
+}

@@ -1,0 +1,181 @@
+//! Mounts a step's layers in a prepared room, and makes that the root. This runs in the sandbox's init.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use coppice_trace::{OsText, disk};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, move_mount, open_tree, unmount};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{Area, Layout, Volume};
+use crate::room::{self, Folders, Room, handle, mount_overlay, relative};
+use crate::{Stack, sys};
+
+/// Where a sandbox finds what the daemon hands it.
+pub const CONTROL_FOLDER: &str = "/dev/coppice";
+
+/// What root could otherwise use to change the host, whatever its capabilities.
+const HOST_CONTROLS: [&str; 12] = [
+    "sysrq-trigger",
+    "irq",
+    "bus",
+    "fs",
+    "acpi",
+    "scsi",
+    "driver",
+    "asound",
+    "mtrr",
+    "pressure",
+    "dynamic_debug",
+    "latency_stats",
+];
+
+/// What an init needs in order to enter a room, besides its namespaces.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub layout: Layout,
+    folder: OsText,
+    /// Topmost first.
+    layers: Vec<OsText>,
+}
+
+impl Room {
+    pub fn entry(&self, stack: &Stack) -> Entry {
+        Entry { layout: Layout::clone(&self.layout), folder: self.folder.clone().into(), layers: stack.folders() }
+    }
+}
+
+/// The sandbox's `/proc/sys`, as it was before it was made read-only.
+pub struct Settings(OwnedFd);
+
+impl Settings {
+    fn open(&self, name: &str, access: OFlags) -> Result<File> {
+        Ok(rustix::fs::openat(&self.0, name, access | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn set(&self, name: &str, value: &str) -> Result<()> {
+        self.open(name, OFlags::WRONLY)?.write_all(value.as_bytes()).with_context(|| format!("setting {name}"))
+    }
+
+    pub fn get(&self, name: &str) -> Result<String> {
+        let mut value = String::new();
+        self.open(name, OFlags::RDONLY)?.read_to_string(&mut value)?;
+        Ok(value)
+    }
+}
+
+/// Steps are the sandbox's own work, so a path through one must not lead out of it.
+fn inside(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    rustix::fs::openat2(root, relative(path), OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
+}
+
+fn attach(mount: OwnedFd, target: OwnedFd) -> Result<()> {
+    let both = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(mount, "", target, "", both)?)
+}
+
+fn copy_of(source: OwnedFd, flags: OpenTreeFlags) -> Result<OwnedFd> {
+    let copying = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    Ok(open_tree(source, "", copying | flags)?)
+}
+
+fn attach_read_only(source: OwnedFd, target: OwnedFd) -> Result<()> {
+    let copy = copy_of(source, OpenTreeFlags::AT_RECURSIVE)?;
+    sys::make_read_only(&copy, true)?;
+    attach(copy, target)
+}
+
+/// The caller must have one thread, and be the first process of a new pid namespace.
+pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Settings> {
+    for namespace in namespaces {
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), None)
+            .context("joining the sandbox's namespaces")?;
+    }
+    let folders = Folders(entry.folder.path());
+    let layers = entry.layers.iter().map(|layer| handle(layer.path())).collect::<Result<Vec<_>>>()?;
+    let own = [handle(&folders.upper(None))?, handle(&folders.work(None))?];
+    mount_overlay(&folders.stage("own"), &layers, Some(own)).context("mounting the branch's files")?;
+    let assembly = Assembly { layout: &entry.layout, own: handle(&folders.stage("own"))?, folders, layers };
+    for (index, (path, _)) in entry.layout.areas.iter().enumerate() {
+        match assembly.mount_area(index) {
+            Err(_) if room::is_dispensable(&entry.layout, index) => {}
+            mounted => mounted.with_context(|| format!("mounting {path} in the sandbox"))?,
+        }
+    }
+
+    let root = handle(&assembly.folders.stage("root"))?;
+    let settings = Settings(inside(&root, Path::new("/proc/sys"))?);
+    settings.set("net/ipv4/ip_unprivileged_port_start", "0")?;
+    let controls = if rustix::process::geteuid().is_root() { &HOST_CONTROLS[..] } else { &[] };
+    let controls = controls.iter().chain(&["sys"]).map(|name| Path::new("/proc").join(name));
+    for path in controls.chain(entry.layout.read_only.iter().map(|path| path.path().to_owned())) {
+        match inside(&root, &path) {
+            Err(Errno::NOENT) if path.starts_with("/proc") => Ok(()),
+            found => attach_read_only(found?, inside(&root, &path)?),
+        }
+        .with_context(|| format!("making {} read-only", path.display()))?;
+    }
+
+    rustix::process::fchdir(&root)?;
+    rustix::process::pivot_root(".", ".").context("changing the root")?;
+    unmount(".", UnmountFlags::DETACH).context("letting go of the host's mounts")?;
+    std::env::set_current_dir("/")?;
+    Ok(settings)
+}
+
+struct Assembly<'a> {
+    layout: &'a Layout,
+    folders: Folders<'a>,
+    layers: Vec<OwnedFd>,
+    own: OwnedFd,
+}
+
+impl Assembly<'_> {
+    fn mount_area(&self, index: usize) -> Result<()> {
+        let (path, area) = &self.layout.areas[index];
+        let (path, prepared) = (path.path(), self.folders.prepared(index));
+        let target = inside(handle(&self.folders.stage("root"))?, path)?;
+        match area {
+            Area::Own => return attach(copy_of(inside(&self.own, path)?, OpenTreeFlags::empty())?, target),
+            Area::Hidden => {
+                let is_folder = disk::file_type(&rustix::fs::fstat(&target)?).is_dir();
+                return attach_read_only(handle(&prepared.join(if is_folder { "folder" } else { "file" }))?, target);
+            }
+            Area::Host(volume) if volume.is_writable => self.mount_writable(index, path, *volume)?,
+            Area::System if path == Path::new("/proc") => {
+                mount("proc", &prepared, "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)?;
+            }
+            Area::Host(_) | Area::System => {}
+        }
+        attach(handle(&prepared)?, target)
+    }
+
+    fn mount_writable(&self, index: usize, path: &Path, volume: Volume) -> Result<()> {
+        let prepared = self.folders.prepared(index);
+        let mut lower = Vec::new();
+        for layer in &self.layers {
+            match inside(layer, path) {
+                Err(Errno::NOENT) => {}
+                found => lower.push(found?),
+            }
+        }
+        // An overlay's root looks like its upper folder, whatever lies below.
+        let upper = disk::open_directory(CWD, self.folders.upper(Some(index)).as_os_str())?;
+        let model = match lower.first().filter(|_| path.parent().is_some()) {
+            Some(topmost) => disk::open_directory(topmost, ".".as_ref())?,
+            None => disk::open_directory(CWD, self.folders.mask(path).as_os_str())?,
+        };
+        disk::write_meta(&upper, &disk::read_meta(&model, &rustix::fs::fstat(&model)?)?)?;
+        match volume.holds_store {
+            true => lower.push(handle(&prepared)?),
+            false => lower.extend(room::host_layers(&self.folders, path, volume)?),
+        }
+        mount_overlay(&prepared, &lower, Some([upper, handle(&self.folders.work(Some(index)))?]))
+    }
+}

@@ -1,0 +1,303 @@
+//! Reads a stopped sandbox's upper layers into a file tree, at a cost that follows what changed since the last time.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use coppice_trace::{Error, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Result, Writer, directory, disk};
+use rustix::fs::{CWD, FileType, Stat};
+
+use super::Watcher;
+use crate::layout::{Area, Layout};
+use crate::room::{Folders, Room};
+
+/// A file changed this recently could change again within the same tick of the filesystem's clock.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// Names an upper layer: that of the host area with this index, or else the sandbox's own.
+type Upper = Option<usize>;
+/// Size and change time.
+type Stamp = (i64, i64, u64);
+
+/// The paths to look at, as a tree.
+#[derive(Default)]
+struct Dirty {
+    /// Look at everything under it.
+    is_whole: bool,
+    entries: BTreeMap<OsText, Dirty>,
+}
+
+impl Dirty {
+    fn mark(&mut self, path: &Path) -> &mut Self {
+        directory::names(path).fold(self, |dirty, name| dirty.entries.entry(name.into()).or_default())
+    }
+}
+
+pub struct Changes {
+    watcher: Arc<Watcher>,
+    layout: Arc<Layout>,
+    folder: PathBuf,
+    /// The tree that the lower layers show.
+    base: Id,
+    tree: Id,
+    watched: HashMap<i32, PathBuf>,
+    /// The watcher's count of overflows when everything was last known to be watched.
+    overflows: Option<u64>,
+    /// Files by inode number, so that moving a folder or walking everything doesn't read them again.
+    known: HashMap<u64, (Stamp, Node)>,
+    /// The names of files that have several. A write through one gives no event for the others.
+    names: HashMap<u64, BTreeSet<PathBuf>>,
+    inodes: HashMap<PathBuf, u64>,
+    mapped: Vec<PathBuf>,
+}
+
+impl Changes {
+    pub fn new(watcher: Arc<Watcher>, room: &Room, base: Id) -> Self {
+        let (watched, known, names, inodes, mapped) = Default::default();
+        let (layout, folder) = (room.layout.clone(), room.folder.clone());
+        Self { watcher, layout, folder, base, tree: base, watched, overflows: None, known, names, inodes, mapped }
+    }
+
+    /// Call this when a captured tree was not committed. `committed` is the last one that was.
+    pub fn forget(&mut self, committed: Id) {
+        (self.tree, self.overflows) = (committed, None);
+        self.known.clear();
+    }
+
+    /// `mapped` are the files that are mapped for writing, and `linked` those that were given a further name.
+    pub fn capture(&mut self, writer: &mut Writer, mapped: Vec<PathBuf>, linked: Vec<PathBuf>) -> Result<Id> {
+        let (noted, overflows) = self.watcher.take(|watch| self.watched.contains_key(&watch));
+        let mut dirty = Dirty { is_whole: self.overflows.replace(overflows) != Some(overflows), ..Dirty::default() };
+        for (watch, noted) in noted {
+            let folder = dirty.mark(&self.watched[&watch]);
+            folder.is_whole |= noted.is_overfull;
+            for (name, is_replaced) in noted.names {
+                folder.entries.entry(name).or_default().is_whole |= is_replaced;
+            }
+        }
+        // A map that has gone since the last step may have been written before it went.
+        for path in std::mem::replace(&mut self.mapped, mapped).iter().chain(&self.mapped).chain(&linked) {
+            dirty.mark(path);
+        }
+
+        let origin = self.tree;
+        let mut pass = Pass {
+            changes: self,
+            writer,
+            origin,
+            upper: None,
+            read: HashMap::new(),
+            seen: HashSet::new(),
+            touched: Vec::new(),
+        };
+        while dirty.is_whole || !dirty.entries.is_empty() {
+            pass.read_uppers(&dirty)?;
+            dirty = Dirty::default();
+            for inode in std::mem::take(&mut pass.touched) {
+                for name in pass.changes.names.get(&inode).into_iter().flatten() {
+                    if pass.seen.insert(name.clone()) {
+                        dirty.mark(name);
+                    }
+                }
+            }
+        }
+        Ok(self.tree)
+    }
+
+    fn upper_of(&self, area: usize) -> Option<Upper> {
+        match self.layout.areas[area].1 {
+            Area::Own => Some(None),
+            Area::Host(volume) if volume.is_writable => Some(Some(area)),
+            _ => None,
+        }
+    }
+}
+
+struct Pass<'a, 'store> {
+    changes: &'a mut Changes,
+    writer: &'a mut Writer<'store>,
+    origin: Id,
+    upper: Upper,
+    /// Files with several names that this pass has read, the names that it has seen them by, and their inodes.
+    read: HashMap<u64, Node>,
+    seen: HashSet<PathBuf>,
+    touched: Vec<u64>,
+}
+
+/// One folder, in the tree so far and in the lower layers.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    path: &'a Path,
+    depth: usize,
+    current: Id,
+    base: Id,
+    shows_host: bool,
+}
+
+impl Pass<'_, '_> {
+    fn read_uppers(&mut self, dirty: &Dirty) -> Result<()> {
+        let layout = self.changes.layout.clone();
+        let hosts = (0..layout.areas.len()).filter_map(|area| self.changes.upper_of(area).flatten());
+        for upper in [None].into_iter().chain(hosts.map(Some)).collect::<Vec<_>>() {
+            let path = upper.map_or(Path::new("/"), |area| layout.areas[area].0.path());
+            let whole = Dirty { is_whole: true, ..Dirty::default() };
+            let inner = directory::names(path).try_fold(dirty, |dirty, name| dirty.entries.get(&name.into()));
+            let Some(dirty) = inner.or(Some(&whole).filter(|_| dirty.is_whole)).map(|inner| (inner, dirty.is_whole))
+            else {
+                continue;
+            };
+            let folder = disk::open_directory(CWD, Folders(&self.changes.folder).upper(upper).as_os_str())?;
+            let node_in = |root| directory::find(self.writer, root, path);
+            let entries_in = |root| -> Result<Id> {
+                Ok(if path.parent().is_none() {
+                    root
+                } else {
+                    node_in(root)?.and_then(|node| node.entries()).unwrap_or_else(directory::empty)
+                })
+            };
+            let (current, base) = (entries_in(self.changes.tree)?, entries_in(self.changes.base)?);
+            self.upper = upper;
+            let place =
+                Place { path, depth: directory::names(path).count(), current, base, shows_host: upper.is_some() };
+            let entries = self.read_folder(folder.as_fd(), place, dirty.0, dirty.1)?;
+            let meta = disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?;
+            let node = Node { meta, kind: Kind::Directory { entries, opaque: false } };
+            if directory::find(self.writer, self.changes.tree, path)?.as_ref() != Some(&node) {
+                let unknown = |_: &Path| Meta { mode: 0o755, ..Meta::default() };
+                self.changes.tree = directory::graft(self.writer, self.changes.tree, path, node, &unknown)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_folder(&mut self, folder: BorrowedFd, place: Place, dirty: &Dirty, is_whole: bool) -> Result<Id> {
+        if place.depth > MAX_DEPTH {
+            return Err(Error::TooDeep(place.path.to_owned()));
+        }
+        let is_whole = is_whole || dirty.is_whole;
+        let mut names: BTreeSet<OsText> = dirty.entries.keys().cloned().collect();
+        if is_whole {
+            match self.changes.watcher.watch(folder) {
+                Some(watch) => drop(self.changes.watched.insert(watch, place.path.to_owned())),
+                None => self.changes.overflows = None,
+            }
+            names.extend(disk::names(folder)?);
+            names.extend(
+                directory::differences(self.writer, place.base, place.current)?.into_iter().map(|(name, ..)| name),
+            );
+        }
+        let listed =
+            |id| -> Result<_> { (is_whole || names.len() > 64).then(|| directory::list(self.writer, id)).transpose() };
+        let (mut current, mut base) = (listed(place.current)?, listed(place.base)?);
+        let mut edits = Vec::new();
+        for name in names {
+            let look_up = |listing: &mut Option<directory::Listing>, id| match listing {
+                Some(listing) => Ok(listing.remove(&name)),
+                None => directory::lookup(self.writer, id, &name),
+            };
+            let (old, below) = (look_up(&mut current, place.current)?, look_up(&mut base, place.base)?);
+            let path = place.path.join(&name);
+            let entry = Entry {
+                folder,
+                name: &name,
+                path: &path,
+                old: old.as_ref(),
+                below,
+                dirty: dirty.entries.get(&name),
+                is_whole,
+            };
+            let new = self.read_entry(entry, place).map_err(|error| error.at(&path))?;
+            if new != old {
+                edits.push((name, new));
+            }
+        }
+        directory::update(self.writer, place.current, edits)
+    }
+
+    fn read_entry(&mut self, entry: Entry, parent: Place) -> Result<Option<Node>> {
+        let layout = &self.changes.layout;
+        let is_ours = self.changes.upper_of(layout.area_of(entry.path)) == Some(self.upper)
+            && !layout.read_only.iter().any(|path| entry.path.starts_with(path));
+        let leads_to_a_mount = layout.has_mount_within(entry.path);
+        if let Some(inode) = self.changes.inodes.remove(entry.path) {
+            self.changes.names.entry(inode).or_default().remove(entry.path);
+            self.touched.push(inode);
+        }
+        match disk::stat(entry.folder, entry.name)? {
+            Some(stat) if disk::file_type(&stat).is_dir() && (is_ours || leads_to_a_mount && self.upper.is_none()) => {
+                self.read_directory(entry, &stat, parent, is_ours)
+            }
+            _ if !is_ours || leads_to_a_mount => Ok(entry.old.cloned()),
+            None => Ok(entry.below),
+            Some(stat) if disk::file_type(&stat) == FileType::CharacterDevice => {
+                Ok(parent.shows_host.then(Node::whiteout))
+            }
+            Some(stat) => self.read_leaf(&entry, &stat),
+        }
+    }
+
+    fn read_directory(&mut self, entry: Entry, stat: &Stat, parent: Place, is_ours: bool) -> Result<Option<Node>> {
+        let folder = disk::open_directory(entry.folder, entry.name)?;
+        let mut value = [0];
+        let hides = rustix::fs::fgetxattr(&folder, super::OPAQUE, &mut value).is_ok() && value == *b"y";
+        let opaque = parent.shows_host && (hides || entry.below.as_ref().is_some_and(Node::is_opaque));
+        let entries = |node: Option<&Node>| node.and_then(Node::entries).unwrap_or_else(directory::empty);
+        let (current, base) = (entries(entry.old), entries(entry.below.as_ref().filter(|_| !hides)));
+        let place = Place {
+            path: entry.path,
+            depth: parent.depth + 1,
+            current,
+            base,
+            shows_host: parent.shows_host && !opaque,
+        };
+        let entries =
+            self.read_folder(folder.as_fd(), place, entry.dirty.unwrap_or(&Dirty::default()), entry.is_whole)?;
+        let meta = match entry.old {
+            Some(old) if !is_ours => old.meta.clone(),
+            _ => disk::read_meta(&folder, stat)?,
+        };
+        Ok(Some(Node { meta, kind: Kind::Directory { entries, opaque } }))
+    }
+
+    fn read_leaf(&mut self, entry: &Entry, stat: &Stat) -> Result<Option<Node>> {
+        let (inode, stamp) = (stat.st_ino, (stat.st_size, stat.st_ctime, stat.st_ctime_nsec));
+        let known = self.changes.known.remove(&inode).filter(|(known, _)| *known == stamp && entry.dirty.is_none());
+        let mut node = match self.read.get(&inode).cloned().or(known.map(|(_, node)| node)) {
+            Some(node) => node,
+            None => match disk::read_leaf(self.writer, entry.folder, entry.name, stat, self.origin)? {
+                Some(node) => node,
+                None => return Ok(None),
+            },
+        };
+        // Every name gets a new group, so that a layer has either all of a file's names or none.
+        if let Kind::File { link, .. } = &mut node.kind {
+            *link = disk::hard_link(stat, self.origin);
+            if link.is_some() {
+                self.changes.names.entry(inode).or_default().insert(entry.path.to_owned());
+                self.changes.inodes.insert(entry.path.to_owned(), inode);
+                self.seen.insert(entry.path.to_owned());
+                self.touched.push(inode);
+                self.read.insert(inode, node.clone());
+            }
+        }
+        let changed = UNIX_EPOCH + Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32);
+        if changed.elapsed().is_ok_and(|age| age > CLOCK_TICK)
+            && !self.changes.mapped.iter().any(|path| path == entry.path)
+        {
+            self.changes.known.insert(inode, (stamp, node.clone()));
+        }
+        Ok(Some(node))
+    }
+}
+
+struct Entry<'a> {
+    folder: BorrowedFd<'a>,
+    name: &'a OsText,
+    path: &'a Path,
+    old: Option<&'a Node>,
+    below: Option<Node>,
+    dirty: Option<&'a Dirty>,
+    is_whole: bool,
+}

@@ -1,0 +1,237 @@
+//! The seccomp filter. It refuses what would reach beyond the sandbox, turns away what can't be captured with the
+//! error that makes programs fall back, and sends a few calls to the mediator.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use libc::*;
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+
+/// What differs between one sandbox's filter and another's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rules {
+    /// A filter can't read `clone3`'s flags, so only a call with this secret as its third argument goes through.
+    pub clone_pass: u64,
+    /// Likewise for `userfaultfd`, as its second argument.
+    pub userfaultfd_pass: u64,
+    /// `stat` calls from this code go to the mediator.
+    pub aliased_code: Vec<Range<u64>>,
+    /// Whether the layers have hard links, which a first write would split.
+    pub has_hard_links: bool,
+}
+
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const X32_BIT: u32 = 0x4000_0000;
+pub(crate) const SYS_FCHMODAT2: c_long = 452;
+pub(crate) const SYS_MSEAL: c_long = 462;
+const SYS_OPEN_TREE_ATTR: c_long = 467;
+const MAP_DROPPABLE: u32 = 8;
+const NEW_NAMESPACES: c_int =
+    CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+
+const FORBIDDEN: &[c_long] = &[
+    SYS_mount,
+    SYS_umount2,
+    SYS_pivot_root,
+    SYS_chroot,
+    SYS_fsopen,
+    SYS_fsconfig,
+    SYS_fsmount,
+    SYS_fspick,
+    SYS_move_mount,
+    SYS_open_tree,
+    SYS_OPEN_TREE_ATTR,
+    SYS_mount_setattr,
+    SYS_setns,
+    SYS_open_by_handle_at,
+    SYS_bpf,
+    SYS_perf_event_open,
+    SYS_syslog,
+    SYS_reboot,
+    SYS_quotactl,
+    SYS_quotactl_fd,
+    SYS_fanotify_init,
+];
+/// Keyrings are shared with the host. The rest can't be captured.
+const ABSENT: &[c_long] = &[
+    SYS_keyctl,
+    SYS_add_key,
+    SYS_request_key,
+    SYS_io_uring_setup,
+    SYS_io_uring_enter,
+    SYS_io_uring_register,
+    SYS_memfd_secret,
+    SYS_modify_ldt,
+    SYS_pkey_alloc,
+];
+const MEDIATED: &[c_long] = &[
+    SYS_rename,
+    SYS_renameat,
+    SYS_renameat2,
+    SYS_link,
+    SYS_linkat,
+    SYS_landlock_restrict_self,
+    SYS_mlock,
+    SYS_mlock2,
+    SYS_munlock,
+    SYS_mlockall,
+    SYS_munlockall,
+    SYS_MSEAL,
+];
+const LASTING_ADVICE: [c_int; 6] =
+    [MADV_DONTFORK, MADV_DOFORK, MADV_WIPEONFORK, MADV_KEEPONFORK, MADV_DONTDUMP, MADV_DODUMP];
+pub(crate) const STATS: [c_long; 5] = [SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx];
+const FILE_CHANGES: &[c_long] = &[
+    SYS_creat,
+    SYS_openat2,
+    SYS_truncate,
+    SYS_chmod,
+    SYS_fchmod,
+    SYS_fchmodat,
+    SYS_FCHMODAT2,
+    SYS_chown,
+    SYS_lchown,
+    SYS_fchown,
+    SYS_fchownat,
+    SYS_utime,
+    SYS_utimes,
+    SYS_utimensat,
+    SYS_setxattr,
+    SYS_lsetxattr,
+    SYS_fsetxattr,
+    SYS_removexattr,
+    SYS_lremovexattr,
+    SYS_fremovexattr,
+];
+
+type Code = Vec<sock_filter>;
+
+fn instruction(code: u32, k: u32, jt: usize, jf: usize) -> sock_filter {
+    let short = |jump: usize| u8::try_from(jump).expect("no block is that long");
+    sock_filter { code: code as u16, jt: short(jt), jf: short(jf), k }
+}
+
+/// The words of `seccomp_data`.
+#[derive(Clone, Copy)]
+enum Word {
+    Number,
+    Architecture,
+    AddressLow,
+    AddressHigh,
+    Low(u32),
+    High(u32),
+}
+
+fn load(word: Word) -> Code {
+    let offset = match word {
+        Word::Number => 0,
+        Word::Architecture => 4,
+        Word::AddressLow => 8,
+        Word::AddressHigh => 12,
+        Word::Low(argument) => 16 + 8 * argument,
+        Word::High(argument) => 20 + 8 * argument,
+    };
+    vec![instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)]
+}
+
+fn verdict(action: u32) -> Code {
+    vec![instruction(BPF_RET | BPF_K, action, 0, 0)]
+}
+
+fn fail(errno: c_int) -> Code {
+    verdict(SECCOMP_RET_ERRNO | errno as u32)
+}
+
+/// Runs `then` if the loaded word passes `test` against `value`, and otherwise skips it.
+fn when(test: u32, value: u32, then: Code) -> Code {
+    [vec![instruction(BPF_JMP | test | BPF_K, value, 0, then.len())], then].concat()
+}
+
+fn unless(test: u32, value: u32, then: Code) -> Code {
+    [vec![instruction(BPF_JMP | test | BPF_K, value, then.len(), 0)], then].concat()
+}
+
+fn among(values: impl IntoIterator<Item = impl Into<i64>>, then: Code) -> Code {
+    let values: Vec<_> = values.into_iter().map(|value| value.into() as u32).collect();
+    let test = |(index, value): (usize, &u32)| {
+        let later = values.len() - 1 - index;
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, *value, later, if later == 0 { then.len() } else { 0 })
+    };
+    [values.iter().enumerate().map(test).collect(), then.clone()].concat()
+}
+
+fn program(rules: &Rules) -> Code {
+    let (allow, mediate) = (|| verdict(SECCOMP_RET_ALLOW), || verdict(SECCOMP_RET_USER_NOTIF));
+    // Looks at one call's arguments, and allows it if `checks` come to no verdict.
+    let on = |number: c_long, checks: &[Code]| when(BPF_JEQ, number as u32, [checks.concat(), allow()].concat());
+    let with_flags =
+        |number, argument, flags: u32, then| on(number, &[load(Word::Low(argument)), when(BPF_JSET, flags, then)]);
+    let with_pass = |number, argument, pass: u64| {
+        let half = |word, value: u64| [load(word), unless(BPF_JEQ, value as u32, fail(ENOSYS))].concat();
+        on(number, &[half(Word::Low(argument), pass), half(Word::High(argument), pass >> 32)])
+    };
+    let unless_protocol =
+        |protocol: c_int| [load(Word::Low(2)), when(BPF_JEQ, protocol as u32, fail(EPROTONOSUPPORT)), allow()].concat();
+    let (syscall_dispatch, amx_permission, shadow_stack) = (59, 0x1023, 0x5001);
+    let mut parts = vec![
+        load(Word::Architecture),
+        unless(BPF_JEQ, AUDIT_ARCH_X86_64, fail(ENOSYS)),
+        load(Word::Number),
+        when(BPF_JSET, X32_BIT, fail(ENOSYS)),
+        with_flags(SYS_mmap, 3, (MAP_GROWSDOWN | MAP_LOCKED | MAP_HUGETLB) as u32 | MAP_DROPPABLE, mediate()),
+        on(SYS_madvise, &[load(Word::Low(2)), among(LASTING_ADVICE, mediate())]),
+        with_flags(SYS_clone, 0, NEW_NAMESPACES as u32, fail(EPERM)),
+        with_flags(SYS_unshare, 0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32, fail(EPERM)),
+        with_pass(SYS_clone3, 2, rules.clone_pass),
+        with_pass(SYS_userfaultfd, 1, rules.userfaultfd_pass),
+        on(SYS_prctl, &[load(Word::Low(0)), when(BPF_JEQ, syscall_dispatch, fail(EINVAL))]),
+        on(SYS_arch_prctl, &[load(Word::Low(0)), among([amx_permission, shadow_stack], fail(EINVAL))]),
+        on(
+            SYS_socket,
+            &[
+                load(Word::Low(0)),
+                among([AF_INET, AF_INET6], unless_protocol(IPPROTO_MPTCP)),
+                when(BPF_JEQ, AF_NETLINK as u32, unless_protocol(NETLINK_AUDIT)),
+                // Other families, such as vsock, know no network namespace.
+                unless(BPF_JEQ, AF_UNIX as u32, fail(EAFNOSUPPORT)),
+            ],
+        ),
+        among(FORBIDDEN.iter().copied(), fail(EPERM)),
+        among(ABSENT.iter().copied(), fail(ENOSYS)),
+        among(MEDIATED.iter().copied(), mediate()),
+    ];
+    if rules.has_hard_links {
+        let writes = (O_WRONLY | O_RDWR | O_TRUNC) as u32;
+        parts.extend([with_flags(SYS_open, 1, writes, mediate()), with_flags(SYS_openat, 2, writes, mediate())]);
+        parts.push(among(FILE_CHANGES.iter().copied(), mediate()));
+    }
+    if !rules.aliased_code.is_empty() {
+        parts.extend([among(STATS, vec![instruction(BPF_JMP | BPF_JA, 1, 0, 0)]), allow()]);
+        parts.extend(rules.aliased_code.iter().flat_map(pieces).take(MAX_PIECES).map(|(high, low, last)| {
+            let inside = [load(Word::AddressLow), when(BPF_JGE, low, unless(BPF_JGT, last, mediate()))].concat();
+            [load(Word::AddressHigh), when(BPF_JEQ, high, inside)].concat()
+        }));
+        // Beyond what a filter can list, every process is asked about.
+        if rules.aliased_code.iter().flat_map(pieces).count() > MAX_PIECES {
+            parts.push(mediate());
+        }
+    }
+    parts.push(allow());
+    parts.concat()
+}
+
+const MAX_PIECES: usize = 500;
+
+/// A range as 32-bit comparisons: the high word, and the first and last low word.
+fn pieces(range: &Range<u64>) -> impl Iterator<Item = (u32, u32, u32)> + use<> {
+    let (first, last) = (range.start, range.end);
+    (first >> 32..=last >> 32)
+        .map(move |high| (high as u32, first.max(high << 32) as u32, last.min(high << 32 | 0xffff_ffff) as u32))
+}
+
+pub(crate) fn install(rules: &Rules) -> Result<OwnedFd> {
+    Ok(sys::install_filter(&program(rules))?)
+}

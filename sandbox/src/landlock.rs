@@ -1,0 +1,41 @@
+//! A second lock on top of the mounts: writes only where a step captures them.
+
+use anyhow::{Result, ensure};
+use landlock::{
+    ABI, Access, AccessFs, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetStatus, Scope,
+};
+
+use crate::layout::Layout;
+
+/// The first version that can refuse `truncate`.
+const FLOOR: ABI = ABI::V3;
+
+/// The kernel's Landlock version, or zero if it has none.
+pub fn abi() -> i32 {
+    crate::sys::landlock_abi()
+}
+
+pub(crate) fn restrict(layout: &Layout) -> Result<()> {
+    ensure!(abi() >= FLOOR as i32, "the kernel has Landlock version {}, and coppice needs {}", abi(), FLOOR as i32);
+    let writes = AccessFs::from_write(FLOOR);
+    let mut rules = Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(writes)?
+        // Namespaces already see to these two.
+        .set_compatibility(CompatLevel::BestEffort)
+        .scope(Scope::from_all(ABI::V6))?
+        .create()?
+        .set_compatibility(CompatLevel::HardRequirement);
+    for folder in layout.mount_points() {
+        rules = rules
+            .add_rule(PathBeneath::new(PathFd::new(folder)?, writes & !(AccessFs::MakeChar | AccessFs::MakeBlock)))?;
+    }
+    for folder in ["/dev", "/proc"] {
+        rules = rules.add_rule(PathBeneath::new(PathFd::new(folder)?, AccessFs::WriteFile | AccessFs::Truncate))?;
+    }
+    // The bounding set already limits what a set-uid program gains, and `su` needs such programs to work.
+    let status = rules.no_new_privs(false).restrict_self()?;
+    ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel didn't enforce them");
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! A policy in, a jail out: namespaces, overlayfs, Landlock, seccomp and capabilities.
+//!
+//! The daemon prepares a [`Room`] ahead of time. A new init [`enter`]s it with the [`Layers`] of a step, and
+//! [`confine`]s itself and so everything that it starts. [`Changes`] then reads what was written, and a
+//! [`Mediator`] answers the few system calls in which overlayfs would give a fork away.
+
+mod assemble;
+mod files;
+mod filter;
+mod landlock;
+mod layout;
+mod mediator;
+mod policy;
+mod privileges;
+mod room;
+mod sys;
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+pub use assemble::{CONTROL_FOLDER, Entry, Settings, enter};
+pub use files::{Changes, Layers, Stack, Watcher};
+pub use filter::Rules;
+pub use landlock::abi as landlock_abi;
+pub use layout::Layout;
+pub use mediator::{Alias, Mediator};
+pub use policy::Policy;
+pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless};
+pub use room::{Room, check_store};
+
+/// Confines this process and all that it will start, or fails. Returns the descriptor for a [`Mediator`].
+///
+/// The process keeps its own capabilities until [`give_up_privileges`], but can pass on none beyond the ceiling.
+pub fn confine(layout: &Layout, rules: &Rules) -> Result<OwnedFd> {
+    privileges::lower_ceiling().context("dropping capabilities")?;
+    landlock::restrict(layout).context("applying Landlock rules")?;
+    filter::install(rules).context("installing the seccomp filter")
+}

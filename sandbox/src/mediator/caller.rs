@@ -1,0 +1,212 @@
+//! Sees a system call as its caller does: its memory, its descriptors, its paths and its permissions.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{IoSlice, IoSliceMut, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
+
+use crate::{filter, sys};
+
+/// The mediator's thread has the sandbox's root as its own, so paths mean to it what they mean inside.
+pub struct Post {
+    host_proc: OwnedFd,
+    capabilities: CapabilitySets,
+}
+
+impl Post {
+    pub fn take_up(root: OwnedFd) -> Result<Self> {
+        let host_proc = File::open("/proc")?.into();
+        sys::unshare(UnshareFlags::FS)?;
+        rustix::process::fchdir(root)?;
+        rustix::process::chroot(".")?;
+        Ok(Self { host_proc, capabilities: rustix::thread::capabilities(None)? })
+    }
+
+    pub fn path_of(&self, file: &OwnedFd) -> Result<PathBuf> {
+        let path = rustix::fs::readlinkat(&self.host_proc, format!("self/fd/{}", file.as_raw_fd()), Vec::new())?;
+        Ok(OsString::from_vec(path.into_bytes()).into())
+    }
+
+    fn open(&self, path: String, flags: OFlags) -> Result<OwnedFd> {
+        Ok(rustix::fs::openat(&self.host_proc, path, flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+}
+
+pub struct Status {
+    pub pid: i32,
+    pub has_no_new_privileges: bool,
+    uid: u32,
+    gid: u32,
+    groups: Vec<Gid>,
+    capabilities: CapabilitySet,
+}
+
+/// A path as a system call gives it, before it is looked up.
+pub struct Route {
+    pub start: Option<OwnedFd>,
+    pub path: PathBuf,
+}
+
+impl Route {
+    /// Links such as `/proc/self/fd/3` would be ours and not the caller's, so they fail here.
+    pub fn open(&self, path: &Path, follow: bool) -> rustix::io::Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC | if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
+        let start = self.start.as_ref().map_or(CWD, std::os::fd::AsFd::as_fd);
+        rustix::fs::openat2(start, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+    }
+}
+
+pub struct Caller<'a> {
+    pub post: &'a Post,
+    listener: &'a OwnedFd,
+    pub call: &'a libc::seccomp_notif,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(post: &'a Post, listener: &'a OwnedFd, call: &'a libc::seccomp_notif) -> Self {
+        Self { post, listener, call }
+    }
+
+    pub fn number(&self) -> i64 {
+        self.call.data.nr.into()
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        let mut bytes = Vec::with_capacity(4096);
+        File::from(self.post.open(format!("{}/status", self.call.pid), OFlags::RDONLY)?)
+            .take(1 << 20)
+            .read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let field = |name| {
+            text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim).context("a status field is missing")
+        };
+        let last = |name| Ok::<u32, anyhow::Error>(field(name)?.rsplit('\t').next().unwrap_or_default().parse()?);
+        Ok(Status {
+            pid: last("Tgid:")? as i32,
+            has_no_new_privileges: last("NoNewPrivs:")? == 1,
+            uid: last("Uid:")?,
+            gid: last("Gid:")?,
+            groups: field("Groups:")?.split(' ').filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect(),
+            capabilities: CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?, 16)?),
+        })
+    }
+
+    /// Runs `work` with the caller's permissions on files, and no more.
+    pub fn with_its_rights<T>(&self, status: &Status, work: impl FnOnce() -> T) -> Result<T> {
+        let (ours, uid, gid) = (self.post.capabilities, rustix::process::geteuid(), rustix::process::getegid());
+        let may_switch = !crate::is_rootless();
+        if may_switch {
+            rustix::thread::set_thread_groups(&status.groups)?;
+            sys::set_filesystem_ids(status.uid, status.gid);
+        }
+        let lowered = rustix::thread::set_capabilities(
+            None,
+            CapabilitySets { effective: status.capabilities & ours.permitted, ..ours },
+        );
+        let result = lowered.map(|()| work());
+        rustix::thread::set_capabilities(None, ours)?;
+        if may_switch {
+            sys::set_filesystem_ids(uid.as_raw(), gid.as_raw());
+        }
+        Ok(result?)
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        ensure!(sys::is_waiting(self.listener, self.call.id), "the caller is gone");
+        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
+        ensure!(process_vm_writev(self.pid(), &[IoSlice::new(bytes)], &[remote])? == bytes.len(), "a short write");
+        Ok(())
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.call.pid as i32)
+    }
+
+    fn text(&self, address: u64) -> Result<PathBuf> {
+        let mut bytes = [0; libc::PATH_MAX as usize];
+        // In two parts, since the page after the text may not be mapped.
+        let first = bytes.len() - address as usize % bytes.len();
+        let remote = [(address as usize, first), (address as usize + first, bytes.len() - first)]
+            .map(|(base, len)| RemoteIoVec { base, len });
+        let count = process_vm_readv(self.pid(), &mut [IoSliceMut::new(&mut bytes)], &remote)?;
+        let text = std::ffi::CStr::from_bytes_until_nul(&bytes[..count])?;
+        Ok(OsString::from_vec(text.to_bytes().to_vec()).into())
+    }
+
+    fn descriptor(&self, number: i32) -> Result<OwnedFd> {
+        if number == libc::AT_FDCWD {
+            return self.post.open(format!("{}/cwd", self.call.pid), OFlags::PATH);
+        }
+        self.post.open(format!("{}/fd/{number}", self.call.pid), OFlags::PATH).or_else(|_| {
+            // The folder of a process that isn't dumpable is closed to an ordinary user.
+            let pid = rustix::process::Pid::from_raw(self.status()?.pid).context("no such process")?;
+            let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
+            Ok(rustix::process::pidfd_getfd(process, number, rustix::process::PidfdGetfdFlags::empty())?)
+        })
+    }
+
+    /// From the arguments with these indexes. Without a folder, the path starts at the working directory.
+    pub fn route(&self, folder: Option<usize>, path: Option<usize>) -> Result<Route> {
+        let arguments = self.call.data.args;
+        let path = path.map(|index| arguments[index]).filter(|address| *address != 0).map(|address| self.text(address));
+        let path = path.transpose()?.unwrap_or_default();
+        let number = folder.map_or(libc::AT_FDCWD, |index| arguments[index] as i32);
+        let start = path.is_relative().then(|| self.descriptor(number)).transpose()?;
+        ensure!(sys::is_waiting(self.listener, self.call.id), "the caller is gone");
+        Ok(Route { start, path })
+    }
+
+    /// The way to the file that the call is about, and whether a last symbolic link is followed.
+    pub fn subject_route(&self) -> Result<(Route, bool)> {
+        let arguments = self.call.data.args;
+        let follows = |index: usize| arguments[index] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0;
+        let (folder, path, follow) = match self.number() {
+            libc::SYS_stat
+            | libc::SYS_open
+            | libc::SYS_creat
+            | libc::SYS_truncate
+            | libc::SYS_chmod
+            | libc::SYS_chown
+            | libc::SYS_utime
+            | libc::SYS_utimes
+            | libc::SYS_setxattr
+            | libc::SYS_removexattr => (None, Some(0), true),
+            libc::SYS_lstat | libc::SYS_lchown | libc::SYS_link | libc::SYS_lsetxattr | libc::SYS_lremovexattr => {
+                (None, Some(0), false)
+            }
+            libc::SYS_fstat | libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr | libc::SYS_fremovexattr => {
+                (Some(0), None, true)
+            }
+            libc::SYS_openat | libc::SYS_openat2 | libc::SYS_fchmodat => (Some(0), Some(1), true),
+            libc::SYS_statx => (Some(0), Some(1), follows(2)),
+            libc::SYS_newfstatat | libc::SYS_utimensat | filter::SYS_FCHMODAT2 => (Some(0), Some(1), follows(3)),
+            libc::SYS_fchownat => (Some(0), Some(1), follows(4)),
+            libc::SYS_linkat => (Some(0), Some(1), arguments[4] as i32 & libc::AT_SYMLINK_FOLLOW != 0),
+            other => bail!("system call {other} is about no file"),
+        };
+        Ok((self.route(folder, path)?, follow))
+    }
+
+    pub fn subject(&self) -> Result<OwnedFd> {
+        let (route, follow) = self.subject_route()?;
+        route.into_file(follow)
+    }
+}
+
+impl Route {
+    pub fn into_file(self, follow: bool) -> Result<OwnedFd> {
+        if self.path.as_os_str().is_empty() {
+            self.start.context("no file is named")
+        } else {
+            Ok(self.open(&self.path, follow)?)
+        }
+    }
+}

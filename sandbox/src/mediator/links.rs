@@ -1,0 +1,67 @@
+//! Keeps hard links linked. Overlayfs copies up one name alone, so before a first change all are moved up together.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use coppice_trace::OsText;
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+
+use crate::Stack;
+
+pub const TEMPORARY: &str = ".coppice-moving";
+
+pub struct Links {
+    stack: Stack,
+    /// Built on first use. For each name, its group in the topmost layer that has it.
+    groups: Option<HashMap<PathBuf, usize>>,
+    joined: HashSet<usize>,
+}
+
+/// Sets a path's times to those in `metadata`. For a file in a lower layer that is enough to copy it up.
+pub fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Result<()> {
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: metadata.atime(), tv_nsec: metadata.atime_nsec() },
+        last_modification: Timespec { tv_sec: metadata.mtime(), tv_nsec: metadata.mtime_nsec() },
+    };
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)
+}
+
+impl Links {
+    pub fn new(stack: Stack) -> Self {
+        Self { stack, groups: None, joined: HashSet::new() }
+    }
+
+    /// Does nothing unless `path` is one of several names of a file in a lower layer. A failure here, such as a
+    /// read-only path or a full disk, is about to fail the caller's own call as well.
+    pub fn join(&mut self, path: &Path) {
+        let groups = self.groups.get_or_insert_with(|| {
+            let mut groups = HashMap::new();
+            for (index, names) in self.stack.hard_links().enumerate() {
+                names.iter().for_each(|name| _ = groups.entry(name.path().to_owned()).or_insert(index));
+            }
+            groups
+        });
+        let Some(group) = groups.get(path).copied().filter(|group| !self.joined.contains(group)) else { return };
+        let Ok(metadata) = path.symlink_metadata() else { return };
+        let is_same_file = |other: &&Path| {
+            *other != path
+                && other.symlink_metadata().is_ok_and(|its| (its.dev(), its.ino()) == (metadata.dev(), metadata.ino()))
+        };
+        let others: Vec<_> =
+            self.stack.hard_links().nth(group).into_iter().flatten().map(OsText::path).filter(is_same_file).collect();
+        if !others.is_empty() && set_times(path, &metadata).is_ok() {
+            self.joined.insert(group);
+            others.into_iter().for_each(|other| _ = relink(path, other));
+        }
+    }
+}
+
+fn relink(file: &Path, name: &Path) -> std::io::Result<()> {
+    let folder = name.parent().unwrap_or(name);
+    let (temporary, before) = (folder.join(TEMPORARY), folder.metadata()?);
+    std::fs::hard_link(file, &temporary)?;
+    let replaced = std::fs::rename(&temporary, name).inspect_err(|_| _ = std::fs::remove_file(&temporary));
+    set_times(folder, &before)?;
+    replaced
+}

@@ -1,0 +1,151 @@
+//! Answers the system calls that the filter sends out of a sandbox.
+//!
+//! In a fork every file is in a lower layer. Left to itself, overlayfs would then refuse to rename a folder, split
+//! hard links on the first write, and give files new inode numbers. The mediator hides those differences, and notes
+//! a few facts that a step needs. It enforces nothing: a call that it can't make sense of goes on to the kernel.
+
+mod caller;
+mod identity;
+mod links;
+mod rename;
+
+use std::collections::HashSet;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use caller::{Caller, Post};
+pub use identity::Alias;
+use identity::Views;
+use links::Links;
+use parking_lot::{Mutex, RwLock};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+use crate::{Layout, Stack, filter, sys};
+
+#[derive(Default)]
+pub struct Mediator {
+    advisers: Mutex<HashSet<i32>>,
+    linked: Mutex<Vec<PathBuf>>,
+    has_seen_landlock: AtomicBool,
+    views: RwLock<Views>,
+}
+
+enum Reply {
+    GoOn,
+    Done(rustix::io::Result<()>),
+}
+
+impl Mediator {
+    /// Serves on a thread of its own until the sandbox's last process has ended.
+    ///
+    /// `held` are the files that restored processes are about to open.
+    pub fn start(
+        listener: OwnedFd,
+        root: OwnedFd,
+        layout: Arc<Layout>,
+        stack: Stack,
+        held: Vec<PathBuf>,
+    ) -> Result<Arc<Self>> {
+        let mediator = Arc::new(Self::default());
+        let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
+        let serve = move || {
+            let prepared = Post::take_up(root).map(|post| {
+                let mut links = Links::new(stack);
+                held.iter().for_each(|path| links.join(path));
+                Server { mediator: shared, listener, layout, post, links }
+            });
+            match prepared {
+                Ok(server) => drop((ready.send(Ok(())), server.serve())),
+                Err(error) => drop(ready.send(Err(error))),
+            }
+        };
+        std::thread::Builder::new().name("mediator".into()).stack_size(16 << 20).spawn(serve)?;
+        is_ready.recv()?.context("starting the mediator")?;
+        Ok(mediator)
+    }
+
+    /// The processes, by their pids on the host, that have given lasting advice about memory since the last call.
+    pub fn take_advisers(&self) -> Vec<i32> {
+        self.advisers.lock().drain().collect()
+    }
+
+    /// The files that were given a further name since the last call.
+    pub fn take_linked(&self) -> Vec<PathBuf> {
+        std::mem::take(&mut self.linked.lock())
+    }
+
+    pub fn has_seen_landlock(&self) -> bool {
+        self.has_seen_landlock.load(Ordering::SeqCst)
+    }
+
+    pub fn set_aliases(&self, aliases: impl IntoIterator<Item = Alias>) {
+        *self.views.write() = Views::new(aliases);
+    }
+
+    /// The device and inode number that `stat` reports to a call from the address `code`.
+    pub fn apparent_identity(&self, code: u64, real: (u64, u64)) -> (u64, u64) {
+        self.views.read().apparent(code, real)
+    }
+}
+
+struct Server {
+    mediator: Arc<Mediator>,
+    listener: OwnedFd,
+    layout: Arc<Layout>,
+    post: Post,
+    links: Links,
+}
+
+impl Server {
+    fn serve(mut self) {
+        let _ = sys::wake_in_step(&self.listener);
+        loop {
+            let mut polled = [PollFd::new(&self.listener, PollFlags::IN)];
+            match poll(&mut polled, None) {
+                Err(Errno::INTR) => continue,
+                Ok(_) if polled[0].revents().contains(PollFlags::IN) => {}
+                _ => return,
+            }
+            // A caller that was interrupted has withdrawn its call.
+            let Ok(call) = sys::receive_notification(&self.listener) else { continue };
+            let (error, flags) = match self.answer(&call).unwrap_or(Reply::GoOn) {
+                Reply::GoOn => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+                Reply::Done(result) => (result.err().map_or(0, |errno| -errno.raw_os_error()), 0),
+            };
+            let _ = sys::send_response(&self.listener, &libc::seccomp_notif_resp { id: call.id, val: 0, error, flags });
+        }
+    }
+
+    fn answer(&mut self, call: &libc::seccomp_notif) -> Result<Reply> {
+        let caller = Caller::new(&self.post, &self.listener, call);
+        match i64::from(call.data.nr) {
+            number if filter::STATS.contains(&number) => return identity::answer(&caller, &self.mediator.views.read()),
+            libc::SYS_rename | libc::SYS_renameat | libc::SYS_renameat2 => {
+                return rename::answer(&caller, &self.layout, &mut self.links, self.mediator.has_seen_landlock());
+            }
+            libc::SYS_landlock_restrict_self => self.mediator.has_seen_landlock.store(true, Ordering::SeqCst),
+            libc::SYS_mmap
+            | libc::SYS_madvise
+            | libc::SYS_mlock
+            | libc::SYS_mlock2
+            | libc::SYS_munlock
+            | libc::SYS_mlockall
+            | libc::SYS_munlockall
+            | filter::SYS_MSEAL => _ = self.mediator.advisers.lock().insert(caller.status()?.pid),
+            number => {
+                let file = caller.subject()?;
+                if matches!(number, libc::SYS_link | libc::SYS_linkat) {
+                    self.mediator.linked.lock().push(self.post.path_of(&file)?);
+                }
+                if rustix::fs::fstat(&file)?.st_nlink > 1 {
+                    self.links.join(&self.post.path_of(&file)?);
+                }
+            }
+        }
+        Ok(Reply::GoOn)
+    }
+}

@@ -1,0 +1,144 @@
+//! Renames folders of the lower layers, which overlayfs refuses with `EXDEV` unless root mounted it.
+//!
+//! Such a folder is first replaced by one in the upper layer, into which all of its files are moved.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::{MAX_DEPTH, disk};
+use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
+use rustix::io::Errno;
+
+use super::caller::Route;
+use super::links::{self, Links, TEMPORARY};
+use super::{Caller, Reply};
+use crate::Layout;
+
+/// One side of a rename.
+struct Side {
+    folder: OwnedFd,
+    name: OsString,
+}
+
+impl Side {
+    fn find(route: &Route) -> Result<Self> {
+        let name = route.path.file_name().context("the path ends in no name")?;
+        ensure!(!route.path.as_os_str().as_encoded_bytes().ends_with(b"/."), "the path ends in no name");
+        let parent = route.path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        Ok(Self { folder: route.open(parent, true)?, name: name.to_owned() })
+    }
+
+    fn mount(&self) -> Result<u64> {
+        Ok(rustix::fs::statx(&self.folder, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
+    }
+}
+
+pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_landlock: bool) -> Result<Reply> {
+    let places =
+        if caller.number() == libc::SYS_rename { [(None, 0), (None, 1)] } else { [(Some(0), 1), (Some(2), 3)] };
+    let flags = if caller.number() == libc::SYS_renameat2 { caller.call.data.args[4] as u32 } else { 0 };
+    let flags = RenameFlags::from_bits_retain(flags);
+    let moving = if flags.contains(RenameFlags::EXCHANGE) { 2 } else { 1 };
+
+    let mut folders = Vec::new();
+    for (folder, path) in &places[..moving] {
+        let file = caller.route(*folder, Some(*path))?.into_file(false)?;
+        match rustix::fs::fstat(&file)? {
+            stat if disk::file_type(&stat).is_dir() => folders.push(caller.post.path_of(&file)?),
+            stat if stat.st_nlink > 1 => links.join(&caller.post.path_of(&file)?),
+            _ => {}
+        }
+    }
+    if folders.is_empty() {
+        return Ok(Reply::GoOn);
+    }
+    // A rename that we make wouldn't be held to the caller's own Landlock rules.
+    let status = caller.status()?;
+    if has_seen_landlock && status.has_no_new_privileges {
+        return Ok(Reply::GoOn);
+    }
+
+    let [from, to] = places.map(|(folder, path)| caller.route(folder, Some(path)));
+    let (from, to) = (from?, to?);
+    let (from, to) = caller.with_its_rights(&status, || anyhow::Ok((Side::find(&from)?, Side::find(&to)?)))??;
+    let rename = || {
+        caller.with_its_rights(&status, || {
+            rustix::fs::renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags)
+        })
+    };
+    let outcome = rename()?;
+    // The folders above a read-only path are pinned by this very refusal.
+    if outcome != Err(Errno::XDEV)
+        || from.mount()? != to.mount()?
+        || folders.iter().any(|folder| layout.has_mount_within(folder))
+    {
+        return Ok(Reply::Done(outcome));
+    }
+    for folder in &folders {
+        if is_anyone_inside(folder) {
+            return Ok(Reply::Done(outcome));
+        }
+        if let Err(error) = copy_up(folder, links, 0).and_then(|()| replace(folder)) {
+            return Ok(Reply::Done(Err(error.downcast_ref().and_then(Errno::from_io_error).unwrap_or(Errno::XDEV))));
+        }
+    }
+    Ok(Reply::Done(rename()?))
+}
+
+/// A process that works inside the folder would be left in the old one.
+fn is_anyone_inside(folder: &Path) -> bool {
+    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes
+        .any(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|directory| directory.starts_with(folder)))
+}
+
+fn entries(folder: &Path) -> std::io::Result<Vec<(PathBuf, fs::Metadata)>> {
+    fs::read_dir(folder)?.map(|entry| entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))).collect()
+}
+
+/// All that needs space happens here, where a failure leaves nothing to undo.
+fn copy_up(folder: &Path, links: &mut Links, depth: usize) -> Result<()> {
+    ensure!(depth <= MAX_DEPTH, "the folder is too deep");
+    for (path, metadata) in entries(folder)? {
+        if metadata.is_dir() {
+            copy_up(&path, links, depth + 1)?;
+        } else {
+            if metadata.nlink() > 1 {
+                links.join(&path);
+            }
+            links::set_times(&path, &metadata).map_err(std::io::Error::from)?;
+        }
+    }
+    Ok(())
+}
+
+fn replace(folder: &Path) -> Result<()> {
+    let temporary = folder.with_file_name(TEMPORARY);
+    ensure!(temporary.symlink_metadata().is_err(), "{} is in the way", temporary.display());
+    let replaced = move_contents(folder, &temporary).and_then(|()| Ok(fs::rename(&temporary, folder)?));
+    if replaced.is_err() && move_contents(&temporary, folder).is_ok() {
+        let _ = fs::remove_dir(&temporary);
+    }
+    replaced
+}
+
+fn move_contents(from: &Path, to: &Path) -> Result<()> {
+    let old = disk::open_directory(CWD, from.as_os_str())?;
+    let meta = disk::read_meta(&old, &rustix::fs::fstat(&old)?)?;
+    fs::create_dir_all(to)?;
+    for (path, metadata) in entries(from)? {
+        let target = to.join(path.file_name().unwrap_or_default());
+        match fs::rename(&path, &target) {
+            Err(_) if metadata.is_dir() => {
+                move_contents(&path, &target)?;
+                fs::remove_dir(&path)?;
+            }
+            moved => moved?,
+        }
+    }
+    Ok(disk::write_meta(disk::open_directory(CWD, to.as_os_str())?, &meta)?)
+}

@@ -1,0 +1,97 @@
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use coppice_trace::OsText;
+use coppice_trace::codec::{Encoding, Format};
+use serde::{Deserialize, Serialize};
+
+/// Where programs keep credentials, under a home folder.
+const CREDENTIALS: &[&str] = &[
+    ".ssh",
+    ".gnupg",
+    ".aws",
+    ".azure",
+    ".kube",
+    ".oci",
+    ".netrc",
+    ".git-credentials",
+    ".npmrc",
+    ".pypirc",
+    ".pgpass",
+    ".my.cnf",
+    ".vault-token",
+    ".password-store",
+    ".mozilla",
+    ".bash_history",
+    ".zsh_history",
+    ".claude.json",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".docker/config.json",
+    ".gem/credentials",
+    ".terraform.d/credentials.tfrc.json",
+    ".claude/.credentials.json",
+    ".codex/auth.json",
+    ".cache/huggingface/token",
+    ".cache/huggingface/stored_tokens",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/glab-cli",
+    ".config/git/credentials",
+    ".config/rclone",
+    ".config/op",
+    ".config/chromium",
+    ".config/google-chrome",
+    ".local/share/keyrings",
+    ".local/share/coppice",
+];
+const SYSTEM_CREDENTIALS: &[&str] =
+    &["/etc/ssl/private", "/etc/ssh/ssh_host_rsa_key", "/etc/ssh/ssh_host_ecdsa_key", "/etc/ssh/ssh_host_ed25519_key"];
+
+/// What a branch may see and do. Every fork inherits it. Paths are absolute, and free of symbolic links.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub project: OsText,
+    pub home: Option<OsText>,
+    pub env: BTreeMap<String, OsText>,
+    pub read_only: Vec<OsText>,
+    pub hidden: Vec<OsText>,
+    pub umask: u32,
+}
+
+impl Format for Policy {
+    const NAME: &'static str = "policy";
+    const VERSION: u32 = 1;
+    const ENCODING: Encoding = Encoding::Json;
+}
+
+impl Policy {
+    /// The usual credential locations of every user, whether or not they exist yet, and where links to them lead.
+    pub fn credentials(&self) -> Vec<PathBuf> {
+        let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
+        let others = std::fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path());
+        let own = self.home.iter().map(|home| home.path().to_owned());
+        let mut homes: Vec<_> = own.chain(account).chain(others).chain(["/root".into()]).collect();
+        homes.retain(|home| home.is_dir());
+        homes.sort();
+        homes.dedup();
+        let named = homes.iter().flat_map(|home| CREDENTIALS.iter().map(|name| home.join(name)));
+        let mut paths = Vec::new();
+        for path in named.chain(SYSTEM_CREDENTIALS.iter().map(PathBuf::from)) {
+            // Where its folder is missing too, it is the first missing folder that must never show.
+            let resolve = |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+            paths.extend(path.ancestors().find_map(resolve));
+            paths.extend(path.is_symlink().then(|| path.canonicalize().ok()).flatten());
+        }
+        // Someone who works inside such a folder means to show it.
+        paths.retain(|path| !self.project.path().starts_with(path) && !path.starts_with("/dev"));
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
+    /// Whether a branch is barred from changing this path.
+    pub fn protects(&self, path: &Path) -> bool {
+        self.read_only.iter().chain(&self.hidden).any(|protected| path.starts_with(protected))
+    }
+}

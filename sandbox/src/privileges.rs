@@ -1,0 +1,80 @@
+//! The capabilities that building a sandbox takes, and the few that are left inside it.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use caps::{CapSet, Capability, CapsHashSet};
+use rustix::process::{DumpableBehavior, getegid, geteuid, set_dumpable_behavior};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
+
+use crate::sys;
+
+/// Enough for `su`, `chown` and package managers.
+const KEPT_BY_ROOT: CapabilitySet = {
+    use CapabilitySet as C;
+    C::CHOWN
+        .union(C::DAC_OVERRIDE)
+        .union(C::FOWNER)
+        .union(C::FSETID)
+        .union(C::KILL)
+        .union(C::SETGID)
+        .union(C::SETUID)
+        .union(C::SETPCAP)
+        .union(C::SETFCAP)
+        .union(C::NET_BIND_SERVICE)
+};
+
+/// The capabilities that a process in a sandbox can ever have.
+pub fn capability_ceiling() -> u64 {
+    if geteuid().is_root() { KEPT_BY_ROOT.bits() } else { 0 }
+}
+
+/// Whether this process's capabilities hold only inside a user namespace.
+pub fn is_rootless() -> bool {
+    static IS_ROOTLESS: LazyLock<bool> = LazyLock::new(|| {
+        let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+        !map.split_ascii_whitespace().eq(["0", "0", "4294967295"])
+    });
+    *IS_ROOTLESS
+}
+
+/// Gives this process what it takes to make sandboxes. For an ordinary user that is a user namespace, in which
+/// they keep their own uid. Call it before starting any thread.
+pub fn gain_privileges() -> Result<()> {
+    let held = caps::read(None, CapSet::Effective)?;
+    if held.contains(&Capability::CAP_SYS_ADMIN) && held.contains(&Capability::CAP_SYS_PTRACE) {
+        return Ok(());
+    }
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let enter = || -> Result<()> {
+        sys::unshare(UnshareFlags::NEWUSER)?;
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+        Ok(std::fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?)
+    };
+    enter().context("this user may not make a user namespace")?;
+    // Helpers are started by `exec`, which keeps only ambient capabilities.
+    let all: CapsHashSet = caps::read(None, CapSet::Permitted)?;
+    caps::set(None, CapSet::Inheritable, &all)?;
+    Ok(caps::set(None, CapSet::Ambient, &all)?)
+}
+
+pub(crate) fn lower_ceiling() -> Result<()> {
+    for bit in (0..64).map(|bit| 1 << bit).filter(|bit| capability_ceiling() & bit == 0) {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(bit)) {
+            // Past the last one that this kernel knows.
+            Err(rustix::io::Errno::INVAL) => break,
+            dropped => dropped?,
+        }
+    }
+    let held = rustix::thread::capabilities(None)?;
+    Ok(rustix::thread::set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::empty(), ..held })?)
+}
+
+/// Leaves a sandbox's init no more capable than the processes in it, and out of their reach.
+pub fn give_up_privileges() -> Result<()> {
+    let kept = CapabilitySet::from_bits_retain(capability_ceiling()) & rustix::thread::capabilities(None)?.permitted;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    rustix::thread::set_capabilities(None, sets)?;
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}

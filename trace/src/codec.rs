@@ -1,0 +1,81 @@
+//! Every structured object is encoded here, with its version.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// Bounds what a damaged length field can make the decoder allocate.
+const MAX_DECODED_BYTES: usize = 1 << 30;
+
+/// A structured object that is kept in the store.
+pub trait Format: Serialize + DeserializeOwned {
+    const NAME: &'static str;
+    const VERSION: u32;
+    const ENCODING: Encoding;
+}
+
+pub enum Encoding {
+    /// An object whose first field is `format`, the version.
+    Json,
+    /// These four bytes, the version as four little-endian bytes, then bincode.
+    Binary([u8; 4]),
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    format: u32,
+    #[serde(flatten)]
+    value: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+pub fn encode<T: Format>(value: &T) -> Vec<u8> {
+    match T::ENCODING {
+        Encoding::Json => {
+            serde_json::to_vec(&Versioned { format: T::VERSION, value }).expect("stored types have only string keys")
+        }
+        Encoding::Binary(tag) => [&tag[..], &T::VERSION.to_le_bytes(), &pack(value)].concat(),
+    }
+}
+
+pub fn decode<T: Format>(bytes: &[u8]) -> Result<T> {
+    match T::ENCODING {
+        Encoding::Json => {
+            let malformed = |error| Error::malformed(T::NAME, error);
+            let Version { format } = serde_json::from_slice(bytes).map_err(malformed)?;
+            check_version(T::NAME, format, T::VERSION)?;
+            serde_json::from_slice(bytes).map_err(malformed)
+        }
+        Encoding::Binary(tag) => {
+            let (version, body) = bytes
+                .strip_prefix(&tag)
+                .and_then(<[u8]>::split_first_chunk)
+                .ok_or_else(|| Error::malformed(T::NAME, "it doesn't start with its tag"))?;
+            check_version(T::NAME, u32::from_le_bytes(*version), T::VERSION)?;
+            unpack(T::NAME, body)
+        }
+    }
+}
+
+pub(crate) fn check_version(what: &'static str, found: u32, known: u32) -> Result<()> {
+    if found > known { Err(Error::Newer { what, found, known }) } else { Ok(()) }
+}
+
+/// Encodes without a version, for messages between processes of one executable.
+pub fn pack<T: Serialize>(value: &T) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, bincode::config::standard()).expect("every sequence has a known length")
+}
+
+pub fn unpack<T: DeserializeOwned>(what: &'static str, bytes: &[u8]) -> Result<T> {
+    let config = bincode::config::standard().with_limit::<MAX_DECODED_BYTES>();
+    match bincode::serde::decode_from_slice(bytes, config) {
+        Ok((value, used)) if used == bytes.len() => Ok(value),
+        Ok(_) => Err(Error::malformed(what, "bytes follow its end")),
+        Err(error) => Err(Error::malformed(what, error)),
+    }
+}

@@ -1,0 +1,58 @@
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{Encoding, Format};
+use crate::{Event, Id};
+
+/// One step: what happened, and the files and processes that it left.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub parents: Vec<Id>,
+    pub step: u64,
+    /// The branch on which the step was taken.
+    pub branch: String,
+    pub time: Timestamp,
+    /// The sandbox policy under which it ran.
+    pub policy: Id,
+    /// The root directory of the file tree.
+    pub files: Id,
+    /// The process image. There is none before the first command, or when there are gaps.
+    pub processes: Option<Id>,
+    /// The pid of the persistent shell in that image.
+    pub shell: Option<i32>,
+    pub gaps: Vec<Gap>,
+    pub events: Vec<Event>,
+}
+
+impl Commit {
+    pub fn is_complete(&self) -> bool {
+        self.gaps.is_empty()
+    }
+}
+
+impl Format for Commit {
+    const NAME: &'static str = "commit";
+    const VERSION: u32 = 1;
+    const ENCODING: Encoding = Encoding::Json;
+}
+
+/// Something alive in the sandbox that could not be captured.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    /// The process as the sandbox numbers it; none for state that no process owns.
+    pub pid: Option<i32>,
+    pub program: String,
+    /// Completes the sentence "pid 41 (ffmpeg) ...".
+    pub reason: String,
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.pid {
+            Some(pid) => write!(f, "pid {pid} ({}) {}", self.program, self.reason),
+            None => write!(f, "the sandbox {}", self.reason),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The record of a run: typed events in commits, file trees, and the content-addressed store that holds them.
+//!
+//! `docs/format.md` gives the bytes.
+
+#![forbid(unsafe_code)]
+
+pub mod codec;
+mod commit;
+mod content;
+pub mod diff;
+pub mod directory;
+pub mod disk;
+mod error;
+mod event;
+mod id;
+mod index;
+mod node;
+mod pack;
+mod refs;
+mod store;
+mod text;
+
+pub use commit::{Commit, Gap};
+pub use content::Content;
+pub use error::{Error, Result};
+pub use event::{Event, Output};
+pub use id::Id;
+pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node};
+pub use refs::{Application, Branch, Lineage, Refs};
+pub use store::{Objects, Store, Writer};
+pub use text::OsText;

@@ -1,0 +1,125 @@
+//! The names that point into the commit graph, and quick ways through that graph.
+
+use rusqlite::{Connection, OptionalExtension, Params, Row, params};
+
+use crate::{Commit, Error, Event, Id, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Branch {
+    pub name: String,
+    pub tip: Id,
+    /// A child of the tip that holds later work but is no step of the history.
+    pub saved: Option<Id>,
+    /// Events since the tip, which the next step will carry.
+    pub pending: Vec<Event>,
+}
+
+/// A commit's place in the graph, without its events.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lineage {
+    pub id: Id,
+    pub parent: Option<Id>,
+    pub step: u64,
+    pub files: Id,
+}
+
+/// A commit whose changes were written to the real project folder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Application {
+    pub id: Id,
+    pub branch: Option<String>,
+}
+
+/// A view of the refs inside one transaction.
+pub struct Refs<'a>(pub(crate) &'a Connection);
+
+fn lineage_of(row: &Row) -> rusqlite::Result<Lineage> {
+    Ok(Lineage { id: row.get(0)?, parent: row.get(1)?, step: row.get::<_, i64>(2)? as u64, files: row.get(3)? })
+}
+
+impl Refs<'_> {
+    fn rows<T>(&self, sql: &str, params: impl Params, read: fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+        Ok(self.0.prepare_cached(sql)?.query_map(params, read)?.collect::<rusqlite::Result<_>>()?)
+    }
+
+    fn run(&self, sql: &str, params: impl Params) -> Result<()> {
+        self.0.prepare_cached(sql)?.execute(params)?;
+        Ok(())
+    }
+
+    fn branches_where(&self, sql: &str, params: impl Params) -> Result<Vec<Branch>> {
+        let rows = self.rows(sql, params, |row| <(String, Id, Option<Id>, String)>::try_from(row))?;
+        let parse = |(name, tip, saved, pending): (_, _, _, String)| {
+            let pending = serde_json::from_str(&pending).map_err(|error| Error::malformed("branch", error))?;
+            Ok(Branch { name, tip, saved, pending })
+        };
+        rows.into_iter().map(parse).collect()
+    }
+
+    pub fn branches(&self) -> Result<Vec<Branch>> {
+        self.branches_where("SELECT name, tip, saved, pending FROM branches ORDER BY name", [])
+    }
+
+    pub fn branch(&self, name: &str) -> Result<Option<Branch>> {
+        Ok(self.branches_where("SELECT name, tip, saved, pending FROM branches WHERE name = ?", [name])?.pop())
+    }
+
+    pub fn set_branch(&self, branch: &Branch) -> Result<()> {
+        let pending = serde_json::to_string(&branch.pending).map_err(|error| Error::malformed("branch", error))?;
+        self.run("REPLACE INTO branches VALUES (?, ?, ?, ?)", params![branch.name, branch.tip, branch.saved, pending])
+    }
+
+    pub fn delete_branch(&self, name: &str) -> Result<()> {
+        self.run("DELETE FROM branches WHERE name = ?", [name])
+    }
+
+    /// Notes the tip that a rollback or discard leaves behind.
+    pub fn abandon(&self, branch: &Branch) -> Result<()> {
+        self.run("INSERT INTO abandoned VALUES (?, ?, unixepoch())", params![branch.name, branch.tip])
+    }
+
+    pub fn add_commit(&self, id: Id, commit: &Commit) -> Result<()> {
+        let row = params![id, commit.parents.first(), commit.step as i64, commit.files];
+        self.run("INSERT OR IGNORE INTO commits VALUES (?, ?, ?, ?)", row)
+    }
+
+    pub fn commits(&self) -> Result<Vec<Lineage>> {
+        self.rows("SELECT id, parent, step, files FROM commits", [], lineage_of)
+    }
+
+    pub fn lineage(&self, id: Id) -> Result<Lineage> {
+        let mut query = self.0.prepare_cached("SELECT id, parent, step, files FROM commits WHERE id = ?")?;
+        query.query_row([id], lineage_of).optional()?.ok_or(Error::Missing(id))
+    }
+
+    /// The nearest of `id` and its first parents that `wanted` accepts.
+    pub fn ancestor(&self, id: Id, mut wanted: impl FnMut(&Lineage) -> bool) -> Result<Option<Lineage>> {
+        let mut next = Some(id);
+        while let Some(id) = next {
+            let lineage = self.lineage(id)?;
+            if wanted(&lineage) {
+                return Ok(Some(lineage));
+            }
+            next = lineage.parent;
+        }
+        Ok(None)
+    }
+
+    /// Up to ten commits whose ids start with these hex digits.
+    pub fn commits_starting(&self, prefix: &str) -> Result<Vec<Id>> {
+        let bounds = (format!("{prefix:0<64}").parse::<Id>(), format!("{prefix:f<64}").parse::<Id>());
+        let (Ok(low), Ok(high)) = bounds else { return Ok(Vec::new()) };
+        self.rows("SELECT id FROM commits WHERE id BETWEEN ? AND ? LIMIT 10", [low, high], |row| row.get(0))
+    }
+
+    /// What was applied from the history that starts at the commit `origin`, newest first.
+    pub fn applications(&self, origin: Id) -> Result<Vec<Application>> {
+        self.rows("SELECT id, branch FROM applied WHERE origin = ? ORDER BY rowid DESC", [origin], |row| {
+            Ok(Application { id: row.get(0)?, branch: row.get(1)? })
+        })
+    }
+
+    pub fn add_application(&self, origin: Id, application: &Application) -> Result<()> {
+        self.run("INSERT INTO applied VALUES (?, ?, ?)", params![origin, application.branch, application.id])
+    }
+}
