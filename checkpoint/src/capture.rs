@@ -166,7 +166,7 @@ impl Tracker {
         }
         self.waits.begin_freeze();
 
-        let mut files = Collector::new(around, &self.namespaces);
+        let mut files = Collector::new(around, &self.namespaces, self.init);
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         for (index, member) in members.iter_mut().enumerate() {
             files.holder = index;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use crate::arch::Registers;
 use crate::obstacle;
 use crate::proc::{self, Fields};
-use crate::sys::ptrace::{Stop, Tracee};
+use crate::sys::ptrace::{Stop, Ticker, Tracee};
 use crate::waits::{self, Sleeper};
 
 /// How long a thread may take to stop. One that is writing to a slow disk can't be interrupted.
@@ -53,17 +53,18 @@ pub struct Member {
     pub trouble: Option<anyhow::Error>,
 }
 
-/// Calls `attempt` until it has an answer. Answers mostly take microseconds, so it doesn't sleep at first.
-pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+/// The thread's next stop, or `None` if it doesn't come.
+pub fn next_stop(tracee: Tracee) -> Option<Stop> {
     let start = Instant::now();
-    loop {
-        match (attempt(), start.elapsed()) {
-            (Some(answer), _) => return Some(answer),
-            (None, waited) if waited > PATIENCE => return None,
-            (None, waited) if waited < Duration::from_micros(300) => std::thread::yield_now(),
-            (None, waited) => std::thread::sleep(waited / 8),
+    let _ticker = Ticker::start(Duration::from_millis(50));
+    while start.elapsed() < PATIENCE {
+        // A leader's end isn't reported while its threads live.
+        let ended = || proc::status(tracee.0).is_ok_and(|status| has_ended(&status)).then_some(Stop::Gone);
+        if let Some(stop) = tracee.wait().or_else(ended) {
+            return Some(stop);
         }
     }
+    None
 }
 
 /// Runs `work` on a thread of its own, whose end releases even the tracees that never stopped.
@@ -172,7 +173,7 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>) -> Result<()> {
 /// `None` if the thread ended instead.
 fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Task>> {
     let stopped_by = loop {
-        match wait_for(|| tracee.poll()) {
+        match next_stop(tracee) {
             Some(Stop::Interrupted { by_job_control }) => break by_job_control,
             // The signal came first, so it is delivered first.
             Some(Stop::Signal(signal)) => drop(tracee.interrupt().and_then(|()| tracee.resume(signal))),

@@ -136,7 +136,7 @@ impl Batch {
 
 fn await_done(task: &mut Task, code: u64) -> Result<()> {
     loop {
-        match freeze::wait_for(|| task.tracee.poll()).context("it didn't finish a batch of calls")? {
+        match freeze::next_stop(task.tracee).context("it didn't finish a batch of calls")? {
             Stop::Signal(DONE) if arch::has_finished(&task.tracee.registers()?, code) => return Ok(()),
             Stop::Signal(signal @ (DONE | libc::SIGSTOP)) => task.deferred.push(signal),
             Stop::Signal(signal) => bail!("a batch of calls raised signal {signal}"),

@@ -77,7 +77,7 @@ pub struct Runtime {
     pub store: Arc<Store>,
     pub watcher: Arc<Watcher>,
     pub backups: Backups,
-    pub holders: Holders,
+    pub holders: Arc<Holders>,
     pub rooms: Arc<Rooms>,
     pub drain: Arc<Drain>,
     pub janitor: Janitor,
@@ -107,12 +107,13 @@ impl Runtime {
         if is_new_boot {
             std::fs::write(&note, boot).with_context(|| format!("writing {}", note.display()))?;
         }
+        let holders = Arc::new(Holders::new());
         Ok(Arc::new(Self {
             store: Arc::new(store),
             watcher: Watcher::start()?,
             backups: Backups::default(),
-            holders: Holders::new(),
-            rooms: Rooms::start(&home, janitor.clone())?,
+            rooms: Rooms::start(&home, janitor.clone(), holders.clone())?,
+            holders,
             drain: Drain::start()?,
             janitor,
             applying: Mutex::default(),

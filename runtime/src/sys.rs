@@ -23,6 +23,16 @@ pub fn start_afresh(command: &mut Command) -> &mut Command {
     }
 }
 
+/// Has the allocator keep freed buffers of a few MiB. Faulting them in again would double the cost of a step's pages.
+pub fn keep_buffers() {
+    // SAFETY: these calls only set numbers, under the allocator's own lock.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
+}
+
 /// For signals that have no name, such as the real-time ones.
 pub fn kill(pid: i32, signal: i32) {
     // SAFETY: only numbers are passed.

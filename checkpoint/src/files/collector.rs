@@ -34,6 +34,8 @@ enum Found {
 pub struct Collector<'a> {
     pub(super) around: &'a Surroundings<'a>,
     pub(super) namespaces: &'a Namespaces,
+    /// The sandbox's init, as the host numbers it.
+    pub(super) init: i32,
     /// The process whose things are being added.
     pub holder: usize,
     pub(super) held: Vec<Held>,
@@ -45,9 +47,9 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces) -> Self {
+    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces, init: i32) -> Self {
         let (by_inode, by_name, pipes) = Default::default();
-        Self { around, namespaces, holder: 0, held: Vec::new(), by_inode, files: Vec::new(), by_name, pipes }
+        Self { around, namespaces, init, holder: 0, held: Vec::new(), by_inode, files: Vec::new(), by_name, pipes }
     }
 
     /// Where a held file that compares as equal is in its inode's list, or else where it would go.
@@ -137,6 +139,11 @@ impl<'a> Collector<'a> {
                 errors.extend(sockets.add(&mut self, index).err().map(|error| (self.holder, error)));
             }
             index += 1;
+        }
+        if errors.is_empty() {
+            errors.extend(
+                sockets.open_backlogs(&self).into_iter().map(|(index, error)| (self.held[index].holder, error)),
+            );
         }
         for index in 0..if errors.is_empty() { self.held.len() } else { 0 } {
             self.holder = self.held[index].holder;

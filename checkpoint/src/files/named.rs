@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -12,7 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Content, OsText, Writer, disk};
 use parking_lot::Mutex;
-use rustix::fs::{FileType, OFlags, Stat};
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat};
 use serde::{Deserialize, Serialize};
 
 use super::nameless::Nameless;
@@ -41,8 +42,10 @@ pub struct Backups(Mutex<HashMap<OsText, (Version, Content)>>);
 /// A stamp with the inode number and change time, which no program can set back.
 type Version = (Stamp, u64, i64, u64);
 
-fn inside(path: &Path) -> &OsStr {
-    path.strip_prefix("/").ok().filter(|rest| *rest != Path::new("")).unwrap_or(Path::new(".")).as_os_str()
+/// Opens a path of the sandbox from outside. A link that the sandbox has put on the way would lead to the host's files.
+fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+    rustix::fs::openat2(root, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
 }
 
 /// The path under `root` of the file that the kernel calls `name`, if it still has one.
@@ -55,7 +58,7 @@ pub fn current_path(root: BorrowedFd, name: &OsText, inode: u64) -> Option<OsTex
     }
     // It may really be called that, or have another name beside the deleted one, as `sem_open` leaves it.
     let folder = Path::new(OsStr::from_bytes(former)).parent()?;
-    let entries = rustix::fs::Dir::new(disk::open_directory(root, inside(folder)).ok()?).ok()?;
+    let entries = rustix::fs::Dir::new(open_inside(root, folder, OFlags::DIRECTORY).ok()?).ok()?;
     let found = entries
         .flatten()
         .find(|entry| entry.ino() == inode && !matches!(entry.file_name().to_bytes(), b"." | b".."))?;
@@ -90,7 +93,9 @@ impl Named {
         if ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder)) {
             return Ok(self);
         }
-        let stat = disk::stat(root, inside(path))?.with_context(|| format!("{} is gone from the host", self.path))?;
+        let stat = open_inside(root, path, OFlags::PATH)
+            .and_then(rustix::fs::fstat)
+            .with_context(|| format!("{} is gone from the host", self.path))?;
         if disk::file_type(&stat) != FileType::RegularFile {
             return Ok(self);
         }
@@ -101,7 +106,9 @@ impl Named {
             // The step that stored it may have failed, or not be committed yet.
             Some(content) if writer.contains(content.id)? => content,
             _ => {
-                let file = disk::open_file(root, inside(path)).with_context(|| format!("reading {}", self.path))?;
+                let file = open_inside(root, path, OFlags::NONBLOCK)
+                    .map(File::from)
+                    .with_context(|| format!("reading {}", self.path))?;
                 let content = Content::store_file(writer, &file, stat.st_size as u64)?;
                 around.backups.0.lock().insert(self.path.clone(), (version, content));
                 content
@@ -129,6 +136,6 @@ impl Named {
 pub fn keeping_times<T>(folder: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let modified = std::fs::metadata(folder)?.modified()?;
     let result = work()?;
-    std::fs::File::open(folder)?.set_modified(modified)?;
+    File::open(folder)?.set_modified(modified)?;
     Ok(result)
 }

@@ -1,5 +1,6 @@
 //! How a holder lays out an image's pages, so that forks of it can move them into place and share them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use coppice_trace::{Id, Objects};
 use serde::{Deserialize, Serialize};
 
 use super::Region;
-use super::pages::{PAGES, PageIndex, Segment, Stored};
+use super::pages::{self, PageIndex, Segment, Stored};
 use crate::arch::{HUGE_PAGE, PAGE};
 use crate::family::{self, Birth};
 use crate::image::Image;
@@ -16,9 +17,8 @@ use crate::sys::ptrace::Tracee;
 
 /// Empty regions up to this size move with their neighbours, so that the kernel can merge them again later.
 const MAX_BRIDGED: u64 = 64 << 20;
-/// A segment this full goes on a huge page, which a fork copies as one entry.
-const DENSE: usize = PAGES * 3 / 4;
-const MIN_DENSE_SEGMENTS: usize = 4;
+/// A block of the staging area this full goes on a huge page, which is quicker to fill and to fork.
+const DENSE_BYTES: u64 = HUGE_PAGE / 2;
 
 /// Where one range of a process lies in the holder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,8 +27,6 @@ pub struct Placement {
     pub offset: u64,
     /// For a region that can't be moved into place: its stored pages.
     pub copied: Vec<Range<u64>>,
-    /// If it goes on huge pages: one stored page in each segment that is too sparse for that.
-    pub huge_except: Option<Vec<u64>>,
 }
 
 /// All that a holder needs, except the bytes of the pages.
@@ -38,6 +36,8 @@ pub struct Blueprint {
     /// By process. Offsets rise in the order of birth, so a process and its descendants have one range.
     pub(crate) placements: Vec<Vec<Placement>>,
     pub(crate) staging_bytes: u64,
+    /// The offsets that go on huge pages.
+    pub(crate) dense: Vec<Range<u64>>,
 }
 
 /// An image with its page tables, as the owner of the store keeps it beside a holder.
@@ -80,7 +80,8 @@ impl Loaded {
                 placements[index] = place(&living.memory.regions, &pages[index], &mut staging_bytes);
             }
         }
-        Ok(Self { blueprint: Blueprint { image, placements, staging_bytes }, pages })
+        let (dense, staging_bytes) = (dense_blocks(&placements, &pages), staging_bytes.next_multiple_of(HUGE_PAGE));
+        Ok(Self { blueprint: Blueprint { image, placements, staging_bytes, dense }, pages })
     }
 
     pub fn blueprint(&self) -> &Blueprint {
@@ -155,6 +156,31 @@ fn stored_in(pages: &PageIndex, range: Range<u64>) -> impl Iterator<Item = Range
     extents.map(move |extent| overlap(&extent, &range)).filter(|part| !part.is_empty())
 }
 
+fn dense_blocks(placements: &[Vec<Placement>], indexes: &[Arc<PageIndex>]) -> Vec<Range<u64>> {
+    let mut filled = BTreeMap::<u64, u64>::new();
+    for (placement, index) in
+        placements.iter().zip(indexes).flat_map(|(all, index)| all.iter().map(move |each| (each, index)))
+    {
+        let offset = |address: u64| placement.offset + (address - placement.target.start);
+        for part in stored_in(index, placement.target.clone()) {
+            pages::by_segment(&(offset(part.start)..offset(part.end)), |block, pages| {
+                *filled.entry(block).or_default() += pages.len() as u64 * PAGE
+            });
+        }
+    }
+    let mut dense: Vec<_> = filled
+        .into_iter()
+        .filter(|(_, bytes)| *bytes >= DENSE_BYTES)
+        .map(|(block, _)| block..block + HUGE_PAGE)
+        .collect();
+    join_neighbours(&mut dense);
+    dense
+}
+
+fn join_neighbours(ranges: &mut Vec<Range<u64>>) {
+    ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
+}
+
 fn place(regions: &[Region], pages: &PageIndex, used: &mut u64) -> Vec<Placement> {
     let can_move = |region: &Region| {
         region.is_plain()
@@ -167,23 +193,15 @@ fn place(regions: &[Region], pages: &PageIndex, used: &mut u64) -> Vec<Placement
         if stored.is_empty() {
             continue;
         }
-        let (mut dense, mut sparse) = (0, Vec::new());
-        for parts in stored.chunk_by(|a, b| a.start / HUGE_PAGE == b.start / HUGE_PAGE) {
-            match parts.iter().map(|part| (part.end - part.start) / PAGE).sum::<u64>() as usize {
-                DENSE.. => dense += 1,
-                _ => sparse.push(parts[0].start),
-            }
-        }
-        let huge_except = (run[0].is_plain() && dense >= MIN_DENSE_SEGMENTS).then_some(sparse);
         // At the same place within a huge page, whole page tables move instead of their entries.
-        if target.end - target.start >= HUGE_PAGE {
+        if target.end - target.start >= 4 * HUGE_PAGE {
             *used = used.next_multiple_of(HUGE_PAGE) + target.start % HUGE_PAGE;
         }
-        stored.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
+        join_neighbours(&mut stored);
         let copied = if run[0].is_plain() { Vec::new() } else { stored };
         let offset = *used;
         *used += target.end - target.start;
-        placements.push(Placement { target, offset, copied, huge_except });
+        placements.push(Placement { target, offset, copied });
     }
     placements
 }

@@ -1,13 +1,12 @@
 //! The tracer's part: takes the scaffolding away, gives each thread its registers, and lets go.
 
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::RecvFlags;
 use rustix::net::sockopt::{self, Timeout};
 
-use super::stage;
+use super::{PATIENCE, stage};
 use crate::capture::Tracker;
 use crate::files::{self, Table};
 use crate::freeze::{self, Member};
@@ -15,9 +14,6 @@ use crate::image::Living;
 use crate::inject::{Batch, Site};
 use crate::memory::{Loaded, Watch};
 use crate::script::Call;
-
-/// How long to wait for the next thread to be ready.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Tracker {
     /// Finishes the restore of `loaded`, whose holder has its pages at `staging`. The processes run on return.

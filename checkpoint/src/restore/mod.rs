@@ -11,6 +11,9 @@ use coppice_trace::Content;
 pub use rebuild::Rebuilt;
 pub use stage::Staged;
 
+/// How long to wait for another process to do its part.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+
 /// What a new init needs done for it.
 pub trait Outside {
     /// Writes stored bytes into an empty file.

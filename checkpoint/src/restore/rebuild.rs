@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
@@ -22,7 +23,7 @@ use crate::family::Birth;
 use crate::files::{FileIndex, HeldFile, Numbers};
 use crate::image::{Life, Living};
 use crate::memory::Watch;
-use crate::{freeze, sys};
+use crate::sys;
 
 /// What init has to pass on after a rebuild.
 pub struct Rebuilt {
@@ -175,11 +176,7 @@ impl Nursery<'_> {
         self.fork_all(&birth.late)?;
         advise(Advice::LinuxDoFork)?;
         if kin.group != kin.pid {
-            // The group's founder may be on another branch of the tree, and not yet born.
-            let joined = freeze::wait_for(|| {
-                Some(setpgid(None, Pid::from_raw(kin.group))).filter(|done| *done != Err(Errno::PERM))
-            });
-            joined.with_context(|| format!("process group {} never came to be", kin.group))??;
+            join_group(kin.group)?;
         }
         if let Some(process) = birth.process.map(|index| &self.staged.image().processes[index]) {
             rustix::thread::set_name(&std::ffi::CString::new(&*process.name)?)?;
@@ -231,4 +228,15 @@ impl Nursery<'_> {
 /// A stand-in that founds nothing is only there to leave its children to init.
 fn leaves_at_once(birth: &Birth) -> bool {
     birth.process.is_none() && birth.kin.group != birth.kin.pid
+}
+
+/// The group's founder may be on another branch of the tree, and not yet born.
+fn join_group(group: i32) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        match setpgid(None, Pid::from_raw(group)) {
+            Err(Errno::PERM) if start.elapsed() < super::PATIENCE => std::thread::sleep(Duration::from_micros(50)),
+            joined => return joined.with_context(|| format!("joining process group {group}")),
+        }
+    }
 }

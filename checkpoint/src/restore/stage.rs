@@ -53,13 +53,11 @@ impl Staged {
     pub fn new(blueprint: Blueprint, ceiling: u64, clone_pass: u64) -> Result<Self> {
         let staging = find_room(&blueprint)? + STAGING_OFFSET;
         let arena = Arena::map(arena_around(staging, &blueprint)).context("reserving memory for a holder")?;
-        // Where huge pages are the default, sparse ranges would swell.
-        let _ = arena.advise(arena.range().start + PAGE..staging, Advice::LinuxNoHugepage);
-        for placement in blueprint.placements.iter().flatten() {
-            let Some(sparse) = &placement.huge_except else { continue };
-            let staged = |address: u64| staging + placement.offset + (address - placement.target.start);
-            sparse.iter().for_each(|page| arena.write(staged(*page), &[0]));
-            let _ = arena.advise(staged(placement.target.start)..staged(placement.target.end), Advice::LinuxHugepage);
+        // Written before it is split, or the kernel won't merge the parts again. The advice fails without huge pages.
+        arena.write(arena.range().end - PAGE, &[0]);
+        let _ = arena.advise(arena.writable(), Advice::LinuxNoHugepage);
+        for block in &blueprint.dense {
+            let _ = arena.advise(staging + block.start..staging + block.end, Advice::LinuxHugepage);
         }
 
         let builder = Credentials::capture(&proc::status(std::process::id() as i32)?, 0)?;
@@ -90,6 +88,13 @@ impl Staged {
     /// Where [`crate::Loaded::fill`] is to write the pages.
     pub fn staging(&self) -> u64 {
         self.arena.range().start + STAGING_OFFSET
+    }
+
+    /// Call this once the pages are written. Advice can't be taken back, so this gives the advice that acts most like none.
+    pub fn settle(&self) {
+        let policy = proc::read("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
+        let advice = if policy.contains("[always]") { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        let _ = self.arena.advise(self.staging()..self.arena.range().end, advice);
     }
 
     pub fn image(&self) -> &Image {

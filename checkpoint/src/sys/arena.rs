@@ -27,6 +27,10 @@ impl Arena {
         self.0.clone()
     }
 
+    pub fn writable(&self) -> Range<u64> {
+        self.0.start + PAGE..self.0.end
+    }
+
     fn check(&self, start: u64, end: u64) {
         assert!(self.0.start + PAGE <= start && start <= end && end <= self.0.end, "outside the arena");
     }

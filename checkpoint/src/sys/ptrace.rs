@@ -1,8 +1,12 @@
 use std::io::{self, IoSlice, IoSliceMut};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use nix::sys::signal::{SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
-use nix::unistd::Pid;
+use nix::time::ClockId;
+use nix::unistd::{Pid, gettid};
 
 use super::checked;
 use crate::arch::{NT_X86_XSTATE, Registers};
@@ -69,12 +73,12 @@ impl Tracee {
         self.command(libc::PTRACE_POKEDATA, address, word)
     }
 
-    /// `None` while the thread is still running.
-    pub fn poll(self) -> Option<Stop> {
+    /// `None` if a [`Ticker`] ended the wait first.
+    pub fn wait(self) -> Option<Stop> {
         let mut status = 0;
         // SAFETY: `status` outlives the call.
-        match unsafe { libc::waitpid(self.0, &mut status, libc::__WALL | libc::WNOHANG) } {
-            0 => None,
+        match unsafe { libc::waitpid(self.0, &mut status, libc::__WALL) } {
+            -1 if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => None,
             found if found < 0 || !libc::WIFSTOPPED(status) => Some(Stop::Gone),
             _ if status >> 16 == libc::PTRACE_EVENT_STOP => {
                 let by_job_control = Some(libc::WSTOPSIG(status)).filter(|signal| *signal != libc::SIGTRAP);
@@ -153,6 +157,24 @@ impl Tracee {
     pub fn write_bytes(self, address: u64, bytes: &[u8]) -> io::Result<()> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         whole(process_vm_writev(Pid::from_raw(self.0), &[IoSlice::new(bytes)], &[remote])?, remote.len)
+    }
+}
+
+/// Interrupts this thread's waits at intervals, since `waitpid` has no timeout.
+pub struct Ticker {
+    _timer: Timer,
+}
+
+impl Ticker {
+    pub fn start(interval: Duration) -> io::Result<Self> {
+        extern "C" fn do_nothing(_: libc::c_int) {}
+        let action = SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
+        // SAFETY: the handler does nothing, and nothing else in this program uses the signal.
+        unsafe { sigaction(Signal::SIGURG, &action) }?;
+        let notify = SigevNotify::SigevThreadId { signal: Signal::SIGURG, thread_id: gettid().as_raw(), si_value: 0 };
+        let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(notify))?;
+        timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty())?;
+        Ok(Self { _timer: timer })
     }
 }
 

@@ -42,6 +42,7 @@ pub fn serve(home: Home, announce: bool) -> Result<(), Error> {
 
 fn start(home: &Home) -> Result<(Arc<Runtime>, UnixListener, File)> {
     std::env::set_current_dir("/")?;
+    crate::sys::keep_buffers();
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     home.claim()?;
     let shown = home.path().display();

@@ -20,6 +20,9 @@ pub fn serve() -> Result<()> {
     let staged = staged?;
 
     let children = init::Children::watch()?;
+    // The first request comes once the daemon has written the pages.
+    children.reap_until_readable(&channel, |_, _| Ok(()))?;
+    staged.iter().for_each(Staged::settle);
     loop {
         children.reap_until_readable(&channel, |_, _| Ok(()))?;
         let Some((spawn, files)) = channel.receive::<Spawn>()? else { return Ok(()) };

@@ -31,6 +31,10 @@ impl Helper {
         Ok(Self { process: command.stdin(theirs).stdout(Stdio::null()).spawn().context("starting a holder")?, channel })
     }
 
+    fn is_alive(&mut self) -> bool {
+        matches!(self.process.try_wait(), Ok(None))
+    }
+
     fn ask<T: serde::de::DeserializeOwned>(
         &self,
         message: &impl serde::Serialize,
@@ -57,8 +61,7 @@ pub struct Holder {
 }
 
 impl Holder {
-    fn start(store: &Store, image: Option<Id>) -> Result<Self> {
-        let helper = Helper::start()?;
+    fn start(helper: Helper, store: &Store, image: Option<Id>) -> Result<Self> {
         let loaded = image.map(|image| Loaded::load(store, image)).transpose()?;
         let mut pass = [0; 8];
         rustix::rand::getrandom(&mut pass, rustix::rand::GetRandomFlags::empty())?;
@@ -85,10 +88,6 @@ impl Holder {
         let (pid, files) = self.helper.lock().ask(spawn, files)?;
         Ok((pid, super::only(files)?))
     }
-
-    fn is_alive(&self) -> bool {
-        matches!(self.helper.lock().process.try_wait(), Ok(None))
-    }
 }
 
 struct Entry {
@@ -102,12 +101,18 @@ pub struct Holders {
     /// The most recently used is last.
     entries: Mutex<Vec<Entry>>,
     most_bytes: u64,
+    /// Started ahead, since `exec` is a good part of a first fork.
+    spare: Mutex<Option<Helper>>,
 }
 
 impl Holders {
     pub fn new() -> Self {
         let machine = rustix::system::sysinfo();
-        Self { entries: Mutex::default(), most_bytes: machine.totalram * u64::from(machine.mem_unit) / MEMORY_SHARE }
+        Self {
+            entries: Mutex::default(),
+            spare: Mutex::default(),
+            most_bytes: machine.totalram * u64::from(machine.mem_unit) / MEMORY_SHARE,
+        }
     }
 
     /// Without an image, a holder of no processes.
@@ -119,10 +124,11 @@ impl Holders {
             entries[entries.len() - 1].holder.clone()
         };
         let mut cell = cell.lock();
-        if let Some(holder) = cell.as_ref().filter(|holder| holder.is_alive()) {
+        if let Some(holder) = cell.as_ref().filter(|holder| holder.helper.lock().is_alive()) {
             return Ok(holder.clone());
         }
-        let holder = cell.insert(Arc::new(Holder::start(store, image)?)).clone();
+        let spare = self.spare.lock().take().and_then(|mut spare| spare.is_alive().then_some(spare));
+        let holder = cell.insert(Arc::new(Holder::start(spare.map_or_else(Helper::start, Ok)?, store, image)?)).clone();
         let mut entries = self.entries.lock();
         entries
             .iter_mut()
@@ -141,7 +147,14 @@ impl Holders {
         Ok(holder)
     }
 
+    pub fn restock(&self) {
+        if self.spare.lock().is_none() {
+            *self.spare.lock() = Helper::start().ok();
+        }
+    }
+
     pub fn clear(&self) {
+        self.spare.lock().take();
         self.entries.lock().clear();
     }
 }

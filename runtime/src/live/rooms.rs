@@ -1,4 +1,5 @@
 //! Keeps a room ready for each policy in recent use, so that a fork doesn't wait for namespaces to be made.
+//! The same thread replaces the spare holder.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -13,7 +14,7 @@ use coppice_sandbox::{Layout, Policy, Room};
 use coppice_trace::Id;
 use parking_lot::Mutex;
 
-use super::Janitor;
+use super::{Holders, Janitor};
 use crate::Home;
 
 const MAX_SPARES: usize = 8;
@@ -48,14 +49,17 @@ impl Drop for Restock<'_> {
 }
 
 impl Rooms {
-    pub fn start(home: &Home, janitor: Janitor) -> Result<Arc<Self>> {
+    pub fn start(home: &Home, janitor: Janitor, holders: Arc<Holders>) -> Result<Arc<Self>> {
         let (orders, queue) = mpsc::channel();
         let spares = Mutex::new(Some(VecDeque::new()));
         let rooms = Arc::new(Self { store: home.path().to_owned(), janitor, count: AtomicU64::new(0), spares, orders });
         let maker = rooms.clone();
-        std::thread::Builder::new()
-            .name("rooms".into())
-            .spawn(move || queue.into_iter().for_each(|(id, policy)| maker.stock(id, &policy)))?;
+        std::thread::Builder::new().name("rooms".into()).spawn(move || {
+            queue.into_iter().for_each(|(id, policy)| {
+                maker.stock(id, &policy);
+                holders.restock();
+            })
+        })?;
         Ok(rooms)
     }
 

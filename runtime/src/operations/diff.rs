@@ -120,6 +120,12 @@ impl<O: Objects> Comparison<'_, O> {
             Some(node) => (node.kind != Kind::Whiteout).then_some(Side::Stored(node)),
             None if !self.layout.shows_host(path) => None,
             None => match path.symlink_metadata() {
+                // Through a link of the host's, the path could lead to something hidden.
+                Ok(_)
+                    if path.parent().is_some_and(|folder| !folder.canonicalize().is_ok_and(|real| real == folder)) =>
+                {
+                    None
+                }
                 Ok(metadata) => {
                     let is_covered = |node: &Node| node.is_opaque() || node.entries().is_none();
                     (!directory::trail(self.objects, tree, path)?.iter().any(is_covered))

@@ -1,6 +1,5 @@
-//! Asks the kernel about sockets through sock_diag(7).
+//! Asks the kernel about Unix sockets through sock_diag(7).
 
-use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, bail};
@@ -22,12 +21,6 @@ pub struct UnixReport {
     pub waiting: Vec<u32>,
     pub backlog: u32,
     pub shutdown: u8,
-}
-
-pub struct TcpReport {
-    pub state: u8,
-    pub unread: u32,
-    pub unsent: u32,
 }
 
 fn word(bytes: &[u8], offset: usize) -> Result<u32> {
@@ -74,19 +67,5 @@ impl Diagnostics {
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(report)
-    }
-
-    /// The socket at `local` that is connected to `remote`.
-    pub fn tcp(&self, local: SocketAddr, remote: SocketAddr) -> Result<Option<TcpReport>> {
-        let address = |address: SocketAddr| match address.ip() {
-            IpAddr::V4(ip) => std::array::from_fn(|index| *ip.octets().get(index).unwrap_or(&0)),
-            IpAddr::V6(ip) => ip.octets(),
-        };
-        let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-        let start = [family as u8, libc::IPPROTO_TCP as u8, 0, 0, 0xff, 0xff, 0xff, 0xff];
-        let ports = [local.port(), remote.port()].map(u16::to_be_bytes);
-        let request = [&start, ports.as_flattened(), &address(local), &address(remote), &[0; 4], &ANY_COOKIE].concat();
-        let Some(reply) = self.ask(&request)? else { return Ok(None) };
-        Ok(Some(TcpReport { state: reply[1], unread: word(&reply, 56)?, unsent: word(&reply, 60)? }))
     }
 }

@@ -1,6 +1,7 @@
 //! Sockets. Both ends of every connection are inside the sandbox, so a restore simply connects them again and
 //! sends what was unread.
 
+mod backlog;
 mod diagnostics;
 mod options;
 mod queue;
@@ -63,6 +64,15 @@ impl Census {
             }
         }
         Ok(())
+    }
+
+    /// Once every socket has been added. Each error comes with the socket that it is about.
+    pub fn open_backlogs(&mut self, all: &Collector) -> Vec<(usize, anyhow::Error)> {
+        let sockets: Vec<_> = self.tcp.keys().copied().collect();
+        sockets
+            .into_iter()
+            .filter_map(|index| Some((index, tcp::open_backlog(all, &mut self.tcp, index).err()?)))
+            .collect()
     }
 
     pub fn describe(&mut self, all: &Collector, index: usize) -> Result<Socket> {

@@ -5,12 +5,13 @@ use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
+use super::backlog::{self, Waiting};
 use super::options::{self, Options};
 use super::{Collector, Group, Made};
 use crate::restore::Outside;
@@ -26,6 +27,11 @@ const CLOSE_WAIT: u8 = 8;
 const LAST_ACK: u8 = 9;
 pub const LISTEN: u8 = 10;
 const CLOSING: u8 = 11;
+pub const REPAIR_OFF_WITHOUT_A_PROBE: i32 = -1;
+/// Offsets in `tcp_info`. The first two have these meanings for a listener.
+const QUEUED: usize = 24;
+const MOST_QUEUED: usize = 28;
+const SEGMENTS_IN: usize = 140;
 /// What a new socket's send buffer takes without being enlarged.
 const SMALL_QUEUE: usize = 8 << 10;
 
@@ -38,7 +44,7 @@ pub struct Tcp {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum State {
     Idle,
-    Listening { backlog: u32 },
+    Listening { backlog: u32, waiting: Vec<Waiting> },
     Connected(Connection),
 }
 
@@ -63,15 +69,16 @@ enum Peer {
 
 pub struct Sighting {
     state: u8,
-    local: SocketAddr,
-    remote: Option<SocketAddr>,
+    pub local: SocketAddr,
+    pub remote: Option<SocketAddr>,
     ready: PollFlags,
     /// For a listener: how many connections wait, and how many may.
     queue: (u32, u32),
+    waiting: Vec<Waiting>,
 }
 
 /// An IPv4 address is the same whether or not an IPv6 socket spells it.
-fn plain(address: SocketAddr) -> SocketAddr {
+pub fn plain(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
@@ -82,15 +89,15 @@ impl Sighting {
         let (state, ready) = (info[0], super::readiness(socket)?);
         let local = SocketAddr::try_from(net::getsockname(socket)?)?;
         let has_ended = state == CLOSE && ready.contains(PollFlags::RDHUP);
-        let has_shaken_hands = (field(120), field(128)) != (0, 0);
-        let was_refused = has_ended && ready.contains(PollFlags::ERR) && !has_shaken_hands && field(140) <= 1;
+        // Not one segment has come but the refusal.
+        let was_refused = has_ended && ready.contains(PollFlags::ERR) && field(SEGMENTS_IN) <= 1;
         ensure!(
             !matches!(state, SYN_SENT | SYN_RECV) && !was_refused,
             obstacle::passing("was still opening a TCP connection")
         );
         ensure!(!ready.contains(PollFlags::PRI), obstacle::passing("held a socket with unread urgent data"));
         let remote = (has_ended || !matches!(state, LISTEN | CLOSE)).then(|| last_peer(socket, local)).flatten();
-        Ok(Self { state, local, remote, ready, queue: (field(24), field(28)) })
+        Ok(Self { state, local, remote, ready, queue: (field(QUEUED), field(MOST_QUEUED)), waiting: Vec::new() })
     }
 
     fn has_sent_all(&self) -> bool {
@@ -107,27 +114,29 @@ fn last_peer(socket: &OwnedFd, local: SocketAddr) -> Option<SocketAddr> {
     })
 }
 
-type Sightings = BTreeMap<usize, Sighting>;
+pub type Sightings = BTreeMap<usize, Sighting>;
 
 fn held_peer(seen: &Sightings, ours: &Sighting) -> Option<usize> {
     let wanted = (plain(ours.remote?), Some(plain(ours.local)));
     seen.iter().find(|(_, other)| (plain(other.local), other.remote.map(plain)) == wanted).map(|(index, _)| *index)
 }
 
+/// Looks into the queue of a listener that has one. This must precede [`capture`] of any socket.
+pub fn open_backlog(all: &Collector, seen: &mut Sightings, index: usize) -> Result<()> {
+    if seen[&index].state == LISTEN && seen[&index].queue.0 > 0 {
+        let waiting = backlog::capture(all, seen, index)?;
+        seen.entry(index).and_modify(|listener| listener.waiting = waiting);
+    }
+    Ok(())
+}
+
 pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
     let (ours, socket) = (&seen[&index], &all.held[index].fd);
     let state = match ours.remote {
-        None if ours.state == LISTEN => {
-            let is_ours = |client: &&Sighting| client.remote.is_some_and(|remote| remote.port() == ours.local.port());
-            let clients = seen.values().filter(|_| ours.queue.0 > 0).filter(is_ours);
-            let waiting = clients.filter(|client| matches!(find_peer(all, seen, client), Ok(Peer::Unaccepted))).count();
-            let reason = "had yet to accept a TCP connection on which data was sent, or which was closed";
-            ensure!(waiting >= ours.queue.0 as usize, obstacle::passing(reason));
-            State::Listening { backlog: ours.queue.1 }
-        }
+        None if ours.state == LISTEN => State::Listening { backlog: ours.queue.1, waiting: ours.waiting.clone() },
         None => State::Idle,
         Some(remote) => {
-            let peer = find_peer(all, seen, ours)?;
+            let peer = find_peer(seen, index)?;
             let unread = match peer {
                 Peer::Held(peer) => unread_with_unsent(socket, &all.held[peer].fd, seen[&peer].has_sent_all())?,
                 _ => peek(socket, rustix::io::ioctl_fionread(socket)? as usize)?,
@@ -141,31 +150,23 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
     Ok(Tcp { local: ours.local, state })
 }
 
-fn find_peer(all: &Collector, seen: &Sightings, ours: &Sighting) -> Result<Peer> {
+fn find_peer(seen: &Sightings, index: usize) -> Result<Peer> {
+    let ours = &seen[&index];
+    if seen.values().flat_map(|listener| &listener.waiting).any(|waiting| waiting.client == Some(index)) {
+        return Ok(Peer::Unaccepted);
+    }
     if ours.ready.contains(PollFlags::ERR) {
         return Ok(Peer::Reset);
     }
     if let Some(peer) = held_peer(seen, ours).filter(|peer| !seen[peer].ready.contains(PollFlags::ERR)) {
         return Ok(Peer::Held(peer));
     }
-    // Having seen the peer's last byte, this end can't be waiting to be accepted.
-    if matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE) {
-        return Ok(Peer::Closed);
-    }
-    let remote = ours.remote.context("a connection has no peer")?;
-    match all.namespaces.sockets.tcp(plain(remote), plain(ours.local))? {
-        // The end of the stream counts as one byte.
-        Some(peer) if matches!((peer.state, peer.unread), (ESTABLISHED, 0) | (CLOSE_WAIT, 1)) && peer.unsent == 0 => {
-            Ok(Peer::Unaccepted)
-        }
-        Some(peer) if peer.unsent > 0 => {
-            bail!(obstacle::passing("was still receiving from a TCP socket that had been closed"))
-        }
-        _ => bail!(obstacle::passing("had sent data on a TCP connection that was yet to be accepted")),
-    }
+    let has_heard_the_end = matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE);
+    ensure!(has_heard_the_end, obstacle::passing("was still receiving from a TCP socket that had been closed"));
+    Ok(Peer::Closed)
 }
 
-fn peek(socket: &OwnedFd, most: usize) -> Result<Vec<u8>> {
+pub fn peek(socket: &OwnedFd, most: usize) -> Result<Vec<u8>> {
     let mut bytes = vec![0; most];
     if most > 0 {
         let offset = options::number(socket, SOL_SOCKET, libc::SO_PEEK_OFF).unwrap_or(-1);
@@ -178,13 +179,12 @@ fn peek(socket: &OwnedFd, most: usize) -> Result<Vec<u8>> {
 
 /// Looks into one of a socket's queues in repair mode, and gives the sequence number at its end.
 fn in_repair<T>(socket: &OwnedFd, queue: i32, look: impl FnOnce() -> Result<T>) -> Result<(u32, T)> {
-    const OFF_WITHOUT_A_PROBE: i32 = -1;
     // Repair mode overwrites this option.
     let reuses = sockopt::socket_reuseaddr(socket)?;
     options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR, 1)?;
     let seen = options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR_QUEUE, queue)
         .and_then(|()| Ok((options::number(socket, IPPROTO_TCP, libc::TCP_QUEUE_SEQ)? as u32, look()?)));
-    options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR, OFF_WITHOUT_A_PROBE)?;
+    options::set_number(socket, IPPROTO_TCP, libc::TCP_REPAIR, REPAIR_OFF_WITHOUT_A_PROBE)?;
     sockopt::set_socket_reuseaddr(socket, reuses)?;
     seen
 }
@@ -209,7 +209,7 @@ fn unread_with_unsent(socket: &OwnedFd, peer: &OwnedFd, peer_has_sent_all: bool)
 }
 
 /// Sockets share ports freely while they are restored, and get their own options back at the end.
-fn bound(address: SocketAddr, options: Option<&Options>) -> Result<OwnedFd> {
+pub fn bound(address: SocketAddr, options: Option<&Options>) -> Result<OwnedFd> {
     let socket = super::create(super::family_of(address), SocketType::STREAM)?;
     options.map_or(Ok(()), |options| options.restore_before_binding(&socket))?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
@@ -261,25 +261,26 @@ pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl Outside) 
     for (index, (tcp, options)) in group.iter().filter(|(_, (tcp, _))| !matches!(tcp.state, State::Connected(_))) {
         made.sockets.insert(*index, bound(tcp.local, Some(options))?);
     }
-    let waiting: Vec<_> = connections().filter(|(.., connection)| connection.peer == Peer::Unaccepted).collect();
-    for (index, local, options, _) in &waiting {
-        made.sockets.insert(*index, bound(*local, Some(options))?);
+    for (index, local, options, _) in connections().filter(|(.., connection)| connection.peer == Peer::Unaccepted) {
+        made.sockets.insert(index, bound(local, Some(options))?);
     }
     for (index, (tcp, options)) in group {
-        if let State::Listening { backlog } = tcp.state {
+        if let State::Listening { backlog, .. } = tcp.state {
             net::listen(&made.sockets[index], backlog as i32).with_context(|| format!("listening on {}", tcp.local))?;
             // Connections inherit options as they arrive.
             options.restore(&made.sockets[index])?;
         }
     }
-    for (index, .., connection) in waiting {
-        net::connect(&made.sockets[&index], &connection.remote)?;
-        connection.shut(&made.sockets[&index])?;
+    for (tcp, _) in group.values() {
+        let State::Listening { waiting, .. } = &tcp.state else { continue };
+        waiting
+            .iter()
+            .try_for_each(|waiting| waiting.enqueue(waiting.client.and_then(|client| made.sockets.get(&client))))?;
     }
     Ok(())
 }
 
-fn send_all(socket: &OwnedFd, mut bytes: &[u8]) -> Result<()> {
+pub fn send_all(socket: &OwnedFd, mut bytes: &[u8]) -> Result<()> {
     while !bytes.is_empty() {
         bytes = &bytes[net::send(socket, bytes, SendFlags::DONTWAIT).context("refilling a connection")?..];
     }

@@ -1,0 +1,33 @@
+//! Measures coppice through its library, beside its peers, in one run. `scripts/bench` runs this.
+
+mod docker;
+mod forks;
+mod results;
+mod subject;
+
+use anyhow::Result;
+use criterion::Criterion;
+use results::Bench;
+
+fn main() -> Result<()> {
+    let scratch = tempfile::Builder::new().prefix("coppice-bench-").tempdir_in("/var/tmp")?;
+    let mut bench = Bench::new(Criterion::default().configure_from_args());
+    forks::measure(&mut bench, scratch.path())?;
+    bench.report();
+    Ok(())
+}
+
+/// Runs a program to its end, and returns what it printed.
+fn run(command: &mut std::process::Command) -> Result<String> {
+    let output = command.stdin(std::process::Stdio::null()).output()?;
+    anyhow::ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// Why a peer can't be measured here.
+fn absence(programs: &[&str]) -> Option<String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let missing = programs.iter().find(|name| !std::env::split_paths(&path).any(|folder| folder.join(name).is_file()));
+    let needs_root = (!rustix::process::geteuid().is_root()).then(|| format!("{} needs root", programs[0]));
+    missing.map(|name| format!("{name} is not on PATH")).or(needs_root)
+}

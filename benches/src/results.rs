@@ -1,0 +1,89 @@
+//! Keeps every sample that criterion takes, so that rows can be compared at the median and the 99th percentile.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use criterion::{Criterion, SamplingMode};
+
+/// Lets the work that follows an operation in the background finish, as an agent's wait for its model would.
+const REST: Duration = Duration::from_millis(20);
+
+pub struct Bench {
+    criterion: Criterion,
+    rows: Vec<(String, Vec<Duration>)>,
+    /// A label, then the rows to divide.
+    ratios: Vec<[String; 3]>,
+    notes: Vec<String>,
+}
+
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
+    std::thread::sleep(REST);
+    let start = Instant::now();
+    work().map(|_| start.elapsed())
+}
+
+fn percentile(sorted: &[Duration], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3
+}
+
+impl Bench {
+    pub fn new(criterion: Criterion) -> Self {
+        Self { criterion, rows: Vec::new(), ratios: Vec::new(), notes: Vec::new() }
+    }
+
+    /// `prepare` runs only if the row isn't filtered out. What it returns takes one sample.
+    pub fn row<S: FnMut() -> Result<Duration>>(
+        &mut self,
+        name: &str,
+        samples: usize,
+        prepare: impl FnOnce() -> Result<S>,
+    ) {
+        let (group, function) = name.split_once('/').expect("a row is named SUBJECT/WORK");
+        let (mut prepare, mut sample, mut taken) = (Some(prepare), None, Vec::new());
+        let mut group = self.criterion.benchmark_group(group);
+        // The times are only there to get one iteration for each sample.
+        let moment = Duration::from_nanos(1);
+        group.sampling_mode(SamplingMode::Flat).sample_size(samples).warm_up_time(moment).measurement_time(moment);
+        group.nresamples(2000).bench_function(function, |bencher| {
+            let sample =
+                sample.get_or_insert_with(|| prepare.take().expect("it is prepared once")().expect("preparing failed"));
+            bencher.iter_custom(|count| {
+                (0..count).map(|_| sample().expect("a sample failed")).inspect(|time| taken.push(*time)).sum()
+            });
+        });
+        group.finish();
+        // The warm-up doesn't count.
+        let mut taken = taken.split_off(taken.len().saturating_sub(samples));
+        taken.sort();
+        self.rows.extend((!taken.is_empty()).then(|| (name.to_owned(), taken)));
+    }
+
+    pub fn ratio(&mut self, label: &str, above: &str, below: &str) {
+        self.ratios.push([label, above, below].map(str::to_owned));
+    }
+
+    pub fn note(&mut self, note: String) {
+        self.notes.push(note);
+    }
+
+    pub fn report(&self) {
+        println!("\n| Work | Samples | Median | p99 |\n|---|---|---|---|");
+        for (name, times) in &self.rows {
+            println!(
+                "| {name} | {} | {:.1} ms | {:.1} ms |",
+                times.len(),
+                percentile(times, 50),
+                percentile(times, 99)
+            );
+        }
+        println!("\n| Ratio | At the median | At p99 |\n|---|---|---|");
+        let row = |wanted: &String| self.rows.iter().find(|(name, _)| name == wanted).map(|(_, times)| times);
+        for [label, above, below] in &self.ratios {
+            if let Some((above, below)) = row(above).zip(row(below)) {
+                let [median, tail] = [50, 99].map(|percent| percentile(above, percent) / percentile(below, percent));
+                println!("| {label} | {median:.2} | {tail:.2} |");
+            }
+        }
+        self.notes.iter().for_each(|note| println!("\n{note}"));
+    }
+}
