@@ -1,21 +1,20 @@
 //! Takes an image of a running sandbox, leaving its processes as they were.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{Gap, Writer, disk};
+use coppice_trace::{Gap, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT, Kin};
-use crate::files::{self, Backups, Collector, Descriptor, Diagnostics, OutsidePipe};
+use crate::files::{self, Backups, Collector, Controlling, Descriptor, Diagnostics, OutsidePipe};
 use crate::freeze::{self, Member, Task};
 use crate::image::{Image, Life, Living, Process};
 use crate::inject::{Batch, Site};
+use crate::ipc::Listings;
 use crate::memory::{KernelPages, Maps, Memory, Watch};
 use crate::obstacle::{self, Obstacle};
 use crate::proc::{self, Stat};
@@ -35,6 +34,9 @@ pub trait Observations: Sync {
     fn take_advisers(&self) -> Vec<i32>;
     /// Whether any process has put Landlock rules on itself.
     fn has_seen_landlock(&self) -> bool;
+    /// The paths under which a file with this inode number was given an inotify watch.
+    fn watched_paths(&self, inode: u64) -> Vec<PathBuf>;
+    fn note_watched(&self, inode: u64, path: PathBuf);
     /// The device and inode number that `stat` reports to a call from the address `code`.
     fn apparent_identity(&self, code: u64, real: (u64, u64)) -> (u64, u64);
 }
@@ -54,27 +56,14 @@ pub struct Surroundings<'a> {
 pub struct Namespaces {
     pub(crate) root: OwnedFd,
     pub(crate) sockets: Diagnostics,
-    system_v: Vec<(&'static str, File)>,
+    ipc: Listings,
 }
 
 impl Namespaces {
     /// Call this on a thread that is in the sandbox's network and IPC namespaces.
     pub fn probes() -> Result<impl FnOnce(OwnedFd) -> Self + Send + use<>> {
-        let kinds = [("shared memory", "shm"), ("semaphores", "sem"), ("message queues", "msg")];
-        let open = |(kind, name)| Some((kind, File::open(format!("/proc/sysvipc/{name}")).ok()?));
-        let (sockets, system_v) = (Diagnostics::open()?, kinds.into_iter().filter_map(open).collect());
-        Ok(move |root| Self { root, sockets, system_v })
-    }
-
-    fn check_ipc(&self) -> Result<()> {
-        for (kind, listing) in &self.system_v {
-            let mut text = [0; 1024];
-            let length = listing.read_at(&mut text, 0)?;
-            let lines = text[..length].iter().filter(|byte| **byte == b'\n').count();
-            ensure!(lines <= 1, obstacle::held(format!("System V {kind}")));
-        }
-        let queues = disk::names(disk::open_directory(&self.root, "dev/mqueue".as_ref())?)?;
-        queues.first().map_or(Ok(()), |name| Err(obstacle::held(format!("the POSIX message queue /{name}"))))
+        let (sockets, ipc) = (Diagnostics::open()?, Listings::open());
+        Ok(move |root| Self { root, sockets, ipc })
     }
 }
 
@@ -183,7 +172,6 @@ impl Tracker {
                 Err(error) => failures.push((Some(index), error)),
             }
         }
-        failures.extend(self.namespaces.check_ipc().err().map(|error| (None, error)));
         let of_holders =
             |errors: Vec<(usize, _)>| errors.into_iter().map(|(index, error)| (Some(index), error)).collect();
         let files = if failures.is_empty() { files.finish(writer).map_err(of_holders) } else { Err(failures) };
@@ -191,7 +179,8 @@ impl Tracker {
         let image = files.and_then(|files| {
             let (kernel, last_pid) =
                 (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
-            let mut image = Image { cpu: Cpu::this().clone(), kernel, clocks, last_pid, files, processes };
+            let segments = self.namespaces.ipc.capture(self.init, &self.namespaces.root, writer).map_err(whole)?;
+            let mut image = Image { cpu: Cpu::this().clone(), kernel, clocks, last_pid, files, segments, processes };
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
             let reason = "was in a session or process group that can't be made again";
             family::plan(&family, &image.ids_in_use())
@@ -329,8 +318,10 @@ impl Reader<'_> {
         let descriptors =
             Descriptor::capture_all(pid, memory.calling_code.first().map_or(0, |code| code.start), files)?;
         let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
-        let life = Life::Running(Box::new(Living { attributes, threads, memory, descriptors, directory }));
-        Ok(Process { kin: Kin::capture(parent, &tasks[0].status, &stat)?, name: self.member.name.clone(), life })
+        let kin = Kin::capture(parent, &tasks[0].status, &stat)?;
+        let terminal = Controlling::capture(files.init, &kin, &stat)?;
+        let life = Life::Running(Box::new(Living { attributes, threads, memory, descriptors, directory, terminal }));
+        Ok(Process { kin, name: self.member.name.clone(), life })
     }
 }
 

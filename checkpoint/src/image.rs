@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
 use crate::family::Kin;
-use crate::files::{Descriptor, FileIndex, Files};
+use crate::files::{Controlling, Descriptor, FileIndex, Files};
+use crate::ipc::Segment;
 use crate::memory::{KernelPages, Memory};
 use crate::process::Attributes;
 use crate::thread::Thread;
@@ -22,6 +23,7 @@ pub struct Image {
     pub(crate) clocks: Clocks,
     pub(crate) last_pid: i32,
     pub(crate) files: Files,
+    pub(crate) segments: Vec<Segment>,
     /// Parents come before their children.
     pub(crate) processes: Vec<Process>,
 }
@@ -53,6 +55,7 @@ pub(crate) struct Living {
     pub memory: Memory,
     pub descriptors: Vec<Descriptor>,
     pub directory: FileIndex,
+    pub terminal: Option<Controlling>,
 }
 
 impl Process {
@@ -71,6 +74,11 @@ impl Image {
             .iter()
             .filter(|process| process.living().is_some())
             .map(|process| (process.kin.pid, &*process.name))
+    }
+
+    /// Whether there is nothing to restore.
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty() && self.segments.is_empty()
     }
 
     pub(crate) fn living(&self) -> impl Iterator<Item = &Living> {
@@ -113,6 +121,6 @@ impl Image {
         for living in self.living() {
             pages.extend(living.memory.blobs(objects)?);
         }
-        Ok((pages, self.files.contents().collect()))
+        Ok((pages, self.files.contents().chain(self.segments.iter().map(|segment| segment.content)).collect()))
     }
 }

@@ -14,6 +14,7 @@ mod files;
 mod freeze;
 mod image;
 mod inject;
+mod ipc;
 mod memory;
 mod obstacle;
 mod proc;
@@ -31,7 +32,7 @@ pub use files::{Backups, HeldFile, OutsidePipe};
 pub use image::Image;
 pub use memory::{Blueprint, Loaded};
 pub use proc::{Running, children, running};
-pub use restore::{Outside, Rebuilt, Staged};
+pub use restore::{Outside, Rebuilt, Scaffolding, Staged};
 pub use sys::{Forked, fork_init};
 
 /// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.

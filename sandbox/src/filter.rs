@@ -74,6 +74,7 @@ const MEDIATED: &[c_long] = &[
     SYS_link,
     SYS_linkat,
     SYS_landlock_restrict_self,
+    SYS_inotify_add_watch,
     SYS_mlock,
     SYS_mlock2,
     SYS_munlock,

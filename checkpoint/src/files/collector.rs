@@ -1,16 +1,17 @@
 //! Gathers what the processes hold, then describes each open file once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use coppice_trace::{OsText, Writer};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
 use super::named::{self, Named};
 use super::nameless::Sources;
-use super::{Description, File, FileIndex, Files, Kind, epoll, events, path_to, pipe, socket};
+use super::processes::{Handle, Recipient};
+use super::terminal::{self, End, Terminal};
+use super::{Description, File, FileIndex, Files, Kind, epoll, events, inotify, path_to, pipe, socket};
 use crate::capture::{Namespaces, Surroundings};
 use crate::memory::Mapping;
 use crate::proc::Fields;
@@ -35,7 +36,7 @@ pub struct Collector<'a> {
     pub(super) around: &'a Surroundings<'a>,
     pub(super) namespaces: &'a Namespaces,
     /// The sandbox's init, as the host numbers it.
-    pub(super) init: i32,
+    pub init: i32,
     /// The process whose things are being added.
     pub holder: usize,
     pub(super) held: Vec<Held>,
@@ -129,7 +130,7 @@ impl<'a> Collector<'a> {
 
     /// Each error comes with the process that it is about.
     pub fn finish(mut self, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
-        let (mut descriptions, mut errors) = (Vec::new(), Vec::new());
+        let (mut descriptions, mut errors) = (Vec::<Description>::new(), Vec::new());
         let mut sockets = socket::Census::default();
         // Descriptors in flight inside a socket are added to the end as it is looked at.
         let mut index = 0;
@@ -155,6 +156,22 @@ impl<'a> Collector<'a> {
         if !errors.is_empty() {
             return Err(errors);
         }
+        let slave_of = |wanted| {
+            descriptions
+                .iter()
+                .position(|each| matches!(each.kind, Kind::Terminal(End::Slave(number)) if number == wanted))
+        };
+        let mut terminals = BTreeMap::new();
+        for (description, master) in descriptions.iter().zip(&self.held) {
+            if let Kind::Terminal(End::Master(number)) = description.kind {
+                let slave = slave_of(number).map(|index| self.held[index].fd.as_fd());
+                terminals.insert(
+                    number,
+                    Terminal::capture(&self, number, master.fd.as_fd(), slave)
+                        .map_err(|error| vec![(master.holder, error)])?,
+                );
+            }
+        }
         let store = |(found, holder)| {
             match found {
                 Found::Named(named) => {
@@ -166,7 +183,7 @@ impl<'a> Collector<'a> {
             .map_err(|error| vec![(holder, error)])
         };
         let files = self.files.into_iter().map(store).collect::<Result<_, _>>()?;
-        Ok(Files { files, pipes: self.pipes.into_list(), descriptions })
+        Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions })
     }
 
     fn describe(&mut self, index: usize, sockets: &mut socket::Census) -> Result<Description> {
@@ -174,7 +191,8 @@ impl<'a> Collector<'a> {
         let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
         let (link, stat) = (path_to(&held.fd), held.stat);
         let target = std::fs::read_link(&link)?;
-        ensure!(!flags.contains(OFlags::ASYNC), obstacle::held(format!("{} with signal-driven I/O", target.display())));
+        let recipient = if is_path_only(held) { None } else { Recipient::capture(&held.fd)? };
+        let device = (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev));
         let is_anonymous = !target.is_absolute();
         let kind = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Socket if !is_path_only(held) => Kind::Socket(sockets.describe(self, index)?),
@@ -183,14 +201,20 @@ impl<'a> Collector<'a> {
                 Some("[eventpoll]") => Kind::Epoll(epoll::capture(self, index)?),
                 Some("[eventfd]") => Kind::Counter(events::Counter::capture(&held.info)?),
                 Some("[timerfd]") => Kind::Timer(events::Timer::capture(&held.fd, &held.info)?),
+                Some("inotify") => Kind::Inotify(inotify::capture(self, index)?),
+                Some("[pidfd]") => Kind::Process(Handle::capture(&held.info, flags)?),
                 Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
                 Some(other) => {
                     bail!(obstacle::held(format!("a descriptor of the kind {}", other.trim_matches(['[', ']']))))
                 }
                 None => bail!(obstacle::held(target.display())),
             },
-            FileType::CharacterDevice | FileType::BlockDevice if !is_stateless_device(&stat) => {
-                bail!(obstacle::held(describe_device(&target)))
+            FileType::CharacterDevice if !is_path_only(held) && terminal::is_terminal(device) => {
+                Kind::Terminal(End::capture(&held.fd, device)?)
+            }
+            // All but null, zero, full, random and urandom have state of their own.
+            FileType::CharacterDevice | FileType::BlockDevice if !matches!(device, (1, 3 | 5 | 7 | 8 | 9)) => {
+                bail!(obstacle::held(format!("the device {}", target.display())))
             }
             _ => {
                 let position = held.info.number("pos")?;
@@ -209,6 +233,7 @@ impl<'a> Collector<'a> {
         Ok(Description {
             flags: flags.bits(),
             owner: (has_owner && !is_ours).then_some((stat.st_uid, stat.st_gid)),
+            recipient,
             kind,
         })
     }
@@ -216,14 +241,4 @@ impl<'a> Collector<'a> {
 
 fn is_path_only(held: &Held) -> bool {
     held.info.radix("flags", 8).is_ok_and(|flags| flags as i32 & libc::O_PATH != 0)
-}
-
-/// null, zero, full, random and urandom.
-fn is_stateless_device(stat: &Stat) -> bool {
-    matches!((rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev)), (1, 3 | 5 | 7 | 8 | 9))
-}
-
-fn describe_device(path: &Path) -> String {
-    let is_terminal = path.starts_with("/dev/pts") || path == Path::new("/dev/tty");
-    format!("the {} {}", if is_terminal { "terminal" } else { "device" }, path.display())
 }

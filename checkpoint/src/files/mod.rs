@@ -3,14 +3,18 @@
 mod collector;
 mod epoll;
 mod events;
+mod inotify;
 mod locks;
 mod named;
 mod nameless;
 mod numbers;
 mod pipe;
+mod processes;
 mod socket;
 mod table;
+mod terminal;
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -25,6 +29,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use serde::{Deserialize, Serialize};
 pub use socket::Diagnostics;
 pub use table::{Descriptor, HeldFile, Table};
+pub use terminal::{Controlling, Terminals};
 
 use crate::restore::Outside;
 
@@ -37,6 +42,7 @@ pub struct FileIndex(usize);
 pub struct Files {
     files: Vec<File>,
     pipes: Vec<pipe::Pipe>,
+    terminals: BTreeMap<u32, terminal::Terminal>,
     descriptions: Vec<Description>,
 }
 
@@ -53,6 +59,7 @@ struct Description {
     flags: u32,
     /// Of a pipe or socket, which is owned by whoever made it.
     owner: Option<(u32, u32)>,
+    recipient: Option<processes::Recipient>,
     kind: Kind,
 }
 
@@ -65,6 +72,9 @@ enum Kind {
     Counter(events::Counter),
     Timer(events::Timer),
     Signals(events::Signals),
+    Terminal(terminal::End),
+    Inotify(Vec<inotify::Watch>),
+    Process(processes::Handle),
 }
 
 /// A copy of another process's descriptor.
@@ -72,7 +82,7 @@ pub fn borrow(pid: i32, number: i32) -> Result<OwnedFd> {
     Ok(pidfd_getfd(process_handle(pid)?, number, PidfdGetfdFlags::empty())?)
 }
 
-fn process_handle(pid: i32) -> Result<OwnedFd> {
+pub fn process_handle(pid: i32) -> Result<OwnedFd> {
     Ok(pidfd_open(Pid::from_raw(pid).context("no such process")?, PidfdFlags::empty())?)
 }
 
@@ -114,7 +124,8 @@ impl Files {
 
     /// Whether opening these needs the processes to exist.
     pub fn refers_to_processes(&self) -> bool {
-        self.files.iter().any(|file| matches!(file, File::Named(named) if named.path.path().starts_with("/proc")))
+        let is_in_proc = |file: &File| matches!(file, File::Named(named) if named.path.path().starts_with("/proc"));
+        self.files.iter().any(is_in_proc) || self.descriptions.iter().any(|each| matches!(each.kind, Kind::Process(_)))
     }
 
     /// More descriptors than opening all of this takes.
@@ -122,7 +133,11 @@ impl Files {
         3 * (self.files.len() + self.pipes.len() + self.descriptions.len())
     }
 
-    pub fn open_all(&self, outside: &mut impl Outside) -> Result<Opened> {
+    pub fn open_terminals(&self) -> Result<Terminals> {
+        Terminals::restore(&self.terminals).context("restoring terminals")
+    }
+
+    pub fn open_all(&self, terminals: &Terminals, outside: &mut impl Outside) -> Result<Opened> {
         let prepare = |file: &File| match file {
             File::Named(named) => named.prepare(outside),
             File::Nameless(nameless) => nameless.restore(outside).map(Some),
@@ -149,6 +164,9 @@ impl Files {
                 Kind::Counter(counter) => counter.restore()?,
                 Kind::Timer(timer) => timer.restore()?,
                 Kind::Signals(signals) => signals.restore()?,
+                Kind::Terminal(end) => terminals.open(*end, flags)?,
+                Kind::Inotify(_) => inotify::create()?,
+                Kind::Process(process) => process.restore()?,
             };
             if !flags.contains(OFlags::PATH) {
                 rustix::fs::fcntl_setfl(&fd, flags)?;
@@ -161,6 +179,17 @@ impl Files {
         sockets.finish(&self.descriptions, &opened.descriptions)?;
         opened.outside_pipes = pipes.into_iter().filter_map(pipe::Ends::into_outside).collect();
         Ok(opened)
+    }
+
+    /// Once every process exists and every file is open: what would otherwise have noticed the restore itself.
+    pub fn start_notifying(&self, opened: &Opened) -> Result<()> {
+        for (description, fd) in self.descriptions.iter().zip(&opened.descriptions) {
+            if let Kind::Inotify(watches) = &description.kind {
+                watches.iter().try_for_each(|watch| watch.restore(fd))?;
+            }
+            description.recipient.iter().try_for_each(|recipient| recipient.restore(fd))?;
+        }
+        Ok(())
     }
 
     pub fn open(&self, opened: &Opened, file: FileIndex, flags: OFlags) -> Result<OwnedFd> {

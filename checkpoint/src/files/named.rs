@@ -43,7 +43,7 @@ pub struct Backups(Mutex<HashMap<OsText, (Version, Content)>>);
 type Version = (Stamp, u64, i64, u64);
 
 /// Opens a path of the sandbox from outside. A link that the sandbox has put on the way would lead to the host's files.
-fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+pub fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
     rustix::fs::openat2(root, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
 }

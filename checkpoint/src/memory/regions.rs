@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Maps, Source, kernel};
@@ -30,6 +30,10 @@ pub enum Backing {
     Shared {
         file: FileIndex,
         offset: u64,
+        may_write: bool,
+    },
+    SystemV {
+        id: u64,
         may_write: bool,
     },
 }
@@ -71,7 +75,7 @@ impl Region {
     /// The file that must be open to map it, and whether for writing.
     pub fn file(&self) -> Option<(FileIndex, bool)> {
         match self.backing {
-            Backing::Anonymous => None,
+            Backing::Anonymous | Backing::SystemV { .. } => None,
             Backing::Private { file, .. } => Some((file, false)),
             Backing::Shared { file, may_write, .. } => Some((file, may_write)),
         }
@@ -86,7 +90,10 @@ pub fn capture(pid: i32, maps: &Maps, advice: &[u16], files: &mut Collector) -> 
             b"" | b"[heap]" | b"[stack]" | b"/dev/zero" if !mapping.is_shared => Backing::Anonymous,
             name if name.starts_with(b"[anon:") => Backing::Anonymous,
             name if name.starts_with(b"/[aio]") => bail!(obstacle::held("an asynchronous I/O context")),
-            name if name.starts_with(b"/SYSV") => bail!(obstacle::held("System V shared memory")),
+            name if name.starts_with(b"/SYSV") => {
+                ensure!(offset == 0, obstacle::held("part of a System V segment"));
+                Backing::SystemV { id: mapping.inode, may_write: mapping.may_write(pid) }
+            }
             name if !name.starts_with(b"/") && !name.starts_with(b"[anon_shmem:") => {
                 bail!(obstacle::held(format!("the mapping {}", mapping.name)))
             }
@@ -115,7 +122,11 @@ pub fn restore(regions: &[Region], from: &Source, calls: &mut Vec<Call>) {
         let protection = match placements.peek().filter(|placement| placement.target.start <= start) {
             None => {
                 calls.push(map(region, region.protection, from));
-                region.protection
+                if matches!(region.backing, Backing::SystemV { may_write: true, .. }) {
+                    WRITABLE
+                } else {
+                    region.protection
+                }
             }
             Some(placement) if region.is_plain() => {
                 if placement.target.start == start {
@@ -157,6 +168,9 @@ fn map(region: &Region, protection: u8, from: &Source) -> Call {
         Backing::Anonymous => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, 0),
         Backing::Private { offset, .. } => (libc::MAP_PRIVATE, offset),
         Backing::Shared { offset, .. } => (libc::MAP_SHARED, offset),
+        Backing::SystemV { id, may_write } => {
+            return Call::new(libc::SYS_shmat, [id, region.start, if may_write { 0 } else { libc::SHM_RDONLY as u64 }]);
+        }
     };
     let number = region.file().map_or(-1, |(file, writable)| (from.number_of)(file, writable));
     let flags = (kind | libc::MAP_FIXED_NOREPLACE) as u64;

@@ -129,7 +129,7 @@ impl Watch {
             let over_a_file = match backing {
                 Backing::Anonymous => false,
                 Backing::Private { .. } => true,
-                Backing::Shared { .. } => continue,
+                Backing::Shared { .. } | Backing::SystemV { .. } => continue,
             };
             let (mut written, mut unwatched) = (Vec::<Range<u64>>::new(), Vec::new());
             let report = PAGE_IS_WATCHED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED;

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::Result;
 use coppice_trace::Content;
-pub use rebuild::Rebuilt;
+pub use rebuild::{Rebuilt, Scaffolding};
 pub use stage::Staged;
 
 /// How long to wait for another process to do its part.

@@ -20,7 +20,7 @@ use rustix::process::{Pid, setpgid, setsid};
 use super::stage::Plan;
 use super::{Outside, Staged};
 use crate::family::Birth;
-use crate::files::{FileIndex, HeldFile, Numbers};
+use crate::files::{FileIndex, HeldFile, Numbers, Terminals};
 use crate::image::{Life, Living};
 use crate::memory::Watch;
 use crate::sys;
@@ -29,6 +29,13 @@ use crate::sys;
 pub struct Rebuilt {
     pub pipes: Vec<(String, OwnedFd)>,
     pub held: Vec<HeldFile>,
+    /// Keep this until the processes have been adopted.
+    pub scaffolding: Scaffolding,
+}
+
+/// What must exist until the restored processes hold it themselves.
+pub struct Scaffolding {
+    _segments: Vec<Option<sys::Attachment>>,
 }
 
 /// What the processes share while they are rebuilt.
@@ -40,6 +47,7 @@ struct Nursery<'a> {
     go: OwnedFd,
     numbers: OwnedFd,
     report: OwnedFd,
+    terminals: Terminals,
 }
 
 impl Staged {
@@ -62,6 +70,7 @@ impl Staged {
             go: eventfd(0, EventfdFlags::CLOEXEC)?,
             numbers: rustix::fs::memfd_create("numbers", MemfdFlags::CLOEXEC)?,
             report,
+            terminals: image.files.open_terminals()?,
         };
         nursery.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
@@ -69,7 +78,8 @@ impl Staged {
             nursery.await_births(&mut unborn)?;
         }
 
-        let opened = image.files.open_all(outside)?;
+        let opened = image.files.open_all(&nursery.terminals, outside)?;
+        let _segments = image.segments.iter().map(|segment| segment.restore(outside)).collect::<Result<_>>()?;
         let mut files = BTreeMap::new();
         for (living, plan) in
             image.processes.iter().zip(&self.plans).filter_map(|(p, plan)| p.living().zip(plan.as_ref()))
@@ -88,11 +98,12 @@ impl Staged {
             image.living().map(|living| HeldFile::all_of(living, &image.files, &opened)).collect::<Result<Vec<_>>>()?;
         Numbers::of(&opened, &files).publish(&nursery.numbers)?;
         nursery.await_births(&mut unborn)?;
+        image.files.start_notifying(&opened)?;
         sys::unshare_descriptors()?;
         rustix::io::write(&nursery.go, &1u64.to_ne_bytes())?;
         nursery.see_off(&self.births)?;
         sys::set_signal_mask(0);
-        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat() })
+        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), scaffolding: Scaffolding { _segments } })
     }
 
     /// The pid that the sandbox gave out last. Restored threads are given theirs, which doesn't count.
@@ -170,6 +181,8 @@ impl Nursery<'_> {
         self.fork_all(&birth.early)?;
         if kin.session == kin.pid {
             setsid()?;
+            let living = birth.process.and_then(|index| self.staged.image().processes[index].living());
+            living.and_then(|living| living.terminal).map_or(Ok(()), |terminal| terminal.acquire(&self.terminals))?;
         } else if kin.group == kin.pid {
             setpgid(None, None)?;
         }
@@ -212,6 +225,7 @@ impl Nursery<'_> {
 
     fn become_process(&self, living: &Living, plan: &Plan) -> Result<Infallible> {
         sys::unshare_descriptors()?;
+        living.terminal.map_or(Ok(()), |terminal| terminal.hand_to_foreground(&self.terminals))?;
         let numbers = Numbers::read(&self.numbers)?;
         let file = |key: (FileIndex, bool)| numbers.file(key);
         rustix::process::fchdir(file((living.directory, false))?)?;

@@ -2,7 +2,8 @@ use std::cmp::Ordering;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use super::checked;
 
@@ -110,4 +111,72 @@ pub fn inherited(number: RawFd) -> BorrowedFd<'static> {
 pub fn userfaultfd([flags, pass, ..]: [u64; 6]) -> io::Result<OwnedFd> {
     // SAFETY: only numbers are passed.
     owned(unsafe { libc::syscall(libc::SYS_userfaultfd, flags, pass) })
+}
+
+/// The kernel's `termios2`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Termios {
+    pub input: u32,
+    pub output: u32,
+    pub control: u32,
+    pub local: u32,
+    pub discipline: u8,
+    pub characters: [u8; 19],
+    pub speeds: [u32; 2],
+}
+
+pub const GET_TERMIOS: Request<Termios> = request(libc::TCGETS2);
+pub const SET_TERMIOS: Request<Termios> = request(libc::TCSETS2);
+pub const GET_WINDOW_SIZE: Request<[u16; 4]> = request(libc::TIOCGWINSZ);
+pub const SET_WINDOW_SIZE: Request<[u16; 4]> = request(libc::TIOCSWINSZ);
+pub const GET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCGPTLCK);
+pub const SET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCSPTLCK);
+pub const GET_PACKET_MODE: Request<i32> = request(libc::TIOCGPKT);
+pub const SET_PACKET_MODE: Request<i32> = request(libc::TIOCPKT);
+pub const TERMINAL_DEVICE: Request<u32> = request(libc::TIOCGDEV);
+pub const SET_FOREGROUND_GROUP: Request<i32> = request(libc::TIOCSPGRP);
+
+pub fn set_next_watch(inotify: &OwnedFd, number: i32) -> io::Result<()> {
+    const INOTIFY_IOC_SETNEXTWD: libc::c_ulong = 0x4004_4900;
+    // SAFETY: this request takes its number by value.
+    checked(unsafe { libc::ioctl(inotify.as_raw_fd(), INOTIFY_IOC_SETNEXTWD, i64::from(number)) }).map(drop)
+}
+
+const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+const F_SETOWN_EX: i32 = 15;
+const F_GETOWN_EX: i32 = 16;
+
+/// The kind and id of whoever is signalled when a file is ready, and the signal.
+pub fn signal_recipient(fd: &OwnedFd) -> io::Result<([i32; 2], i32)> {
+    let mut owner = [0; 2];
+    // SAFETY: `f_owner_ex` is two integers.
+    unsafe {
+        checked(libc::fcntl(fd.as_raw_fd(), F_GETOWN_EX, &mut owner))?;
+        Ok((owner, checked(libc::fcntl(fd.as_raw_fd(), F_GETSIG))? as i32))
+    }
+}
+
+pub fn set_signal_recipient(fd: &OwnedFd, owner: [i32; 2], signal: i32) -> io::Result<()> {
+    // SAFETY: `f_owner_ex` is two integers.
+    unsafe {
+        checked(libc::fcntl(fd.as_raw_fd(), F_SETOWN_EX, &owner))?;
+        checked(libc::fcntl(fd.as_raw_fd(), F_SETSIG, signal)).map(drop)
+    }
+}
+
+/// A pidfd whose process has come and gone.
+pub fn pidfd_of_the_dead() -> io::Result<OwnedFd> {
+    // SAFETY: the child does nothing but exit.
+    let pid = checked(unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::_exit(0);
+        }
+        pid
+    })?;
+    // SAFETY: only numbers are passed.
+    let pidfd = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
+    super::await_exit(pid as i32, false).and(pidfd)
 }

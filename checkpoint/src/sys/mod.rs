@@ -7,6 +7,7 @@ mod descriptors;
 mod pages;
 mod processes;
 pub mod ptrace;
+mod segments;
 
 use std::io;
 
@@ -14,6 +15,7 @@ pub use arena::Arena;
 pub use descriptors::*;
 pub use pages::*;
 pub use processes::*;
+pub use segments::*;
 
 fn checked(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {

@@ -78,7 +78,7 @@ fn set_up(
         daemon.await_go_ahead()?;
     }
 
-    let mut held = Vec::new();
+    let (mut held, mut scaffolding) = (Vec::new(), None);
     if let Some(staged) = staged {
         let last_pid = staged.last_pid();
         let rebuilt = staged.rebuild(report, &mut daemon)?;
@@ -87,11 +87,11 @@ fn set_up(
             .pipes
             .into_iter()
             .try_for_each(|(label, pipe)| channel.send(&FromInit::Pipe(label), &[pipe.as_fd()]))?;
-        held = rebuilt.held;
+        (held, scaffolding) = (rebuilt.held, Some(rebuilt.scaffolding));
     }
-    drop(daemon);
     coppice_sandbox::give_up_privileges()?;
-    channel.send(&FromInit::Ready(held), &[])
+    channel.send(&FromInit::Ready(held), &[])?;
+    scaffolding.map_or(Ok(()), |_until_adopted| daemon.await_go_ahead())
 }
 
 fn serve(channel: &Channel, spawn: Spawn) -> Result<()> {

@@ -39,6 +39,7 @@ pub enum FromInit {
     Fill(Content),
     /// With the outside end of a restored pipe.
     Pipe(String),
+    /// If it restored an image, init waits for `Proceed`, which says that the processes were adopted.
     Ready(Vec<HeldFile>),
     Failed(String),
     ShellStarted(i32),

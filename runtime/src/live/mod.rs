@@ -68,6 +68,14 @@ impl Observations for Observed<'_> {
         self.0.has_seen_landlock()
     }
 
+    fn watched_paths(&self, inode: u64) -> Vec<PathBuf> {
+        self.0.watched_paths(inode)
+    }
+
+    fn note_watched(&self, inode: u64, path: PathBuf) {
+        self.0.note_watched(inode, path);
+    }
+
     fn apparent_identity(&self, code: u64, real: (u64, u64)) -> (u64, u64) {
         self.0.apparent_identity(code, real)
     }
@@ -141,6 +149,7 @@ impl Live {
         let mut tracker = Tracker::new(init.pid, namespaces(root));
         if let Some(loaded) = holder.loaded() {
             tracker.adopt(loaded, holder.staging(), &report)?;
+            init.send(&ToInit::Proceed, &[])?;
         }
         Ok(Self {
             shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
@@ -212,7 +221,7 @@ impl Live {
                     .as_ref()
                     .map(|shell| shell.pid)
                     .filter(|shell| image.programs().any(|(pid, _)| pid == *shell));
-                let processes = image.programs().next().map(|_| writer.save(&image)).transpose()?;
+                let processes = (!image.is_empty()).then(|| writer.save(&image)).transpose()?;
                 State { files, processes, shell, gaps: Vec::new() }
             }
         })

@@ -43,7 +43,9 @@ impl Runtime {
         let branches = self.store.refs(|refs| refs.branches())?;
         let scored = branches.iter().map(|branch| (strsim::damerau_levenshtein(name, &branch.name), &branch.name));
         Ok(Error::not_found(message).hint(match scored.min() {
-            Some((distance, similar)) if distance <= 2.min(name.chars().count() / 2) => format!("did you mean {similar}?"),
+            Some((distance, similar)) if distance <= 2.min(name.chars().count() / 2) => {
+                format!("did you mean {similar}?")
+            }
             Some(_) => "`coppice ls` lists the branches".to_owned(),
             None => "this store has no branches yet; start one with `coppice new NAME`".to_owned(),
         }))

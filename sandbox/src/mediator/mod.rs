@@ -9,7 +9,7 @@ mod identity;
 mod links;
 mod rename;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,6 +30,7 @@ use crate::{Layout, Stack, filter, sys};
 pub struct Mediator {
     advisers: Mutex<HashSet<i32>>,
     linked: Mutex<Vec<PathBuf>>,
+    watched: Mutex<HashMap<u64, Vec<PathBuf>>>,
     has_seen_landlock: AtomicBool,
     views: RwLock<Views>,
 }
@@ -76,6 +77,19 @@ impl Mediator {
     /// The files that were given a further name since the last call.
     pub fn take_linked(&self) -> Vec<PathBuf> {
         std::mem::take(&mut self.linked.lock())
+    }
+
+    /// The paths under which a file with this inode number was given an inotify watch.
+    pub fn watched_paths(&self, inode: u64) -> Vec<PathBuf> {
+        self.watched.lock().get(&inode).cloned().unwrap_or_default()
+    }
+
+    pub fn note_watched(&self, inode: u64, path: PathBuf) {
+        let mut watched = self.watched.lock();
+        let paths = watched.entry(inode).or_default();
+        if !paths.contains(&path) {
+            paths.push(path);
+        }
     }
 
     pub fn has_seen_landlock(&self) -> bool {
@@ -126,6 +140,10 @@ impl Server {
             number if filter::STATS.contains(&number) => return identity::answer(&caller, &self.mediator.views.read()),
             libc::SYS_rename | libc::SYS_renameat | libc::SYS_renameat2 => {
                 return rename::answer(&caller, &self.layout, &mut self.links, self.mediator.has_seen_landlock());
+            }
+            libc::SYS_inotify_add_watch => {
+                let file = caller.subject()?;
+                self.mediator.note_watched(rustix::fs::fstat(&file)?.st_ino, self.post.path_of(&file)?);
             }
             libc::SYS_landlock_restrict_self => self.mediator.has_seen_landlock.store(true, Ordering::SeqCst),
             libc::SYS_mmap

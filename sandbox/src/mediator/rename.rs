@@ -89,11 +89,13 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     Ok(Reply::Done(rename()?))
 }
 
-/// A process that works inside the folder would be left in the old one.
+/// A process that works in a folder there, or has one open, would be left with the old one.
 fn is_anyone_inside(folder: &Path) -> bool {
-    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .any(|process| fs::read_link(process.path().join("cwd")).is_ok_and(|directory| directory.starts_with(folder)))
+    let listing = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let processes = listing("/proc".into())
+        .filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit()));
+    let mut links = processes.flat_map(|process| listing(process.join("fd")).chain([process.join("cwd")]));
+    links.any(|link| fs::read_link(&link).is_ok_and(|target| target.starts_with(folder)) && link.is_dir())
 }
 
 fn entries(folder: &Path) -> std::io::Result<Vec<(PathBuf, fs::Metadata)>> {
