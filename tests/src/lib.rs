@@ -1,0 +1,44 @@
+//! Drives the real `coppice` executable, each test with a store, a home folder and a project of its own.
+//!
+//! ```text
+//! #[apply(scenario)]
+//! fn a_pipe_keeps_its_bytes(rig: &Rig) {
+//!     rig.python_survives("r, w = os.pipe(); os.write(w, b'x')", "assert os.read(r, 9) == b'x'");
+//! }
+//! ```
+//!
+//! The executable is the one built beside the tests (`cargo build`), or else `$COPPICE`.
+
+mod process;
+mod rig;
+mod survival;
+mod waiting;
+
+pub use macro_rules_attribute::apply;
+pub use process::{Finished, Running};
+pub use rig::{Rig, User, column};
+pub use waiting::{await_that, eventually, has_ended};
+
+/// Makes two tests of a function that takes a [`Rig`]: root and other users get different sandboxes.
+#[macro_export]
+macro_rules! scenario {
+    ($(#[$attribute:meta])* fn $name:ident($rig:ident: $type:ty) $body:block) => {
+        $(#[$attribute])*
+        fn $name($rig: $type) $body
+
+        mod $name {
+            #[test]
+            fn as_caller() {
+                super::$name(&mut $crate::Rig::new($crate::User::caller()));
+            }
+
+            #[test]
+            fn as_ordinary_user() {
+                // A caller other than root is one already.
+                if $crate::User::caller().is_root() {
+                    super::$name(&mut $crate::Rig::new($crate::User::ORDINARY));
+                }
+            }
+        }
+    };
+}

@@ -1,0 +1,220 @@
+//! One test's folders, user and daemon.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+
+use crate::{Finished, Running, await_that, has_ended};
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl User {
+    /// Not 65534, which is also how an id without a mapping shows.
+    pub const ORDINARY: Self = Self { uid: 33, gid: 33 };
+
+    pub fn caller() -> Self {
+        Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
+    }
+
+    pub fn is_root(self) -> bool {
+        self.uid == 0
+    }
+}
+
+/// Dropping it stops the daemon and removes the folders.
+pub struct Rig {
+    pub user: User,
+    /// Holds the three folders below, and the executable.
+    pub root: PathBuf,
+    /// Where commands start.
+    pub project: PathBuf,
+    pub home: PathBuf,
+    pub store: PathBuf,
+    /// The whole environment of every command.
+    pub env: BTreeMap<&'static str, OsString>,
+}
+
+fn built_executable() -> PathBuf {
+    let beside = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("coppice");
+    let path = std::env::var_os("COPPICE").map_or_else(beside, PathBuf::from);
+    assert!(path.is_file(), "there is no {}: run `cargo build` first", path.display());
+    path
+}
+
+impl Rig {
+    pub fn new(user: User) -> Self {
+        // Not in /tmp: a branch has its own, which would hide the store whether or not coppice does.
+        let root = tempfile::Builder::new().prefix("coppice-test-").tempdir_in("/var/tmp").unwrap().keep();
+        let [project, home, store, bin] = ["project", "home", "store", "bin"].map(|name| root.join(name));
+        for folder in [&root, &project, &home, &bin] {
+            fs::create_dir_all(folder).unwrap();
+            chown(folder, Some(user.uid), Some(user.gid)).unwrap();
+        }
+        let env = BTreeMap::from([
+            ("PATH", format!("{}:/usr/bin:/bin", bin.display()).into()),
+            ("LANG", "C.UTF-8".into()),
+            ("HOME", home.clone().into()),
+            ("COPPICE_HOME", store.clone().into()),
+        ]);
+        let rig = Self { user, root, project, home, store, env };
+        if fs::hard_link(built_executable(), bin.join("coppice")).is_err() {
+            // If this process wrote it, another test's child could inherit the descriptor and cause ETXTBSY.
+            Running::start(Command::new("install").arg(built_executable()).arg(&bin)).finish().ok();
+        }
+        rig
+    }
+
+    /// A program on the host, as the rig's user, in the project, without input.
+    pub fn program(&self, name: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(&self.project).env_clear().envs(&self.env);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if self.user != User::caller() {
+            // This drops the supplementary groups too.
+            command.uid(self.user.uid).gid(self.user.gid);
+        }
+        command
+    }
+
+    pub fn coppice(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(self.root.join("bin/coppice"));
+        command.args(arguments);
+        command
+    }
+
+    #[track_caller]
+    pub fn try_arguments(&self, arguments: &[&str]) -> Finished {
+        Running::start(&mut self.coppice(arguments)).finish()
+    }
+
+    /// Runs coppice with the words of `line` as its arguments.
+    #[track_caller]
+    pub fn try_run(&self, line: &str) -> Finished {
+        self.try_arguments(&line.split_whitespace().collect::<Vec<_>>())
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.try_run(line).ok()
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Vec<Value> {
+        self.run(&format!("{line} --json")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn try_exec(&self, branch: &str, command: &str) -> Finished {
+        self.try_arguments(&["exec", branch, command])
+    }
+
+    #[track_caller]
+    pub fn exec(&self, branch: &str, command: &str) -> String {
+        self.try_exec(branch, command).ok()
+    }
+
+    /// Starts a command without waiting for it. Its input is a pipe that stays open until it is fed.
+    #[track_caller]
+    pub fn start_exec(&self, branch: &str, command: &str) -> Running {
+        Running::start(self.coppice(&["exec", branch, command]).stdin(Stdio::piped()))
+    }
+
+    /// Runs a script outside any branch, up to its first failure. `coppice` is on its path.
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        Running::start(self.program("bash").args(["-ec", script])).finish().ok()
+    }
+
+    /// Like [`Rig::host`], in a private mount namespace whose store is on `mount MOUNT $DISK`.
+    #[track_caller]
+    pub fn host_with_disk(&self, mount: &str, script: &str) -> String {
+        let disk = self.root.join("disk");
+        let mut command = self.program("unshare");
+        command.env("DISK", &disk).env("COPPICE_HOME", disk.join("store")).arg("--mount");
+        let mut shed = "";
+        if !self.user.is_root() {
+            command.args(["--map-current-user", "--keep-caps"]);
+            shed = "setpriv --inh-caps=-all --ambient-caps=-all";
+        }
+        let outer = format!(r#"mkdir "$DISK"; mount {mount} "$DISK"; exec {shed} bash -ec "$0""#);
+        let inner = format!("trap 'coppice daemon stop >&2 || :' EXIT\n{script}");
+        Running::start(command.args(["bash", "-ec", &outer, &inner])).finish().ok()
+    }
+
+    /// Writes a file of the real project folder, and the folders on its way.
+    #[track_caller]
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        let file = self.project.join(path);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(&file, contents).unwrap();
+        for made in file.ancestors().take_while(|made| made.starts_with(&self.project)) {
+            chown(made, Some(self.user.uid), Some(self.user.gid)).unwrap();
+        }
+    }
+
+    /// Copies a file of `tests/programs` into the project.
+    #[track_caller]
+    pub fn add_program(&self, name: &str) {
+        self.write(name, fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)).unwrap());
+    }
+
+    /// The commit id of a revision.
+    #[track_caller]
+    pub fn id(&self, rev: &str) -> String {
+        column(&self.json(&format!("log {rev} -n 1")), "id").remove(0)
+    }
+
+    #[track_caller]
+    pub fn daemon_pid(&self) -> u64 {
+        self.json("daemon status")[0]["pid"].as_u64().unwrap()
+    }
+
+    #[track_caller]
+    pub fn kill_daemon(&self) {
+        let pid = self.daemon_pid();
+        rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+        await_that("the daemon is dead", || has_ended(pid));
+    }
+
+    /// Waits until a process of the branch has this in its command line, and gives its pid on the host.
+    #[track_caller]
+    pub fn await_process(&self, branch: &str, command: &str) -> u64 {
+        let mut found = None;
+        await_that(&format!("{branch} runs {command}"), || {
+            let mut processes = self.json(&format!("ps {branch}")).into_iter();
+            found = processes.find(|process| process["command"].as_str().unwrap().contains(command));
+            found.is_some()
+        });
+        found.unwrap()["host_pid"].as_u64().unwrap()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("daemon.log: {}", fs::read_to_string(self.store.join("daemon.log")).unwrap_or_default());
+        }
+        // Nothing here may panic. A daemon that won't stop is killed.
+        let stop = r#"pid=$(timeout 20 coppice daemon status --json | grep -oP '"pid":\K\d+') || exit
+            timeout 20 coppice daemon stop || kill -KILL "$pid""#;
+        let _ = self.program("bash").current_dir("/").args(["-c", stop]).output();
+        let _ = Command::new("chmod").args(["-R", "u+rwX"]).arg(&self.root).output();
+        let _ = Command::new("rm").args(["-rf", "--one-file-system"]).arg(&self.root).output();
+    }
+}
+
+/// One field of each object, as text.
+pub fn column(rows: &[Value], field: &str) -> Vec<String> {
+    rows.iter().map(|row| row[field].as_str().map_or_else(|| row[field].to_string(), str::to_owned)).collect()
+}

@@ -1,0 +1,121 @@
+//! Writing a branch's changes to the real folder.
+
+use coppice_tests::*;
+
+const SNAPSHOT: &str = "find . ../home -printf '%p %M %l\\n' -type f -printf '%p %i %T@\\n' -exec cksum {} + | sort";
+
+fn branch_with(rig: &Rig, host: &str, step: &str) {
+    rig.host(host);
+    rig.run("new main");
+    rig.exec("main", step);
+}
+
+#[track_caller]
+fn is_refused_whole(rig: &Rig, path: &str) {
+    let before = rig.host(SNAPSHOT);
+    rig.try_run("apply main").fails(1, &[path]);
+    assert_eq!(rig.host(SNAPSHOT), before);
+}
+
+#[apply(scenario)]
+fn every_kind_of_change_is_written(rig: &Rig) {
+    branch_with(
+        rig,
+        "mkdir -p gone/deep to-file; touch gone/deep/f to-file/f to-folder mode edited; ln -s a link",
+        r"rm -r gone to-file to-folder; mkdir -p to-folder/empty; echo 1 | tee to-file edited $'\xff\n'
+        chmod 750 mode; ln -sfn b link; mkdir sealed; touch sealed/f; chmod 555 sealed",
+    );
+    rig.run("apply main");
+    let look = "find . -printf '%p %M %U %l\\n' -type f -exec cksum {} + | sort";
+    assert_eq!(rig.host(look), rig.exec("main", look));
+}
+
+#[apply(scenario)]
+fn other_files_are_left_alone(rig: &Rig) {
+    branch_with(rig, "mkdir old; touch same mine old/f", "rm -r old; echo new >added; touch same ~/outside");
+    rig.host("echo edited >mine; touch old/mine");
+    let look = "stat -c '%n %i %y %z' same mine old/mine; ls ~";
+    let before = rig.host(look);
+    rig.run("apply main");
+    assert_eq!(rig.host(look), before);
+    assert_eq!(rig.host("cat added; ls old"), "new\nmine");
+}
+
+#[apply(scenario)]
+fn any_conflict_stops_the_whole_apply(rig: &Rig) {
+    branch_with(rig, "echo 1 | tee edited removed", "echo 2 | tee edited added a-first z-last; rm removed");
+    for (path, meddle, undo) in [
+        ("edited", "cp -p edited ../was; echo 3 >edited; touch -r ../was edited", "echo 1 >edited"),
+        ("edited", "rm edited", "echo 1 >edited"),
+        ("edited", "chmod +x edited", "chmod -x edited"),
+        ("removed", "echo 3 >removed", "echo 1 >removed"),
+        ("added", "echo 3 >added", "rm added"),
+        ("added", "mkdir added", "rmdir added"),
+    ] {
+        rig.host(meddle);
+        is_refused_whole(rig, path);
+        rig.host(undo);
+    }
+    rig.host("echo 2 >edited");
+    rig.run("apply main");
+    assert_eq!(rig.host("echo *"), "a-first added edited z-last");
+}
+
+#[apply(scenario)]
+fn a_write_that_fails_undoes_those_before_it(rig: &Rig) {
+    let script = "cd $DISK; mkdir project; cd project; echo old | tee a z >/dev/null; export COPPICE_HOME=~/store
+        coppice new main >&2; coppice exec main 'echo new | tee a z >b; head -c 3M /dev/urandom >m'
+        coppice apply main 2>~/error || echo status $?; ls -A; cat a z";
+    assert_eq!(rig.host_with_disk("-t tmpfs -o size=1m none", script), "status 1\na\nz\nold\nold");
+    rig.host("grep -E '^error: .*(space|full)' ~/error");
+}
+
+#[apply(scenario)]
+fn a_link_that_the_user_put_in_the_way_is_not_followed(rig: &Rig) {
+    branch_with(rig, "mkdir folder; echo 1 >folder/file", "echo 2 | tee folder/file folder/new");
+    rig.host("mv folder ~; ln -s ~/folder folder");
+    is_refused_whole(rig, "folder");
+}
+
+#[apply(scenario)]
+fn a_link_that_the_branch_replaced_is_not_followed(rig: &Rig) {
+    branch_with(
+        rig,
+        "mkdir ~/target; echo outside >~/target/file; ln -s ~/target folder; ln -s ~/target/file file; ln ~/target/file hard",
+        "rm folder file; mkdir folder; echo inside | tee folder/file file hard",
+    );
+    rig.run("apply main");
+    assert_eq!(rig.host("echo $(cat ~/target/file folder/file file hard)"), "outside inside inside inside");
+}
+
+#[apply(scenario)]
+fn it_can_be_used_again_after_further_steps(rig: &Rig) {
+    branch_with(rig, "echo 0 >file", "echo 1 | tee file brief handed-over");
+    rig.run("apply main");
+    assert!(rig.json("apply main").is_empty());
+    rig.host("echo mine >handed-over");
+    rig.run("daemon stop");
+    rig.exec("main", "echo 2 >file; rm brief");
+    rig.run("apply main");
+    assert_eq!(rig.host("echo * $(cat *)"), "file handed-over 2 mine");
+}
+
+#[apply(scenario)]
+fn after_a_rollback_it_takes_back_what_was_abandoned(rig: &Rig) {
+    branch_with(rig, "echo 0 >file", "echo 1 >file");
+    rig.exec("main", "echo 2 | tee file mistake");
+    rig.run("apply main");
+    rig.run("rollback main main@1");
+    rig.run("apply main");
+    assert_eq!(rig.host("echo * $(cat *)"), "file 1");
+}
+
+#[apply(scenario)]
+fn a_dry_run_lists_the_changes_and_writes_nothing(rig: &Rig) {
+    branch_with(rig, "touch old", "mv old new");
+    let before = rig.host(SNAPSHOT);
+    let planned = rig.json("apply main --dry-run");
+    assert_eq!(column(&planned, "path"), ["new", "old"]);
+    assert_eq!(rig.host(SNAPSHOT), before);
+    assert_eq!(rig.json("apply main"), planned);
+}

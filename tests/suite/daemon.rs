@@ -1,0 +1,108 @@
+//! The daemon starts when needed, and its end loses no step.
+
+use coppice_tests::*;
+
+#[apply(scenario)]
+fn it_starts_on_demand_and_stops_on_request(rig: &Rig) {
+    rig.try_run("daemon status").fails(1, &["no daemon"]);
+    rig.run("daemon stop");
+    rig.run("ls");
+    let pid = rig.daemon_pid();
+    assert_eq!(rig.host("stat -c %a $COPPICE_HOME $COPPICE_HOME/daemon.sock"), "700\n600");
+    rig.run("daemon stop");
+    assert!(has_ended(pid));
+}
+
+#[apply(scenario)]
+fn clients_that_start_at_once_share_one_daemon(rig: &Rig) {
+    let clients = ["a", "b", "c", "d", "e"].map(|name| Running::start(&mut rig.coppice(&["new", name])));
+    for client in clients {
+        client.finish().ok();
+    }
+    assert_eq!(column(&rig.json("ls"), "state"), ["running"; 5]);
+}
+
+#[apply(scenario)]
+fn it_holds_none_of_the_callers_descriptors(rig: &Rig) {
+    rig.host("touch ~/input; flock ~/lock coppice new main <~/input 7>~/extra");
+    rig.host("flock -n ~/lock true");
+    let held = rig.host(&format!("readlink /proc/{}/{{cwd,fd/*}} || :", rig.daemon_pid()));
+    assert!(held.contains("daemon.lock"), "{held}");
+    assert!(![&rig.home, &rig.project].iter().any(|ours| held.contains(ours.to_str().unwrap())), "{held}");
+}
+
+#[apply(scenario)]
+fn after_a_kill_every_branch_is_at_its_last_step(rig: &Rig) {
+    rig.run("new main");
+    let token = rig.exec("main", "token=$SRANDOM; echo $token | tee file; sleep 600 &");
+    rig.run("fork main copy");
+    let client = rig.start_exec("main", "token=lost; echo lost >file; sleep 1234");
+    rig.await_process("main", "sleep 1234");
+    rig.kill_daemon();
+    client.finish().fails(125, &["daemon"]);
+    for branch in ["main", "copy"] {
+        assert_eq!(rig.exec(branch, "kill $! && echo $token $(<file)"), format!("{token} {token}"));
+    }
+    rig.run("verify");
+}
+
+#[apply(scenario)]
+fn a_kill_at_any_moment_leaves_files_and_memory_of_one_step(rig: &Rig) {
+    let mut rng = fastrand::Rng::with_seed(7);
+    rig.run("new main");
+    rig.exec("main", "count=0; echo 0 >count");
+    let mut last = 0;
+    for _ in 0..10 {
+        let client = rig.start_exec("main", "echo $((++count)) >count; head -c 2M /dev/urandom >bulk");
+        // This only varies where the kill lands; any moment is right.
+        std::thread::sleep(std::time::Duration::from_millis(rng.u64(..80)));
+        rig.kill_daemon();
+        let acknowledged = u32::from(client.finish().status == 0);
+        let count = rig.exec("main", "[ $count = $(<count) ] && echo $count").parse().unwrap();
+        assert!((last + acknowledged..=last + 1).contains(&count), "{count} after {last}");
+        last = count;
+    }
+    rig.run("verify");
+}
+
+#[apply(scenario)]
+fn stopping_saves_work_since_the_last_step_without_a_number(rig: &Rig) {
+    rig.run("new main");
+    rig.exec("main", "exec -a gate sleep 600 &");
+    let gate = rig.await_process("main", "gate");
+    rig.exec("main", "{ while pgrep -f '^gate'; do sleep .02; done; echo late >file; exec sleep 1234; } &");
+    rig.host(&format!("kill {gate}"));
+    rig.await_process("main", "sleep 1234");
+    rig.run("daemon stop");
+    assert_eq!(rig.exec("main", "cat file; pgrep -cfx 'sleep 1234'"), "late\n1");
+    assert_eq!(column(&rig.json("log main"), "step"), ["0", "1", "2", "3"]);
+}
+
+#[apply(scenario)]
+fn stopping_does_not_wait_for_an_endless_command(rig: &Rig) {
+    rig.run("new main");
+    let client = rig.start_exec("main", "echo begun >file; sleep 1234");
+    rig.await_process("main", "sleep 1234");
+    rig.run("daemon stop");
+    assert_ne!(client.finish().status, 0);
+    assert_eq!(rig.exec("main", "cat file"), "begun");
+}
+
+#[apply(scenario)]
+fn steps_on_different_branches_run_at_once(rig: &Rig) {
+    rig.run("new main");
+    rig.run("fork main other");
+    let waiting = rig.start_exec("main", "head -n 1");
+    rig.await_process("main", "head -n 1");
+    let answer = rig.exec("other", "echo from other");
+    assert_eq!(waiting.feed(answer.into()).finish().ok(), "from other");
+}
+
+#[apply(scenario)]
+fn steps_on_one_branch_take_turns(rig: &Rig) {
+    rig.run("new main");
+    let clients = [(); 5].map(|()| rig.start_exec("main", "seen=$count; sleep .02; echo $((count = seen + 1))"));
+    let mut counts = clients.map(|client| client.finish().ok());
+    counts.sort();
+    assert_eq!(counts, ["1", "2", "3", "4", "5"]);
+}

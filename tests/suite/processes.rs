@@ -1,0 +1,199 @@
+//! Process trees, signals, threads and memory.
+
+use coppice_tests::*;
+
+#[apply(scenario)]
+fn pids_groups_and_sessions_are_kept(rig: &Rig) {
+    rig.python_survives(
+        "
+        leader, member = child(), child()
+        os.setpgid(leader, leader); os.setpgid(member, leader)
+        apart = child(lambda: (os.setsid(), child(), signal.pause()))
+        until(lambda: os.getsid(apart) == apart)
+        family = lambda: [(pid, stat(pid)[1:]) for pid in (os.getpid(), leader, member, apart)]
+        before = family()",
+        "
+        same(family(), before)
+        os.killpg(leader, signal.SIGTERM)
+        same([os.waitpid(pid, 0)[1] for pid in (leader, member)], [signal.SIGTERM] * 2)",
+    );
+}
+
+#[apply(scenario)]
+fn an_orphan_keeps_the_session_of_its_dead_leader(rig: &Rig) {
+    rig.python_survives(
+        "
+        r, w = os.pipe()
+        def daemonise():
+            os.setsid(); os.write(w, b'%d' % child())
+        leader = child(daemonise)
+        os.waitpid(leader, 0)
+        orphan = int(os.read(r, 20))",
+        "same(stat(orphan)[1:], (1, leader, leader))",
+    );
+}
+
+#[apply(scenario)]
+fn zombies_keep_their_status(rig: &Rig) {
+    rig.python_survives(
+        "
+        exited, killed = child(lambda: 7), child()
+        os.kill(killed, signal.SIGKILL)
+        until(lambda: stat(exited)[0] == stat(killed)[0] == 'Z')",
+        "same([os.waitpid(pid, os.WNOHANG) for pid in (exited, killed)], [(exited, 7 << 8), (killed, 9)])",
+    );
+}
+
+#[apply(scenario)]
+fn a_stopped_job_stays_stopped_until_it_is_continued(rig: &Rig) {
+    rig.python_survives(
+        "
+        job = child(lambda: os.kill(os.getpid(), signal.SIGSTOP) or 5)
+        os.waitpid(job, os.WUNTRACED)",
+        "
+        same(stat(job)[0], 'T')
+        os.kill(job, signal.SIGCONT)
+        same(os.waitpid(job, 0), (job, 5 << 8))",
+    );
+}
+
+#[apply(scenario)]
+fn a_stop_is_reported_to_the_parent_exactly_once(rig: &Rig) {
+    rig.python_survives(
+        "
+        reported, unreported = child(), child()
+        for pid in reported, unreported: os.kill(pid, signal.SIGSTOP)
+        os.waitpid(reported, os.WUNTRACED)
+        until(lambda: stat(unreported)[0] == 'T')",
+        "same([os.waitpid(pid, os.WUNTRACED | os.WNOHANG)[0] for pid in (reported, unreported)], [0, unreported])",
+    );
+}
+
+#[apply(scenario)]
+fn pending_signals_reach_their_handlers_once_unblocked(rig: &Rig) {
+    rig.python_survives(
+        "
+        heard = []
+        for number in signal.SIGUSR1, signal.SIGCHLD, signal.SIGCONT:
+            signal.signal(number, lambda number, _: heard.append(number))
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)
+        child()",
+        "
+        same((heard, signal.sigpending()), ([], {signal.SIGUSR1}))
+        os.kill(os.getpid(), signal.SIGUSR2)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+        same(heard, [signal.SIGUSR1])",
+    );
+}
+
+#[apply(scenario)]
+fn each_thread_keeps_its_own_state(rig: &Rig) {
+    rig.c_survives("thread_state.c");
+}
+
+#[apply(scenario)]
+fn limits_timers_and_clocks_carry_on(rig: &Rig) {
+    rig.python_survives(
+        "
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
+        niceness, start = os.nice(3), time.monotonic()
+        signal.setitimer(signal.ITIMER_REAL, 1000, 7)",
+        "
+        same((resource.getrlimit(resource.RLIMIT_NOFILE), os.nice(0)), ((100, 200), niceness))
+        left, interval = signal.getitimer(signal.ITIMER_REAL)
+        assert 0 < left < 1000 and interval == 7 and time.monotonic() > start",
+    );
+}
+
+#[apply(scenario)]
+fn private_memory_stays_private_and_shared_memory_shared(rig: &Rig) {
+    rig.python_survives(
+        "
+        private, shared = mmap.mmap(-1, 8192, mmap.MAP_PRIVATE), mmap.mmap(-1, 8192)
+        private[:] = shared[:] = b'a' * 8192
+        r, w = os.pipe()
+        def scribble():
+            os.read(r, 1); private[0] = shared[0] = ord('b')
+        scribbler = child(scribble)",
+        r"
+        os.write(w, b'.'); os.waitpid(scribbler, 0)
+        same((private[:2], shared[:2]), (b'aa', b'ba'))
+        private.madvise(mmap.MADV_DONTNEED, 0, 4096)
+        same(private[4095:4097], b'\0a')",
+    );
+}
+
+#[apply(scenario)]
+fn a_tree_that_never_stops_forking_is_captured_whole(rig: &Rig) {
+    rig.run("new main");
+    rig.exec(
+        "main",
+        "churn() { until [ -e enough ]; do [ $(echo $1 | cat | cat) = $1 ] && /bin/true || return; done; echo $1; }
+         churn a >a & churn b >b &",
+    );
+    for step in 0..12 {
+        rig.exec("main", ":");
+        rig.run(&format!("fork main at{step}"));
+        assert_eq!(rig.exec(&format!("at{step}"), "touch enough; wait; cat a b"), "a\nb");
+    }
+    assert_eq!(rig.exec("main", "touch enough; wait; cat a b"), "a\nb");
+}
+
+#[apply(scenario)]
+fn a_step_does_not_interrupt_epoll_wait(rig: &Rig) {
+    rig.c_survives("epoll_wait.c");
+}
+
+#[apply(scenario)]
+fn a_step_does_not_interrupt_sigtimedwait(rig: &Rig) {
+    rig.c_survives("sigtimedwait.c");
+}
+
+#[apply(scenario)]
+fn a_step_does_not_cut_a_blocking_write_short(rig: &Rig) {
+    rig.c_survives("blocking_write.c");
+}
+
+#[apply(scenario)]
+fn a_process_whose_first_thread_has_exited_carries_on(rig: &Rig) {
+    rig.c_survives("leader_exits.c");
+}
+
+#[apply(scenario)]
+fn a_process_outlives_its_executable_and_its_folder(rig: &Rig) {
+    rig.python_survives(
+        "
+        subprocess.check_call('mkdir doomed; cp /bin/cat doomed', shell=True)
+        cat = subprocess.Popen('./cat', cwd='doomed', stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        subprocess.check_call(['rm', '-r', 'doomed'])",
+        "same((cat.communicate(b'alive')[0], cat.returncode, os.path.exists('doomed')), (b'alive', 0, False))",
+    );
+}
+
+#[apply(scenario)]
+fn memory_is_as_it_was_at_each_step(rig: &Rig) {
+    rig.add_program("shuffle_memory.py");
+    rig.run("new main");
+    rig.exec(
+        "main",
+        "coproc python3 shuffle_memory.py; ask() { echo $1 >&${COPROC[1]}; read -ru $COPROC && echo $REPLY; }",
+    );
+    let mut digests = Vec::new();
+    for round in 0..12 {
+        digests.push((rig.exec("main", "ask change"), rig.id("main")));
+        if round % 4 == 3 {
+            // Restored memory must be tracked as well as the original was.
+            rig.run("rollback main main");
+        }
+    }
+    for _ in ["warm", "from disk"] {
+        for (digest, id) in &digests {
+            rig.run(&format!("rollback main {id}"));
+            assert_eq!(&rig.exec("main", "ask look"), digest);
+        }
+        rig.run("daemon stop");
+    }
+}

@@ -1,0 +1,119 @@
+//! Sockets in each state, with bytes on their way.
+
+use coppice_tests::*;
+
+/// `near` is connected to `far`, which `listener` accepted.
+fn connection_survives(rig: &Rig, setup: &str, check: &str) {
+    let connect = "
+        socket.setdefaulttimeout(20)
+        listener = socket.create_server(('127.0.0.1', 0))
+        near = socket.create_connection(listener.getsockname())
+        far = listener.accept()[0]
+        rest = lambda end: end.makefile('rb').read()";
+    rig.python_survives(&format!("{connect}{setup}"), check);
+}
+
+#[apply(scenario)]
+fn a_listener_keeps_a_connection_that_it_has_yet_to_accept(rig: &Rig) {
+    connection_survives(
+        rig,
+        "
+        early = socket.create_connection(listener.getsockname())",
+        "early.send(b'hello'); same(listener.accept()[0].recv(9), b'hello')",
+    );
+}
+
+#[apply(scenario)]
+fn a_request_that_was_sent_before_it_was_accepted_is_kept(rig: &Rig) {
+    connection_survives(
+        rig,
+        "
+        early = socket.create_connection(listener.getsockname()); early.send(b'early')",
+        "
+        late = socket.create_connection(listener.getsockname()); late.send(b'late')
+        for client, sent in (early, b'early'), (late, b'late'):
+            accepted, address = listener.accept()
+            same((accepted.recv(9), address), (sent, client.getsockname()))",
+    );
+}
+
+#[apply(scenario)]
+fn a_connection_keeps_its_addresses_options_and_unread_bytes(rig: &Rig) {
+    connection_survives(
+        rig,
+        "
+        near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        near.send(b'question'); far.send(b'answer'); far.recv(3)
+        addresses = near.getsockname(), near.getpeername()",
+        "
+        same((far.getpeername(), far.getsockname()), addresses)
+        assert near.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        near.send(b'?'); near.shutdown(socket.SHUT_WR)
+        same((rest(far), near.recv(9)), (b'stion?', b'answer'))",
+    );
+}
+
+const FILL: &str = "
+        data, sent = os.urandom(8 << 20), 0
+        while select.select([], [near], [], 0.2)[1]: sent += near.send(data[sent:sent + 65536])";
+
+#[apply(scenario)]
+fn unsent_bytes_arrive_in_order(rig: &Rig) {
+    connection_survives(rig, FILL, "near.shutdown(socket.SHUT_WR); assert rest(far) == data[:sent]");
+}
+
+#[apply(scenario)]
+fn a_shutdown_behind_unsent_bytes_arrives_after_them(rig: &Rig) {
+    let setup = format!("{FILL}\n        near.shutdown(socket.SHUT_WR)");
+    connection_survives(rig, &setup, "assert rest(far) == data[:sent]");
+}
+
+#[apply(scenario)]
+fn a_half_closed_connection_still_works_the_other_way(rig: &Rig) {
+    connection_survives(
+        rig,
+        "
+        near.send(b'request'); near.shutdown(socket.SHUT_WR); far.send(b're')",
+        "
+        same(rest(far), b'request')
+        far.send(b'ply'); far.close()
+        same(rest(near), b'reply')",
+    );
+}
+
+#[apply(scenario)]
+fn bytes_from_a_peer_that_has_closed_can_still_be_read(rig: &Rig) {
+    connection_survives(
+        rig,
+        "
+        near.send(b'goodbye'); near.close()",
+        "same(rest(far), b'goodbye')",
+    );
+}
+
+#[apply(scenario)]
+fn unsent_bytes_of_a_peer_that_has_closed_still_arrive(rig: &Rig) {
+    connection_survives(rig, &format!("{FILL}\n        near.close()"), "same(len(rest(far)), sent)");
+}
+
+#[apply(scenario)]
+fn datagrams_keep_their_boundaries(rig: &Rig) {
+    rig.python_survives(
+        "
+        a, b = socket.socketpair(type=socket.SOCK_DGRAM)
+        udp = socket.socket(type=socket.SOCK_DGRAM); udp.bind(('127.0.0.1', 0))
+        messages = [b'one', b'', b'three']
+        for message in messages: a.send(message); udp.sendto(message, udp.getsockname())",
+        "for end in b, udp: same([end.recv(99, socket.MSG_DONTWAIT) for _ in messages], messages)",
+    );
+}
+
+#[apply(scenario)]
+fn a_unix_listener_is_still_reached_by_its_path(rig: &Rig) {
+    rig.python_survives(
+        "listener = socket.create_server('door', family=socket.AF_UNIX)",
+        "
+        client = socket.socket(socket.AF_UNIX); client.connect('door'); client.send(b'knock')
+        same((listener.accept()[0].recv(9), listener.getsockname()), (b'knock', 'door'))",
+    );
+}
