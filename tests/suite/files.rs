@@ -77,18 +77,6 @@ fn a_sparse_file_keeps_its_holes(rig: &Rig) {
 }
 
 #[apply(scenario)]
-fn hard_links_remain_one_file(rig: &Rig) {
-    rig.host("mkdir far; echo 1 >old; ln old far/old");
-    rig.run("new main");
-    rig.exec("main", "echo 1 >new; ln new far/new");
-    rig.in_every_copy(|branch| {
-        rig.exec(branch, "echo 2 | tee -a old new");
-        assert_eq!(rig.exec(branch, "echo $(cat far/old far/new; stat -c %h old new)"), "1 2 1 2 2 2", "{branch}");
-        assert_eq!(rig.run(&format!("cat {branch} far/old")), "1\n2", "{branch}");
-    });
-}
-
-#[apply(scenario)]
 fn folders_from_earlier_steps_can_be_renamed(rig: &Rig) {
     rig.write("imported/deep/file", "old");
     // Not with mv, which would hide EXDEV by copying.

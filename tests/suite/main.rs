@@ -6,6 +6,7 @@ mod confinement;
 mod daemon;
 mod descriptors;
 mod files;
+mod hard_links;
 mod history;
 mod incomplete;
 mod processes;

@@ -6,7 +6,7 @@ const DESCRIBE: &str = "python3 describe_tree.py tree";
 
 /// Set `COPPICE_TEST_SEEDS` to try more.
 fn seeds() -> std::ops::Range<u32> {
-    0..std::env::var("COPPICE_TEST_SEEDS").map_or(3, |count| count.parse().unwrap())
+    0..std::env::var("COPPICE_TEST_SEEDS").map_or(5, |count| count.parse().unwrap())
 }
 
 fn shuffle(seed: u32, round: u32) -> String {
@@ -16,7 +16,7 @@ fn shuffle(seed: u32, round: u32) -> String {
 #[track_caller]
 fn assert_same_lines(got: &str, want: &str, place: &str) {
     let difference = got.lines().chain(["the end"]).zip(want.lines().chain(["the end"])).find(|(a, b)| a != b);
-    assert!(difference.is_none(), "{place}: got and wanted {difference:#?}\nThe plain folder gave:\n{want}");
+    assert!(difference.is_none(), "{place}: got and wanted {difference:#?}\nThe real folder has:\n{want}");
 }
 
 fn start(rig: &Rig, seed: u32) -> String {
