@@ -25,7 +25,8 @@ fn a_write_through_a_name_that_is_then_removed_is_captured(rig: &Rig) {
         "mv far moved; echo new >moved/twin; rm -r moved",
         "exec 7>far/twin; rm far/twin; echo new >&7; exec 7>&-",
     ] {
-        rig.exec("main", "mkdir -p far; echo old >file; ln file far/twin");
+        // The twin comes first, since writes through the overlay are reported under a file's first name.
+        rig.exec("main", "rm -f file; mkdir -p far; echo old >far/twin; ln far/twin file");
         rig.exec("main", write);
         if rig.run("cat main file") != "new" {
             lost.push(write);

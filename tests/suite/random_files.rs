@@ -16,7 +16,7 @@ fn shuffle(seed: u32, round: u32) -> String {
 #[track_caller]
 fn assert_same_lines(got: &str, want: &str, place: &str) {
     let difference = got.lines().chain(["the end"]).zip(want.lines().chain(["the end"])).find(|(a, b)| a != b);
-    assert!(difference.is_none(), "{place}: got and wanted {difference:#?}\nThe real folder has:\n{want}");
+    assert!(difference.is_none(), "{place}: got and wanted {difference:#?}\nAll that was wanted:\n{want}");
 }
 
 fn start(rig: &Rig, seed: u32) -> String {
@@ -58,7 +58,7 @@ fn applying_makes_the_folder_look_like_the_branch(rig: &Rig) {
         for round in 1..=4 {
             rig.exec(&branch, &shuffle(seed, round));
             rig.run(&format!("apply {branch}"));
-            assert_same_lines(&rig.exec(&branch, look), &rig.host(look), &format!("{branch}, round {round}"));
+            assert_same_lines(&rig.host(look), &rig.exec(&branch, look), &format!("{branch}, round {round}"));
         }
     }
 }
