@@ -244,7 +244,7 @@ fn settle(member: &mut Member, waits: &mut Waits, mapped: &mut Vec<PathBuf>) -> 
 }
 
 fn describe_zombie(member: &Member, parent: i32) -> Result<Process> {
-    let (status, stat) = (proc::status(member.host_pid)?, Stat::read(member.host_pid)?);
+    let (status, stat) = (proc::status(member.host_pid)?, Stat::of_process(member.host_pid)?);
     ensure!(status.text("State")?.starts_with('Z'), obstacle::passing("was ending"));
     let life = Life::Zombie { status: stat.field(52)? };
     Ok(Process { kin: Kin::capture(parent, &status, &stat)?, name: member.name.clone(), life })

@@ -78,6 +78,11 @@ impl Batch {
         Ticket(self.calls.len() - 1)
     }
 
+    /// Returns the value's address.
+    pub fn value<T: Pod>(&mut self, value: T) -> u64 {
+        self.script.value(value)
+    }
+
     /// Adds a call that fills a `T`, whose address it is given.
     pub fn ask<T: Pod>(&mut self, call: impl FnOnce(u64) -> Call) -> Slot<T> {
         let address = self.script.value(T::zeroed());

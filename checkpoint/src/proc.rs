@@ -56,7 +56,16 @@ pub struct Stat(Vec<String>);
 
 impl Stat {
     pub fn read(id: i32) -> io::Result<Self> {
-        let text = read(&format!("/proc/{id}/task/{id}/stat"))?;
+        Self::at(&format!("/proc/{id}/task/{id}/stat"))
+    }
+
+    /// Slower, since it adds up every thread's figures.
+    pub fn of_process(pid: i32) -> io::Result<Self> {
+        Self::at(&format!("/proc/{pid}/stat"))
+    }
+
+    fn at(path: &str) -> io::Result<Self> {
+        let text = read(path)?;
         let after_name = text.rsplit(')').next().unwrap_or_default();
         Ok(Self(after_name.split_ascii_whitespace().map(str::to_owned).collect()))
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::freeze::Task;
 use crate::inject::Batch;
+use crate::proc::Stat;
 use crate::script::{Call, Script};
 use crate::signals::{Handlers, Pending};
 use crate::timers::Timers;
@@ -22,8 +23,7 @@ const PR_GET_MDWE: i32 = 66;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attributes {
     pub is_dumpable: bool,
-    /// The signal by which job control stopped it.
-    pub stopped_by: Option<i32>,
+    pub stop: Option<JobStop>,
     pub brk: u64,
     umask: u64,
     /// Soft and hard.
@@ -35,6 +35,29 @@ pub struct Attributes {
     handlers: Handlers,
     pending: Pending,
     timers: Timers,
+}
+
+/// Of a process that job control has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobStop {
+    /// Whether its parent has been told by `wait`.
+    is_collected: bool,
+}
+
+impl JobStop {
+    fn capture(leader: &Task) -> Result<Self> {
+        Ok(Self { is_collected: Stat::of_process(leader.tracee.0)?.field::<i32>(52)? == 0 })
+    }
+
+    /// Has the parent wait until `child` has stopped again, without learning anything that it already knew.
+    pub fn await_in_parent(self, child: i32, parent: &Attributes, batch: &mut Batch) {
+        let options = libc::WSTOPPED | libc::__WALL | if self.is_collected { 0 } else { libc::WNOWAIT };
+        batch.call(Call::new(libc::SYS_waitid, [libc::P_PID.into(), child as u64, 0, options as u64]));
+        if !parent.pending.contains(libc::SIGCHLD) {
+            let (set, no_wait) = (batch.value(1u64 << (libc::SIGCHLD - 1)), batch.value([0u64; 2]));
+            batch.call(Call::new(libc::SYS_rt_sigtimedwait, [set, 0, no_wait, size_of::<u64>() as u64]));
+        }
+    }
 }
 
 impl Attributes {
@@ -51,7 +74,7 @@ impl Attributes {
         Ok(move |batch: &Batch, leader: &Task| {
             Ok(Self {
                 is_dumpable: batch.result(dumpable)? == 1,
-                stopped_by: leader.stopped_by,
+                stop: leader.stopped_by.map(|_| JobStop::capture(leader)).transpose()?,
                 brk: batch.result(brk)?,
                 umask: leader.status.radix("Umask", 8)?,
                 limits: limits.map(|slot| batch.answer(slot)),

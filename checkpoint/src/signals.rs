@@ -65,6 +65,10 @@ impl Pending {
         Ok(Self(queued))
     }
 
+    pub fn contains(&self, signal: i32) -> bool {
+        self.0.iter().any(|info| number(info) == signal as u64)
+    }
+
     /// The thread that makes these calls must be `tid`, or the leader if there is none: only to itself may a
     /// process send a signal in another's name.
     pub fn restore(&self, pid: i32, tid: Option<i32>, script: &mut Script, calls: &mut Vec<Call>) {

@@ -86,6 +86,8 @@ const LASTING_ADVICE: [c_int; 6] =
     [MADV_DONTFORK, MADV_DOFORK, MADV_WIPEONFORK, MADV_KEEPONFORK, MADV_DONTDUMP, MADV_DODUMP];
 pub(crate) const STATS: [c_long; 5] = [SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx];
 const FILE_CHANGES: &[c_long] = &[
+    SYS_unlink,
+    SYS_unlinkat,
     SYS_creat,
     SYS_openat2,
     SYS_truncate,

@@ -51,7 +51,7 @@ pub fn basic_meta(stat: &Stat) -> Meta {
 
 pub fn read_meta(file: impl AsFd, stat: &Stat) -> Result<Meta> {
     let mut meta = basic_meta(stat);
-    if matches!(fs::flistxattr(&file, &mut [0u8; 0]), Ok(0) | Err(Errno::OPNOTSUPP)) {
+    if matches!(fs::flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
         return Ok(meta);
     }
     let (mut names, mut value) = (Vec::with_capacity(XATTR_MAX), Vec::with_capacity(XATTR_MAX));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 
 use crate::pack::Location;
 use crate::{Id, Result};
@@ -19,8 +19,9 @@ const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS abandoned (branch TEXT NOT NULL, tip BLOB NOT NULL, time INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS applied (origin BLOB NOT NULL, branch TEXT, id BLOB NOT NULL);";
 
+/// With `unix-excl` the log's index is in memory and not in a file, so a store on a full disk still opens.
 pub(crate) fn connect(path: &Path) -> Result<Connection> {
-    let connection = Connection::open(path)?;
+    let connection = Connection::open_with_flags_and_vfs(path, OpenFlags::default(), "unix-excl")?;
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;")?;
     connection.set_prepared_statement_cache_capacity(32);
     Ok(connection)

@@ -23,7 +23,9 @@ impl Tracker {
         freeze::as_tracer(|| {
             await_threads(report, image.living().map(|living| living.threads.len()).sum())?;
             let mut members = freeze::freeze(self.init);
-            for ((index, process), table) in image.processes.iter().enumerate().zip(stage::tables(image)) {
+            // Children first, since a parent waits for its stopped ones.
+            let tables: Vec<_> = stage::tables(image).collect();
+            for ((index, process), table) in image.processes.iter().enumerate().zip(tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };
                 let member = members.iter_mut().find(|member| member.pid == process.kin.pid);
                 let adopted = member.context("it ended").and_then(|member| {
@@ -89,6 +91,10 @@ fn finish(
         Call::prctl(libc::PR_SET_DUMPABLE, living.attributes.is_dumpable.into()),
     ];
     let tickets = calls.map(|call| batch.on_thread(0).call(call));
+    for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {
+        let stop = child.living().and_then(|child| child.attributes.stop);
+        stop.into_iter().for_each(|stop| stop.await_in_parent(child.kin.pid, &living.attributes, &mut batch));
+    }
     batch.run(&mut member.tasks)?;
     tickets.into_iter().try_for_each(|ticket| batch.result(ticket).map(drop))?;
 
@@ -103,8 +109,10 @@ fn finish(
             .context("it has a strange thread")?
             .hand_over(task, site.code)?;
     }
-    if living.attributes.stopped_by.is_some() {
+    if living.attributes.stop.is_some() {
+        // It can be let go early, as it stops before it runs any of its own code.
         member.tasks[0].deferred.push(libc::SIGSTOP);
+        member.tasks.clear();
     }
     Ok(watch)
 }

@@ -70,15 +70,21 @@ impl Stream {
         if !data.is_empty() {
             let count = rustix::io::read(pipe, &mut data)?;
             data.truncate(count);
-            self.recording.add(&data);
-            caller.tell((self.wrap)(data));
         }
         let mut polled = [PollFd::new(pipe, PollFlags::IN)];
         poll(&mut polled, Some(&Default::default()))?;
         if polled[0].revents() == PollFlags::HUP {
             self.pipe = None;
         }
+        self.pass_on(data, caller);
         Ok(())
+    }
+
+    fn pass_on(&mut self, data: Vec<u8>, caller: &dyn Caller) {
+        if !data.is_empty() {
+            self.recording.add(&data);
+            caller.tell((self.wrap)(data));
+        }
     }
 }
 
@@ -222,6 +228,10 @@ impl Live {
                 ending.get_or_insert((Instant::now(), if is_overdue { TIMED_OUT } else { shell::INTERRUPTED }));
             }
         };
+        if has_exited {
+            shell.listen();
+            streams[0].pass_on(std::mem::take(&mut shell.stray), caller);
+        }
         if ending.is_some() {
             self.await_stragglers(shell.pid, &older, &streams)?;
         }
@@ -238,12 +248,22 @@ impl Live {
     /// One round of ending a command. `since` is the time since the first round.
     fn end_command(&self, shell: &mut Shell, since: Option<Duration>, older: &[i32], streams: &[Stream]) -> Result<()> {
         let signal = |pids, signal| self.init.send(&ToInit::Signal { pids, signal }, &[]);
-        let own = || self.processes_of_command(shell.pid, older, streams);
+        let pid = shell.pid;
+        let own = || self.processes_of_command(pid, older, streams);
         match since {
             // The shell hears first, or it would go on to the rest of the command.
             None => signal(vec![shell.pid], shell::ABANDON).and_then(|()| signal(own(), libc::SIGTERM)),
             Some(since) if since > SHELL_GRACE => signal(vec![shell.pid], libc::SIGKILL),
-            Some(since) if since > GRACE => signal(own(), libc::SIGKILL),
+            Some(since) if since > GRACE => {
+                // Where bash itself is blocked, only this gets through. It may also discard the line that reports.
+                let is_blocked_itself = own().is_empty();
+                signal(own(), libc::SIGKILL)?;
+                if is_blocked_itself {
+                    signal(vec![shell.pid], libc::SIGINT)?;
+                    shell.ask_if_done();
+                }
+                Ok(())
+            }
             Some(_) => Ok(()),
         }
     }

@@ -16,6 +16,7 @@ const ORDERS: &str = "shell orders";
 const REPORTS: &str = "shell reports";
 /// Makes the shell abandon its command. A real-time signal, which no program sends by accident.
 pub const ABANDON: i32 = 63;
+const MAX_STRAY_BYTES: usize = 1 << 20;
 /// The status of a command that the shell abandoned.
 pub const INTERRUPTED: i32 = 130;
 
@@ -27,6 +28,8 @@ pub struct Shell {
     /// Tells reports on the running command from anything else that the shell prints.
     mark: String,
     status: Option<i32>,
+    /// What else it printed. A shell that exits runs its `EXIT` trap after the command's streams are closed.
+    pub stray: Vec<u8>,
 }
 
 impl Shell {
@@ -39,6 +42,7 @@ impl Shell {
             heard: Vec::new(),
             mark: String::new(),
             status: None,
+            stray: Vec::new(),
         })
     }
 
@@ -46,10 +50,7 @@ impl Shell {
         let ((input, orders), (reports, output)) = (std::io::pipe()?, std::io::pipe()?);
         init.send(&ToInit::StartShell, &[input.as_fd(), output.as_fd()])?;
         let (FromInit::ShellStarted(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
-        let mut shell = Self::new(pid, orders.into(), reports.into())?;
-        // With job control each job has a process group and the usual signals, as in a terminal.
-        shell.order("set -m; unset HISTFILE MAILCHECK\n");
-        Ok(shell)
+        Self::new(pid, orders.into(), reports.into())
     }
 
     pub fn restored(pid: i32, mut pipes: Vec<(String, OwnedFd)>) -> Result<Self> {
@@ -74,15 +75,17 @@ impl Shell {
 
     /// Runs the file `command` of the control folder, with the FIFOs beside it.
     ///
-    /// The text is evaluated from `PROMPT_COMMAND`, where bash is at its top level, so that `declare` is global,
-    /// and yet prints no notices about jobs. The line after it runs even if the command is abandoned.
+    /// A sourced file runs at the shell's top level, so that `declare` is global, and yet bash prints no notices
+    /// about its jobs. The line after it runs even if the command is abandoned.
     pub fn begin(&mut self, has_input: bool) {
         (self.mark, self.status) = (format!("@{:x}", jiff::Timestamp::now().as_nanosecond()), None);
+        self.stray.clear();
         let (folder, mark) = (CONTROL_FOLDER, &self.mark);
         let input = if has_input { format!("{folder}/stdin") } else { "/dev/null".to_owned() };
-        let run = format!("builtin eval -- \"$(<{folder}/command)\" <{input} >{folder}/stdout 2>{folder}/stderr");
         let trap = format!("builtin trap 'builtin trap - INT; builtin kill -INT $$' {ABANDON}");
-        self.order(&format!("{trap}; PROMPT_COMMAND='PROMPT_COMMAND=; {run}; builtin echo {mark} $?'\n"));
+        let run = format!("builtin source {folder}/command <{input} >{folder}/stdout 2>{folder}/stderr");
+        // These would end the shell while it waits for its next command, or have it write a history file.
+        self.order(&format!("{trap}; {run}; builtin echo {mark} $?; builtin unset TMOUT HISTFILE\n"));
         self.ask_if_done();
     }
 
@@ -104,6 +107,7 @@ impl Shell {
             match line.split_once(&self.mark).map(|(_, word)| word.trim()) {
                 Some("done") => return Some(self.status.unwrap_or(INTERRUPTED)),
                 Some(word) => self.status = word.parse().ok(),
+                None if self.stray.len() < MAX_STRAY_BYTES => self.stray.extend(line.bytes().chain([b'\n'])),
                 None => {}
             }
         }

@@ -103,12 +103,26 @@ impl<O: Objects> Comparison<'_, O> {
                 (Some(only), None) | (None, Some(only)) => only.is_implied(),
                 (None, None) => true,
             };
-            let modes = [&old, &new].map(|side| side.as_ref().map(Side::mode));
-            if let Some(change) =
-                Change::new(self.policy.project.path(), &path, modes[0], modes[1]).filter(|_| !is_unremarkable)
-            {
-                let patch = self.with_patches.then(|| self.patch(&path, old, new)).transpose()?;
-                changes.push(Change { patch, ..change });
+            if is_unremarkable {
+                continue;
+            }
+            // A patch can't turn one type of file into another.
+            let file_type = |side: &Side| side.mode() & libc::S_IFMT;
+            let parts = match (old, new) {
+                (Some(old), Some(new)) if self.with_patches && file_type(&old) != file_type(&new) => {
+                    vec![
+                        (Some(old).filter(|old| !old.is_implied()), None),
+                        (None, Some(new).filter(|new| !new.is_implied())),
+                    ]
+                }
+                both => vec![both],
+            };
+            for (old, new) in parts {
+                let modes = [&old, &new].map(|side| side.as_ref().map(Side::mode));
+                if let Some(change) = Change::new(self.policy.project.path(), &path, modes[0], modes[1]) {
+                    let patch = self.with_patches.then(|| self.patch(&path, old, new)).transpose()?;
+                    changes.push(Change { patch, ..change });
+                }
             }
         }
         changes.sort_by_key(|change| change.path.starts_with('/'));

@@ -49,7 +49,7 @@ pub struct Changes {
     known: HashMap<u64, (Stamp, Node)>,
     /// The names of files that have several. A write through one gives no event for the others.
     names: HashMap<u64, BTreeSet<PathBuf>>,
-    inodes: HashMap<PathBuf, u64>,
+    inodes: BTreeMap<PathBuf, u64>,
     mapped: Vec<PathBuf>,
 }
 
@@ -217,13 +217,13 @@ impl Pass<'_, '_> {
     }
 
     fn read_entry(&mut self, entry: Entry, parent: Place) -> Result<Option<Node>> {
-        let layout = &self.changes.layout;
+        let layout = self.changes.layout.clone();
         let is_ours = self.changes.upper_of(layout.area_of(entry.path)) == Some(self.upper)
             && !layout.read_only.iter().any(|path| entry.path.starts_with(path));
         let leads_to_a_mount = layout.has_mount_within(entry.path);
-        if let Some(inode) = self.changes.inodes.remove(entry.path) {
-            self.changes.names.entry(inode).or_default().remove(entry.path);
-            self.touched.push(inode);
+        if is_ours {
+            let is_replaced = entry.is_whole || entry.dirty.is_some_and(|dirty| dirty.is_whole);
+            self.forget_names(entry.path, is_replaced && !leads_to_a_mount);
         }
         match disk::stat(entry.folder, entry.name)? {
             Some(stat) if disk::file_type(&stat).is_dir() && (is_ours || leads_to_a_mount && self.upper.is_none()) => {
@@ -235,6 +235,19 @@ impl Pass<'_, '_> {
                 Ok(parent.shows_host.then(Node::whiteout))
             }
             Some(stat) => self.read_leaf(&entry, &stat),
+        }
+    }
+
+    /// A name that is looked at again may be gone, after a write through it. So its file's other names are due too.
+    fn forget_names(&mut self, path: &Path, with_all_under_it: bool) {
+        let from_here = self.changes.inodes.range(path.to_owned()..).map(|(name, _)| name);
+        let due: Vec<_> = from_here
+            .take_while(|name| *name == path || with_all_under_it && name.starts_with(path))
+            .cloned()
+            .collect();
+        for (name, inode) in due.iter().filter_map(|name| self.changes.inodes.remove_entry(name)) {
+            self.changes.names.entry(inode).or_default().remove(&name);
+            self.touched.push(inode);
         }
     }
 

@@ -179,14 +179,18 @@ impl<'a> Caller<'a> {
             | libc::SYS_utimes
             | libc::SYS_setxattr
             | libc::SYS_removexattr => (None, Some(0), true),
-            libc::SYS_lstat | libc::SYS_lchown | libc::SYS_link | libc::SYS_lsetxattr | libc::SYS_lremovexattr => {
-                (None, Some(0), false)
-            }
+            libc::SYS_lstat
+            | libc::SYS_unlink
+            | libc::SYS_lchown
+            | libc::SYS_link
+            | libc::SYS_lsetxattr
+            | libc::SYS_lremovexattr => (None, Some(0), false),
             libc::SYS_fstat | libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr | libc::SYS_fremovexattr => {
                 (Some(0), None, true)
             }
             libc::SYS_openat | libc::SYS_openat2 | libc::SYS_fchmodat => (Some(0), Some(1), true),
             libc::SYS_inotify_add_watch => (None, Some(1), arguments[2] as u32 & libc::IN_DONT_FOLLOW == 0),
+            libc::SYS_unlinkat => (Some(0), Some(1), false),
             libc::SYS_statx => (Some(0), Some(1), follows(2)),
             libc::SYS_newfstatat | libc::SYS_utimensat | filter::SYS_FCHMODAT2 => (Some(0), Some(1), follows(3)),
             libc::SYS_fchownat => (Some(0), Some(1), follows(4)),

@@ -65,3 +65,22 @@ fn relink(file: &Path, name: &Path) -> std::io::Result<()> {
     set_times(folder, &before)?;
     replaced
 }
+
+/// Without root, a copied-up file goes by its old inode number under its old name alone. Before it gets a second
+/// name, the first is replaced by one that goes by the new number.
+pub fn settle_number(file: &Path) -> std::io::Result<()> {
+    let folder = file.parent().unwrap_or(file);
+    let (temporary, before) = (folder.join(TEMPORARY), folder.metadata()?);
+    std::fs::hard_link(file, &temporary)?;
+    let inode = |path: &Path| path.metadata().map(|metadata| metadata.ino()).ok();
+    // Whoever has it open must go on seeing the old number.
+    if inode(file) != inode(&temporary)
+        && !super::is_held(|_, target| target == file)
+        && std::fs::remove_file(file).is_ok()
+    {
+        std::fs::rename(&temporary, file)?;
+    } else {
+        std::fs::remove_file(&temporary)?;
+    }
+    Ok(set_times(folder, &before)?)
+}

@@ -11,12 +11,13 @@ mod rename;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use caller::{Caller, Post};
+use coppice_trace::disk;
 pub use identity::Alias;
 use identity::Views;
 use links::Links;
@@ -106,6 +107,18 @@ impl Mediator {
     }
 }
 
+/// Whether any process of the sandbox has a working directory or descriptor that `is_wanted`, which is given its
+/// link under `/proc` and where that leads.
+fn is_held(is_wanted: impl Fn(&Path, &Path) -> bool) -> bool {
+    let listing = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_process = |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
+    let links_of = |process: PathBuf| listing(process.join("fd")).chain([process.join("cwd")]);
+    listing("/proc".into())
+        .filter(is_process)
+        .flat_map(links_of)
+        .any(|link| link.read_link().is_ok_and(|target| is_wanted(&link, &target)))
+}
+
 struct Server {
     mediator: Arc<Mediator>,
     listener: OwnedFd,
@@ -156,11 +169,18 @@ impl Server {
             | filter::SYS_MSEAL => _ = self.mediator.advisers.lock().insert(caller.status()?.pid),
             number => {
                 let file = caller.subject()?;
-                if matches!(number, libc::SYS_link | libc::SYS_linkat) {
+                let (stat, is_link) = (rustix::fs::fstat(&file)?, matches!(number, libc::SYS_link | libc::SYS_linkat));
+                if is_link {
                     self.mediator.linked.lock().push(self.post.path_of(&file)?);
                 }
-                if rustix::fs::fstat(&file)?.st_nlink > 1 {
-                    self.links.join(&self.post.path_of(&file)?);
+                match disk::file_type(&stat).is_file() {
+                    true if stat.st_nlink > 1 => self.links.join(&self.post.path_of(&file)?),
+                    true if is_link && crate::is_rootless() => {
+                        let path = self.post.path_of(&file)?;
+                        drop(file);
+                        links::settle_number(&path)?;
+                    }
+                    _ => {}
                 }
             }
         }

@@ -45,10 +45,15 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     let moving = if flags.contains(RenameFlags::EXCHANGE) { 2 } else { 1 };
 
     let mut folders = Vec::new();
-    for (folder, path) in &places[..moving] {
-        let file = caller.route(*folder, Some(*path))?.into_file(false)?;
+    for (side, (folder, path)) in places.into_iter().enumerate() {
+        let file = match caller.route(folder, Some(path))?.into_file(false) {
+            Err(_) if side >= moving => continue,
+            file => file?,
+        };
         match rustix::fs::fstat(&file)? {
-            stat if disk::file_type(&stat).is_dir() => folders.push(caller.post.path_of(&file)?),
+            stat if disk::file_type(&stat).is_dir() => {
+                folders.extend((side < moving).then(|| caller.post.path_of(&file)).transpose()?)
+            }
             stat if stat.st_nlink > 1 => links.join(&caller.post.path_of(&file)?),
             _ => {}
         }
@@ -79,7 +84,8 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
         return Ok(Reply::Done(outcome));
     }
     for folder in &folders {
-        if is_anyone_inside(folder) {
+        // A process that works in a folder there, or has one open, would be left with the old one.
+        if super::is_held(|link, target| target.starts_with(folder) && link.is_dir()) {
             return Ok(Reply::Done(outcome));
         }
         if let Err(error) = copy_up(folder, links, 0).and_then(|()| replace(folder)) {
@@ -87,15 +93,6 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
         }
     }
     Ok(Reply::Done(rename()?))
-}
-
-/// A process that works in a folder there, or has one open, would be left with the old one.
-fn is_anyone_inside(folder: &Path) -> bool {
-    let listing = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
-    let processes = listing("/proc".into())
-        .filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit()));
-    let mut links = processes.flat_map(|process| listing(process.join("fd")).chain([process.join("cwd")]));
-    links.any(|link| fs::read_link(&link).is_ok_and(|target| target.starts_with(folder)) && link.is_dir())
 }
 
 fn entries(folder: &Path) -> std::io::Result<Vec<(PathBuf, fs::Metadata)>> {

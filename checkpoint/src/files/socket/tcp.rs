@@ -5,7 +5,7 @@ use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
@@ -136,7 +136,7 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
         None if ours.state == LISTEN => State::Listening { backlog: ours.queue.1, waiting: ours.waiting.clone() },
         None => State::Idle,
         Some(remote) => {
-            let peer = find_peer(seen, index)?;
+            let peer = find_peer(socket, seen, index)?;
             let unread = match peer {
                 Peer::Held(peer) => unread_with_unsent(socket, &all.held[peer].fd, seen[&peer].has_sent_all())?,
                 _ => peek(socket, rustix::io::ioctl_fionread(socket)? as usize)?,
@@ -150,7 +150,7 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
     Ok(Tcp { local: ours.local, state })
 }
 
-fn find_peer(seen: &Sightings, index: usize) -> Result<Peer> {
+fn find_peer(socket: &OwnedFd, seen: &Sightings, index: usize) -> Result<Peer> {
     let ours = &seen[&index];
     if seen.values().flat_map(|listener| &listener.waiting).any(|waiting| waiting.client == Some(index)) {
         return Ok(Peer::Unaccepted);
@@ -161,9 +161,20 @@ fn find_peer(seen: &Sightings, index: usize) -> Result<Peer> {
     if let Some(peer) = held_peer(seen, ours).filter(|peer| !seen[peer].ready.contains(PollFlags::ERR)) {
         return Ok(Peer::Held(peer));
     }
-    let has_heard_the_end = matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE);
-    ensure!(has_heard_the_end, obstacle::passing("was still receiving from a TCP socket that had been closed"));
+    if !matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE) {
+        make_room(socket)?;
+        bail!(obstacle::passing("was still receiving from a TCP socket that had been closed"));
+    }
     Ok(Peer::Closed)
+}
+
+/// Nobody can look into a closed socket, so this lets what it still holds flow over to its peer.
+fn make_room(socket: &OwnedFd) -> Result<()> {
+    // The kernel grows a receive buffer to fit its low-water mark, and a read then announces the room.
+    let usual = options::number(socket, SOL_SOCKET, libc::SO_RCVLOWAT)?;
+    options::set_number(socket, SOL_SOCKET, libc::SO_RCVLOWAT, i32::MAX)?;
+    options::set_number(socket, SOL_SOCKET, libc::SO_RCVLOWAT, usual)?;
+    peek(socket, rustix::io::ioctl_fionread(socket)?.min(1) as usize).map(drop)
 }
 
 pub fn peek(socket: &OwnedFd, most: usize) -> Result<Vec<u8>> {
