@@ -189,7 +189,7 @@ impl Tracker {
                 if let (Life::Running(living), Some(watch)) =
                     (&mut process.life, self.watches.get_mut(&member.host_pid))
                 {
-                    let stored = watch.store_pages(member.host_pid, &living.memory.regions, writer);
+                    let stored = watch.store_pages(member.window(), &living.memory.regions, writer);
                     living.memory.segments = stored.map_err(|error| vec![(Some(index), error)])?;
                 }
             }
@@ -228,8 +228,8 @@ fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
 
 /// Makes up for the stop itself, which is needed whether or not the process can be captured. `None` for a zombie.
 fn settle(member: &mut Member, waits: &mut Waits, mapped: &mut Vec<PathBuf>) -> Result<Option<Settled>> {
-    let pid = member.host_pid;
-    let maps = Maps::read(member.tasks.first().map_or(pid, |task| task.tracee.0))?;
+    let pid = member.window();
+    let maps = Maps::read(pid)?;
     let written = maps.0.iter().filter(|mapping| mapping.may_write(pid));
     mapped.extend(written.map(|mapping| mapping.name.path().to_owned()));
     let Some(leader) = member.tasks.first() else { return Ok(None) };
@@ -252,7 +252,7 @@ fn describe_zombie(member: &Member, parent: i32) -> Result<Process> {
 
 /// A restore gives each process its own memory, descriptors and confinement, and each thread its process's.
 fn check_independence(member: &Member, filters: u32, observed: &dyn Observations) -> Result<()> {
-    let pid = member.host_pid;
+    let pid = member.window();
     for resource in [Resource::Memory, Resource::Descriptors, Resource::Directory, Resource::SignalHandlers] {
         let is_shared = sys::shared_between(resource, pid, member.host_parent)?;
         ensure!(!is_shared, obstacle::passing("shared its memory or descriptors with its parent"));
@@ -288,7 +288,8 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn describe(&mut self, parent: i32, files: &mut Collector, made_dumpable: impl FnOnce(Site)) -> Result<Process> {
-        let (pid, tasks, site) = (self.member.host_pid, &mut self.member.tasks, &self.settled.site);
+        let (leader, pid) = (self.member.host_pid, self.member.window());
+        let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
         let mut batch = Batch::new(site);
         let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
         let mut threads = Vec::new();
@@ -309,7 +310,7 @@ impl Reader<'_> {
             made_dumpable(site.clone());
             set_dumpable(site, tasks, true)?;
         }
-        let watch = match self.watches.entry(pid) {
+        let watch = match self.watches.entry(leader) {
             std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
             std::collections::hash_map::Entry::Vacant(new) => new.insert(begin_watch(pid, site, tasks)?),
         };
@@ -318,7 +319,8 @@ impl Reader<'_> {
         let descriptors =
             Descriptor::capture_all(pid, memory.calling_code.first().map_or(0, |code| code.start), files)?;
         let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
-        let kin = Kin::capture(parent, &tasks[0].status, &stat)?;
+        let of_leader = (leader != pid).then(|| Stat::read(leader)).transpose()?;
+        let kin = Kin::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;
         let terminal = Controlling::capture(files.init, &kin, &stat)?;
         let life = Life::Running(Box::new(Living { attributes, threads, memory, descriptors, directory, terminal }));
         Ok(Process { kin, name: self.member.name.clone(), life })

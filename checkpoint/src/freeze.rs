@@ -47,10 +47,17 @@ pub struct Member {
     pub pid: i32,
     pub name: String,
     pub host_parent: i32,
-    /// The leader comes first. A zombie has none.
+    /// The leader comes first, unless it has exited. A zombie has none.
     pub tasks: Vec<Task>,
     /// Why the process is not wholly stopped.
     pub trouble: Option<anyhow::Error>,
+}
+
+impl Member {
+    /// A thread through which `/proc` shows the process. A leader that has exited shows nothing.
+    pub fn window(&self) -> i32 {
+        self.tasks.first().map_or(self.host_pid, |task| task.tracee.0)
+    }
 }
 
 /// The thread's next stop, or `None` if it doesn't come.
@@ -111,14 +118,11 @@ fn has_ended(status: &Fields) -> bool {
 /// `None` if the process is gone.
 fn stop_process(host_pid: i32, host_parent: i32) -> Option<Member> {
     let mut tasks = Vec::new();
-    let mut trouble = stop_threads(host_pid, &mut tasks).err();
+    let trouble = stop_threads(host_pid, &mut tasks).err();
     let ended;
     let status = match tasks.first() {
         Some(leader) if leader.tracee.0 == host_pid => &leader.status,
-        first => {
-            if first.is_some() {
-                trouble.get_or_insert_with(|| obstacle::passing("had threads that outlived its main thread"));
-            }
+        _ => {
             ended = proc::status(host_pid).ok()?;
             &ended
         }

@@ -50,7 +50,7 @@ pub(crate) enum Life {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Living {
     pub attributes: Attributes,
-    /// The leader comes first.
+    /// The leader comes first, unless it has exited.
     pub threads: Vec<Thread>,
     pub memory: Memory,
     pub descriptors: Vec<Descriptor>,

@@ -269,7 +269,8 @@ fn prepare_devices(dev: &Path, control: &Path) -> Result<()> {
     mount("dev", dev, "tmpfs", special, c"mode=755")?;
     ["pts", "shm", "mqueue", "coppice"].iter().try_for_each(|name| fs::create_dir(dev.join(name)))?;
     for name in DEVICES {
-        File::create(dev.join(name))?;
+        // Not by opening it: a process that is being started could hold the file, and keep /dev from going read-only.
+        rustix::fs::mknodat(CWD, dev.join(name), FileType::RegularFile, Mode::empty(), 0)?;
         mount_bind(Path::new("/dev").join(name), dev.join(name))?;
     }
     let links = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];

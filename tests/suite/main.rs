@@ -11,6 +11,7 @@ mod history;
 mod incomplete;
 mod processes;
 mod random_files;
+mod resources;
 mod self_checks;
 mod servers;
 mod shell;

@@ -6,7 +6,7 @@ use coppice_tests::*;
 fn a_terminal_keeps_its_settings_and_both_queues(rig: &Rig) {
     rig.python_survives(
         "
-        import fcntl, struct, termios
+        import termios
         unused = os.openpty()
         master, slave = os.openpty()
         for end in unused: os.close(end)
@@ -47,7 +47,7 @@ fn control_c_reaches_the_foreground_job_of_a_terminal(rig: &Rig) {
 fn inotify_watches_keep_their_numbers_and_follow_moved_folders(rig: &Rig) {
     rig.python_survives(
         "
-        import ctypes, struct
+        import ctypes
         libc = ctypes.CDLL(None)
         instance = libc.inotify_init()
         for name in 'abc': os.mkdir(name)
@@ -68,7 +68,6 @@ fn inotify_watches_keep_their_numbers_and_follow_moved_folders(rig: &Rig) {
 fn a_pidfd_names_the_same_process_living_or_dead(rig: &Rig) {
     rig.python_survives(
         "
-        import select, signal
         living, dead = subprocess.Popen(['sleep', '600']), subprocess.Popen(['true'])
         handles = [os.pidfd_open(process.pid) for process in (living, dead)]
         dead.wait()",
@@ -83,7 +82,6 @@ fn a_pidfd_names_the_same_process_living_or_dead(rig: &Rig) {
 fn a_socket_still_signals_its_owner(rig: &Rig) {
     rig.python_survives(
         "
-        import fcntl, signal, socket
         near, far = socket.socketpair()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
         far.send(b'before')
@@ -100,7 +98,7 @@ fn a_socket_still_signals_its_owner(rig: &Rig) {
 fn shared_memory_is_shared_within_a_branch_and_no_further(rig: &Rig) {
     rig.python_survives(
         "
-        import ctypes, mmap
+        import ctypes
         libc = ctypes.CDLL(None)
         libc.shmat.restype = ctypes.c_void_p
         keyed, removed = libc.shmget(77, 8192, 0o1600), libc.shmget(0, 8192, 0o1600)
@@ -127,7 +125,6 @@ fn shared_memory_is_shared_within_a_branch_and_no_further(rig: &Rig) {
 fn a_descriptor_in_flight_arrives(rig: &Rig) {
     rig.python_survives(
         "
-        import socket
         near, far = socket.socketpair()
         reader, writer = os.pipe()
         os.write(writer, b'inside')
@@ -144,7 +141,6 @@ fn a_descriptor_in_flight_arrives(rig: &Rig) {
 fn datagrams_keep_their_bounds_and_senders(rig: &Rig) {
     rig.python_survives(
         "
-        import socket
         def bound(family, address):
             made = socket.socket(family, socket.SOCK_DGRAM)
             made.bind(address)
@@ -164,7 +160,6 @@ fn datagrams_keep_their_bounds_and_senders(rig: &Rig) {
 fn connections_wait_in_order_whether_their_clients_stayed_or_left(rig: &Rig) {
     rig.python_survives(
         "
-        import socket
         server = socket.create_server(('127.0.0.1', 0))
         clients = [socket.create_connection(server.getsockname()) for _ in range(3)]
         ports = [client.getsockname() for client in clients]
@@ -184,7 +179,6 @@ fn connections_wait_in_order_whether_their_clients_stayed_or_left(rig: &Rig) {
 fn locks_of_each_kind_are_still_held(rig: &Rig) {
     rig.python_survives(
         "
-        import fcntl
         whole, part = open('whole', 'w'), open('part', 'w')
         fcntl.flock(whole, fcntl.LOCK_EX)
         fcntl.lockf(part, fcntl.LOCK_EX, 10, 20)",

@@ -185,7 +185,7 @@ fn a_script_does_what_it_does_under_plain_bash(rig: &Rig) {
     ];
     let outcome = |done: Finished| (done.status, done.text());
     let compare = |script| {
-        let plain = Running::start(rig.program("bash").args(["-c", script])).finish();
+        let plain = Running::start(rig.program("env").args(["--default-signal", "bash", "-c", script])).finish();
         (script, outcome(rig.try_exec("main", script)), outcome(plain))
     };
     let differing: Vec<_> = scripts.into_iter().map(compare).filter(|(_, ours, plain)| ours != plain).collect();

@@ -83,7 +83,9 @@ pub fn borrow(pid: i32, number: i32) -> Result<OwnedFd> {
 }
 
 pub fn process_handle(pid: i32) -> Result<OwnedFd> {
-    Ok(pidfd_open(Pid::from_raw(pid).context("no such process")?, PidfdFlags::empty())?)
+    let (pid, of_a_thread) =
+        (Pid::from_raw(pid).context("no such process")?, PidfdFlags::from_bits_retain(OFlags::EXCL.bits()));
+    Ok(pidfd_open(pid, PidfdFlags::empty()).or_else(|_| pidfd_open(pid, of_a_thread))?)
 }
 
 fn path_to(fd: &impl std::os::fd::AsRawFd) -> String {

@@ -78,7 +78,7 @@ fn finish(
     member.trouble.take().map_or(Ok(()), Err)?;
     ensure!(member.tasks.len() == living.threads.len(), "it has lost threads");
     let (blueprint, regions) = (loaded.blueprint(), &living.memory.regions);
-    let mut watch = Watch::new(member.host_pid, files::borrow(member.host_pid, table.userfaultfd)?)?;
+    let mut watch = Watch::new(member.window(), files::borrow(member.window(), table.userfaultfd)?)?;
     let stack = regions.iter().rfind(|region| region.is_stack()).context("it has no stack")?;
     let site = Site::prepare(member.tasks[0].tracee, living.memory.vdso_end(&blueprint.image().kernel), stack.range())?;
 

@@ -139,7 +139,8 @@ impl ScriptWriter<'_> {
         let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
         self.table.restore(self.living, script, &mut calls);
         self.living.attributes.restore_early(script, &mut calls);
-        for thread in &self.living.threads[1..] {
+        let leader = self.living.threads.iter().find(|thread| thread.tid == pid);
+        for thread in self.living.threads.iter().filter(|thread| thread.tid != pid) {
             let mut own = Vec::new();
             thread.restore(pid, self.builder, self.ceiling, script, &mut own);
             own.extend(ready);
@@ -158,9 +159,12 @@ impl ScriptWriter<'_> {
             ));
         }
         self.living.attributes.restore_late(pid, script, &mut calls);
-        self.living.threads[0].restore(pid, self.builder, self.ceiling, script, &mut calls);
+        match leader {
+            Some(leader) => leader.restore(pid, self.builder, self.ceiling, script, &mut calls),
+            None => self.living.threads[0].credentials.restore(self.builder, self.ceiling, script, &mut calls),
+        }
         calls.extend(Table::claim(self.living, &self.image.files));
-        calls.extend(ready);
+        calls.extend(if leader.is_some() { ready.to_vec() } else { vec![Call::new(libc::SYS_exit, [0])] });
 
         // The runner fills in the address of the call that failed.
         let tell = Call::new(libc::SYS_write, [report, 0, size_of::<Call>() as u64]).may_fail();
