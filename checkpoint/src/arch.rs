@@ -296,3 +296,19 @@ impl Cpu {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Cpu;
+
+    #[test]
+    fn only_a_lesser_cpu_is_refused_and_by_name() {
+        let cpu = |features: &[&str]| Cpu {
+            features: features.iter().map(|name| name.to_string()).collect(),
+            saved_state_bytes: 832,
+        };
+        let (lesser, greater) = (cpu(&["avx"]), cpu(&["avx", "avx2", "fma"]));
+        assert!(greater.obstacle_on(&lesser).is_some_and(|why| why.contains("avx2, fma")));
+        assert_eq!(lesser.obstacle_on(&greater), None);
+    }
+}

@@ -1,7 +1,7 @@
 //! Takes an image of a running sandbox, leaving its processes as they were.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use coppice_trace::{Gap, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT, Kin};
-use crate::files::{self, Backups, Collector, Controlling, Descriptor, Diagnostics, OutsidePipe};
+use crate::files::{self, Backups, Collector, Controlling, Descriptor, Diagnostics, OutsidePipe, Unwatched};
 use crate::freeze::{self, Member, Task};
 use crate::image::{Image, Life, Living, Process};
 use crate::inject::{Batch, Site};
@@ -101,13 +101,11 @@ impl Tracker {
     }
 
     /// Stops the processes, captures them, calls `meanwhile`, and lets them go on.
-    ///
-    /// `meanwhile` is given the files that are mapped for writing, which can change without any sign of it.
     pub fn capture<T: Send>(
         &mut self,
         around: &Surroundings,
         writer: &mut Writer,
-        mut meanwhile: impl FnMut(&mut Writer, Vec<PathBuf>) -> Result<T> + Send,
+        mut meanwhile: impl FnMut(&mut Writer, Unwatched) -> Result<T> + Send,
     ) -> Result<(Capture, T)> {
         let mut pauses = RETRY_PAUSES_MS.into_iter();
         loop {
@@ -118,15 +116,15 @@ impl Tracker {
                 members.retain(|member| {
                     !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != self.init
                 });
-                let mut mapped = Vec::new();
-                let capture = match self.describe(&mut members, &mut mapped, around, writer) {
+                let mut unwatched = Unwatched::default();
+                let capture = match self.describe(&mut members, &mut unwatched, around, writer) {
                     Ok(image) => Ok(image),
                     Err(failures) if pause.is_some() && failures.iter().all(|(_, error)| may_pass(error)) => {
                         return Ok(None);
                     }
                     Err(failures) => Err(gaps(failures, &members)?),
                 };
-                Ok(Some((capture, meanwhile(writer, mapped)?)))
+                Ok(Some((capture, meanwhile(writer, unwatched)?)))
             });
             match attempt?? {
                 Some(done) => return Ok(done),
@@ -138,7 +136,7 @@ impl Tracker {
     fn describe(
         &mut self,
         members: &mut [Member],
-        mapped: &mut Vec<PathBuf>,
+        unwatched: &mut Unwatched,
         around: &Surroundings,
         writer: &mut Writer,
     ) -> Result<Image, Vec<Failure>> {
@@ -160,7 +158,7 @@ impl Tracker {
         for (index, member) in members.iter_mut().enumerate() {
             files.holder = index;
             let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
-            let settled = settle(member, &mut self.waits, mapped);
+            let settled = settle(member, &mut self.waits, self.namespaces.root.as_fd(), unwatched);
             let process = member.trouble.take().map_or(settled, Err).and_then(|settled| {
                 let Some(settled) = settled else { return describe_zombie(member, parent) };
                 check_independence(member, filters, around.observed)?;
@@ -227,11 +225,15 @@ fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
 }
 
 /// Makes up for the stop itself, which is needed whether or not the process can be captured. `None` for a zombie.
-fn settle(member: &mut Member, waits: &mut Waits, mapped: &mut Vec<PathBuf>) -> Result<Option<Settled>> {
+fn settle(
+    member: &mut Member,
+    waits: &mut Waits,
+    root: BorrowedFd,
+    unwatched: &mut Unwatched,
+) -> Result<Option<Settled>> {
     let pid = member.window();
     let maps = Maps::read(pid)?;
-    let written = maps.0.iter().filter(|mapping| mapping.may_write(pid));
-    mapped.extend(written.map(|mapping| mapping.name.path().to_owned()));
+    unwatched.add(root, pid, &maps);
     let Some(leader) = member.tasks.first() else { return Ok(None) };
     ensure!(member.tasks.iter().all(|task| task.registers.is_64_bit()), obstacle::lasting("is a 32-bit program"));
     let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?)?;

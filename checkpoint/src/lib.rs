@@ -28,7 +28,7 @@ mod timers;
 mod waits;
 
 pub use capture::{Capture, Namespaces, Observations, Surroundings, Tracker};
-pub use files::{Backups, HeldFile, OutsidePipe};
+pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
 pub use image::Image;
 pub use memory::{Blueprint, Loaded};
 pub use proc::{Running, children, running};

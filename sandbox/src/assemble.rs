@@ -117,6 +117,10 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Settings> {
     for path in controls.chain(entry.layout.read_only.iter().map(|path| path.path().to_owned())) {
         match inside(&root, &path) {
             Err(Errno::NOENT) if path.starts_with("/proc") => Ok(()),
+            // Mount by mount, since /proc and the terminals must stay writable.
+            Ok(_) if path.parent().is_none() => {
+                entry.layout.mount_points().try_for_each(|point| Ok(sys::make_read_only(inside(&root, point)?, false)?))
+            }
             found => attach_read_only(found?, inside(&root, &path)?),
         }
         .with_context(|| format!("making {} read-only", path.display()))?;

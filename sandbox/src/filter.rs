@@ -29,6 +29,7 @@ pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const MAP_DROPPABLE: u32 = 8;
+pub(crate) const LASTING_FLAGS: u32 = (MAP_GROWSDOWN | MAP_LOCKED | MAP_HUGETLB) as u32 | MAP_DROPPABLE;
 const NEW_NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
@@ -184,7 +185,19 @@ fn program(rules: &Rules) -> Code {
         unless(BPF_JEQ, AUDIT_ARCH_X86_64, fail(ENOSYS)),
         load(Word::Number),
         when(BPF_JSET, X32_BIT, fail(ENOSYS)),
-        with_flags(SYS_mmap, 3, (MAP_GROWSDOWN | MAP_LOCKED | MAP_HUGETLB) as u32 | MAP_DROPPABLE, mediate()),
+        on(
+            SYS_mmap,
+            &[
+                load(Word::Low(3)),
+                when(BPF_JSET, LASTING_FLAGS, mediate()),
+                when(BPF_JSET, MAP_ANONYMOUS as u32, allow()),
+                when(
+                    BPF_JSET,
+                    MAP_SHARED as u32,
+                    [load(Word::Low(2)), when(BPF_JSET, PROT_WRITE as u32, mediate())].concat(),
+                ),
+            ],
+        ),
         on(SYS_madvise, &[load(Word::Low(2)), among(LASTING_ADVICE, mediate())]),
         with_flags(SYS_clone, 0, NEW_NAMESPACES as u32, fail(EPERM)),
         with_flags(SYS_unshare, 0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32, fail(EPERM)),

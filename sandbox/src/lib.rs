@@ -19,7 +19,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 pub use assemble::{CONTROL_FOLDER, Entry, Settings, enter};
-pub use files::{Changes, Layers, Stack, Watcher};
+pub use files::{Changes, Layers, Stack, Suspects, Watcher};
 pub use filter::Rules;
 pub use landlock::abi as landlock_abi;
 pub use layout::Layout;

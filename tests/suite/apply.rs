@@ -119,3 +119,32 @@ fn a_dry_run_lists_the_changes_and_writes_nothing(rig: &Rig) {
     assert_eq!(rig.host(SNAPSHOT), before);
     assert_eq!(rig.json("apply main"), planned);
 }
+
+#[apply(scenario)]
+fn siblings_can_be_applied_in_turn_and_again(rig: &Rig) {
+    rig.run("new main");
+    rig.run("fork main try -n 2");
+    rig.exec("try-1", "echo one >x");
+    rig.exec("try-2", "echo two >x");
+    for (branch, text) in [("try-1", "one"), ("try-2", "two"), ("try-1", "one"), ("try-2", "two")] {
+        rig.run(&format!("apply {branch}"));
+        assert_eq!(rig.host("cat x"), text);
+    }
+    rig.exec("try-1", "touch y");
+    rig.run("apply try-1");
+    assert_eq!(rig.host("cat x; rm x y"), "one");
+    rig.run("apply try-1");
+    assert_eq!(rig.host("ls -A"), "x\ny");
+}
+
+#[apply(scenario)]
+fn a_reused_name_does_not_undo_its_predecessor(rig: &Rig) {
+    rig.run("new main");
+    for feature in ["a", "b"] {
+        rig.run("fork main task");
+        rig.exec("task", &format!("touch {feature}"));
+        rig.run("apply task");
+        rig.run("discard task");
+    }
+    assert_eq!(rig.host("ls -A"), "a\nb");
+}

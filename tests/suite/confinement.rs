@@ -154,3 +154,10 @@ fn a_killed_daemon_leaves_no_mount_and_no_process(rig: &Rig) {
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
     assert!(!mounts.contains(rig.root.to_str().unwrap()), "{mounts}");
 }
+
+#[apply(scenario)]
+fn the_whole_filesystem_can_be_read_only(rig: &Rig) {
+    rig.run("new main --ro /");
+    let attempts = "for path in file ~/file /tmp/file /etc/file; do touch $path 2>/dev/null && echo $path; done; :";
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, attempts), ""));
+}

@@ -154,3 +154,50 @@ fn a_long_chain_of_forks_keeps_every_generations_files(rig: &Rig) {
     }
     assert_eq!(rig.exec("g40", "ls; wc -l <lines"), "lines\nnewest39\n40");
 }
+
+#[apply(scenario)]
+fn a_write_through_a_map_that_came_and_went_is_captured(rig: &Rig) {
+    let edit = "import mmap, sys\nf = open('db', 'r+b')\nfor line in sys.stdin.buffer:\n    \
+                with mmap.mmap(f.fileno(), 0) as m: m[:3] = line[:3]\n    print(flush=True)";
+    rig.write("edit.py", edit);
+    rig.write("db", "old");
+    rig.run("new main");
+    rig.exec("main", "coproc python3 edit.py");
+    for word in ["one", "two", "six"] {
+        rig.exec("main", &format!("echo {word} >&${{COPROC[1]}}; read -ru $COPROC"));
+        assert_eq!(rig.run("cat main db"), word);
+    }
+}
+
+#[apply(scenario)]
+fn writes_through_a_name_that_is_gone_are_captured(rig: &Rig) {
+    rig.run("new main");
+    rig.exec("main", "mkdir far; exec 7>>a 8>>b; ln a near; ln b far/away; rm a b; sleep .05");
+    rig.exec("main", "echo one >&7; echo two >&8; exec 7>&- 8>&-");
+    assert_eq!([rig.run("cat main near"), rig.run("cat main far/away")], ["one", "two"]);
+}
+
+#[apply(scenario)]
+fn a_named_semaphore_has_its_latest_value(rig: &Rig) {
+    let count = "import multiprocessing, sys\ns = multiprocessing.get_context('spawn').Semaphore(0)\n\
+                 for _ in sys.stdin: s.release(); print(s.get_value(), flush=True)";
+    rig.write("count.py", count);
+    rig.run("new main");
+    rig.exec("main", "coproc python3 count.py; ask() { echo >&${COPROC[1]}; read -ru $COPROC && echo $REPLY; }");
+    assert_eq!([(); 3].map(|()| rig.exec("main", "ask")), ["1", "2", "3"]);
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "ask"), "4"));
+}
+
+#[apply(scenario)]
+fn a_deleted_host_folder_stays_deleted_when_layers_merge(rig: &Rig) {
+    rig.host("mkdir ~/cache; touch ~/cache/stale");
+    rig.run("new b0");
+    rig.exec("b0", "rm -r ~/cache");
+    for generation in 1..8 {
+        rig.run(&format!("fork b{} b{generation}", generation - 1));
+        assert_eq!(
+            rig.exec(&format!("b{generation}"), &format!("mkdir -p ~/cache; touch {generation}; ls ~/cache")),
+            ""
+        );
+    }
+}

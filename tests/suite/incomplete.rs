@@ -47,3 +47,48 @@ fn coming_back_from_an_incomplete_step_says_what_was_lost(rig: &Rig) {
     let done = rig.try_exec("main", "cat file");
     assert!(done.ok() == "second" && done.stderr.contains("debuggee"), "{done}");
 }
+
+/// Runs each Python setup in a branch of its own, and expects the fork to be refused with the given words.
+fn each_is_refused(rig: &Rig, cases: &[(&str, &str)]) {
+    for (index, (setup, words)) in cases.iter().enumerate() {
+        let prelude = "import ctypes, fcntl, os, socket, struct, time\nlibc = ctypes.CDLL(None)";
+        rig.write("holder.py", format!("{prelude}\n{setup}\nopen('ready', 'w')\ntime.sleep(600)"));
+        rig.run(&format!("new case-{index}"));
+        rig.exec(&format!("case-{index}"), &format!("python3 holder.py & {}", eventually("[ -e ready ]")));
+        rig.try_run(&format!("fork case-{index} copy")).fails(1, &[words]);
+    }
+}
+
+#[apply(scenario)]
+fn confinement_that_a_process_added_is_never_dropped(rig: &Rig) {
+    let seccomp = "allow = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))\n\
+                   libc.prctl(38, 1, 0, 0, 0)\n\
+                   assert libc.prctl(22, 2, struct.pack('HP', 1, ctypes.addressof(allow))) == 0";
+    // It is the child that is left, which never made the call itself.
+    let landlock = "rules = libc.syscall(444, struct.pack('Q', 1 << 7), 8, 0)\n\
+                    libc.prctl(38, 1, 0, 0, 0)\n\
+                    assert libc.syscall(446, rules, 0) == 0\n\
+                    os.close(rules)\n\
+                    if os.fork(): os._exit(0)";
+    each_is_refused(rig, &[(seccomp, "(python3) held a seccomp filter"), (landlock, "(python3) held Landlock rules")]);
+}
+
+#[apply(scenario)]
+fn what_cannot_be_captured_is_named(rig: &Rig) {
+    let unaccepted = "s, c = socket.socket(1), socket.socket(1); s.bind('s'); s.listen(); c.connect('s'); c.send(b'x')";
+    each_is_refused(
+        rig,
+        &[
+            ("s = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)", "netlink"),
+            ("libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100)", "inotify events"),
+            ("libc.semget(0, 1, 0o600)", "System V semaphores"),
+            ("libc.msgget(0, 0o600)", "System V message queue"),
+            ("os.close(libc.mq_open(b'/jobs', os.O_CREAT, 0o600, None))", "message queue /jobs"),
+            ("libc.syscall(206, 1, ctypes.create_string_buffer(8))", "asynchronous I/O"),
+            (unaccepted, "yet to be accepted"),
+            ("a, b = socket.socketpair(); a.send(b'x', socket.MSG_OOB)", "urgent data"),
+            ("f = open('leased', 'w'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK)", "lease"),
+            ("os.pipe2(os.O_DIRECT)", "packet mode"),
+        ],
+    );
+}

@@ -195,3 +195,19 @@ fn locks_of_each_kind_are_still_held(rig: &Rig) {
 fn timers_and_signal_descriptors_carry_on(rig: &Rig) {
     rig.c_survives("timers.c");
 }
+
+#[apply(scenario)]
+fn a_step_outlives_an_upgrade_of_a_library_that_it_maps(rig: &Rig) {
+    let build = |version| {
+        rig.host(&format!(
+            "echo 'int version(void) {{ return {version}; }}' | cc -shared -xc -o ~/new.so - && mv ~/new.so ~/lib.so"
+        ))
+    };
+    build(1);
+    rig.write("ask.py", "import ctypes, os, sys\nlib = ctypes.CDLL(os.path.expanduser('~/lib.so'))\nfor _ in sys.stdin: print(lib.version(), flush=True)");
+    rig.run("new main");
+    rig.exec("main", "coproc python3 ask.py; ask() { echo >&${COPROC[1]}; read -ru $COPROC && echo $REPLY; }; ask");
+    rig.run("daemon stop");
+    build(2);
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "ask; echo | python3 ask.py"), "1\n2"));
+}

@@ -70,6 +70,8 @@ impl Refs<'_> {
     }
 
     pub fn delete_branch(&self, name: &str) -> Result<()> {
+        // The next branch of this name has nothing to do with what this one applied.
+        self.run("UPDATE applied SET branch = NULL WHERE branch = ?", [name])?;
         self.run("DELETE FROM branches WHERE name = ?", [name])
     }
 

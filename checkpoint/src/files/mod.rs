@@ -13,6 +13,7 @@ mod processes;
 mod socket;
 mod table;
 mod terminal;
+mod unwatched;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -30,6 +31,7 @@ use serde::{Deserialize, Serialize};
 pub use socket::Diagnostics;
 pub use table::{Descriptor, HeldFile, Table};
 pub use terminal::{Controlling, Terminals};
+pub use unwatched::Unwatched;
 
 use crate::restore::Outside;
 

@@ -17,8 +17,10 @@ use crate::sys::ptrace::Tracee;
 
 /// Empty regions up to this size move with their neighbours, so that the kernel can merge them again later.
 const MAX_BRIDGED: u64 = 64 << 20;
-/// A block of the staging area this full goes on a huge page, which is quicker to fill and to fork.
+/// A block of the staging area this full goes on a huge page, which a fork copies as one entry.
 const DENSE_BYTES: u64 = HUGE_PAGE / 2;
+/// Fewer aren't worth it: under a hypervisor, touching a fresh huge page can take milliseconds.
+const MIN_DENSE_BLOCKS: usize = 32;
 
 /// Where one range of a process lies in the holder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -173,6 +175,9 @@ fn dense_blocks(placements: &[Vec<Placement>], indexes: &[Arc<PageIndex>]) -> Ve
         .filter(|(_, bytes)| *bytes >= DENSE_BYTES)
         .map(|(block, _)| block..block + HUGE_PAGE)
         .collect();
+    if dense.len() < MIN_DENSE_BLOCKS {
+        dense.clear();
+    }
     join_neighbours(&mut dense);
     dense
 }

@@ -16,8 +16,8 @@ use std::sync::Arc;
 pub use alarm::Alarm;
 use anyhow::{Context, Result, bail};
 pub use command::{Outcome, Recording};
-use coppice_checkpoint::{Observations, Surroundings, Tracker};
-use coppice_sandbox::{Alias, Changes, Layout, Mediator, Policy, Rules};
+use coppice_checkpoint::{Observations, Surroundings, Tracker, Unwatched};
+use coppice_sandbox::{Alias, Changes, Layout, Mediator, Policy, Rules, Suspects};
 use coppice_trace::{Commit, Event, Gap, Id, Objects, Writer};
 use drain::Background;
 pub use drain::Drain;
@@ -211,8 +211,9 @@ impl Live {
             observed: &Observed(&self.mediator),
             last_pid: &|| self.init.last_pid(),
         };
-        let read_files =
-            |writer: &mut Writer, mapped| Ok(self.changes.capture(writer, mapped, self.mediator.take_linked())?);
+        let read_files = |writer: &mut Writer, Unwatched { mapped, open, is_partial }| {
+            Ok(self.changes.capture(writer, Suspects { mapped, open, is_partial }, self.mediator.take_touched())?)
+        };
         Ok(match self.tracker.capture(&around, writer, read_files)? {
             (Err(gaps), files) => State { files, processes: None, shell: None, gaps },
             (Ok(image), files) => {

@@ -26,6 +26,8 @@ type Stamp = (i64, i64, u64);
 struct Dirty {
     /// Look at everything under it.
     is_whole: bool,
+    /// Read it, even if its size and times are as before.
+    is_written: bool,
     entries: BTreeMap<OsText, Dirty>,
 }
 
@@ -33,6 +35,15 @@ impl Dirty {
     fn mark(&mut self, path: &Path) -> &mut Self {
         directory::names(path).fold(self, |dirty, name| dirty.entries.entry(name.into()).or_default())
     }
+}
+
+/// The files that the sandbox's processes can change without any event under their name.
+#[derive(Default)]
+pub struct Suspects {
+    pub mapped: Vec<PathBuf>,
+    pub open: Vec<PathBuf>,
+    /// There are more than these.
+    pub is_partial: bool,
 }
 
 pub struct Changes {
@@ -50,14 +61,14 @@ pub struct Changes {
     /// The names of files that have several. A write through one gives no event for the others.
     names: HashMap<u64, BTreeSet<PathBuf>>,
     inodes: BTreeMap<PathBuf, u64>,
-    mapped: Vec<PathBuf>,
+    suspects: Suspects,
 }
 
 impl Changes {
     pub fn new(watcher: Arc<Watcher>, room: &Room, base: Id) -> Self {
-        let (watched, known, names, inodes, mapped) = Default::default();
+        let (watched, known, names, inodes, suspects) = Default::default();
         let (layout, folder) = (room.layout.clone(), room.folder.clone());
-        Self { watcher, layout, folder, base, tree: base, watched, overflows: None, known, names, inodes, mapped }
+        Self { watcher, layout, folder, base, tree: base, watched, overflows: None, known, names, inodes, suspects }
     }
 
     /// Call this when a captured tree was not committed. `committed` is the last one that was.
@@ -66,20 +77,23 @@ impl Changes {
         self.known.clear();
     }
 
-    /// `mapped` are the files that are mapped for writing, and `linked` those that were given a further name.
-    pub fn capture(&mut self, writer: &mut Writer, mapped: Vec<PathBuf>, linked: Vec<PathBuf>) -> Result<Id> {
+    /// `touched` are the files that were given a further name, or mapped for writing, since the last capture.
+    pub fn capture(&mut self, writer: &mut Writer, suspects: Suspects, touched: Vec<PathBuf>) -> Result<Id> {
         let (noted, overflows) = self.watcher.take(|watch| self.watched.contains_key(&watch));
         let mut dirty = Dirty { is_whole: self.overflows.replace(overflows) != Some(overflows), ..Dirty::default() };
         for (watch, noted) in noted {
             let folder = dirty.mark(&self.watched[&watch]);
             folder.is_whole |= noted.is_overfull;
             for (name, is_replaced) in noted.names {
-                folder.entries.entry(name).or_default().is_whole |= is_replaced;
+                let entry = folder.entries.entry(name).or_default();
+                (entry.is_written, entry.is_whole) = (true, entry.is_whole || is_replaced);
             }
         }
-        // A map that has gone since the last step may have been written before it went.
-        for path in std::mem::replace(&mut self.mapped, mapped).iter().chain(&self.mapped).chain(&linked) {
-            dirty.mark(path);
+        // What was closed or unmapped since the last step may have been written before that.
+        for suspects in [&std::mem::replace(&mut self.suspects, suspects), &self.suspects] {
+            dirty.is_whole |= suspects.is_partial;
+            suspects.open.iter().for_each(|path| _ = dirty.mark(path));
+            suspects.mapped.iter().chain(&touched).for_each(|path| dirty.mark(path).is_written = true);
         }
 
         let origin = self.tree;
@@ -98,7 +112,7 @@ impl Changes {
             for inode in std::mem::take(&mut pass.touched) {
                 for name in pass.changes.names.get(&inode).into_iter().flatten() {
                     if pass.seen.insert(name.clone()) {
-                        dirty.mark(name);
+                        dirty.mark(name).is_written = true;
                     }
                 }
             }
@@ -255,7 +269,9 @@ impl Pass<'_, '_> {
         let folder = disk::open_directory(entry.folder, entry.name)?;
         let mut value = [0];
         let hides = rustix::fs::fgetxattr(&folder, super::OPAQUE, &mut value).is_ok() && value == *b"y";
-        let opaque = parent.shows_host && (hides || entry.below.as_ref().is_some_and(Node::is_opaque));
+        // Over anything but a directory, overlayfs has no need to mark it. A merged layer will.
+        let is_covered = entry.below.as_ref().is_some_and(|below| below.is_opaque() || below.entries().is_none());
+        let opaque = parent.shows_host && (hides || is_covered);
         let entries = |node: Option<&Node>| node.and_then(Node::entries).unwrap_or_else(directory::empty);
         let (current, base) = (entries(entry.old), entries(entry.below.as_ref().filter(|_| !hides)));
         let place = Place {
@@ -276,7 +292,11 @@ impl Pass<'_, '_> {
 
     fn read_leaf(&mut self, entry: &Entry, stat: &Stat) -> Result<Option<Node>> {
         let (inode, stamp) = (stat.st_ino, (stat.st_size, stat.st_ctime, stat.st_ctime_nsec));
-        let known = self.changes.known.remove(&inode).filter(|(known, _)| *known == stamp && entry.dirty.is_none());
+        let known = self
+            .changes
+            .known
+            .remove(&inode)
+            .filter(|(known, _)| *known == stamp && entry.dirty.is_none_or(|dirty| !dirty.is_written));
         let mut node = match self.read.get(&inode).cloned().or(known.map(|(_, node)| node)) {
             Some(node) => node,
             None => match disk::read_leaf(self.writer, entry.folder, entry.name, stat, self.origin)? {
@@ -297,7 +317,7 @@ impl Pass<'_, '_> {
         }
         let changed = UNIX_EPOCH + Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32);
         if changed.elapsed().is_ok_and(|age| age > CLOCK_TICK)
-            && !self.changes.mapped.iter().any(|path| path == entry.path)
+            && !self.changes.suspects.mapped.iter().any(|path| path == entry.path)
         {
             self.changes.known.insert(inode, (stamp, node.clone()));
         }

@@ -4,7 +4,7 @@ mod changes;
 mod layers;
 mod watcher;
 
-pub use changes::Changes;
+pub use changes::{Changes, Suspects};
 pub use layers::{Layers, Stack};
 pub use watcher::Watcher;
 

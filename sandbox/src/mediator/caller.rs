@@ -191,6 +191,7 @@ impl<'a> Caller<'a> {
             libc::SYS_openat | libc::SYS_openat2 | libc::SYS_fchmodat => (Some(0), Some(1), true),
             libc::SYS_inotify_add_watch => (None, Some(1), arguments[2] as u32 & libc::IN_DONT_FOLLOW == 0),
             libc::SYS_unlinkat => (Some(0), Some(1), false),
+            libc::SYS_mmap => (Some(4), None, true),
             libc::SYS_statx => (Some(0), Some(1), follows(2)),
             libc::SYS_newfstatat | libc::SYS_utimensat | filter::SYS_FCHMODAT2 => (Some(0), Some(1), follows(3)),
             libc::SYS_fchownat => (Some(0), Some(1), follows(4)),

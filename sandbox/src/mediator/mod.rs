@@ -30,7 +30,7 @@ use crate::{Layout, Stack, filter, sys};
 #[derive(Default)]
 pub struct Mediator {
     advisers: Mutex<HashSet<i32>>,
-    linked: Mutex<Vec<PathBuf>>,
+    touched: Mutex<HashSet<PathBuf>>,
     watched: Mutex<HashMap<u64, Vec<PathBuf>>>,
     has_seen_landlock: AtomicBool,
     views: RwLock<Views>,
@@ -75,9 +75,9 @@ impl Mediator {
         self.advisers.lock().drain().collect()
     }
 
-    /// The files that were given a further name since the last call.
-    pub fn take_linked(&self) -> Vec<PathBuf> {
-        std::mem::take(&mut self.linked.lock())
+    /// The files that were given a further name, or mapped for writing, since the last call.
+    pub fn take_touched(&self) -> Vec<PathBuf> {
+        self.touched.lock().drain().collect()
     }
 
     /// The paths under which a file with this inode number was given an inotify watch.
@@ -158,6 +158,14 @@ impl Server {
                 let file = caller.subject()?;
                 self.mediator.note_watched(rustix::fs::fstat(&file)?.st_ino, self.post.path_of(&file)?);
             }
+            libc::SYS_mmap
+                if call.data.args[3] as i32 & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED =>
+            {
+                if call.data.args[3] as u32 & filter::LASTING_FLAGS != 0 {
+                    self.mediator.advisers.lock().insert(caller.status()?.pid);
+                }
+                self.mediator.touched.lock().insert(self.post.path_of(&caller.subject()?)?);
+            }
             libc::SYS_landlock_restrict_self => self.mediator.has_seen_landlock.store(true, Ordering::SeqCst),
             libc::SYS_mmap
             | libc::SYS_madvise
@@ -171,7 +179,7 @@ impl Server {
                 let file = caller.subject()?;
                 let (stat, is_link) = (rustix::fs::fstat(&file)?, matches!(number, libc::SYS_link | libc::SYS_linkat));
                 if is_link {
-                    self.mediator.linked.lock().push(self.post.path_of(&file)?);
+                    self.mediator.touched.lock().insert(self.post.path_of(&file)?);
                 }
                 match disk::file_type(&stat).is_file() {
                     true if stat.st_nlink > 1 => self.links.join(&self.post.path_of(&file)?),

@@ -3,7 +3,7 @@
 mod folder;
 mod transaction;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -18,7 +18,29 @@ use crate::runtime::{Caller, Runtime};
 
 const MAX_CONFLICTS_NAMED: usize = 20;
 
+/// Whether a change is to be written.
+#[derive(Clone, Copy, PartialEq)]
+enum Due {
+    Yes,
+    /// It was applied before. What the user has done to it since then stays.
+    IfAnotherForkWroteIt,
+}
+
 impl Runtime {
+    /// What the folder was last made to look like, leaving other forks aside: an earlier or later step of this
+    /// history, or one that the branch was rolled back from.
+    fn last_of_its_line(&self, id: Id, branch: Option<&str>, applied: &[Application]) -> Result<Option<Id>> {
+        let leads_to =
+            |later: Id, earlier: Id| self.store.refs(|refs| refs.ancestor(later, |commit| commit.id == earlier));
+        for other in applied {
+            let is_same_branch = branch.is_some() && other.branch.as_deref() == branch;
+            if is_same_branch || leads_to(id, other.id)?.is_some() || leads_to(other.id, id)?.is_some() {
+                return Ok(Some(other.id));
+            }
+        }
+        Ok(None)
+    }
+
     pub fn apply(&self, request: Apply, caller: &dyn Caller) -> Result<Vec<Change>> {
         let (id, commit) = self.commit_at(&request.rev)?;
         let policy: Policy = self.store.load(commit.policy)?;
@@ -27,27 +49,25 @@ impl Runtime {
         let branch = self.store.refs(|refs| refs.branch(name))?.map(|branch| branch.name);
         let _alone = self.applying.lock();
 
-        // The folder was last made to look like an earlier step of this history, or one that was rolled back.
-        let mut history = HashSet::new();
-        self.store.refs(|refs| refs.ancestor(id, |commit| !history.insert(commit.id)))?;
         let origin = self.origin_of(id)?.id;
         let applied = self.store.refs(|refs| refs.applications(origin))?;
-        let base = applied
-            .iter()
-            .find(|earlier| history.contains(&earlier.id) || branch.is_some() && earlier.branch == branch);
+        let base = self.last_of_its_line(id, branch.as_deref(), &applied)?.filter(|base| *base != id).unwrap_or(origin);
         let project_of = |id: Id| -> Result<Id> {
             let files = self.store.refs(|refs| refs.lineage(id))?.files;
             Ok(directory::find(&*self.store, files, project)?
                 .and_then(|node| node.entries())
                 .unwrap_or_else(directory::empty))
         };
-        let changes = diff::changes(
-            &*self.store,
-            Path::new(""),
-            project_of(base.map_or(origin, |base| base.id))?,
-            project_of(id)?,
-        )?;
-        if let Some(change) = changes.iter().find(|change| policy.protects(&project.join(&change.path))) {
+        let since = |base| {
+            diff::changes(&*self.store, Path::new(""), project_of(base)?, project_of(id)?).map_err(anyhow::Error::from)
+        };
+        let mut changes: BTreeMap<_, _> = since(origin)?
+            .into_iter()
+            .map(|change| (change.path.clone(), (change, Due::IfAnotherForkWroteIt)))
+            .collect();
+        changes.extend(since(base)?.into_iter().map(|change| (change.path.clone(), (change, Due::Yes))));
+        let changes: Vec<_> = changes.into_values().collect();
+        if let Some((change, _)) = changes.iter().find(|(change, _)| policy.protects(&project.join(&change.path))) {
             bail!(Error::conflict(format!(
                 "cannot apply {}: it changes {}, which is protected",
                 request.rev,
@@ -82,12 +102,12 @@ impl Runtime {
 fn plan(
     store: &Store,
     folder: &Folder,
-    changes: Vec<diff::Change>,
+    changes: Vec<(diff::Change, Due)>,
     others: &[Id],
 ) -> Result<(Vec<Edit>, Vec<PathBuf>)> {
     let (mut edits, mut conflicts) = (Vec::<Edit>::new(), Vec::new());
     let mut new_folders = HashSet::new();
-    for diff::Change { path, old, new } in changes {
+    for (diff::Change { path, old, new }, due) in changes {
         // A socket's file is of no use without its server.
         let [old, new] = [old, new].map(|node| node.filter(|node| node.kind != Kind::Socket));
         let is_in_new_folder = path.parent().is_some_and(|parent| new_folders.contains(parent));
@@ -97,13 +117,13 @@ fn plan(
         if (old.is_none() && new.is_none()) || holds(new.as_ref())? || (is_folder_either_way && old.is_none()) {
             continue;
         }
-        let mut is_expected = holds(old.as_ref())?;
+        let mut is_expected = due == Due::Yes && holds(old.as_ref())?;
         for tree in others.iter().take_while(|_| !matches!(found, Found::NoParent)) {
             is_expected =
                 is_expected || directory::find(store, *tree, &path)?.map_or(Ok(false), |node| holds(Some(&node)))?;
         }
         if !is_expected || matches!(found, Found::NoParent) {
-            if !conflicts.last().is_some_and(|outer| path.starts_with(outer)) {
+            if due == Due::Yes && !conflicts.last().is_some_and(|outer| path.starts_with(outer)) {
                 conflicts.push(path);
             }
             continue;

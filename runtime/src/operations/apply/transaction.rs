@@ -14,8 +14,6 @@ use rustix::fs::{self, AtFlags, FileType, Mode};
 use super::folder::{Folder, PERMISSIONS};
 use crate::runtime::{Caller, progress};
 
-const STAGING: &str = ".coppice-apply";
-
 pub struct Edit {
     /// Relative to the project.
     pub path: PathBuf,
@@ -55,18 +53,16 @@ pub fn carry_out(
     if edits.is_empty() {
         return record();
     }
-    let staging_path = format!("/proc/self/fd/{}/{STAGING}", folder.0.as_raw_fd());
-    // One that was left behind holds only versions that are in the store.
-    let _ = std::fs::remove_dir_all(&staging_path);
-    fs::mkdirat(&folder.0, STAGING, Mode::RWXU).context("writing to the project folder")?;
+    let name = format!(".coppice-apply-{:x}", jiff::Timestamp::now().as_nanosecond());
+    fs::mkdirat(&folder.0, &name, Mode::RWXU).context("writing to the project folder")?;
     let mut transaction =
-        Transaction { folder, staging: disk::open_directory(&folder.0, OsStr::new(STAGING))?, done: Vec::new() };
+        Transaction { folder, staging: disk::open_directory(&folder.0, OsStr::new(&name))?, done: Vec::new() };
     let outcome =
         transaction.stage(store, edits, caller).and_then(|()| transaction.swap(edits)).and_then(|()| record());
     if outcome.is_err() {
-        transaction.undo().with_context(|| format!("undoing it failed too, and the former files are in {STAGING}"))?;
+        transaction.undo().with_context(|| format!("undoing it failed too, and the former files are in {name}"))?;
     }
-    let _ = std::fs::remove_dir_all(&staging_path);
+    let _ = std::fs::remove_dir_all(format!("/proc/self/fd/{}/{name}", folder.0.as_raw_fd()));
     outcome
 }
 
