@@ -1,7 +1,7 @@
 //! Takes an image of a running sandbox, leaving its processes as they were.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::{Gap, Writer};
 
 use crate::arch::Cpu;
+use crate::confinement::Confinement;
 use crate::family::{self, INIT, Kin};
-use crate::files::{self, Backups, Collector, Controlling, Descriptor, Diagnostics, OutsidePipe, Unwatched};
+use crate::files::{self, Backups, Collector, Controlling, Descriptor, OutsidePipe, Unwatched};
 use crate::freeze::{self, Member, Task};
 use crate::image::{Image, Life, Living, Process};
 use crate::inject::{Batch, Site};
-use crate::ipc::Listings;
 use crate::memory::{KernelPages, Maps, Memory, Watch};
 use crate::obstacle::{self, Obstacle};
 use crate::proc::{self, Stat};
@@ -24,22 +24,10 @@ use crate::sys::{self, Resource};
 use crate::thread::{self, Thread};
 use crate::timers::Clocks;
 use crate::waits::{Wait, Waits};
+use crate::{Namespaces, Observations};
 
 /// How long the processes run before each further try, when something passing was in the way.
 const RETRY_PAUSES_MS: [u64; 6] = [1, 2, 4, 10, 25, 60];
-
-/// What the sandbox has seen its processes do that the kernel won't tell afterwards.
-pub trait Observations: Sync {
-    /// The processes, by their pids on the host, that have given advice about memory since the last call.
-    fn take_advisers(&self) -> Vec<i32>;
-    /// Whether any process has put Landlock rules on itself.
-    fn has_seen_landlock(&self) -> bool;
-    /// The paths under which a file with this inode number was given an inotify watch.
-    fn watched_paths(&self, inode: u64) -> Vec<PathBuf>;
-    fn note_watched(&self, inode: u64, path: PathBuf);
-    /// The device and inode number that `stat` reports to a call from the address `code`.
-    fn apparent_identity(&self, code: u64, real: (u64, u64)) -> (u64, u64);
-}
 
 /// What a capture needs to know about the sandbox.
 pub struct Surroundings<'a> {
@@ -50,21 +38,6 @@ pub struct Surroundings<'a> {
     pub observed: &'a dyn Observations,
     /// The pid that the sandbox gave out last.
     pub last_pid: &'a (dyn Fn() -> Result<i32> + Sync),
-}
-
-/// Ways to look into a sandbox's namespaces from outside.
-pub struct Namespaces {
-    pub(crate) root: OwnedFd,
-    pub(crate) sockets: Diagnostics,
-    ipc: Listings,
-}
-
-impl Namespaces {
-    /// Call this on a thread that is in the sandbox's network and IPC namespaces.
-    pub fn probes() -> Result<impl FnOnce(OwnedFd) -> Self + Send + use<>> {
-        let (sockets, ipc) = (Diagnostics::open()?, Listings::open());
-        Ok(move |root| Self { root, sockets, ipc })
-    }
 }
 
 /// An image, or else everything that stood in its way.
@@ -142,10 +115,7 @@ impl Tracker {
     ) -> Result<Image, Vec<Failure>> {
         let whole = |error| vec![(None, error)];
         let clocks = Clocks::capture(self.init).map_err(whole)?;
-        let filters = proc::status(self.init)
-            .map_err(Into::into)
-            .and_then(|init| init.number("Seccomp_filters"))
-            .map_err(whole)?;
+        let init = proc::status(self.init).map_err(|error| whole(error.into()))?;
         let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
         self.watches.retain(|_, watch| watch.is_current());
         for adviser in around.observed.take_advisers() {
@@ -161,8 +131,9 @@ impl Tracker {
             let settled = settle(member, &mut self.waits, self.namespaces.root.as_fd(), unwatched);
             let process = member.trouble.take().map_or(settled, Err).and_then(|settled| {
                 let Some(settled) = settled else { return describe_zombie(member, parent) };
-                check_independence(member, filters, around.observed)?;
-                let mut reader = Reader { member, settled, watches: &mut self.watches };
+                check_independence(member)?;
+                let confinements = Confinement::capture(&mut member.tasks, &init, around.observed)?;
+                let mut reader = Reader { member, settled, confinements, watches: &mut self.watches };
                 reader.describe(parent, &mut files, |site| undumpable.push((index, site)))
             });
             match process {
@@ -252,8 +223,8 @@ fn describe_zombie(member: &Member, parent: i32) -> Result<Process> {
     Ok(Process { kin: Kin::capture(parent, &status, &stat)?, name: member.name.clone(), life })
 }
 
-/// A restore gives each process its own memory, descriptors and confinement, and each thread its process's.
-fn check_independence(member: &Member, filters: u32, observed: &dyn Observations) -> Result<()> {
+/// A restore gives each process its own memory and descriptors, and each thread its process's.
+fn check_independence(member: &Member) -> Result<()> {
     let pid = member.window();
     for resource in [Resource::Memory, Resource::Descriptors, Resource::Directory, Resource::SignalHandlers] {
         let is_shared = sys::shared_between(resource, pid, member.host_parent)?;
@@ -264,13 +235,6 @@ fn check_independence(member: &Member, filters: u32, observed: &dyn Observations
             let is_shared = sys::shared_between(resource, pid, task.tracee.0)?;
             ensure!(is_shared, obstacle::lasting("had a thread with its own descriptors or working directory"));
         }
-        ensure!(
-            task.status.number::<u32>("Seccomp_filters")? == filters,
-            obstacle::held("a seccomp filter of its own")
-        );
-        // Landlock rules can't be read back, but only a thread with this flag can have any.
-        let may_be_confined = observed.has_seen_landlock() && task.status.number::<u8>("NoNewPrivs")? == 1;
-        ensure!(!may_be_confined, obstacle::held("Landlock rules of its own"));
     }
     Ok(())
 }
@@ -285,6 +249,7 @@ fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()
 struct Reader<'a> {
     member: &'a mut Member,
     settled: Settled,
+    confinements: Vec<Confinement>,
     watches: &'a mut HashMap<i32, Watch>,
 }
 
@@ -294,12 +259,15 @@ impl Reader<'_> {
         let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
         let mut batch = Batch::new(site);
         let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
-        let mut threads = Vec::new();
+        let (mut threads, mut confinements) = (Vec::new(), self.confinements.drain(..));
         for (start, share) in (0..).step_by(THREADS_PER_BATCH).zip(self.settled.waits.chunks(THREADS_PER_BATCH)) {
             let mut later = Batch::new(site);
             let batch = if start == 0 { &mut batch } else { &mut later };
-            let asked: Vec<_> =
-                (start..).zip(share).map(|(index, wait)| Thread::ask(batch.on_thread(index), *wait)).collect();
+            let asked: Vec<_> = (start..)
+                .zip(share)
+                .zip(&mut confinements)
+                .map(|((index, wait), confinement)| Thread::ask(batch.on_thread(index), *wait, confinement))
+                .collect();
             batch.run(tasks)?;
             for (thread, task) in asked.into_iter().zip(&tasks[start..]) {
                 threads.push(thread(batch, task)?);

@@ -8,6 +8,7 @@
 
 mod arch;
 mod capture;
+mod confinement;
 mod credentials;
 mod family;
 mod files;
@@ -16,6 +17,8 @@ mod image;
 mod inject;
 mod ipc;
 mod memory;
+mod namespaces;
+mod observations;
 mod obstacle;
 mod proc;
 mod process;
@@ -27,10 +30,12 @@ mod thread;
 mod timers;
 mod waits;
 
-pub use capture::{Capture, Namespaces, Observations, Surroundings, Tracker};
+pub use capture::{Capture, Surroundings, Tracker};
 pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
 pub use image::Image;
 pub use memory::{Blueprint, Loaded};
+pub use namespaces::Namespaces;
+pub use observations::Observations;
 pub use proc::{Running, children, running};
 pub use restore::{Outside, Rebuilt, Scaffolding, Staged};
 pub use sys::{Forked, fork_init};

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Registers;
+use crate::confinement::Confinement;
 use crate::credentials::Credentials;
 use crate::freeze::Task;
 use crate::inject::Batch;
@@ -22,6 +23,7 @@ pub struct Thread {
     pub tid: i32,
     pub name: [u8; 16],
     pub credentials: Credentials,
+    confinement: Confinement,
     registers: Registers,
     #[serde(with = "serde_bytes")]
     extended_registers: Vec<u8>,
@@ -65,7 +67,11 @@ fn our_affinity() -> Affinity {
 }
 
 impl Thread {
-    pub fn ask(batch: &mut Batch, wait: Option<Wait>) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
+    pub fn ask(
+        batch: &mut Batch,
+        wait: Option<Wait>,
+        confinement: Confinement,
+    ) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
         let name = batch.ask(|name| Call::prctl(libc::PR_GET_NAME, name));
         let alternate_stack = batch.ask(|stack| Call::new(libc::SYS_sigaltstack, [0, stack]));
         let robust_list = batch.ask::<[u64; 2]>(|head| Call::new(libc::SYS_get_robust_list, [0, head, head + 8]));
@@ -84,6 +90,7 @@ impl Thread {
                 tid: task.status.number("NSpid")?,
                 name: batch.answer(name),
                 credentials: Credentials::capture(&task.status, batch.result(secure_bits)?)?,
+                confinement,
                 registers: task.registers,
                 extended_registers: task.tracee.extended_registers()?,
                 wait,

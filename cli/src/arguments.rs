@@ -63,6 +63,9 @@ pub enum Command {
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
+        /// Give the processes fresh randomness
+        #[arg(long)]
+        reseed: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -73,6 +76,9 @@ pub enum Command {
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
+        /// Give the processes fresh randomness
+        #[arg(long)]
+        reseed: bool,
         #[command(flatten)]
         format: Format,
     },

@@ -55,14 +55,14 @@ pub fn run(command: Command) -> Result<u8> {
             })?;
             Ok(executed.status as u8)
         }
-        Command::Fork { rev, name, count, files_only, format } => {
+        Command::Fork { rev, name, count, files_only, reseed, format } => {
             let mut request = api::Fork::new(&rev, name);
-            (request.count, request.files_only) = (count, files_only);
+            (request.count, request.files_only, request.reseed) = (count, files_only, reseed);
             print(format, &call(&client, &request)?, render::forked)
         }
-        Command::Rollback { branch, rev, files_only, format } => {
+        Command::Rollback { branch, rev, files_only, reseed, format } => {
             let mut request = api::Rollback::new(branch, rev);
-            request.files_only = files_only;
+            (request.files_only, request.reseed) = (files_only, reseed);
             print(format, &[call(&client, &request)?], |out, done| render::rolled_back(out, &done[0]))
         }
         Command::Log { rev, limit, oneline, format } => {

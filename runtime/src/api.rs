@@ -192,12 +192,21 @@ request! {
         /// Makes `NAME-1` to `NAME-N` instead of `NAME`.
         count: Option<u32>,
         files_only: bool,
+        /// Gives the processes fresh randomness.
+        reseed: bool,
     }
 }
 
 request! {
     /// Puts a branch back to a step, or forward to an abandoned one.
-    Rollback { branch: String, rev: String, .. files_only: bool, }
+    Rollback {
+        branch: String,
+        rev: String,
+        ..
+        files_only: bool,
+        /// Gives the processes fresh randomness.
+        reseed: bool,
+    }
 }
 
 request! {

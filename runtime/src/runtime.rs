@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
 use crate::api::{self, Update};
-use crate::live::{Alarm, Drain, Holders, Janitor, Live, Rooms};
+use crate::live::{Alarm, Drain, Janitor, Live, Warm};
 use crate::{Error, Home};
 
 /// Whoever asked for an operation.
@@ -77,8 +77,7 @@ pub struct Runtime {
     pub store: Arc<Store>,
     pub watcher: Arc<Watcher>,
     pub backups: Backups,
-    pub holders: Arc<Holders>,
-    pub rooms: Arc<Rooms>,
+    pub warm: Warm,
     pub drain: Arc<Drain>,
     pub janitor: Janitor,
     /// Held while `apply` writes to a project folder.
@@ -107,13 +106,11 @@ impl Runtime {
         if is_new_boot {
             std::fs::write(&note, boot).with_context(|| format!("writing {}", note.display()))?;
         }
-        let holders = Arc::new(Holders::new());
-        Ok(Arc::new(Self {
+        let runtime = Arc::new(Self {
             store: Arc::new(store),
             watcher: Watcher::start()?,
             backups: Backups::default(),
-            rooms: Rooms::start(&home, janitor.clone(), holders.clone())?,
-            holders,
+            warm: Warm::start(&home, janitor.clone())?,
             drain: Drain::start()?,
             janitor,
             applying: Mutex::default(),
@@ -123,7 +120,9 @@ impl Runtime {
             is_stopping: AtomicBool::new(false),
             started: Timestamp::now(),
             home,
-        }))
+        });
+        runtime.warm.attach(&runtime);
+        Ok(runtime)
     }
 
     pub fn slot(&self, name: &str) -> Arc<Slot> {
@@ -182,8 +181,7 @@ impl Runtime {
             }
             turn.replace(None);
         }
-        self.holders.clear();
-        self.rooms.close();
+        self.warm.close();
         self.janitor.finish();
         let _ = std::fs::remove_file(self.home.socket());
     }

@@ -46,7 +46,6 @@ const FORBIDDEN: &[c_long] = &[
     SYS_open_tree,
     SYS_OPEN_TREE_ATTR,
     SYS_mount_setattr,
-    SYS_setns,
     SYS_open_by_handle_at,
     SYS_bpf,
     SYS_perf_event_open,
@@ -200,7 +199,9 @@ fn program(rules: &Rules) -> Code {
         ),
         on(SYS_madvise, &[load(Word::Low(2)), among(LASTING_ADVICE, mediate())]),
         with_flags(SYS_clone, 0, NEW_NAMESPACES as u32, fail(EPERM)),
-        with_flags(SYS_unshare, 0, (NEW_NAMESPACES | CLONE_NEWTIME) as u32, fail(EPERM)),
+        // A restore sets the clocks last. Its calls take a capability that no program in a sandbox has.
+        with_flags(SYS_unshare, 0, NEW_NAMESPACES as u32, fail(EPERM)),
+        on(SYS_setns, &[load(Word::Low(1)), unless(BPF_JEQ, CLONE_NEWTIME as u32, fail(EPERM))]),
         with_pass(SYS_clone3, 2, rules.clone_pass),
         with_pass(SYS_userfaultfd, 1, rules.userfaultfd_pass),
         on(SYS_prctl, &[load(Word::Low(0)), when(BPF_JEQ, syscall_dispatch, fail(EINVAL))]),

@@ -12,10 +12,10 @@ use super::nameless::Sources;
 use super::processes::{Handle, Recipient};
 use super::terminal::{self, End, Terminal};
 use super::{Description, File, FileIndex, Files, Kind, epoll, events, inotify, path_to, pipe, socket};
-use crate::capture::{Namespaces, Surroundings};
+use crate::capture::Surroundings;
 use crate::memory::Mapping;
 use crate::proc::Fields;
-use crate::{obstacle, sys};
+use crate::{Namespaces, obstacle, sys};
 
 /// Our copy of an open file of the sandbox.
 pub(super) struct Held {

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use anyhow::Result;
 use coppice_checkpoint::{Blueprint, Forked, Staged};
 
-use super::{Channel, Spawn, init};
+use super::{Channel, Spawn, birth, init};
 
 pub fn serve() -> Result<()> {
     let channel = Channel::from(rustix::stdio::stdin().try_clone_to_owned()?);
@@ -30,7 +30,7 @@ pub fn serve() -> Result<()> {
             Ok(Forked::Init) => {
                 rustix::stdio::dup2_stderr(&null)?;
                 drop((channel, children, null));
-                init::run(spawn, files, staged)
+                birth::run(spawn, files, staged)
             }
             Ok(Forked::Parent { pid, pidfd }) => channel.send(&Ok::<_, String>(pid), &[pidfd.as_fd()])?,
             Err(error) => channel.send(&Err::<i32, _>(format!("making a pid namespace: {error}")), &[])?,

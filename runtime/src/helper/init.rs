@@ -1,101 +1,31 @@
-//! Pid 1 of a sandbox. It mounts the step, confines itself, and rebuilds the processes, which inherit all of that.
-//! Afterwards it reaps orphans and starts shells. When the daemon goes, it goes, and the sandbox with it.
+//! Pid 1 of a running sandbox. It reaps orphans and starts shells. When the daemon goes, it goes, and the sandbox
+//! with it.
 
-use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
-use coppice_checkpoint::{Outside, Staged};
+use anyhow::{Context, Result};
 use coppice_sandbox::{Policy, Settings};
-use coppice_trace::Content;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, WaitOptions};
 
 use super::holder::describe;
-use super::{Channel, FromInit, Spawn, ToInit};
+use super::{Channel, FromInit, ToInit};
 use crate::sys;
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
 
-pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
-    let mut files = files.into_iter();
-    if let (Some(channel), Some(report)) = (files.next().map(Channel::from), files.next())
-        && let Err(error) =
-            set_up(&channel, &spawn, report, files.collect(), staged).and_then(|()| serve(&channel, spawn))
-    {
-        let _ = channel.send(&FromInit::Failed(describe(&error)), &[]);
-    }
-    std::process::exit(0)
+/// What init does for its limits itself. It has mounted the step, and is not yet confined.
+pub fn limit_from_inside(_policy: &Policy, _settings: &Settings) -> Result<()> {
+    Ok(())
 }
 
-struct Daemon<'a> {
-    channel: &'a Channel,
-    settings: Settings,
-}
-
-impl Daemon<'_> {
-    fn await_go_ahead(&self) -> Result<()> {
-        match self.channel.receive()? {
-            Some((ToInit::Proceed, _)) => Ok(()),
-            _ => bail!("the daemon gave up"),
-        }
-    }
-}
-
-impl Outside for Daemon<'_> {
-    fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()> {
-        self.channel.send(&FromInit::Fill(content), &[file.as_fd()])?;
-        self.await_go_ahead()
-    }
-
-    fn swap_setting(&mut self, name: &str, value: &str) -> Result<String> {
-        let former = self.settings.get(name)?;
-        self.settings.set(name, value).map(|()| former)
-    }
-}
-
-fn set_up(
-    channel: &Channel,
-    spawn: &Spawn,
-    report: OwnedFd,
-    namespaces: Vec<OwnedFd>,
-    staged: Option<Staged>,
-) -> Result<()> {
-    rustix::process::setsid()?;
-    rustix::thread::set_name(c"coppice-init")?;
-    let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
-    drop(namespaces);
-    staged.as_ref().map_or(Ok(()), Staged::restore_clocks)?;
-    let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
-    channel.send(&FromInit::Confined, &[listener.as_fd(), File::open("/")?.as_fd()])?;
-    drop(listener);
-    if spawn.rules.has_hard_links {
-        daemon.await_go_ahead()?;
-    }
-
-    let (mut held, mut scaffolding) = (Vec::new(), None);
-    if let Some(staged) = staged {
-        let last_pid = staged.last_pid();
-        let rebuilt = staged.rebuild(report, &mut daemon)?;
-        daemon.settings.set("kernel/ns_last_pid", &last_pid.to_string())?;
-        rebuilt
-            .pipes
-            .into_iter()
-            .try_for_each(|(label, pipe)| channel.send(&FromInit::Pipe(label), &[pipe.as_fd()]))?;
-        (held, scaffolding) = (rebuilt.held, Some(rebuilt.scaffolding));
-    }
-    coppice_sandbox::give_up_privileges()?;
-    channel.send(&FromInit::Ready(held), &[])?;
-    scaffolding.map_or(Ok(()), |_until_adopted| daemon.await_go_ahead())
-}
-
-fn serve(channel: &Channel, spawn: Spawn) -> Result<()> {
-    let (children, mut shell) = (Children::watch()?, spawn.shell);
+pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Result<()> {
+    let children = Children::watch()?;
     loop {
         children.reap_until_readable(channel, |pid, status| match shell.take_if(|shell| *shell == pid) {
             Some(_) => channel.send(&FromInit::ShellExited(status), &[]),
@@ -104,7 +34,7 @@ fn serve(channel: &Channel, spawn: Spawn) -> Result<()> {
         match channel.receive()? {
             None => return Ok(()),
             Some((ToInit::StartShell, files)) => {
-                let started = start_shell(&spawn.policy, files);
+                let started = start_shell(policy, files);
                 shell = started.as_ref().ok().copied();
                 channel.send(
                     &started.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::ShellStarted),

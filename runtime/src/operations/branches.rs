@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::Error;
 use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, Rollback, RolledBack, State};
-use crate::live::Live;
+use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime, Turn, progress};
 
 const MAX_FORKS_AT_ONCE: u32 = 4096;
@@ -33,29 +33,24 @@ impl Runtime {
         let mut turns = names.iter().map(|name| self.turn(name)).collect::<Result<Vec<_>>>()?;
         names.iter().try_for_each(|name| self.check_free(name))?;
 
-        let started = self.start_many(names.len(), id, &commit, request.files_only, caller);
+        let origin = Origin { id: Some(id), commit: &commit, files_only: request.files_only, reseed: request.reseed };
+        let started = self.start_many(names.len(), origin, caller);
         let started = started.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
         let pending = vec![Event::Forked { from: id, files_only: request.files_only }];
         let branches: Vec<_> =
             names.into_iter().map(|name| Branch { name, tip: id, saved: None, pending: pending.clone() }).collect();
         self.store.update_refs(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
         turns.iter_mut().zip(started).for_each(|(turn, live)| turn.replace(Some(live)));
+        self.warm.note_use(origin);
         branches.iter().map(|branch| self.describe(branch)).collect()
     }
 
-    fn start_many(
-        &self,
-        count: usize,
-        id: Id,
-        commit: &Commit,
-        files_only: bool,
-        caller: &dyn Caller,
-    ) -> Result<Vec<Live>> {
+    fn start_many(&self, count: usize, origin: Origin, caller: &dyn Caller) -> Result<Vec<Live>> {
         let (started, claimed) = (Mutex::new((Vec::new(), progress(caller, "forking"))), AtomicUsize::new(0));
         let work = || {
             while claimed.fetch_add(1, Ordering::Relaxed) < count {
-                let live = Live::start(self, Some(id), commit, files_only, caller)
-                    .inspect_err(|_| claimed.store(count, Ordering::Relaxed))?;
+                let live =
+                    Live::start(self, origin, caller).inspect_err(|_| claimed.store(count, Ordering::Relaxed))?;
                 let (started, progress) = &mut *started.lock();
                 started.push(live);
                 progress(started.len() as u64, Some(count as u64));
@@ -98,12 +93,14 @@ impl Runtime {
         let former = self.branch(&request.branch)?;
 
         // The old sandbox stays until the new one is there.
-        let live = Live::start(self, Some(id), &commit, request.files_only, caller);
+        let origin = Origin { id: Some(id), commit: &commit, files_only: request.files_only, reseed: request.reseed };
+        let live = Live::start(self, origin, caller);
         let live = live.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
         let pending = vec![Event::RolledBack { from: former.tip, to: id, files_only: request.files_only }];
         let branch = Branch { name: request.branch, tip: id, saved: None, pending };
         self.store.update_refs(|refs| refs.abandon(&former).and_then(|()| refs.set_branch(&branch)))?;
         turn.replace(Some(live));
+        self.warm.note_use(origin);
         Ok(RolledBack { branch: self.describe(&branch)?, abandoned: former.tip })
     }
 
@@ -135,7 +132,8 @@ impl Runtime {
                 matches!(event, Event::Forked { files_only: true, .. } | Event::RolledBack { files_only: true, .. })
             };
             let files_only = branch.saved.is_none() && branch.pending.iter().any(began_bare);
-            let mut live = Live::start(self, Some(id), &commit, files_only, caller).map_err(|error| {
+            let origin = Origin { id: Some(id), commit: &commit, files_only, reseed: false };
+            let mut live = Live::start(self, origin, caller).map_err(|error| {
                 let error = Error::from(error.context(format!("cannot bring {} back", branch.name)));
                 let hint =
                     format!("to go on without its processes, run `coppice rollback {0} {0} --files-only`", branch.name);

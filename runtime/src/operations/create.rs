@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::import;
 use crate::Error;
 use crate::api::{Create, Step};
-use crate::live::Live;
+use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime};
 
 /// The sandbox has its own of these.
@@ -55,7 +55,7 @@ impl Runtime {
         writer.commit(|_| Ok(())).context("cannot store the project")?;
 
         // There is no branch until it is known to start, confined.
-        let live = Live::start(self, None, &commit, false, caller)
+        let live = Live::start(self, Origin { id: None, commit: &commit, files_only: false, reseed: false }, caller)
             .with_context(|| format!("cannot start {}", request.name))?;
         let branch = Branch { name: request.name, tip: id, saved: None, pending: Vec::new() };
         self.store.update_refs(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&branch)))?;

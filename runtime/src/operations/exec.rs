@@ -41,6 +41,7 @@ impl Runtime {
                 outcome.status
             )
         })?;
+        self.warm.note_step(step.id, &step.commit);
         for gap in &step.commit.gaps {
             caller.warn(format!(
                 "{}@{} is incomplete, and can be forked only with --files-only: {gap}",

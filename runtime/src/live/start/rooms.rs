@@ -14,8 +14,9 @@ use coppice_sandbox::{Layout, Policy, Room};
 use coppice_trace::Id;
 use parking_lot::Mutex;
 
-use super::{Holders, Janitor};
+use super::Holders;
 use crate::Home;
+use crate::live::Janitor;
 
 const MAX_SPARES: usize = 8;
 /// A room shows the host's mounts as they were when it was made.

@@ -1,0 +1,21 @@
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+
+use crate::files::Diagnostics;
+use crate::ipc::Listings;
+
+/// Ways to look into a sandbox's namespaces from outside.
+pub struct Namespaces {
+    pub(crate) root: OwnedFd,
+    pub(crate) sockets: Diagnostics,
+    pub(crate) ipc: Listings,
+}
+
+impl Namespaces {
+    /// Call this on a thread that is in the sandbox's network and IPC namespaces.
+    pub fn probes() -> Result<impl FnOnce(OwnedFd) -> Self + Send + use<>> {
+        let (sockets, ipc) = (Diagnostics::open()?, Listings::open());
+        Ok(move |root| Self { root, sockets, ipc })
+    }
+}

@@ -1,0 +1,106 @@
+//! How a sandbox's init starts. It mounts the step, confines itself, and rebuilds the processes, which inherit all
+//! of that.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Result, bail};
+use coppice_checkpoint::{HeldFile, Outside, Staged};
+use coppice_sandbox::{Entry, Policy, Rules, Settings};
+use coppice_trace::Content;
+use serde::{Deserialize, Serialize};
+
+use super::holder::describe;
+use super::{Channel, FromInit, ToInit, init};
+
+/// Asks a holder for an init. With it go the init's channel, the report socket, and the namespaces.
+#[derive(Serialize, Deserialize)]
+pub struct Spawn {
+    pub entry: Entry,
+    pub rules: Rules,
+    pub policy: Policy,
+    pub shell: Option<i32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Birth {
+    /// With the seccomp listener and the root folder. Init waits for `Proceed`.
+    Confined,
+    /// With the file to fill. Init waits for `Proceed`.
+    Fill(Content),
+    /// With the outside end of a restored pipe.
+    Pipe(String),
+    /// If it restored an image, init waits for `Proceed`, which says that the processes were adopted.
+    Ready(Vec<HeldFile>),
+}
+
+pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
+    let mut files = files.into_iter();
+    if let (Some(channel), Some(report)) = (files.next().map(Channel::from), files.next())
+        && let Err(error) = set_up(&channel, &spawn, report, files.collect(), staged)
+            .and_then(|()| init::serve(&channel, &spawn.policy, spawn.shell))
+    {
+        let _ = channel.send(&FromInit::Failed(describe(&error)), &[]);
+    }
+    std::process::exit(0)
+}
+
+struct Daemon<'a> {
+    channel: &'a Channel,
+    settings: Settings,
+}
+
+impl Daemon<'_> {
+    fn await_go_ahead(&self) -> Result<()> {
+        match self.channel.receive()? {
+            Some((ToInit::Proceed, _)) => Ok(()),
+            _ => bail!("the daemon gave up"),
+        }
+    }
+}
+
+impl Outside for Daemon<'_> {
+    fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()> {
+        self.channel.send(&FromInit::Birth(Birth::Fill(content)), &[file.as_fd()])?;
+        self.await_go_ahead()
+    }
+
+    fn swap_setting(&mut self, name: &str, value: &str) -> Result<String> {
+        let former = self.settings.get(name)?;
+        self.settings.set(name, value).map(|()| former)
+    }
+}
+
+fn set_up(
+    channel: &Channel,
+    spawn: &Spawn,
+    report: OwnedFd,
+    namespaces: Vec<OwnedFd>,
+    staged: Option<Staged>,
+) -> Result<()> {
+    rustix::process::setsid()?;
+    rustix::thread::set_name(c"coppice-init")?;
+    let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
+    drop(namespaces);
+    init::limit_from_inside(&spawn.policy, &daemon.settings)?;
+    staged.as_ref().map_or(Ok(()), Staged::restore_clocks)?;
+    let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
+    channel.send(&FromInit::Birth(Birth::Confined), &[listener.as_fd(), File::open("/")?.as_fd()])?;
+    drop(listener);
+    daemon.await_go_ahead()?;
+
+    let (mut held, mut scaffolding) = (Vec::new(), None);
+    if let Some(staged) = staged {
+        let last_pid = staged.last_pid();
+        let rebuilt = staged.rebuild(report, &mut daemon)?;
+        daemon.settings.set("kernel/ns_last_pid", &last_pid.to_string())?;
+        rebuilt
+            .pipes
+            .into_iter()
+            .try_for_each(|(label, pipe)| channel.send(&FromInit::Birth(Birth::Pipe(label)), &[pipe.as_fd()]))?;
+        (held, scaffolding) = (rebuilt.held, Some(rebuilt.scaffolding));
+    }
+    coppice_sandbox::give_up_privileges()?;
+    channel.send(&FromInit::Birth(Birth::Ready(held)), &[])?;
+    scaffolding.map_or(Ok(()), |_until_adopted| daemon.await_go_ahead())
+}

@@ -1,0 +1,1 @@
+//! `shell` and `port`.

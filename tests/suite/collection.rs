@@ -1,0 +1,1 @@
+//! `gc` and the store's limits.

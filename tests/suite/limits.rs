@@ -1,0 +1,1 @@
+//! `--memory`, `--pids` and the output limit.

@@ -1,0 +1,1 @@
+//! Real programs, caught at work.

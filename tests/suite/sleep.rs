@@ -1,0 +1,1 @@
+//! Idle and paused branches.

@@ -1,0 +1,1 @@
+//! What is kept ready for forks never shows in one.
