@@ -15,6 +15,7 @@ use crate::files::{self, Backups, Collector, Controlling, Descriptor, OutsidePip
 use crate::freeze::{self, Member, Task};
 use crate::image::{Image, Life, Living, Process};
 use crate::inject::{Batch, Site};
+use crate::loans::Loan;
 use crate::memory::{KernelPages, Maps, Memory, Watch};
 use crate::obstacle::{self, Obstacle};
 use crate::proc::{self, Stat};
@@ -22,7 +23,7 @@ use crate::process::Attributes;
 use crate::script::Call;
 use crate::sys::{self, Resource};
 use crate::thread::{self, Thread};
-use crate::timers::Clocks;
+use crate::timers::{Clocks, Lead};
 use crate::waits::{Wait, Waits};
 use crate::{Namespaces, Observations};
 
@@ -51,6 +52,9 @@ pub struct Tracker {
     /// By pid on the host.
     pub(crate) watches: HashMap<i32, Watch>,
     waits: Waits,
+    pub(crate) lead: Lead,
+    /// The host's files that its processes were given mappings of.
+    pub(crate) loans: Vec<Loan>,
 }
 
 /// What a stopped process needs before anything else is done with it.
@@ -65,7 +69,14 @@ type Failure = (Option<usize>, anyhow::Error);
 
 impl Tracker {
     pub fn new(init: i32, namespaces: Namespaces) -> Self {
-        Self { init, namespaces, watches: HashMap::new(), waits: Waits::default() }
+        Self {
+            init,
+            namespaces,
+            watches: HashMap::new(),
+            waits: Waits::default(),
+            lead: Lead::default(),
+            loans: Vec::new(),
+        }
     }
 
     /// Call this when a captured image was not committed, since later ones would build on its pages.
@@ -114,7 +125,7 @@ impl Tracker {
         writer: &mut Writer,
     ) -> Result<Image, Vec<Failure>> {
         let whole = |error| vec![(None, error)];
-        let clocks = Clocks::capture(self.init).map_err(whole)?;
+        let clocks = Clocks::capture(self.lead);
         let init = proc::status(self.init).map_err(|error| whole(error.into()))?;
         let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
         self.watches.retain(|_, watch| watch.is_current());
@@ -122,15 +133,18 @@ impl Tracker {
             self.watches.entry(adviser).and_modify(Watch::forget_advice);
         }
         self.waits.begin_freeze();
+        let root = self.namespaces.root.as_fd();
+        let replaced: Vec<_> = self.loans.iter().filter(|loan| !loan.is_still_inside(root)).collect();
 
         let mut files = Collector::new(around, &self.namespaces, self.init);
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         for (index, member) in members.iter_mut().enumerate() {
             files.holder = index;
             let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
-            let settled = settle(member, &mut self.waits, self.namespaces.root.as_fd(), unwatched);
+            let settled = settle(member, &mut self.waits, root, unwatched);
             let process = member.trouble.take().map_or(settled, Err).and_then(|settled| {
-                let Some(settled) = settled else { return describe_zombie(member, parent) };
+                let Some(mut settled) = settled else { return describe_zombie(member, parent) };
+                replaced.iter().for_each(|loan| loan.mark_deleted(&mut settled.maps));
                 check_independence(member)?;
                 let confinements = Confinement::capture(&mut member.tasks, &init, around.observed)?;
                 let mut reader = Reader { member, settled, confinements, watches: &mut self.watches };
@@ -158,8 +172,7 @@ impl Tracker {
                 if let (Life::Running(living), Some(watch)) =
                     (&mut process.life, self.watches.get_mut(&member.host_pid))
                 {
-                    let stored = watch.store_pages(member.window(), &living.memory.regions, writer);
-                    living.memory.segments = stored.map_err(|error| vec![(Some(index), error)])?;
+                    watch.store_pages(&mut living.memory, writer).map_err(|error| vec![(Some(index), error)])?;
                 }
             }
             Ok(image)

@@ -4,7 +4,7 @@
 //!
 //! A restore involves three processes. A *holder* keeps the image's memory ready ([`Staged`]). A copy of it
 //! becomes the new sandbox's init and rebuilds the tree ([`Staged::rebuild`]). The process that owns the
-//! store then gives each thread its registers and lets go ([`Tracker::adopt`]).
+//! store takes that over ([`Tracker::park`]), and at once or later lets it run ([`Tracker::release`]).
 
 mod arch;
 mod capture;
@@ -16,6 +16,7 @@ mod freeze;
 mod image;
 mod inject;
 mod ipc;
+mod loans;
 mod memory;
 mod namespaces;
 mod observations;
@@ -33,12 +34,12 @@ mod waits;
 pub use capture::{Capture, Surroundings, Tracker};
 pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
 pub use image::Image;
-pub use memory::{Blueprint, Loaded};
+pub use memory::{Blueprint, Loaded, Refill, Relative};
 pub use namespaces::Namespaces;
 pub use observations::Observations;
 pub use proc::{Running, children, running};
-pub use restore::{Outside, Rebuilt, Scaffolding, Staged};
-pub use sys::{Forked, fork_init};
+pub use restore::{Clockwork, Outside, Parked, Rebuilt, Scaffolding, Staged};
+pub use sys::{Forked, fork_init, fork_sibling};
 
 /// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.
 pub const USERFAULTFD_PASS: u64 = 0x636f_7070_6963_6521;

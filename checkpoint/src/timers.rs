@@ -1,5 +1,8 @@
 //! A process's interval timers and POSIX timers, and the clocks that they run on.
 
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -104,35 +107,57 @@ pub struct Clocks([Duration; 2]);
 
 const NANOSECONDS: i128 = 1_000_000_000;
 
+/// How far a sandbox's clocks are ahead of this process's.
+#[derive(Clone, Copy, Default)]
+pub struct Lead([i128; 2]);
+
 fn our_clocks() -> [i128; 2] {
     [ClockId::Monotonic, ClockId::Boottime]
         .map(clock_gettime)
         .map(|time| i128::from(time.tv_sec) * NANOSECONDS + i128::from(time.tv_nsec))
 }
 
-/// How far the clocks of a process's children are ahead of the machine's.
-fn offsets(process: &str) -> Result<[i128; 2]> {
-    let text = proc::read(&format!("/proc/{process}/timens_offsets"))?;
-    let numbers: Vec<i128> = text.split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect();
-    let [a, a_fraction, b, b_fraction] = numbers[..] else { anyhow::bail!("unexpected clock offsets: {text}") };
-    Ok([a * NANOSECONDS + a_fraction, b * NANOSECONDS + b_fraction])
+/// The offsets of a time namespace that no process has entered yet.
+pub struct Dial {
+    file: File,
+    /// How far this process's clocks are ahead of the machine's.
+    ours: [i128; 2],
 }
 
-impl Clocks {
-    pub fn capture(init: i32) -> Result<Self> {
-        let (now, ours, theirs) = (our_clocks(), offsets("self")?, offsets(&init.to_string())?);
-        Ok(Self([0, 1].map(|clock| Duration::from_nanos((now[clock] - ours[clock] + theirs[clock]) as u64))))
+impl Dial {
+    /// Gives this process's later children a time namespace, and returns the file that sets it.
+    pub fn make() -> Result<OwnedFd> {
+        sys::unshare_time().context("making a time namespace")?;
+        Ok(File::options().read(true).write(true).open("/proc/self/timens_offsets")?.into())
     }
 
-    /// Takes effect in children that are made from now on.
-    pub fn restore(&self) -> Result<()> {
-        let (now, ours) = (our_clocks(), offsets("self")?);
-        sys::unshare_time().context("making a time namespace")?;
+    pub fn new(file: OwnedFd) -> Result<Self> {
+        // A new namespace starts out as its maker's, which is ours.
+        let (mut file, mut text) = (File::from(file), String::new());
+        file.read_to_string(&mut text)?;
+        file.rewind()?;
+        let numbers: Vec<i128> = text.split_ascii_whitespace().filter_map(|word| word.parse().ok()).collect();
+        let [a, a_fraction, b, b_fraction] = numbers[..] else { anyhow::bail!("unexpected clock offsets: {text}") };
+        Ok(Self { file, ours: [a * NANOSECONDS + a_fraction, b * NANOSECONDS + b_fraction] })
+    }
+
+    /// Has the clocks carry on from `clocks`, as of now.
+    pub fn set(mut self, clocks: Clocks) -> Result<Lead> {
+        let now = our_clocks();
+        let lead = [0, 1].map(|clock| clocks.0[clock].as_nanos() as i128 - now[clock]);
         let line = |(clock, name): (usize, &str)| {
-            let offset = self.0[clock].as_nanos() as i128 - now[clock] + ours[clock];
+            let offset = lead[clock] + self.ours[clock];
             format!("{name} {} {}\n", offset.div_euclid(NANOSECONDS), offset.rem_euclid(NANOSECONDS))
         };
         let lines = [(0, "monotonic"), (1, "boottime")].map(line).concat();
-        std::fs::write("/proc/self/timens_offsets", lines).context("setting the clocks")
+        self.file.write_all(lines.as_bytes()).context("setting the clocks")?;
+        Ok(Lead(lead))
+    }
+}
+
+impl Clocks {
+    pub fn capture(lead: Lead) -> Self {
+        let now = our_clocks();
+        Self([0, 1].map(|clock| Duration::from_nanos((now[clock] + lead.0[clock]) as u64)))
     }
 }

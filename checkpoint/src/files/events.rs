@@ -8,6 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use serde::{Deserialize, Serialize};
 
+use super::{Files, Kind};
 use crate::proc::Fields;
 use crate::{obstacle, sys};
 
@@ -60,19 +61,33 @@ impl Timer {
         Ok(Self { clock, ticks, interval, value, flags })
     }
 
+    /// It stands still until it is armed.
     pub fn restore(&self) -> Result<OwnedFd> {
         let clock = match self.clock {
             libc::CLOCK_REALTIME => TimerfdClockId::Realtime,
             libc::CLOCK_BOOTTIME => TimerfdClockId::Boottime,
             _ => TimerfdClockId::Monotonic,
         };
-        let fd = rustix::time::timerfd_create(clock, TimerfdFlags::CLOEXEC)?;
+        Ok(rustix::time::timerfd_create(clock, TimerfdFlags::CLOEXEC)?)
+    }
+
+    pub fn arm(&self, fd: &OwnedFd) -> Result<()> {
         let setting = Itimerspec { it_interval: self.interval.try_into()?, it_value: self.value.try_into()? };
-        rustix::time::timerfd_settime(&fd, TimerfdTimerFlags::from_bits_retain(self.flags), &setting)?;
+        rustix::time::timerfd_settime(fd, TimerfdTimerFlags::from_bits_retain(self.flags), &setting)?;
         if self.ticks != 0 {
-            sys::ioctl(&fd, sys::SET_TIMER_TICKS, self.ticks)?;
+            sys::ioctl(fd, sys::SET_TIMER_TICKS, self.ticks)?;
         }
-        Ok(fd)
+        Ok(())
+    }
+}
+
+impl Files {
+    /// Each with its place among the descriptions.
+    pub fn timers(&self) -> impl Iterator<Item = (usize, &Timer)> {
+        self.descriptions.iter().enumerate().filter_map(|(index, description)| match &description.kind {
+            Kind::Timer(timer) => Some((index, timer)),
+            _ => None,
+        })
     }
 }
 

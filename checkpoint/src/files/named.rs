@@ -13,11 +13,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Content, OsText, Writer, disk};
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
 use super::nameless::Nameless;
+use super::{FileIndex, Files};
 use crate::capture::Surroundings;
+use crate::loans::{Loan, Stamp, Version};
 use crate::obstacle;
 use crate::restore::Outside;
 
@@ -28,19 +30,9 @@ pub struct Named {
     backup: Option<(Stamp, Content)>,
 }
 
-/// Size, and modification time in seconds and nanoseconds.
-type Stamp = (i64, i64, u64);
-
-fn stamp(stat: &Stat) -> Stamp {
-    (stat.st_size, stat.st_mtime, stat.st_mtime_nsec)
-}
-
 /// Host files that were stored already, so that a step needn't read its libraries again.
 #[derive(Default)]
 pub struct Backups(Mutex<HashMap<OsText, (Version, Content)>>);
-
-/// A stamp with the inode number and change time, which no program can set back.
-type Version = (Stamp, u64, i64, u64);
 
 /// Opens a path of the sandbox from outside. A link that the sandbox has put on the way would lead to the host's files.
 pub fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
@@ -63,6 +55,24 @@ pub fn current_path(root: BorrowedFd, name: &OsText, inode: u64) -> Option<OsTex
         .flatten()
         .find(|entry| entry.ino() == inode && !matches!(entry.file_name().to_bytes(), b"." | b".."))?;
     Some(folder.join(OsStr::from_bytes(found.file_name().to_bytes())).into())
+}
+
+impl Files {
+    /// The host's files that were stored with the step.
+    pub fn backups(&self) -> impl Iterator<Item = (FileIndex, &OsText, Stamp)> {
+        self.files.iter().enumerate().filter_map(|(index, file)| match file {
+            super::File::Named(Named { path, backup: Some((stamp, _)), .. }) => Some((FileIndex(index), path, *stamp)),
+            _ => None,
+        })
+    }
+}
+
+impl Loan {
+    /// Whether the sandbox with this root still has the file at its path.
+    pub fn is_still_inside(&self, root: BorrowedFd) -> bool {
+        let stat = open_inside(root, self.path.path(), OFlags::PATH).and_then(rustix::fs::fstat);
+        stat.is_ok_and(|stat| Version::of(&stat).stamp == self.version.stamp)
+    }
 }
 
 impl Named {
@@ -99,7 +109,7 @@ impl Named {
         if disk::file_type(&stat) != FileType::RegularFile {
             return Ok(self);
         }
-        let version = (stamp(&stat), stat.st_ino, stat.st_ctime, stat.st_ctime_nsec);
+        let version = Version::of(&stat);
         let known =
             around.backups.0.lock().get(&self.path).filter(|(known, _)| *known == version).map(|(_, content)| *content);
         let content = match known {
@@ -114,13 +124,13 @@ impl Named {
                 content
             }
         };
-        Ok(Self { backup: Some((stamp(&stat), content)), ..self })
+        Ok(Self { backup: Some((version.stamp, content)), ..self })
     }
 
     /// Returns a substitute if the file at the path is no longer the one that was held.
     pub fn prepare(&self, outside: &mut impl Outside) -> Result<Option<OwnedFd>> {
         if let Some((recorded, content)) = self.backup
-            && rustix::fs::lstat(self.path.path()).ok().as_ref().map(stamp) != Some(recorded)
+            && Version::at(&self.path).map(|version| version.stamp) != Some(recorded)
         {
             return Nameless::standing_in_for(&self.path, content).restore(outside).map(Some);
         }

@@ -1,26 +1,40 @@
 //! How a holder lays out an image's pages, so that forks of it can move them into place and share them.
+//!
+//! Pages lie in *windows*, each a piece of one process's address space with room to grow. So the holder of another
+//! step can be a copy of this one, in which only the pages that differ are written.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use coppice_trace::{Id, Objects};
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::Region;
-use super::pages::{self, PageIndex, Segment, Stored};
+use super::pages::{PageIndex, overlap};
+use super::regions::advice;
+use super::{Backing, Region};
 use crate::arch::{HUGE_PAGE, PAGE};
 use crate::family::{self, Birth};
+use crate::files::FileIndex;
 use crate::image::Image;
-use crate::sys::ptrace::Tracee;
+use crate::loans::Loan;
 
 /// Empty regions up to this size move with their neighbours, so that the kernel can merge them again later.
 const MAX_BRIDGED: u64 = 64 << 20;
-/// A block of the staging area this full goes on a huge page, which a fork copies as one entry.
-const DENSE_BYTES: u64 = HUGE_PAGE / 2;
-/// Fewer aren't worth it: under a hypervisor, touching a fresh huge page can take milliseconds.
-const MIN_DENSE_BLOCKS: usize = 32;
+/// The least room that a window has on either side. It costs addresses alone.
+const MIN_SLACK: u64 = 64 << 20;
+/// The addresses that a new holder keeps for the windows of its descendants, beyond thrice its own.
+const SPARE_ADDRESSES: u64 = 16 << 30;
+/// Fewer written pages of a file are copied into each fork, which is cheaper than a mapping.
+const MIN_LENT_PAGES: u64 = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub pid: i32,
+    pub span: Range<u64>,
+    /// Where the span starts in the staging area.
+    pub offset: u64,
+    /// The host file behind it, and the place in that file. Without one it is anonymous memory.
+    pub file: Option<(Loan, u64)>,
+}
 
 /// Where one range of a process lies in the holder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,17 +49,22 @@ pub struct Placement {
 #[derive(Serialize, Deserialize)]
 pub struct Blueprint {
     pub(crate) image: Image,
-    /// By process. Offsets rise in the order of birth, so a process and its descendants have one range.
-    pub(crate) placements: Vec<Vec<Placement>>,
-    pub(crate) staging_bytes: u64,
+    pub(crate) plan: Plan,
     /// The offsets that go on huge pages.
     pub(crate) dense: Vec<Range<u64>>,
+    /// The offsets at which the holder that this one is a copy of has pages too many.
+    pub(crate) surplus: Vec<Range<u64>>,
 }
 
-/// An image with its page tables, as the owner of the store keeps it beside a holder.
-pub struct Loaded {
-    blueprint: Blueprint,
-    pub(crate) pages: Vec<Arc<PageIndex>>,
+#[derive(Default, Serialize, Deserialize)]
+pub struct Plan {
+    /// By offset.
+    pub windows: Vec<Window>,
+    /// By process.
+    pub placements: Vec<Vec<Placement>>,
+    /// No offset is used twice, even after its window has gone.
+    pub used: u64,
+    pub capacity: u64,
 }
 
 impl Blueprint {
@@ -62,92 +81,114 @@ impl Image {
     }
 }
 
-impl Loaded {
-    pub fn load(objects: &impl Objects, id: Id) -> Result<Self> {
-        let image: Image = objects.load(id)?;
-        image.check_machine()?;
-        let mut pages = Vec::new();
-        for process in &image.processes {
-            let mut index = PageIndex::new();
-            for (base, id) in process.living().iter().flat_map(|living| &living.memory.segments) {
-                let segment: Segment = objects.load(*id)?;
-                ensure!(segment.is_well_formed(), "page table {id} is malformed");
-                index.insert(*base, Stored::new(*id, segment));
-            }
-            pages.push(Arc::new(index));
-        }
-        let (mut placements, mut staging_bytes) = (vec![Vec::new(); pages.len()], 0);
+impl Window {
+    pub fn offsets(&self) -> Range<u64> {
+        self.offset..self.offset + (self.span.end - self.span.start)
+    }
+}
+
+impl Plan {
+    /// Keeps the windows of `earlier` that still serve. `lend` tells which files may be mapped from the host.
+    pub fn new(
+        image: &Image,
+        pages: &[impl AsRef<PageIndex>],
+        earlier: Option<&Self>,
+        lend: &dyn Fn(FileIndex) -> Option<Loan>,
+    ) -> Result<Self> {
+        let mut plan = Self { used: earlier.map_or(0, |earlier| earlier.used), ..Self::default() };
+        plan.placements.resize(pages.len(), Vec::new());
+        let kept = earlier.map_or(&[][..], |earlier| &earlier.windows);
         for index in image.births()?.walk().iter().filter_map(|birth| birth.process) {
-            if let Some(living) = image.processes[index].living() {
-                placements[index] = place(&living.memory.regions, &pages[index], &mut staging_bytes);
-            }
+            let (process, pages) = (&image.processes[index], pages[index].as_ref());
+            let Some(living) = process.living() else { continue };
+            let mut pieces = pieces(&living.memory.regions, pages, lend);
+            // The small windows of files go side by side, where they share page tables.
+            pieces.sort_by_key(|piece| piece.file.is_some());
+            let kept: Vec<_> = kept.iter().filter(|window| window.pid == process.kin.pid).collect();
+            let first = plan.windows.len();
+            let mut placed: Vec<_> = pieces.into_iter().map(|p| plan.place(process.kin.pid, p, first, &kept)).collect();
+            placed.sort_by_key(|placement| placement.target.start);
+            plan.placements[index] = placed;
         }
-        let (dense, staging_bytes) = (dense_blocks(&placements, &pages), staging_bytes.next_multiple_of(HUGE_PAGE));
-        Ok(Self { blueprint: Blueprint { image, placements, staging_bytes, dense }, pages })
+        plan.windows.sort_by_key(|window| window.offset);
+        let own_capacity = (3 * plan.used + SPARE_ADDRESSES).next_multiple_of(HUGE_PAGE);
+        Ok(Self { capacity: earlier.map_or(own_capacity, |earlier| earlier.capacity), ..plan })
     }
 
-    pub fn blueprint(&self) -> &Blueprint {
-        &self.blueprint
-    }
-
-    pub fn resident_bytes(&self) -> u64 {
-        self.pages
-            .iter()
-            .flat_map(|index| index.values())
-            .map(|stored| stored.segment.stored_pages() as u64 * PAGE)
-            .sum()
-    }
-
-    /// Writes the pages into a holder whose staging area starts at `staging`.
-    pub fn fill(&self, objects: &(impl Objects + Sync), holder: i32, staging: u64) -> Result<()> {
-        let processes = self.pages.iter().zip(&self.blueprint.placements);
-        let segments: Vec<_> =
-            processes.flat_map(|(index, placed)| index.iter().map(move |each| (each, placed))).collect();
-        let fill_all = |segments: &[((&u64, &Stored), &Vec<Placement>)]| {
-            segments.iter().try_for_each(|((base, stored), placements)| {
-                fill_segment(objects, **base, &stored.segment, placements, |offset, bytes| {
-                    Tracee(holder).write_bytes(staging + offset, bytes).context("filling a holder's memory")
-                })
-            })
+    /// The process's windows so far are those from `first` onwards.
+    fn place(&mut self, pid: i32, piece: Piece, first: usize, kept: &[&Window]) -> Placement {
+        let Piece { target, file, copied } = piece;
+        let serves = |window: &&Window| match file {
+            Some(_) => window.file == file && window.span == target,
+            None => window.file.is_none() && overlap(&window.span, &target) == target,
         };
-        let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-        std::thread::scope(|scope| {
-            let mut shares = segments.chunks(segments.len().div_ceil(workers).max(4));
-            let own = shares.next().unwrap_or_default();
-            let helpers: Vec<_> = shares.map(|share| scope.spawn(move || fill_all(share))).collect();
-            fill_all(own)?;
-            helpers
-                .into_iter()
-                .try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        })
-    }
-}
-
-fn fill_segment(
-    objects: &impl Objects,
-    base: u64,
-    segment: &Segment,
-    placements: &[Placement],
-    write: impl Fn(u64, &[u8]) -> Result<()>,
-) -> Result<()> {
-    for (number, id) in (0..).zip(segment.blobs()) {
-        let blob = objects.get(id)?;
-        for extent in segment.extents.iter().filter(|extent| extent.blob == number) {
-            let range = extent.addresses(base);
-            let first = placements.partition_point(|placement| placement.target.end <= range.start);
-            for placement in placements[first..].iter().take_while(|placement| placement.target.start < range.end) {
-                let part = overlap(&range, &placement.target);
-                let in_blob = |address: u64| (u64::from(extent.at) * PAGE + address - range.start) as usize;
-                let bytes = blob.get(in_blob(part.start)..in_blob(part.end)).context("a blob of pages is too short")?;
-                write(placement.offset + (part.start - placement.target.start), bytes)?;
-            }
+        // An earlier window first, as it may have the pages already.
+        let found = kept.iter().copied().find(serves).or_else(|| self.windows[first..].iter().find(serves));
+        let window = found.cloned().unwrap_or_else(|| {
+            // At the same place within a huge page, whole page tables move instead of their entries.
+            let (slack, unit) =
+                if file.is_some() { (0, PAGE) } else { (MIN_SLACK.max((target.end - target.start) / 2), HUGE_PAGE) };
+            let span = target.start.saturating_sub(slack) / unit * unit..(target.end + slack).next_multiple_of(unit);
+            // The gap keeps the kernel from merging two windows.
+            let window = Window { pid, span, offset: (self.used + PAGE).next_multiple_of(unit), file };
+            self.used = window.offsets().end;
+            window
+        });
+        let offset = window.offset + (target.start - window.span.start);
+        if !self.windows[first..].contains(&window) {
+            self.windows.push(window);
         }
+        Placement { target, offset, copied }
     }
-    Ok(())
+
+    pub fn window_at(&self, offset: u64) -> &Window {
+        &self.windows[self.windows.partition_point(|window| window.offset <= offset) - 1]
+    }
+
+    pub fn has(&self, window: &Window) -> bool {
+        self.windows.binary_search_by_key(&window.offset, |own| own.offset).is_ok()
+    }
+
+    /// The fewest ranges of offsets that hold the windows of some processes, and none of the others'.
+    pub fn offsets_of(&self, is_wanted: impl Fn(i32) -> bool) -> Vec<Range<u64>> {
+        let runs = self.windows.chunk_by(|a, b| is_wanted(a.pid) == is_wanted(b.pid));
+        runs.filter(|run| is_wanted(run[0].pid)).map(|run| run[0].offset..run[run.len() - 1].offsets().end).collect()
+    }
 }
 
-fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
-    a.start.max(b.start)..a.end.min(b.end)
+/// Regions with stored pages that are restored together.
+struct Piece {
+    target: Range<u64>,
+    file: Option<(Loan, u64)>,
+    copied: Vec<Range<u64>>,
+}
+
+fn pieces(regions: &[Region], pages: &PageIndex, lend: &dyn Fn(FileIndex) -> Option<Loan>) -> Vec<Piece> {
+    let can_move = |region: &Region| {
+        region.is_plain()
+            && (region.end - region.start <= MAX_BRIDGED || stored_in(pages, region.range()).next().is_some())
+    };
+    let mut pieces = Vec::new();
+    for run in regions.chunk_by(|a, b| a.end == b.start && can_move(a) && can_move(b)) {
+        let (region, target) = (&run[0], run[0].start..run[run.len() - 1].end);
+        let mut stored: Vec<_> = stored_in(pages, target.clone()).collect();
+        // The vDSO keeps its random state in droppable memory, and two forks must never draw the same from that.
+        if stored.is_empty() || region.advice & advice::DROPPABLE != 0 {
+            continue;
+        }
+        join_neighbours(&mut stored);
+        let is_worth_lending = stored.iter().map(|run| run.end - run.start).sum::<u64>() >= MIN_LENT_PAGES * PAGE;
+        let file = match region.backing {
+            // The host's mount may forbid running what the sandbox's allows.
+            Backing::Private { file, offset } if is_worth_lending && !region.is_executable() => {
+                lend(file).map(|loan| (loan, offset))
+            }
+            _ => None,
+        };
+        let copied = if region.is_plain() || file.is_some() { Vec::new() } else { stored };
+        pieces.push(Piece { target, file, copied });
+    }
+    pieces
 }
 
 /// The stored pages inside `range`.
@@ -158,55 +199,6 @@ fn stored_in(pages: &PageIndex, range: Range<u64>) -> impl Iterator<Item = Range
     extents.map(move |extent| overlap(&extent, &range)).filter(|part| !part.is_empty())
 }
 
-fn dense_blocks(placements: &[Vec<Placement>], indexes: &[Arc<PageIndex>]) -> Vec<Range<u64>> {
-    let mut filled = BTreeMap::<u64, u64>::new();
-    for (placement, index) in
-        placements.iter().zip(indexes).flat_map(|(all, index)| all.iter().map(move |each| (each, index)))
-    {
-        let offset = |address: u64| placement.offset + (address - placement.target.start);
-        for part in stored_in(index, placement.target.clone()) {
-            pages::by_segment(&(offset(part.start)..offset(part.end)), |block, pages| {
-                *filled.entry(block).or_default() += pages.len() as u64 * PAGE
-            });
-        }
-    }
-    let mut dense: Vec<_> = filled
-        .into_iter()
-        .filter(|(_, bytes)| *bytes >= DENSE_BYTES)
-        .map(|(block, _)| block..block + HUGE_PAGE)
-        .collect();
-    if dense.len() < MIN_DENSE_BLOCKS {
-        dense.clear();
-    }
-    join_neighbours(&mut dense);
-    dense
-}
-
-fn join_neighbours(ranges: &mut Vec<Range<u64>>) {
+pub fn join_neighbours(ranges: &mut Vec<Range<u64>>) {
     ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
-}
-
-fn place(regions: &[Region], pages: &PageIndex, used: &mut u64) -> Vec<Placement> {
-    let can_move = |region: &Region| {
-        region.is_plain()
-            && (region.end - region.start <= MAX_BRIDGED || stored_in(pages, region.range()).next().is_some())
-    };
-    let mut placements = Vec::new();
-    for run in regions.chunk_by(|a, b| a.end == b.start && can_move(a) && can_move(b)) {
-        let target = run[0].start..run[run.len() - 1].end;
-        let mut stored: Vec<_> = stored_in(pages, target.clone()).collect();
-        if stored.is_empty() {
-            continue;
-        }
-        // At the same place within a huge page, whole page tables move instead of their entries.
-        if target.end - target.start >= 4 * HUGE_PAGE {
-            *used = used.next_multiple_of(HUGE_PAGE) + target.start % HUGE_PAGE;
-        }
-        join_neighbours(&mut stored);
-        let copied = if run[0].is_plain() { Vec::new() } else { stored };
-        let offset = *used;
-        *used += target.end - target.start;
-        placements.push(Placement { target, offset, copied });
-    }
-    placements
 }

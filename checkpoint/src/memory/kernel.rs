@@ -9,7 +9,7 @@ use coppice_trace::Id;
 use serde::{Deserialize, Serialize};
 
 use super::{Mapping, Maps};
-use crate::arch::CODE_BYTES;
+use crate::arch::{self, CODE_BYTES};
 use crate::obstacle;
 use crate::script::Call;
 
@@ -43,6 +43,13 @@ impl KernelPages {
         File::open("/proc/self/mem")?.read_exact_at(&mut code, vdso.start)?;
         let (start, parts) = parts_of(&maps);
         Ok(THIS.get_or_init(|| (Self { parts, code: Id::of(&code) }, start)))
+    }
+
+    /// Puts the code for injected calls into this process's vDSO.
+    pub fn install_code() -> Result<()> {
+        let (pages, start) = Self::this()?;
+        let memory = File::options().write(true).open("/proc/self/mem")?;
+        Ok(memory.write_all_at(arch::code(), start + pages.length() - CODE_BYTES as u64)?)
     }
 
     pub fn find_in(&self, maps: &Maps) -> Result<u64> {

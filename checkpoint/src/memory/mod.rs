@@ -2,6 +2,7 @@
 
 mod blueprint;
 mod kernel;
+mod loaded;
 mod maps;
 mod pages;
 mod regions;
@@ -13,8 +14,9 @@ use anyhow::Result;
 use coppice_trace::{Id, Objects};
 use serde::{Deserialize, Serialize};
 
-pub use blueprint::{Blueprint, Loaded, Placement};
+pub use blueprint::{Blueprint, Placement, Plan, Window};
 pub use kernel::KernelPages;
+pub use loaded::{Loaded, Refill, Relative};
 pub use maps::{Mapping, Maps};
 use pages::Segment;
 pub use regions::{Backing, Region};
@@ -30,6 +32,8 @@ pub struct Memory {
     pub regions: Vec<Region>,
     /// The address and page table of each 2 MiB that has stored pages.
     pub segments: Vec<(u64, Id)>,
+    /// Pages that fault when touched, although their region doesn't say so.
+    pub guards: Vec<Range<u64>>,
     /// The C library's code, then the program's own: where its system calls are made from.
     pub calling_code: Vec<Range<u64>>,
     pub executable: FileIndex,
@@ -60,6 +64,7 @@ impl Memory {
             executable: files.add_link(&format!("/proc/{pid}/exe"))?,
             regions: regions::capture(pid, maps, advice, files)?,
             segments: Vec::new(),
+            guards: Vec::new(),
             calling_code: maps.calling_code(landmarks[0]),
             kernel_pages_at: KernelPages::this()?.0.find_in(maps)?,
             landmarks,
@@ -98,7 +103,7 @@ impl Memory {
         // By way of a third place, since the two may overlap.
         kernel.relocate(*kernel_pages_at, from.parking, calls);
         kernel.relocate(from.parking, self.kernel_pages_at, calls);
-        regions::restore(&self.regions, from, calls);
+        regions::restore(&self.regions, &self.guards, from, calls);
 
         let vector = script.bytes(&self.auxiliary_vector);
         let sizes = self.auxiliary_vector.len() as u64 | ((from.number_of)(self.executable, false) as u64) << 32;

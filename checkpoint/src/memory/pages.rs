@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use coppice_trace::codec::{Encoding, Format};
@@ -61,9 +62,18 @@ pub struct Findings {
 /// Calls `each` with the address of every segment that `range` touches, and its pages there.
 pub fn by_segment(range: &Range<u64>, mut each: impl FnMut(u64, Range<usize>)) {
     for base in (range.start / HUGE_PAGE * HUGE_PAGE..range.end).step_by(HUGE_PAGE as usize) {
-        let page = |address: u64| ((address.clamp(base, base + HUGE_PAGE) - base) / PAGE) as usize;
-        each(base, page(range.start)..page(range.end));
+        each(base, within(base, range));
     }
+}
+
+/// The pages of the segment at `base` that lie in `range`.
+pub fn within(base: u64, range: &Range<u64>) -> Range<usize> {
+    let page = |address: u64| ((address.clamp(base, base + HUGE_PAGE) - base) / PAGE) as usize;
+    page(range.start)..page(range.end)
+}
+
+pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -99,7 +109,7 @@ impl Extent {
 #[derive(Clone)]
 pub struct Stored {
     pub id: Id,
-    pub segment: Segment,
+    pub segment: Arc<Segment>,
     covered: PageSet,
 }
 
@@ -125,7 +135,13 @@ impl Segment {
         })
     }
 
-    fn table(&self, keep: &PageSet) -> Table {
+    /// How many of its pages are in blobs that `other` uses too.
+    pub fn pages_among(&self, other: &Self) -> usize {
+        let is_shared = |extent: &&Extent| other.blobs.contains(&self.blobs[usize::from(extent.blob)]);
+        self.extents.iter().filter(is_shared).map(|extent| usize::from(extent.count)).sum()
+    }
+
+    pub fn table(&self, keep: &PageSet) -> Table {
         let mut table = vec![None; PAGES];
         for extent in &self.extents {
             let (id, length) = self.blobs[usize::from(extent.blob)];
@@ -166,7 +182,7 @@ impl Stored {
             .extents
             .iter()
             .for_each(|extent| covered.insert(extent.first.into()..(extent.first + extent.count).into()));
-        Self { id, segment, covered }
+        Self { id, segment: segment.into(), covered }
     }
 
     /// The segment as it is now, or `None` if it has no pages to store. `read` fills a buffer from a page onwards.

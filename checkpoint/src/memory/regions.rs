@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::pages::overlap;
 use super::{Maps, Source, kernel};
 use crate::files::{Collector, FileIndex};
 use crate::obstacle;
@@ -68,6 +69,16 @@ impl Region {
         self.backing == Backing::Anonymous && self.advice & (advice::GROWS_DOWN | advice::DROPPABLE) == 0
     }
 
+    pub fn is_executable(&self) -> bool {
+        self.protection & libc::PROT_EXEC as u8 != 0
+    }
+
+    /// The call that empties it, if its process has asked for that to happen in a child.
+    pub fn wipe(&self) -> Option<Call> {
+        let arguments = [self.start, self.end - self.start, libc::MADV_DONTNEED_LOCKED as u64];
+        (self.advice & advice::WIPE_ON_FORK != 0).then(|| Call::new(libc::SYS_madvise, arguments))
+    }
+
     pub fn is_stack(&self) -> bool {
         self.advice & advice::GROWS_DOWN != 0
     }
@@ -112,8 +123,9 @@ pub fn remap(from: u64, to: u64, length: u64) -> Call {
     Call::new(libc::SYS_mremap, [from, length, length, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64, to])
 }
 
-pub fn restore(regions: &[Region], from: &Source, calls: &mut Vec<Call>) {
+pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: &mut Vec<Call>) {
     const WRITABLE: u8 = (libc::PROT_READ | libc::PROT_WRITE) as u8;
+    const MADV_GUARD_INSTALL: u64 = 102;
     const SYS_MSEAL: libc::c_long = 462;
     let mut placements = from.placements.iter().peekable();
     for region in regions {
@@ -128,7 +140,7 @@ pub fn restore(regions: &[Region], from: &Source, calls: &mut Vec<Call>) {
                     region.protection
                 }
             }
-            Some(placement) if region.is_plain() => {
+            Some(placement) if placement.copied.is_empty() => {
                 if placement.target.start == start {
                     calls.push(remap(from.staging + placement.offset, start, placement.target.end - start));
                 }
@@ -143,6 +155,11 @@ pub fn restore(regions: &[Region], from: &Source, calls: &mut Vec<Call>) {
                 WRITABLE
             }
         };
+        let later = &guards[guards.partition_point(|guard| guard.end <= start)..];
+        for guard in later.iter().take_while(|guard| guard.start < region.end) {
+            let Range { start, end } = overlap(guard, &region.range());
+            calls.push(Call::new(libc::SYS_madvise, [start, end - start, MADV_GUARD_INSTALL]));
+        }
         if protection != region.protection {
             calls.push(Call::new(libc::SYS_mprotect, [start, length, region.protection.into()]));
         }

@@ -11,11 +11,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coppice_trace::{Id, Writer};
+use coppice_trace::Writer;
 
 use super::pages::{self, Findings, PageIndex, Stored};
 use super::regions::advice;
-use super::{Backing, Maps, Region};
+use super::{Backing, Maps, Memory, Region};
 use crate::arch::{HUGE_PAGE, PAGE};
 use crate::script::Call;
 use crate::sys::{self, PAGE_IS_FILE, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
@@ -24,6 +24,8 @@ use crate::sys::{self, PAGE_IS_FILE, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_W
 pub struct Watch {
     userfaultfd: OwnedFd,
     pagemap: File,
+    /// Unlike `process_vm_readv`, this reads protected pages, and leaves copy-on-write pages shared.
+    contents: File,
     /// The pages as they were when last marked unwritten. Without it, every page counts as written.
     baseline: Option<Arc<PageIndex>>,
     /// Advice by start address, for the regions that have any.
@@ -44,8 +46,9 @@ impl Watch {
 
     pub fn new(pid: i32, userfaultfd: OwnedFd) -> Result<Self> {
         sys::enable_write_watching(&userfaultfd).context("watching for written pages needs Linux 6.7")?;
-        let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
-        Ok(Self { userfaultfd, pagemap, baseline: None, advice: None, maps: Maps::default() })
+        let (pagemap, contents) =
+            (File::open(format!("/proc/{pid}/pagemap"))?, File::open(format!("/proc/{pid}/mem"))?);
+        Ok(Self { userfaultfd, pagemap, contents, baseline: None, advice: None, maps: Maps::default() })
     }
 
     /// False once the process has ended or called `exec`.
@@ -97,31 +100,37 @@ impl Watch {
         Ok(all)
     }
 
-    /// Stores the pages written since the last call, and returns the page tables of the whole process.
-    pub fn store_pages(&mut self, pid: i32, regions: &[Region], writer: &mut Writer) -> Result<Vec<(u64, Id)>> {
+    /// Stores the pages written since the last call, and gives `memory` the page tables of the whole process.
+    pub fn store_pages(&mut self, memory: &mut Memory, writer: &mut Writer) -> Result<()> {
         let baseline = self.baseline.take();
-        let findings = self.scan(regions, baseline.is_some())?;
+        let findings = self.scan(&memory.regions, baseline.is_some(), &mut memory.guards)?;
         let mut earlier = Arc::unwrap_or_clone(baseline.unwrap_or_default());
-        // Unlike `process_vm_readv`, this reads protected pages, and leaves copy-on-write pages shared.
-        let memory = File::open(format!("/proc/{pid}/mem"))?;
         let (mut index, mut buffer) = (PageIndex::new(), Vec::new());
         for (base, found) in findings {
             let read = |page: usize, bytes: &mut [u8]| {
                 let address = base + page as u64 * PAGE;
-                memory.read_exact_at(bytes, address).with_context(|| format!("reading its memory at {address:#x}"))
+                self.contents
+                    .read_exact_at(bytes, address)
+                    .with_context(|| format!("reading its memory at {address:#x}"))
             };
             index.extend(
                 Stored::update(earlier.remove(&base), &found, &mut buffer, read, writer)?.map(|new| (base, new)),
             );
         }
-        let tables = index.iter().map(|(base, stored)| (*base, stored.id)).collect();
+        memory.segments = index.iter().map(|(base, stored)| (*base, stored.id)).collect();
         self.baseline = Some(Arc::new(index));
-        Ok(tables)
+        Ok(())
     }
 
     /// Reads the kernel's notes and resets them.
-    fn scan(&self, regions: &[Region], has_baseline: bool) -> Result<BTreeMap<u64, Findings>> {
+    fn scan(
+        &self,
+        regions: &[Region],
+        has_baseline: bool,
+        guards: &mut Vec<Range<u64>>,
+    ) -> Result<BTreeMap<u64, Findings>> {
         let mut findings = BTreeMap::<u64, Findings>::new();
+        let guard = sys::guard_category(&self.pagemap);
         let same_kind =
             |a: &Region, b: &Region| std::mem::discriminant(&a.backing) == std::mem::discriminant(&b.backing);
         for run in regions.chunk_by(|a, b| a.end == b.start && same_kind(a, b)) {
@@ -132,9 +141,12 @@ impl Watch {
                 Backing::Shared { .. } | Backing::SystemV { .. } => continue,
             };
             let (mut written, mut unwatched) = (Vec::<Range<u64>>::new(), Vec::new());
-            let report = PAGE_IS_WATCHED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED;
+            let report = PAGE_IS_WATCHED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED | guard;
             let scan = Scan { report, ..own_pages(backing) };
             sys::scan_pages(&self.pagemap, run[0].start..run[run.len() - 1].end, scan, |range, categories| {
+                if categories & guard != 0 {
+                    return guards.push(range);
+                }
                 // A dropped copy of a file's page leaves a marker that looks swapped out and unwritten.
                 let is_unchanged = has_baseline
                     && categories & (PAGE_IS_WATCHED | PAGE_IS_WRITTEN) == PAGE_IS_WATCHED
@@ -167,7 +179,8 @@ impl Watch {
     }
 
     fn protect(&self, range: Range<u64>, backing: Backing) -> Result<()> {
-        let scan = Scan { with: PAGE_IS_WRITTEN, protect: true, ..own_pages(backing) };
+        let without = own_pages(backing).without | sys::guard_category(&self.pagemap);
+        let scan = Scan { with: PAGE_IS_WRITTEN, without, protect: true, ..Scan::default() };
         Ok(sys::scan_pages(&self.pagemap, range, scan, |_, _| {})?)
     }
 }

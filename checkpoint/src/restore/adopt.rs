@@ -1,41 +1,87 @@
-//! The tracer's part: takes the scaffolding away, gives each thread its registers, and lets go.
+//! The tracer's part. It takes over processes that have their memory and files, which can then wait while no clock
+//! of theirs runs. In the end it takes the scaffolding away, gives each thread its registers, and lets go.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::net::RecvFlags;
 use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{RecvFlags, SendFlags};
 
-use super::{PATIENCE, stage};
+use super::{Clockwork, PATIENCE, stage};
 use crate::capture::Tracker;
 use crate::files::{self, Table};
 use crate::freeze::{self, Member};
 use crate::image::Living;
 use crate::inject::{Batch, Site};
-use crate::memory::{Loaded, Watch};
+use crate::memory::{Loaded, Region, Watch};
 use crate::script::Call;
+use crate::timers::Dial;
+use crate::{proc, sys};
+
+/// Tells a process that has a handler for it to draw a new seed.
+const RESEED: i32 = 62;
+
+/// Restored processes that have run none of their own code. After an error their sandbox must be ended.
+pub struct Parked {
+    loaded: Arc<Loaded>,
+    staging: u64,
+    report: OwnedFd,
+    dial: Dial,
+    timers: Vec<OwnedFd>,
+    /// By process; none for a zombie.
+    tables: Vec<Option<Table>>,
+}
 
 impl Tracker {
-    /// Finishes the restore of `loaded`, whose holder has its pages at `staging`. The processes run on return.
-    /// After an error the sandbox must be ended.
-    pub fn adopt(&mut self, loaded: &Loaded, staging: u64, report: &OwnedFd) -> Result<()> {
+    /// Takes over what an init has rebuilt of `loaded`, whose holder has its pages at `staging`.
+    pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, clockwork: Clockwork) -> Result<Parked> {
+        let (image, placements) = (loaded.blueprint().image(), &loaded.blueprint().plan.placements);
+        let dial = Dial::new(files::borrow(self.init, clockwork.dial)?)?;
+        let timers = clockwork.timers.iter().map(|number| files::borrow(self.init, *number)).collect::<Result<_>>()?;
+        let tables: Vec<_> = stage::tables(image).collect();
+        sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PATIENCE))?;
+        await_reports(&report, image.living().count())?;
+
+        let host_pids: HashMap<_, _> = proc::running(self.init).iter().map(|each| (each.pid, each.host_pid)).collect();
+        for (index, (process, table)) in image.processes.iter().zip(&tables).enumerate() {
+            let (Some(living), Some(table)) = (process.living(), table) else { continue };
+            let mut watch = || {
+                let pid = *host_pids.get(&process.kin.pid).context("it ended")?;
+                let mut watch = Watch::new(pid, files::borrow(pid, table.userfaultfd)?)?;
+                let filled: Vec<_> = placements[index].iter().map(|placement| placement.target.clone()).collect();
+                watch.start_from(&living.memory.regions, loaded.pages[index].clone(), &filled)?;
+                anyhow::Ok(self.watches.insert(pid, watch))
+            };
+            watch().with_context(|| format!("restoring pid {} ({})", process.kin.pid, process.name))?;
+        }
+        self.loans = loaded.loans();
+        Ok(Parked { loaded, staging, report, dial, timers, tables })
+    }
+
+    /// Starts the clocks and the processes. With `reseed` they are told to draw fresh randomness.
+    pub fn release(&mut self, parked: Parked, reseed: bool) -> Result<()> {
+        let Parked { loaded, staging, report, dial, timers, tables } = parked;
         let image = loaded.blueprint().image();
+        self.lead = dial.set(image.clocks)?;
+        image.files.timers().zip(&timers).try_for_each(|((_, timer), fd)| timer.arm(fd))?;
+        for _ in image.living() {
+            rustix::net::send(&report, &[0], SendFlags::NOSIGNAL).context("the restored processes ended")?;
+        }
         freeze::as_tracer(|| {
-            await_threads(report, image.living().map(|living| living.threads.len()).sum())?;
+            await_reports(&report, image.living().map(|living| living.threads.len()).sum())?;
             let mut members = freeze::freeze(self.init);
             // Children first, since a parent waits for its stopped ones.
-            let tables: Vec<_> = stage::tables(image).collect();
-            for ((index, process), table) in image.processes.iter().enumerate().zip(tables).rev() {
+            for (process, table) in image.processes.iter().zip(&tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };
                 let member = members.iter_mut().find(|member| member.pid == process.kin.pid);
-                let adopted = member.context("it ended").and_then(|member| {
-                    let watch = finish(member, living, &table, loaded, index, staging)?;
-                    self.watches.insert(member.host_pid, watch);
-                    Ok(())
-                });
-                if let Err(error) = adopted {
+                let finished = member
+                    .context("it ended")
+                    .and_then(|member| finish(member, living, table, &loaded, staging, reseed));
+                if let Err(error) = finished {
                     // Nothing may run half restored.
-                    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.init), nix::sys::signal::SIGKILL);
+                    let _ = sys::kill(self.init, libc::SIGKILL);
                     members
                         .iter_mut()
                         .flat_map(|member| &mut member.tasks)
@@ -48,8 +94,7 @@ impl Tracker {
     }
 }
 
-fn await_threads(report: &OwnedFd, count: usize) -> Result<()> {
-    sockopt::set_socket_timeout(report, Timeout::Recv, Some(PATIENCE))?;
+fn await_reports(report: &OwnedFd, count: usize) -> Result<()> {
     let mut message = [0; 1024];
     for _ in 0..count {
         let received = rustix::io::retry_on_intr(|| rustix::net::recv(report, &mut message, RecvFlags::empty()));
@@ -72,17 +117,16 @@ fn finish(
     living: &Living,
     table: &Table,
     loaded: &Loaded,
-    index: usize,
     staging: u64,
-) -> Result<Watch> {
+    reseed: bool,
+) -> Result<()> {
     member.trouble.take().map_or(Ok(()), Err)?;
     ensure!(member.tasks.len() == living.threads.len(), "it has lost threads");
     let (blueprint, regions) = (loaded.blueprint(), &living.memory.regions);
-    let mut watch = Watch::new(member.window(), files::borrow(member.window(), table.userfaultfd)?)?;
     let stack = regions.iter().rfind(|region| region.is_stack()).context("it has no stack")?;
     let site = Site::prepare(member.tasks[0].tracee, living.memory.vdso_end(&blueprint.image().kernel), stack.range())?;
 
-    let arena = stage::arena_around(staging, blueprint);
+    let arena = stage::arena_around(staging, &blueprint.plan);
     let mut batch = Batch::new(&site);
     let calls = [
         Call::new(libc::SYS_munmap, [arena.start, arena.end - arena.start]),
@@ -90,7 +134,8 @@ fn finish(
         Call::new(libc::SYS_close, [table.userfaultfd as u64]),
         Call::prctl(libc::PR_SET_DUMPABLE, living.attributes.is_dumpable.into()),
     ];
-    let tickets = calls.map(|call| batch.on_thread(0).call(call));
+    let wipes = regions.iter().filter(|_| reseed).filter_map(Region::wipe);
+    let tickets: Vec<_> = calls.into_iter().chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
     for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {
         let stop = child.living().and_then(|child| child.attributes.stop);
         stop.into_iter().for_each(|stop| stop.await_in_parent(child.kin.pid, &living.attributes, &mut batch));
@@ -98,8 +143,9 @@ fn finish(
     batch.run(&mut member.tasks)?;
     tickets.into_iter().try_for_each(|ticket| batch.result(ticket).map(drop))?;
 
-    let filled: Vec<_> = blueprint.placements[index].iter().map(|placement| placement.target.clone()).collect();
-    watch.start_from(regions, loaded.pages[index].clone(), &filled)?;
+    if reseed && member.tasks[0].status.radix("SigCgt", 16)? >> (RESEED - 1) & 1 == 1 {
+        sys::kill(member.host_pid, RESEED)?;
+    }
     for task in &mut member.tasks {
         let tid: i32 = task.status.number("NSpid")?;
         living
@@ -114,5 +160,5 @@ fn finish(
         member.tasks[0].deferred.push(libc::SIGSTOP);
         member.tasks.clear();
     }
-    Ok(watch)
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Brings an image back: staged in a holder, rebuilt by a new init, and adopted by the tracer.
+//! Brings an image back: staged in a holder, rebuilt by a new init, and parked until the tracer lets it go.
 
 mod adopt;
 mod rebuild;
@@ -6,10 +6,12 @@ mod stage;
 
 use std::os::fd::OwnedFd;
 
+pub use adopt::Parked;
 use anyhow::Result;
 use coppice_trace::Content;
-pub use rebuild::{Rebuilt, Scaffolding};
+pub use rebuild::{Clockwork, Rebuilt, Scaffolding};
 pub use stage::Staged;
+pub(crate) use stage::arena_around;
 
 /// How long to wait for another process to do its part.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);

@@ -3,10 +3,9 @@
 //! Until the files are open all of the processes share init's descriptor table. So the tree grows while init
 //! opens files, and a file can refer to any process.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
-use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -16,26 +15,37 @@ use rustix::io::Errno;
 use rustix::mm::Advice;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, setpgid, setsid};
+use serde::{Deserialize, Serialize};
 
-use super::stage::Plan;
+use super::stage::{Plan, moved_by};
 use super::{Outside, Staged};
 use crate::family::Birth;
 use crate::files::{FileIndex, HeldFile, Numbers, Terminals};
 use crate::image::{Life, Living};
 use crate::memory::Watch;
 use crate::sys;
+use crate::timers::Dial;
 
 /// What init has to pass on after a rebuild.
 pub struct Rebuilt {
     pub pipes: Vec<(String, OwnedFd)>,
     pub held: Vec<HeldFile>,
-    /// Keep this until the processes have been adopted.
+    pub clockwork: Clockwork,
+    /// Keep this until the processes are parked.
     pub scaffolding: Scaffolding,
 }
 
 /// What must exist until the restored processes hold it themselves.
 pub struct Scaffolding {
     _segments: Vec<Option<sys::Attachment>>,
+    _clockwork: (OwnedFd, Vec<OwnedFd>),
+}
+
+/// Init's descriptors for all that starts to run when the processes do.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Clockwork {
+    pub(super) dial: RawFd,
+    pub(super) timers: Vec<RawFd>,
 }
 
 /// What the processes share while they are rebuilt.
@@ -51,13 +61,8 @@ struct Nursery<'a> {
 }
 
 impl Staged {
-    /// Starts the clocks from where they stood. This must precede the first child, and any confinement.
-    pub fn restore_clocks(&self) -> Result<()> {
-        self.image().clocks.restore()
-    }
-
-    /// Runs in a copy of the holder that is init of a ready sandbox. Each thread writes to `report` as it
-    /// becomes ready for [`crate::Tracker::adopt`].
+    /// Runs in a copy of the holder that is init of a ready sandbox. Each process writes to `report` once it
+    /// is ready for [`crate::Tracker::park`].
     pub fn rebuild(self, report: OwnedFd, outside: &mut impl Outside) -> Result<Rebuilt> {
         let image = self.image();
         // A table that is shared waits for an RCU grace period whenever it grows.
@@ -100,10 +105,15 @@ impl Staged {
         nursery.await_births(&mut unborn)?;
         image.files.start_notifying(&opened)?;
         sys::unshare_descriptors()?;
+        let dial = Dial::make()?;
+        let timers = image.files.timers().map(|(index, _)| opened.descriptions[index].try_clone());
+        let timers = timers.collect::<Result<Vec<_>, _>>()?;
+        let clockwork = Clockwork { dial: dial.as_raw_fd(), timers: timers.iter().map(AsRawFd::as_raw_fd).collect() };
         rustix::io::write(&nursery.go, &1u64.to_ne_bytes())?;
         nursery.see_off(&self.births)?;
         sys::set_signal_mask(0);
-        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), scaffolding: Scaffolding { _segments } })
+        let scaffolding = Scaffolding { _segments, _clockwork: (dial, timers) };
+        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), clockwork, scaffolding })
     }
 
     /// The pid that the sandbox gave out last. Restored threads are given theirs, which doesn't count.
@@ -125,30 +135,31 @@ impl Nursery<'_> {
         Ok(())
     }
 
-    /// The staged pages of a process and its descendants.
-    fn pages_of(&self, birth: &Birth) -> Range<u64> {
-        let placements = &self.staged.blueprint.placements;
-        let mut placed =
-            birth.walk().into_iter().filter_map(|birth| birth.process).flat_map(|index| &placements[index]);
-        let Some(first) = placed.next() else { return self.staged.staging()..self.staged.staging() };
-        let last = placed.last().unwrap_or(first);
-        self.staged.staging() + first.offset
-            ..self.staged.staging() + last.offset + (last.target.end - last.target.start)
+    /// Gives advice about the staged pages of some processes.
+    fn advise<'a>(&self, births: impl IntoIterator<Item = &'a Birth>, advice: Advice) -> Result<()> {
+        let pids: HashSet<_> = births.into_iter().map(|birth| birth.kin.pid).collect();
+        for offsets in self.staged.blueprint.plan.offsets_of(|pid| pids.contains(&pid)) {
+            self.staged.arena.advise(moved_by(self.staged.staging(), offsets), advice)?;
+        }
+        Ok(())
     }
 
     /// Forks each of `births`. A child inherits only the pages that it or its descendants need.
     fn fork_all(&self, births: &[Birth]) -> Result<()> {
-        let arena = &self.staged.arena;
-        births.iter().try_for_each(|birth| arena.advise(self.pages_of(birth), Advice::LinuxDontFork))?;
-        for birth in births {
+        if let [_, later @ ..] = births {
+            self.advise(later.iter().flat_map(Birth::walk), Advice::LinuxDontFork)?;
+        }
+        for (index, birth) in births.iter().enumerate() {
             let pid = birth.kin.pid;
-            arena.advise(self.pages_of(birth), Advice::LinuxDoFork)?;
+            if index > 0 {
+                self.advise(birth.walk(), Advice::LinuxDoFork)?;
+            }
             if sys::fork_as(pid, birth.kin.exit_signal, birth.as_sibling, self.staged.clone_pass)
                 .with_context(|| format!("making pid {pid}"))?
             {
                 self.live(birth);
             }
-            arena.advise(self.pages_of(birth), Advice::LinuxDontNeed)?;
+            self.advise(birth.walk(), Advice::LinuxDontFork)?;
             if leaves_at_once(birth) {
                 sys::await_exit(pid, false)?;
             }
@@ -171,12 +182,8 @@ impl Nursery<'_> {
 
     fn take_place(&self, birth: &Birth) -> Result<()> {
         let kin = birth.kin;
-        let own = birth.process.map_or(&[][..], |index| &self.staged.blueprint.placements[index]);
-        let own = own.first().zip(own.last()).filter(|_| !birth.early.is_empty() || !birth.late.is_empty());
-        let staging = self.staged.staging();
-        let own = own
-            .map(|(first, last)| staging + first.offset..staging + last.offset + (last.target.end - last.target.start));
-        let advise = |advice| own.clone().map_or(Ok(()), |own| self.staged.arena.advise(own, advice));
+        let is_parent = !birth.early.is_empty() || !birth.late.is_empty();
+        let advise = |advice| self.advise(is_parent.then_some(birth), advice);
         advise(Advice::LinuxDontFork)?;
         self.fork_all(&birth.early)?;
         if kin.session == kin.pid {

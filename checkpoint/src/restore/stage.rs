@@ -11,7 +11,7 @@ use crate::credentials::Credentials;
 use crate::family::Birth;
 use crate::files::Table;
 use crate::image::{Image, Living};
-use crate::memory::{Blueprint, Maps, Source};
+use crate::memory::{self, Blueprint, KernelPages, Maps, Source, Window};
 use crate::proc;
 use crate::script::{Call, Script};
 use crate::sys::{Arena, CloneArgs};
@@ -38,8 +38,8 @@ pub(super) struct Plan {
 }
 
 /// The arena of a holder whose staging area starts at `staging`.
-pub(super) fn arena_around(staging: u64, blueprint: &Blueprint) -> Range<u64> {
-    staging - STAGING_OFFSET..staging + blueprint.staging_bytes + PAGE
+pub(crate) fn arena_around(staging: u64, plan: &memory::Plan) -> Range<u64> {
+    staging - STAGING_OFFSET..staging + plan.capacity
 }
 
 pub(super) fn tables(image: &Image) -> impl Iterator<Item = Option<Table>> {
@@ -48,23 +48,27 @@ pub(super) fn tables(image: &Image) -> impl Iterator<Item = Option<Table>> {
 }
 
 impl Staged {
-    /// The caller must have one thread, and no restartable sequence registered. Restored processes get no
-    /// capability beyond `ceiling`. `clone_pass` lets `clone3` through the sandbox's filter.
-    pub fn new(blueprint: Blueprint, ceiling: u64, clone_pass: u64) -> Result<Self> {
-        let staging = find_room(&blueprint)? + STAGING_OFFSET;
-        let arena = Arena::map(arena_around(staging, &blueprint)).context("reserving memory for a holder")?;
-        // Written before it is split, or the kernel won't merge the parts again. The advice fails without huge pages.
-        arena.write(arena.range().end - PAGE, &[0]);
-        let _ = arena.advise(arena.writable(), Advice::LinuxNoHugepage);
-        for block in &blueprint.dense {
-            let _ = arena.advise(staging + block.start..staging + block.end, Advice::LinuxHugepage);
-        }
+    /// The caller must have one thread, and no restartable sequence registered. `earlier` is what it has inherited,
+    /// if it is a copy of another holder. Restored processes get no capability beyond `ceiling`. `clone_pass` lets
+    /// `clone3` through the sandbox's filter.
+    pub fn new(blueprint: Blueprint, earlier: Option<Self>, ceiling: u64, clone_pass: u64) -> Result<Self> {
+        let (arena, inherited) = match earlier {
+            Some(earlier) => (earlier.arena, earlier.blueprint.plan),
+            None => {
+                // Forks then share this page too. Where the kernel refuses, each is given the code by its tracer.
+                let _ = KernelPages::install_code();
+                let range = arena_around(find_room(&blueprint)? + STAGING_OFFSET, &blueprint.plan);
+                (Arena::reserve(range).context("reserving addresses for a holder")?, memory::Plan::default())
+            }
+        };
+        let staging = arena.range().start + STAGING_OFFSET;
+        open_windows(&arena, staging, &blueprint, &inherited).context("mapping a holder's memory")?;
 
         let builder = Credentials::capture(&proc::status(std::process::id() as i32)?, 0)?;
         let mut script = Script::new(arena.range().start + SCRIPTS_OFFSET);
         let mut plans = Vec::new();
         for ((process, table), placements) in
-            blueprint.image.processes.iter().zip(tables(&blueprint.image)).zip(&blueprint.placements)
+            blueprint.image.processes.iter().zip(tables(&blueprint.image)).zip(&blueprint.plan.placements)
         {
             let (Some(living), Some(table)) = (process.living(), table) else {
                 plans.push(None);
@@ -81,11 +85,15 @@ impl Staged {
             plans.push(Some(Plan { table, calls, on_failure }));
         }
         ensure!((script.contents().len() as u64) < STAGING_OFFSET - SCRIPTS_OFFSET, "the image has too many mappings");
-        arena.write(script.base(), script.contents());
+        arena.clear(script.base()..staging)?;
+        arena.map(
+            script.base()..(script.base() + script.contents().len() as u64 + 1).next_multiple_of(PAGE),
+            script.contents(),
+        )?;
         Ok(Self { births: blueprint.image.births()?, blueprint, arena, plans, clone_pass })
     }
 
-    /// Where [`crate::Loaded::fill`] is to write the pages.
+    /// Where [`crate::Refill::write`] is to write the pages.
     pub fn staging(&self) -> u64 {
         self.arena.range().start + STAGING_OFFSET
     }
@@ -94,12 +102,45 @@ impl Staged {
     pub fn settle(&self) {
         let policy = proc::read("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
         let advice = if policy.contains("[always]") { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
-        let _ = self.arena.advise(self.staging()..self.arena.range().end, advice);
+        for window in self.blueprint.plan.windows.iter().filter(|window| window.file.is_none()) {
+            let _ = self.arena.advise(moved_by(self.staging(), window.offsets()), advice);
+        }
     }
 
     pub fn image(&self) -> &Image {
         &self.blueprint.image
     }
+}
+
+pub(super) fn moved_by(staging: u64, offsets: Range<u64>) -> Range<u64> {
+    staging + offsets.start..staging + offsets.end
+}
+
+/// Turns the windows that are `inherited` into those of the blueprint, but for the pages that they lack.
+fn open_windows(arena: &Arena, staging: u64, blueprint: &Blueprint, inherited: &memory::Plan) -> Result<()> {
+    let place = |window: &Window| moved_by(staging, window.offsets());
+    for window in inherited.windows.iter().filter(|window| !blueprint.plan.has(window)) {
+        arena.clear(place(window))?;
+    }
+    for offsets in &blueprint.surplus {
+        arena.advise(moved_by(staging, offsets.clone()), Advice::LinuxDontNeed)?;
+    }
+    for window in blueprint.plan.windows.iter().filter(|window| !inherited.has(window)) {
+        match &window.file {
+            Some((loan, offset)) => arena.map_file(place(window), &loan.open()?, *offset)?,
+            None => {
+                // Written before it is split, or the kernel won't merge the parts again.
+                let is_split = blueprint.dense.iter().any(|block| window.offsets().contains(&block.start));
+                arena.map(place(window), if is_split { &[0] } else { &[] })?;
+                // Advice fails without huge pages.
+                let _ = arena.advise(place(window), Advice::LinuxNoHugepage);
+            }
+        }
+    }
+    for block in &blueprint.dense {
+        let _ = arena.advise(moved_by(staging, block.clone()), Advice::LinuxHugepage);
+    }
+    Ok(())
 }
 
 /// An address for the arena that neither this process nor any of the image's uses.
@@ -117,7 +158,7 @@ fn find_room(blueprint: &Blueprint) -> Result<u64> {
         }
         end = end.max(range.end);
     }
-    let spare = (widest.end - widest.start).checked_sub(blueprint.staging_bytes + 4 * STAGING_OFFSET);
+    let spare = (widest.end - widest.start).checked_sub(blueprint.plan.capacity + 4 * STAGING_OFFSET);
     let spare = spare.context("the processes leave no room in the address space to restore them from")?;
     Ok((widest.start + spare / 2 + 1).next_multiple_of(STAGING_OFFSET))
 }
@@ -132,6 +173,10 @@ struct ScriptWriter<'a> {
 }
 
 impl ScriptWriter<'_> {
+    fn lowest_free_number(&self) -> u64 {
+        self.table.mapped.values().copied().min().expect("every process has an executable to open") as u64
+    }
+
     /// Adds all that follows the memory. Returns where the calls are, and where those for a failure are.
     fn finish(&self, pid: i32, script: &mut Script, mut calls: Vec<Call>) -> (u64, u64) {
         use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_SYSVSEM, CLONE_THREAD, CLONE_VM};
@@ -139,6 +184,16 @@ impl ScriptWriter<'_> {
         let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
         self.table.restore(self.living, script, &mut calls);
         self.living.attributes.restore_early(script, &mut calls);
+
+        // Only a process with one thread can join a time namespace, so this is as far as it gets ahead of its start.
+        let (clocks, path) = (self.lowest_free_number(), script.bytes(b"/proc/1/ns/time_for_children\0"));
+        calls.extend([Call::new(libc::SYS_open, [path]), ready[0]]);
+        calls.extend([
+            Call::new(libc::SYS_read, [report, script.value(0u8), 1]),
+            Call::new(libc::SYS_setns, [clocks, libc::CLONE_NEWTIME as u64]),
+            Call::new(libc::SYS_close, [clocks]),
+        ]);
+
         let leader = self.living.threads.iter().find(|thread| thread.tid == pid);
         for thread in self.living.threads.iter().filter(|thread| thread.tid != pid) {
             let mut own = Vec::new();

@@ -10,6 +10,14 @@ pub const PAGE_IS_WRITTEN: u64 = 2;
 pub const PAGE_IS_FILE: u64 = 4;
 pub const PAGE_IS_PRESENT: u64 = 8;
 pub const PAGE_IS_SWAPPED: u64 = 16;
+const PAGE_IS_GUARD: u64 = 256;
+
+/// The category of guard pages, or zero on a kernel that doesn't tell them from pages that are swapped out.
+pub fn guard_category(pagemap: &File) -> u64 {
+    static CATEGORY: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
+    let probe = || scan_pages(pagemap, 0..4096, Scan { report: PAGE_IS_GUARD, ..Scan::default() }, |_, _| {});
+    *CATEGORY.get_or_init(|| if probe().is_ok() { PAGE_IS_GUARD } else { 0 })
+}
 
 /// Which pages `PAGEMAP_SCAN` reports, of those that are present or swapped out.
 #[derive(Clone, Copy, Default)]

@@ -29,17 +29,25 @@ fn clone3(arguments: &CloneArgs, pass: u64) -> io::Result<i32> {
 
 pub enum Forked {
     Parent { pid: i32, pidfd: OwnedFd },
-    Init,
+    Child,
 }
 
 /// Forks this single-threaded process as pid 1 of a new pid namespace.
 pub fn fork_init() -> io::Result<Forked> {
+    fork_with(libc::CLONE_NEWPID, libc::SIGCHLD)
+}
+
+/// Forks this single-threaded process as another child of its parent.
+pub fn fork_sibling() -> io::Result<Forked> {
+    fork_with(libc::CLONE_PARENT, 0)
+}
+
+fn fork_with(flags: i32, exit_signal: i32) -> io::Result<Forked> {
     let mut pidfd = -1;
-    let flags = (libc::CLONE_NEWPID | libc::CLONE_PIDFD) as u64;
-    let arguments =
-        CloneArgs { flags, pidfd: &raw mut pidfd as u64, exit_signal: libc::SIGCHLD as u64, ..CloneArgs::default() };
+    let (flags, exit_signal) = ((flags | libc::CLONE_PIDFD) as u64, exit_signal as u64);
+    let arguments = CloneArgs { flags, pidfd: &raw mut pidfd as u64, exit_signal, ..CloneArgs::default() };
     Ok(match clone3(&arguments, 0)? {
-        0 => Forked::Init,
+        0 => Forked::Child,
         // SAFETY: the kernel just returned this descriptor, and nothing else owns it.
         pid => Forked::Parent { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } },
     })
@@ -69,6 +77,12 @@ pub fn unshare_descriptors() -> io::Result<()> {
 pub fn unshare_time() -> io::Result<()> {
     // SAFETY: this changes nothing for the calling process.
     checked(unsafe { libc::unshare(libc::CLONE_NEWTIME) }).map(drop)
+}
+
+/// For signals that have no name, such as the real-time ones.
+pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: only numbers are passed.
+    checked(unsafe { libc::kill(pid, signal) }).map(drop)
 }
 
 /// Ends this process with a status as `wait` reports it.

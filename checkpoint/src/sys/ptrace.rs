@@ -155,8 +155,16 @@ impl Tracee {
     }
 
     pub fn write_bytes(self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
-        whole(process_vm_writev(Pid::from_raw(self.0), &[IoSlice::new(bytes)], &[remote])?, remote.len)
+        self.write_parts(&[(address, bytes)])
+    }
+
+    /// Writes each part's bytes to its address.
+    pub fn write_parts(self, parts: &[(u64, &[u8])]) -> io::Result<()> {
+        parts.chunks(libc::UIO_MAXIOV as usize).try_for_each(|parts| {
+            let sides = |&(base, bytes)| (IoSlice::new(bytes), RemoteIoVec { base: base as usize, len: bytes.len() });
+            let (local, remote): (Vec<_>, Vec<_>) = parts.iter().map(sides).unzip();
+            whole(process_vm_writev(Pid::from_raw(self.0), &local, &remote)?, remote.iter().map(|part| part.len).sum())
+        })
     }
 }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, bail};
-use coppice_checkpoint::{HeldFile, Outside, Staged};
+use coppice_checkpoint::{Clockwork, HeldFile, Outside, Staged};
 use coppice_sandbox::{Entry, Policy, Rules, Settings};
 use coppice_trace::Content;
 use serde::{Deserialize, Serialize};
@@ -30,8 +30,8 @@ pub enum Birth {
     Fill(Content),
     /// With the outside end of a restored pipe.
     Pipe(String),
-    /// If it restored an image, init waits for `Proceed`, which says that the processes were adopted.
-    Ready(Vec<HeldFile>),
+    /// If it restored an image, init waits for `Proceed`, which says that the processes are parked.
+    Ready(Vec<HeldFile>, Option<Clockwork>),
 }
 
 pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
@@ -83,13 +83,12 @@ fn set_up(
     let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
     drop(namespaces);
     init::limit_from_inside(&spawn.policy, &daemon.settings)?;
-    staged.as_ref().map_or(Ok(()), Staged::restore_clocks)?;
     let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
     channel.send(&FromInit::Birth(Birth::Confined), &[listener.as_fd(), File::open("/")?.as_fd()])?;
     drop(listener);
     daemon.await_go_ahead()?;
 
-    let (mut held, mut scaffolding) = (Vec::new(), None);
+    let (mut held, mut clockwork, mut scaffolding) = (Vec::new(), None, None);
     if let Some(staged) = staged {
         let last_pid = staged.last_pid();
         let rebuilt = staged.rebuild(report, &mut daemon)?;
@@ -98,9 +97,9 @@ fn set_up(
             .pipes
             .into_iter()
             .try_for_each(|(label, pipe)| channel.send(&FromInit::Birth(Birth::Pipe(label)), &[pipe.as_fd()]))?;
-        (held, scaffolding) = (rebuilt.held, Some(rebuilt.scaffolding));
+        (held, clockwork, scaffolding) = (rebuilt.held, Some(rebuilt.clockwork), Some(rebuilt.scaffolding));
     }
     coppice_sandbox::give_up_privileges()?;
-    channel.send(&FromInit::Birth(Birth::Ready(held)), &[])?;
-    scaffolding.map_or(Ok(()), |_until_adopted| daemon.await_go_ahead())
+    channel.send(&FromInit::Birth(Birth::Ready(held, clockwork)), &[])?;
+    scaffolding.map_or(Ok(()), |_until_parked| daemon.await_go_ahead())
 }

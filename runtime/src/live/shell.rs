@@ -89,6 +89,10 @@ impl Shell {
         self.ask_if_done();
     }
 
+    pub fn reseed(&mut self, seed: u32) {
+        self.order(&format!("RANDOM={seed}\n"));
+    }
+
     pub fn ask_if_done(&mut self) {
         self.order(&format!("builtin echo {} done\n", self.mark));
     }

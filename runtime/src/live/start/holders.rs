@@ -1,100 +1,27 @@
 //! The holders of recently forked images. They are only a cache: any of them can be made again from the store.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
-use coppice_checkpoint::Loaded;
-use coppice_trace::{Id, Store};
+use anyhow::Result;
+use coppice_sandbox::Layout;
+use coppice_trace::{Commit, Id, Store, directory};
 use parking_lot::Mutex;
 
-use crate::HELPER_ARGUMENT;
-use crate::helper::{Channel, Spawn};
+use super::holder::{Blank, Holder};
 
 const MAX_HOLDERS: usize = 16;
 /// The share of the machine's memory that holders may keep. The newest is kept whatever its size.
 const MEMORY_SHARE: u64 = 4;
 
-struct Helper {
-    process: Child,
-    channel: Channel,
-}
-
-impl Helper {
-    fn start() -> Result<Self> {
-        let (channel, theirs) = Channel::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        // A restartable sequence of the holder's would outlive its memory in restored processes.
-        command.arg0("coppice").arg(HELPER_ARGUMENT).env_clear().env("GLIBC_TUNABLES", "glibc.pthread.rseq=0");
-        Ok(Self { process: command.stdin(theirs).stdout(Stdio::null()).spawn().context("starting a holder")?, channel })
-    }
-
-    fn is_alive(&mut self) -> bool {
-        matches!(self.process.try_wait(), Ok(None))
-    }
-
-    fn ask<T: serde::de::DeserializeOwned>(
-        &self,
-        message: &impl serde::Serialize,
-        files: &[BorrowedFd],
-    ) -> Result<(T, Vec<OwnedFd>)> {
-        self.channel.send(message, files).context("a holder has ended")?;
-        let (reply, files) = self.channel.receive::<Result<T, String>>()?.context("a holder has ended")?;
-        Ok((reply.map_err(|cause| anyhow!(cause))?, files))
-    }
-}
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
-}
-
-pub struct Holder {
-    helper: Mutex<Helper>,
-    loaded: Option<Loaded>,
-    staging: u64,
-    pass: u64,
-}
-
-impl Holder {
-    fn start(helper: Helper, store: &Store, image: Option<Id>) -> Result<Self> {
-        let loaded = image.map(|image| Loaded::load(store, image)).transpose()?;
-        let mut pass = [0; 8];
-        rustix::rand::getrandom(&mut pass, rustix::rand::GetRandomFlags::empty())?;
-        let pass = u64::from_ne_bytes(pass);
-        let (staging, _) = helper.ask(&(loaded.as_ref().map(Loaded::blueprint), pass), &[])?;
-        loaded.iter().try_for_each(|loaded| loaded.fill(store, helper.process.id() as i32, staging))?;
-        Ok(Self { helper: Mutex::new(helper), loaded, staging, pass })
-    }
-
-    pub fn loaded(&self) -> Option<&Loaded> {
-        self.loaded.as_ref()
-    }
-
-    pub fn staging(&self) -> u64 {
-        self.staging
-    }
-
-    pub fn pass(&self) -> u64 {
-        self.pass
-    }
-
-    /// Returns the new init's pid and pidfd.
-    pub fn spawn(&self, spawn: &Spawn, files: &[BorrowedFd]) -> Result<(i32, OwnedFd)> {
-        let (pid, files) = self.helper.lock().ask(spawn, files)?;
-        Ok((pid, super::only(files)?))
-    }
-}
+/// An image with the policy and the files that say which of the host's files it may map.
+type Key = Option<[Id; 3]>;
 
 struct Entry {
-    image: Option<Id>,
-    bytes: u64,
+    key: Key,
     /// Locked while the holder is made, so that forks of one step make one.
-    holder: Arc<Mutex<Option<Arc<Holder>>>>,
+    making: Arc<Mutex<()>>,
+    holder: Option<(Arc<Holder>, u64)>,
 }
 
 pub struct Holders {
@@ -102,7 +29,7 @@ pub struct Holders {
     entries: Mutex<Vec<Entry>>,
     most_bytes: u64,
     /// Started ahead, since `exec` is a good part of a first fork.
-    spare: Mutex<Option<Helper>>,
+    spare: Mutex<Option<Blank>>,
 }
 
 impl Holders {
@@ -115,41 +42,51 @@ impl Holders {
         }
     }
 
-    /// Without an image, a holder of no processes.
-    pub fn get(&self, store: &Store, image: Option<Id>) -> Result<Arc<Holder>> {
-        let cell = {
-            let mut entries = self.entries.lock();
-            let known = entries.iter().position(|entry| entry.image == image).map(|place| entries.remove(place));
-            entries.push(known.unwrap_or_else(|| Entry { image, bytes: 0, holder: Arc::default() }));
-            entries[entries.len() - 1].holder.clone()
-        };
-        let mut cell = cell.lock();
-        if let Some(holder) = cell.as_ref().filter(|holder| holder.helper.lock().is_alive()) {
-            return Ok(holder.clone());
-        }
-        let spare = self.spare.lock().take().and_then(|mut spare| spare.is_alive().then_some(spare));
-        let holder = cell.insert(Arc::new(Holder::start(spare.map_or_else(Helper::start, Ok)?, store, image)?)).clone();
+    /// Makes the entry the most recently used.
+    fn with_entry<T>(&self, key: Key, work: impl FnOnce(&mut Entry) -> T) -> T {
         let mut entries = self.entries.lock();
-        entries
-            .iter_mut()
-            .filter(|entry| entry.image == image)
-            .for_each(|entry| entry.bytes = holder.loaded().map_or(0, Loaded::resident_bytes));
-        let mut evicted = Vec::new();
-        while entries.len() > MAX_HOLDERS
-            || entries.len() > 1 && entries.iter().map(|entry| entry.bytes).sum::<u64>() > self.most_bytes
+        let known = entries.iter().position(|entry| entry.key == key).map(|place| entries.remove(place));
+        work(entries.push_mut(known.unwrap_or_else(|| Entry { key, making: Arc::default(), holder: None })))
+    }
+
+    /// With `files_only`, a holder of no processes.
+    pub fn get(&self, store: &Store, commit: &Commit, files_only: bool, layout: &Layout) -> Result<Arc<Holder>> {
+        let image = commit.processes.filter(|_| !files_only);
+        let key = image.map(|image| [image, commit.policy, commit.files]);
+        let _making = self.with_entry(key, |entry| entry.making.clone()).lock_arc();
+        if let Some((holder, _)) = self.with_entry(key, |entry| entry.holder.clone())
+            && holder.is_usable()
         {
-            evicted.push(entries.remove(0));
+            return Ok(holder);
         }
-        if !evicted.is_empty() {
+
+        let others: Vec<_> = self.entries.lock().iter().filter_map(|entry| Some(entry.holder.clone()?.0)).collect();
+        let is_the_hosts =
+            |path: &Path| layout.shows_host(path) && matches!(directory::find(store, commit.files, path), Ok(None));
+        let blank = || self.spare.lock().take().filter(Blank::is_alive).map_or_else(Blank::start, Ok);
+        let holder = Arc::new(Holder::start(store, image, &is_the_hosts, &others, blank)?);
+        let bytes = holder.resident_bytes();
+        let stale = self.with_entry(key, |entry| entry.holder.replace((holder.clone(), bytes)));
+        let evicted = self.evict();
+        if stale.is_some() || !evicted.is_empty() {
             // Ending a process takes a while.
-            std::thread::spawn(move || drop(evicted));
+            std::thread::spawn(move || drop((stale, evicted, others)));
         }
         Ok(holder)
     }
 
+    fn evict(&self) -> Vec<Entry> {
+        let (mut entries, mut evicted) = (self.entries.lock(), Vec::new());
+        let bytes = |entries: &[Entry]| entries.iter().flat_map(|entry| &entry.holder).map(|held| held.1).sum::<u64>();
+        while entries.len() > MAX_HOLDERS || entries.len() > 1 && bytes(&entries) > self.most_bytes {
+            evicted.push(entries.remove(0));
+        }
+        evicted
+    }
+
     pub fn restock(&self) {
         if self.spare.lock().is_none() {
-            *self.spare.lock() = Helper::start().ok();
+            *self.spare.lock() = Blank::start().ok();
         }
     }
 

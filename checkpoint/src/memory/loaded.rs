@@ -1,0 +1,257 @@
+//! An image as the owner of the store keeps it beside a holder, and the writing of its pages into that holder.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::{Id, Objects};
+
+use super::Blueprint;
+use super::blueprint::{Plan, join_neighbours};
+use super::pages::{self, PageIndex, PageSet, Segment, Stored};
+use crate::arch::{HUGE_PAGE, PAGE};
+use crate::image::Image;
+use crate::loans::{HostFiles, Loan};
+use crate::sys::ptrace::Tracee;
+
+/// A block of the staging area this full goes on a huge page, which a fork copies as one entry.
+const DENSE_BYTES: u64 = HUGE_PAGE / 2;
+/// Fewer aren't worth it: under a hypervisor, touching a fresh huge page can take milliseconds.
+const MIN_DENSE_BLOCKS: usize = 32;
+/// Less than this isn't worth a thread.
+const MIN_SHARE_BYTES: u64 = 2 << 20;
+
+pub struct Loaded {
+    blueprint: Blueprint,
+    pub(crate) pages: Vec<Arc<PageIndex>>,
+    host_files: HostFiles,
+}
+
+/// A holder that a new one could be a copy of.
+#[derive(Clone, Copy)]
+pub struct Relative<'a> {
+    pub loaded: &'a Loaded,
+    pub staging: u64,
+}
+
+/// The pages that a new holder lacks.
+pub struct Refill {
+    /// Which of the relatives the holder is to be a copy of, if any.
+    pub relative: Option<usize>,
+    blobs: Vec<(Id, Vec<Run>)>,
+}
+
+/// Bytes of a blob, and their offset in the staging area.
+struct Run {
+    bytes: Range<u64>,
+    offset: u64,
+}
+
+/// The pages of each 2 MiB that lie in each window, by the window's offset and the address of the 2 MiB.
+type Blocks<'a> = BTreeMap<(u64, u64), (&'a Stored, PageSet)>;
+
+impl Loaded {
+    /// `is_the_hosts` tells whether the sandbox will see the host's own file at a path.
+    pub fn load(
+        objects: &impl Objects,
+        id: Id,
+        relatives: &[Relative],
+        is_the_hosts: &dyn Fn(&Path) -> bool,
+    ) -> Result<(Self, Refill)> {
+        let image: Image = objects.load(id)?;
+        image.check_machine()?;
+        let pages = load_pages(objects, &image, relatives)?;
+        let host_files = HostFiles::behind(&image.files);
+        let lend = |file| host_files.lend(file).filter(|loan| is_the_hosts(loan.path.path()));
+
+        let shared = relatives.iter().map(|relative| relative.loaded.pages_shared_with(&image, &pages)).enumerate();
+        let closest = shared.max_by_key(|(_, shared)| *shared).filter(|(_, shared)| *shared > count(&pages) / 8);
+        let mut derived = None;
+        if let Some((index, _)) = closest {
+            let Relative { loaded, staging } = relatives[index];
+            let plan = Plan::new(&image, &pages, Some(&loaded.blueprint.plan), &lend)?;
+            let arena = crate::restore::arena_around(staging, &plan);
+            let mut occupied = image.living().flat_map(|living| living.memory.occupied(&image.kernel));
+            let fits = plan.used <= plan.capacity && occupied.all(|range| pages::overlap(&range, &arena).is_empty());
+            derived = fits.then_some((Some(index), plan));
+        }
+        let (relative, plan) = derived.map_or_else(|| Plan::new(&image, &pages, None, &lend).map(|p| (None, p)), Ok)?;
+
+        let blueprint = Blueprint { image, plan, dense: Vec::new(), surplus: Vec::new() };
+        let mut loaded = Self { blueprint, pages, host_files };
+        let earlier = relative.map(|index| relatives[index].loaded);
+        let (blobs, surplus) = loaded.differences(earlier);
+        (loaded.blueprint.dense, loaded.blueprint.surplus) = (loaded.dense_blocks(&blobs, earlier), surplus);
+        Ok((loaded, Refill { relative, blobs }))
+    }
+
+    pub fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        count(&self.pages) as u64 * PAGE
+    }
+
+    /// False once the host has changed a file that the processes hold.
+    pub fn is_current(&self) -> bool {
+        self.host_files.are_unchanged()
+    }
+
+    pub(crate) fn loans(&self) -> Vec<Loan> {
+        let mut loans: Vec<_> = self.blueprint.plan.windows.iter().filter_map(|w| Some(w.file.clone()?.0)).collect();
+        loans.sort_by(|a, b| a.path.cmp(&b.path));
+        loans.dedup();
+        loans
+    }
+
+    fn pages_of(&self, pid: i32) -> Option<&PageIndex> {
+        Some(&self.pages[self.blueprint.image.processes.iter().position(|process| process.kin.pid == pid)?])
+    }
+
+    /// An estimate, which goes by the blobs that both use.
+    fn pages_shared_with(&self, image: &Image, pages: &[Arc<PageIndex>]) -> usize {
+        let processes = image.processes.iter().zip(pages);
+        let pairs = processes.filter_map(|(process, theirs)| Some((self.pages_of(process.kin.pid)?, theirs)));
+        let shared = |(ours, theirs): (&PageIndex, &Arc<PageIndex>)| -> usize {
+            theirs.iter().filter_map(|(base, stored)| Some(stored.segment.pages_among(&ours.get(base)?.segment))).sum()
+        };
+        pairs.map(shared).sum()
+    }
+
+    fn blocks(&self) -> Blocks<'_> {
+        let (plan, mut blocks) = (&self.blueprint.plan, Blocks::new());
+        for (placements, index) in plan.placements.iter().zip(&self.pages) {
+            for placement in placements {
+                let (window, target) = (plan.window_at(placement.offset).offset, &placement.target);
+                for (base, stored) in index.range(target.start / HUGE_PAGE * HUGE_PAGE..target.end) {
+                    let (_, set) = blocks.entry((window, *base)).or_insert((stored, PageSet::default()));
+                    set.insert(pages::within(*base, target));
+                }
+            }
+        }
+        blocks
+    }
+
+    /// What to write into a copy of the holder of `earlier`, and what to drop from it.
+    fn differences(&self, earlier: Option<&Self>) -> (Vec<(Id, Vec<Run>)>, Vec<Range<u64>>) {
+        let (plan, new) = (&self.blueprint.plan, self.blocks());
+        let mut old = earlier.map(Self::blocks).unwrap_or_default();
+        let windows: HashSet<_> = plan.windows.iter().map(|window| window.offset).collect();
+        old.retain(|(window, _), _| windows.contains(window));
+        let (mut blobs, mut surplus) = (HashMap::<Id, Vec<Run>>::new(), Vec::new());
+        for key @ (window, base) in new.keys().chain(old.keys().filter(|key| !new.contains_key(key))) {
+            let [old, new] = [&old, &new].map(|blocks| blocks.get(key));
+            if old.map(|(stored, set)| (stored.id, set)) == new.map(|(stored, set)| (stored.id, set)) {
+                continue;
+            }
+            let table = |(stored, set): &(&Stored, PageSet)| stored.segment.table(set);
+            let [old, new] = [old, new].map(|block| block.map(table).unwrap_or_default());
+            let span_start = plan.window_at(*window).span.start;
+            for page in 0..pages::PAGES {
+                let [old, new] = [&old, &new].map(|table| table.get(page).copied().flatten());
+                let offset = || window + (base + page as u64 * PAGE - span_start);
+                match new {
+                    _ if old == new => {}
+                    None => surplus.push(offset()..offset() + PAGE),
+                    Some((blob, _, at)) => extend(blobs.entry(blob).or_default(), u64::from(at) * PAGE, offset()),
+                }
+            }
+        }
+        join_neighbours(&mut surplus);
+        let mut blobs: Vec<_> = blobs.into_iter().collect();
+        blobs.sort_by_key(|(_, runs)| runs[0].offset);
+        (blobs, surplus)
+    }
+
+    /// Only in new anonymous windows: advice splits a mapping, and one that was inherited might not merge again.
+    fn dense_blocks(&self, blobs: &[(Id, Vec<Run>)], earlier: Option<&Self>) -> Vec<Range<u64>> {
+        let mut filled = BTreeMap::<u64, u64>::new();
+        for run in blobs.iter().flat_map(|(_, runs)| runs) {
+            let window = self.blueprint.plan.window_at(run.offset);
+            if window.file.is_none() && !earlier.is_some_and(|earlier| earlier.blueprint.plan.has(window)) {
+                pages::by_segment(&(run.offset..run.offset + run.length()), |block, pages| {
+                    *filled.entry(block).or_default() += pages.len() as u64 * PAGE
+                });
+            }
+        }
+        filled.retain(|_, bytes| *bytes >= DENSE_BYTES);
+        let blocks = filled.keys().filter(|_| filled.len() >= MIN_DENSE_BLOCKS);
+        let mut dense = blocks.map(|block| *block..block + HUGE_PAGE).collect();
+        join_neighbours(&mut dense);
+        dense
+    }
+}
+
+fn count(pages: &[Arc<PageIndex>]) -> usize {
+    pages.iter().flat_map(|index| index.values()).map(|stored| stored.segment.stored_pages()).sum()
+}
+
+/// Adds one page to the runs.
+fn extend(runs: &mut Vec<Run>, at: u64, offset: u64) {
+    match runs.last_mut() {
+        Some(last) if (last.bytes.end, last.offset + last.length()) == (at, offset) => last.bytes.end += PAGE,
+        _ => runs.push(Run { bytes: at..at + PAGE, offset }),
+    }
+}
+
+fn load_pages(objects: &impl Objects, image: &Image, relatives: &[Relative]) -> Result<Vec<Arc<PageIndex>>> {
+    let mut pages = Vec::new();
+    for process in &image.processes {
+        let known: Vec<_> = relatives.iter().filter_map(|each| each.loaded.pages_of(process.kin.pid)).collect();
+        let mut index = PageIndex::new();
+        for (base, id) in process.living().iter().flat_map(|living| &living.memory.segments) {
+            let stored = match known.iter().filter_map(|index| index.get(base)).find(|stored| stored.id == *id) {
+                Some(stored) => stored.clone(),
+                None => {
+                    let segment: Segment = objects.load(*id)?;
+                    ensure!(segment.is_well_formed(), "page table {id} is malformed");
+                    Stored::new(*id, segment)
+                }
+            };
+            index.insert(*base, stored);
+        }
+        pages.push(Arc::new(index));
+    }
+    Ok(pages)
+}
+
+impl Run {
+    fn length(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+}
+
+impl Refill {
+    /// Writes the pages into a holder whose staging area starts at `staging`.
+    pub fn write(self, objects: &(impl Objects + Sync), holder: i32, staging: u64) -> Result<()> {
+        let write_all = |blobs: &[(Id, Vec<Run>)]| -> Result<()> {
+            for (id, runs) in blobs {
+                let blob = objects.get(*id)?;
+                let part = |run: &Run| {
+                    Some((staging + run.offset, blob.get(run.bytes.start as usize..run.bytes.end as usize)?))
+                };
+                let parts: Vec<_> =
+                    runs.iter().map(part).collect::<Option<_>>().context("a blob of pages is too short")?;
+                Tracee(holder).write_parts(&parts).context("filling a holder's memory")?;
+            }
+            Ok(())
+        };
+        let bytes: u64 = self.blobs.iter().flat_map(|(_, runs)| runs).map(Run::length).sum();
+        let workers = match bytes / MIN_SHARE_BYTES {
+            0 | 1 => 1,
+            most => std::thread::available_parallelism().map_or(1, usize::from).min(most.min(8) as usize),
+        };
+        std::thread::scope(|scope| {
+            let mut shares = self.blobs.chunks(self.blobs.len().div_ceil(workers).max(1));
+            let own = shares.next().unwrap_or_default();
+            let helpers: Vec<_> = shares.map(|share| scope.spawn(move || write_all(share))).collect();
+            write_all(own)?;
+            helpers
+                .into_iter()
+                .try_for_each(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! A sandbox that has its step's files and memory, and has run nothing yet.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result, bail};
+use coppice_checkpoint::{Parked, Tracker};
+use coppice_sandbox::{Alias, Changes, Layout, Mediator, Policy, Rules};
+use coppice_trace::{Id, Objects};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::holder::Holder;
+use super::{Origin, only};
+use crate::helper::{Birth, Channel, FromInit, Spawn, ToInit};
+use crate::live::drain::{self, Background};
+use crate::live::{Init, Limits, Shell};
+use crate::runtime::{Caller, Runtime};
+
+/// What a running sandbox is made of.
+pub struct Parts {
+    pub init: Init,
+    pub limits: Limits,
+    pub policy: Policy,
+    pub layout: Arc<Layout>,
+    pub control: OwnedFd,
+    pub mediator: Arc<Mediator>,
+    pub tracker: Tracker,
+    pub changes: Changes,
+    pub committed: Id,
+    pub shell: Option<Shell>,
+    pub background: Background,
+}
+
+pub struct Prepared {
+    parts: Parts,
+    parked: Option<Parked>,
+    holder: Weak<Holder>,
+}
+
+fn hear(init: &Init) -> Result<(Birth, Vec<OwnedFd>)> {
+    let (FromInit::Birth(news), files) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+    Ok((news, files))
+}
+
+impl Prepared {
+    pub fn new(runtime: &Runtime, origin: Origin, caller: &dyn Caller) -> Result<Self> {
+        let Origin { id, commit, files_only, .. } = origin;
+        let policy: Policy = runtime.store.load(commit.policy)?;
+        let stack = runtime.stack(commit.files, id, caller)?;
+        let (room, namespaces, _restock) = runtime.warm.rooms.take(commit.policy, &policy)?;
+        let throw_out = |_: &anyhow::Error| runtime.janitor.remove(room.folder().to_owned(), None);
+        let holder =
+            runtime.warm.holders.get(&runtime.store, commit, files_only, room.layout()).inspect_err(throw_out)?;
+        let image = holder.loaded.as_ref().map(|loaded| loaded.blueprint().image());
+
+        let rules = Rules {
+            clone_pass: holder.pass,
+            userfaultfd_pass: coppice_checkpoint::USERFAULTFD_PASS,
+            aliased_code: image.map(|image| image.code_of_file_holders()).unwrap_or_default(),
+            has_hard_links: stack.has_hard_links(),
+        };
+        let shell_pid = commit.shell.filter(|_| image.is_some());
+        let spawn = Spawn { entry: room.entry(&stack), rules, policy, shell: shell_pid };
+        let (channel, their_channel) = Channel::pair()?;
+        let (report, their_report) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let files: Vec<_> =
+            [&their_channel, &their_report].into_iter().chain(&room.namespaces).map(AsFd::as_fd).collect();
+        let spawned = holder.spawn(&spawn, &files).inspect_err(throw_out)?;
+        let init = Init::new(spawned, channel, room.folder().to_owned(), runtime.janitor.clone());
+        drop((their_channel, their_report));
+        let limits = Limits::enforce(runtime, &spawn.policy, &init)?;
+
+        let (Birth::Confined, files) = hear(&init)? else { bail!("the sandbox spoke out of turn") };
+        let [listener, root] = <[_; 2]>::try_from(files).ok().context("the daemon has run out of descriptors")?;
+        let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
+        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), stack, held)?;
+        init.send(&ToInit::Proceed, &[])?;
+
+        let (background, mut shell_pipes) = (Background::new(runtime.drain.clone()), Vec::new());
+        let (held, clockwork) = loop {
+            match hear(&init)? {
+                (Birth::Fill(content), files) => {
+                    content.fill(&*runtime.store, &only(files)?.into())?;
+                    init.send(&ToInit::Proceed, &[])?;
+                }
+                (Birth::Pipe(label), files) if label == drain::LABEL => background.add(only(files)?)?,
+                (Birth::Pipe(label), files) => shell_pipes.push((label, only(files)?)),
+                (Birth::Ready(held, clockwork), _) => break (held, clockwork),
+                _ => bail!("the sandbox spoke out of turn"),
+            }
+        };
+        mediator.set_aliases(held.into_iter().map(|file| Alias {
+            code: file.code,
+            real: file.real,
+            apparent: file.apparent,
+            speaks_for_device: file.speaks_for_device,
+        }));
+        let (mut tracker, mut parked) = (Tracker::new(init.pid, namespaces(root)), None);
+        if let Some((loaded, clockwork)) = holder.loaded.clone().zip(clockwork) {
+            parked = Some(tracker.park(loaded, holder.staging, report, clockwork)?);
+            init.send(&ToInit::Proceed, &[])?;
+        }
+        let parts = Parts {
+            shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
+            changes: Changes::new(runtime.watcher.clone(), &room, commit.files),
+            layout: room.layout().clone(),
+            control: room.control,
+            policy: spawn.policy,
+            committed: commit.files,
+            init,
+            limits,
+            mediator,
+            tracker,
+            background,
+        };
+        Ok(Self { parts, parked, holder: Arc::downgrade(&holder) })
+    }
+
+    /// Whether its memory still counts towards the bound on holders.
+    pub fn has_holder(&self) -> bool {
+        self.holder.strong_count() > 0
+    }
+
+    /// Whether it is as good as one made now.
+    pub fn is_usable(&self) -> bool {
+        self.parts.init.is_alive() && self.holder.upgrade().is_some_and(|holder| holder.is_usable())
+    }
+
+    pub fn release(self, reseed: bool) -> Result<Parts> {
+        let Self { mut parts, parked, .. } = self;
+        parked.into_iter().try_for_each(|parked| parts.tracker.release(parked, reseed))?;
+        if let Some(shell) = parts.shell.as_mut().filter(|_| reseed) {
+            shell.reseed(u32::from_ne_bytes(super::random()?));
+        }
+        Ok(parts)
+    }
+}

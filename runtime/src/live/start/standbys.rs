@@ -1,0 +1,163 @@
+//! Sandboxes that are prepared ahead, for the steps that are likely to be forked next.
+//!
+//! Those are a step that has just been forked or rolled back to, and the new tip of a branch whose last tip was. So
+//! nothing is spent on a branch that nobody forks.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use coppice_trace::{Commit, Id, Objects};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::{Origin, Prepared};
+use crate::api::Update;
+use crate::live::Alarm;
+use crate::runtime::{Caller, Runtime};
+
+const MAX_STANDBYS: usize = 4;
+const MAX_TIPS: usize = 64;
+/// Leaves the processors to the fork that has just started, and to its first command.
+const DELAY: Duration = Duration::from_millis(15);
+/// A standby shows the host's mounts as they were when it was made.
+const SHELF_LIFE: Duration = Duration::from_secs(60);
+
+/// A commit, and whether without its processes.
+type Key = (Id, bool);
+
+#[derive(Default)]
+struct State {
+    runtime: Weak<Runtime>,
+    /// Each with the time from which to make it, soonest first.
+    wanted: VecDeque<(Key, Instant)>,
+    making: Option<Key>,
+    /// Each with the time at which it goes, soonest first.
+    ready: VecDeque<(Key, Instant, Prepared)>,
+    /// The latest step of some branches, and whether it has been used.
+    tips: VecDeque<(String, Id, bool)>,
+}
+
+#[derive(Default)]
+pub struct Standbys {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Standbys {
+    /// Starts a thread that lasts as long as the process.
+    pub fn start() -> Result<Arc<Self>> {
+        let standbys = Arc::new(Self::default());
+        let maker = standbys.clone();
+        std::thread::Builder::new().name("standbys".into()).stack_size(32 << 20).spawn(move || maker.work())?;
+        Ok(standbys)
+    }
+
+    pub fn attach(&self, runtime: &Arc<Runtime>) {
+        self.state.lock().runtime = Arc::downgrade(runtime);
+    }
+
+    pub fn note_use(&self, key: Key) {
+        let mut state = self.state.lock();
+        state.tips.iter_mut().filter(|(_, tip, _)| (*tip, false) == key).for_each(|(.., is_used)| *is_used = true);
+        self.want(&mut state, key);
+    }
+
+    pub fn note_step(&self, id: Id, commit: &Commit) {
+        let mut state = self.state.lock();
+        let last = state.tips.iter().position(|(branch, ..)| *branch == commit.branch);
+        if let Some((_, tip, true)) = last.and_then(|place| state.tips.remove(place))
+            && commit.parents.first() == Some(&tip)
+            && commit.is_complete()
+        {
+            self.want(&mut state, (id, false));
+        }
+        if state.tips.len() == MAX_TIPS {
+            state.tips.pop_front();
+        }
+        state.tips.push_back((commit.branch.clone(), id, false));
+    }
+
+    fn want(&self, state: &mut State, key: Key) {
+        state.wanted.retain(|(wanted, _)| *wanted != key);
+        if state.wanted.len() == MAX_STANDBYS {
+            state.wanted.pop_front();
+        }
+        state.wanted.push_back((key, Instant::now() + DELAY));
+        self.changed.notify_all();
+    }
+
+    /// Waits for one that is being made.
+    pub fn take(&self, key: Key) -> Option<Prepared> {
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.making == Some(key));
+        state.wanted.retain(|(wanted, _)| *wanted != key);
+        let place = state.ready.iter().position(|(ready, ..)| *ready == key)?;
+        let (.., prepared) = state.ready.remove(place)?;
+        drop(state);
+        prepared.is_usable().then_some(prepared)
+    }
+
+    pub fn clear(&self) {
+        let mut state = self.state.lock();
+        state.wanted.clear();
+        self.changed.wait_while(&mut state, |state| state.making.is_some());
+        state.ready.clear();
+    }
+
+    /// No more are made.
+    pub fn close(&self) {
+        self.state.lock().runtime = Weak::new();
+    }
+
+    fn work(&self) -> ! {
+        let mut state = self.state.lock();
+        loop {
+            let now = Instant::now();
+            state.ready.retain(|(_, end, prepared)| now < *end && prepared.has_holder());
+            if let Some((key, _)) = state.wanted.pop_front_if(|(_, due)| *due <= now) {
+                self.make(&mut state, key);
+                continue;
+            }
+            let times = state.wanted.iter().map(|wanted| wanted.1).chain(state.ready.iter().map(|ready| ready.1));
+            match times.min() {
+                Some(next) => _ = self.changed.wait_until(&mut state, next),
+                None => self.changed.wait(&mut state),
+            }
+        }
+    }
+
+    fn make(&self, state: &mut MutexGuard<State>, key @ (id, files_only): Key) {
+        let is_needed = state.ready.iter().all(|(ready, ..)| *ready != key);
+        let Some(runtime) = state.runtime.upgrade().filter(|_| is_needed) else { return };
+        state.making = Some(key);
+        let made = MutexGuard::unlocked(state, || {
+            let commit = runtime.store.load(id)?;
+            let origin = Origin { id: Some(id), commit: &commit, files_only, reseed: false };
+            Prepared::new(&runtime, origin, &Nobody::default())
+        });
+        // Whoever forks the step will try again, and see the error.
+        state.ready.extend(made.map(|prepared| (key, Instant::now() + SHELF_LIFE, prepared)));
+        if state.ready.len() > MAX_STANDBYS {
+            state.ready.pop_front();
+        }
+        state.making = None;
+        self.changed.notify_all();
+    }
+}
+
+#[derive(Default)]
+struct Nobody(Arc<Alarm>);
+
+impl Caller for Nobody {
+    fn tell(&self, _: Update) {}
+
+    fn hung_up(&self) -> &Arc<Alarm> {
+        &self.0
+    }
+
+    fn open_input(&self) -> Result<OwnedFd> {
+        bail!("there is nobody to send input")
+    }
+}
