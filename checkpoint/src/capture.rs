@@ -1,6 +1,7 @@
 //! Takes an image of a running sandbox, leaving its processes as they were.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -33,6 +34,8 @@ const RETRY_PAUSES_MS: [u64; 6] = [1, 2, 4, 10, 25, 60];
 /// What a capture needs to know about the sandbox.
 pub struct Surroundings<'a> {
     pub pipes: &'a [OutsidePipe],
+    /// Where TCP connections from outside come from. A restored process finds them closed.
+    pub visitors: &'a HashSet<SocketAddr>,
     /// The folders whose files are all part of each step.
     pub versioned: &'a [PathBuf],
     pub backups: &'a Backups,
@@ -125,7 +128,6 @@ impl Tracker {
         writer: &mut Writer,
     ) -> Result<Image, Vec<Failure>> {
         let whole = |error| vec![(None, error)];
-        let clocks = Clocks::capture(self.lead);
         let init = proc::status(self.init).map_err(|error| whole(error.into()))?;
         let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
         self.watches.retain(|_, watch| watch.is_current());
@@ -163,6 +165,8 @@ impl Tracker {
             let (kernel, last_pid) =
                 (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
             let segments = self.namespaces.ipc.capture(self.init, &self.namespaces.root, writer).map_err(whole)?;
+            // After every timer, or those would seem to go off early.
+            let clocks = Clocks::capture(self.lead);
             let mut image = Image { cpu: Cpu::this().clone(), kernel, clocks, last_pid, files, segments, processes };
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
             let reason = "was in a session or process group that can't be made again";

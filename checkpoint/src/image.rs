@@ -115,12 +115,17 @@ impl Image {
         self.files.open_paths()
     }
 
-    /// The objects that hold its pages, and the contents of files that it needs.
-    pub fn references(&self, objects: &impl Objects) -> coppice_trace::Result<(Vec<Id>, Vec<Content>)> {
-        let mut pages = Vec::new();
-        for living in self.living() {
-            pages.extend(living.memory.blobs(objects)?);
-        }
-        Ok((pages, self.files.contents().chain(self.segments.iter().map(|segment| segment.content)).collect()))
+    pub fn page_tables(&self) -> impl Iterator<Item = Id> {
+        self.living().flat_map(|living| &living.memory.segments).map(|(_, id)| *id)
+    }
+
+    /// The objects that hold the pages of one of [`Image::page_tables`].
+    pub fn pages_in(objects: &impl Objects, table: Id) -> coppice_trace::Result<Vec<Id>> {
+        Ok(objects.load::<crate::memory::Segment>(table)?.blobs().collect())
+    }
+
+    /// The contents of the files and shared memory that it needs.
+    pub fn contents(&self) -> impl Iterator<Item = Content> {
+        self.files.contents().chain(self.segments.iter().map(|segment| segment.content))
     }
 }

@@ -37,7 +37,7 @@ pub use image::Image;
 pub use memory::{Blueprint, Loaded, Refill, Relative};
 pub use namespaces::Namespaces;
 pub use observations::Observations;
-pub use proc::{Running, children, running};
+pub use proc::{Running, children, cpu_time, running};
 pub use restore::{Clockwork, Outside, Parked, Rebuilt, Scaffolding, Staged};
 pub use sys::{Forked, fork_init, fork_sibling};
 

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -109,6 +110,16 @@ pub struct Running {
     pub threads: u32,
     pub resident_bytes: u64,
     pub command: String,
+}
+
+/// The CPU time of a sandbox's processes, with that of all which they have reaped.
+pub fn cpu_time(init: i32) -> Duration {
+    let ticks = |pid| {
+        let stat = Stat::of_process(pid).ok()?;
+        (14..=17).map(|field| stat.field::<u64>(field).ok()).sum::<Option<u64>>()
+    };
+    let pids = running(init).into_iter().map(|process| process.host_pid).chain([init]);
+    Duration::from_millis(pids.filter_map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second())
 }
 
 /// The processes under a sandbox's init, parents first, without stopping them.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use coppice_runtime::OsText;
+use coppice_runtime::{OsText, parse_duration, parse_size};
 
 const REVISIONS: &str = "A revision (REV) is NAME for a branch's last step, NAME@N for its step N, or a commit id.
 The store is $COPPICE_HOME, by default ~/.local/share/coppice.";
@@ -41,6 +41,12 @@ pub enum Command {
         /// Keep a file or folder from the branch, and out of the store
         #[arg(long, value_name = "PATH")]
         hide: Vec<PathBuf>,
+        /// The most memory that the branch, and each of its forks, may use
+        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+        memory: Option<u64>,
+        /// The most processes and threads that the branch, and each of its forks, may have
+        #[arg(long, value_name = "N")]
+        pids: Option<u32>,
         #[command(flatten)]
         format: Format,
     },
@@ -53,6 +59,8 @@ pub enum Command {
         /// Quote it as one argument
         command: OsString,
     },
+    /// Work in a branch from your terminal, and commit a step on leaving
+    Shell { branch: String },
     /// Start a branch from any step, with that step's files and processes
     Fork {
         rev: String,
@@ -60,6 +68,9 @@ pub enum Command {
         /// Make NAME-1 to NAME-N
         #[arg(short = 'n', value_name = "N")]
         count: Option<u32>,
+        /// Run nothing until `resume`
+        #[arg(long)]
+        paused: bool,
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
@@ -139,6 +150,31 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Put a branch on disk, where none of its clocks run, until `resume`
+    Pause {
+        branch: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Let a paused branch go on
+    Resume {
+        branch: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Reach a branch's TCP port from the host, and print the address; without PORT, list those that are forwarded
+    Port {
+        branch: Option<String>,
+        port: Option<u16>,
+        /// The port on the host's loopback; by default, any that is free
+        #[arg(long, value_name = "PORT", requires = "port")]
+        host_port: Option<u16>,
+        /// Stop forwarding the port
+        #[arg(long, requires = "port", conflicts_with = "host_port")]
+        close: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List the branches
     Ls(Format),
     /// List the processes of a branch, or of all running branches
@@ -151,6 +187,25 @@ pub enum Command {
     Doctor(Format),
     /// Check every object and step in the store
     Verify(Format),
+    /// Free what no branch or recent rollback reaches, and show the store's sizes
+    Gc {
+        /// Keep what rollbacks and discards left within this time, such as 0, 2h or 7d
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        keep: Option<Duration>,
+        /// Show what would be freed, and remove nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show or change the store's settings
+    Config {
+        name: Option<String>,
+        /// A size such as 2G, a time such as 5m, `unlimited` or `default`
+        value: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Look after the daemon, which other commands start when they need it
     #[command(subcommand)]
     Daemon(DaemonCommand),

@@ -38,9 +38,10 @@ pub fn run(command: Command) -> Result<u8> {
     let executable = std::env::current_exe()?;
     let client = Client::new(Home::from_env()?, &executable);
     match command {
-        Command::New { name, dir, env, read_only, hide, format } => {
+        Command::New { name, dir, env, read_only, hide, memory, pids, format } => {
             let mut request = api::Create::new(name, dir);
             request.env.extend(env);
+            (request.memory, request.pids) = (memory, pids);
             (request.read_only, request.hidden) = (absolute(read_only)?, absolute(hide)?);
             print(format, &[call(&client, &request)?], |out, steps| render::created(out, &steps[0]))
         }
@@ -55,9 +56,10 @@ pub fn run(command: Command) -> Result<u8> {
             })?;
             Ok(executed.status as u8)
         }
-        Command::Fork { rev, name, count, files_only, reseed, format } => {
+        Command::Shell { branch } => Ok(crate::terminal::shell(&client, branch)?.status as u8),
+        Command::Fork { rev, name, count, paused, files_only, reseed, format } => {
             let mut request = api::Fork::new(&rev, name);
-            (request.count, request.files_only, request.reseed) = (count, files_only, reseed);
+            (request.count, request.paused, request.files_only, request.reseed) = (count, paused, files_only, reseed);
             print(format, &call(&client, &request)?, render::forked)
         }
         Command::Rollback { branch, rev, files_only, reseed, format } => {
@@ -106,6 +108,33 @@ pub fn run(command: Command) -> Result<u8> {
             let discard =
                 |branch| print(format, &[call(&client, &api::Discard::new(branch))?], render::discarded).map(drop);
             branches.into_iter().try_for_each(discard).map(|()| 0)
+        }
+        Command::Pause { branch, format } => print(format, &[call(&client, &api::Pause::new(branch))?], render::states),
+        Command::Resume { branch, format } => {
+            print(format, &[call(&client, &api::Resume::new(branch))?], render::states)
+        }
+        Command::Port { branch: Some(branch), port: Some(port), close: true, format, .. } => {
+            print(format, &call(&client, &api::ClosePort::new(branch, port))?, |_, _| Ok(()))
+        }
+        Command::Port { branch: Some(branch), port: Some(port), host_port, format, .. } => {
+            let mut request = api::ForwardPort::new(branch, port);
+            request.host_port = host_port;
+            print(format, &[call(&client, &request)?], |out, ports| writeln!(out, "{}", ports[0].address))
+        }
+        Command::Port { branch, format, .. } => {
+            let mut request = api::ListPorts::new();
+            request.branch = branch;
+            print(format, &call(&client, &request)?, render::ports)
+        }
+        Command::Gc { keep, dry_run, format } => {
+            let mut request = api::Collect::new();
+            (request.keep_seconds, request.dry_run) = (keep.map(|keep| keep.as_secs()), dry_run);
+            print(format, &[call(&client, &request)?], |out, done| render::collected(out, &done[0], dry_run))
+        }
+        Command::Config { name, value, format } => {
+            let mut request = api::Configure::new();
+            (request.name, request.value) = (name, value);
+            print(format, &call(&client, &request)?, render::settings)
         }
         Command::Ls(format) => print(format, &call(&client, &api::ListBranches::new())?, render::branches),
         Command::Ps { branch, format } => {

@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod demo;
 mod render;
+mod terminal;
 mod updates;
 
 use std::io::Write;
@@ -26,7 +27,7 @@ fn main() -> ExitCode {
         coppice_runtime::run_helper();
     }
     let Arguments { command } = Arguments::parse();
-    let is_exec = matches!(command, Command::Exec { .. });
+    let is_exec = matches!(command, Command::Exec { .. } | Command::Shell { .. });
     let error = match commands::run(command) {
         Ok(status) => return status.into(),
         Err(error) if error.downcast_ref().is_some_and(updates::is_broken_pipe) => return READER_LEFT.into(),

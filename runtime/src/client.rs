@@ -67,6 +67,16 @@ impl Client {
         Ok(self.converse(&api::Exec { has_input: true, ..request.clone() }, Some(Box::new(input)), on_update)?)
     }
 
+    /// Like [`Client::exec`]. With a terminal, `input` is what is typed on it.
+    pub fn shell(
+        &self,
+        request: &api::Shell,
+        input: impl Read + Send + 'static,
+        on_update: impl FnMut(Update) -> io::Result<()>,
+    ) -> Result<api::Executed, Error> {
+        Ok(self.converse(request, Some(Box::new(input)), on_update)?)
+    }
+
     /// Saves every running branch, and returns once the daemon has ended. `None` if there was none.
     pub fn stop_daemon(&self, on_update: impl FnMut(Update) -> io::Result<()>) -> Result<Option<api::Daemon>, Error> {
         if !self.is_daemon_running() {

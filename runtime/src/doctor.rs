@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
+use crate::live::{memory_enforcer, pids_enforcer};
 use crate::runtime::{check_filesystem, filesystem_of};
 use crate::{Client, Error, Home, api};
 
@@ -55,6 +56,12 @@ pub fn examine(home: &Home, executable: &Path) -> Vec<Finding> {
         ),
     ];
     if findings.iter().all(|finding| finding.ok) {
+        let pids = pids_enforcer().unwrap_or("nothing, so it is refused");
+        findings.push(finding(
+            "limits",
+            "",
+            Ok(format!("--memory is enforced by {}, and --pids by {pids}", memory_enforcer())),
+        ));
         findings.push(finding("store", "set COPPICE_HOME to another folder", store(home)));
     }
     if findings.iter().all(|finding| finding.ok) {

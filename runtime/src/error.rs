@@ -64,6 +64,11 @@ fn hint_for(cause: &(dyn std::error::Error + 'static)) -> Option<&'static str> {
         Some(Trace::Damaged(_) | Trace::Missing(_)) => {
             return Some("`coppice verify` lists the steps that this affects");
         }
+        Some(Trace::OverQuota(_)) => {
+            return Some(
+                "discard branches and run `coppice gc --keep 0`, or raise it with `coppice config quota SIZE`",
+            );
+        }
         Some(error) => error.io_kind(),
         None => {
             let errno = cause.downcast_ref::<rustix::io::Errno>().map(|errno| errno.kind());

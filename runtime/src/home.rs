@@ -70,6 +70,10 @@ impl Home {
         self.0.join("daemon.lock")
     }
 
+    pub(crate) fn reserve(&self) -> PathBuf {
+        self.0.join("daemon.reserve")
+    }
+
     pub(crate) fn log(&self) -> PathBuf {
         self.0.join("daemon.log")
     }

@@ -22,6 +22,7 @@ mod home;
 mod live;
 mod operations;
 mod runtime;
+mod settings;
 mod sys;
 
 pub use client::Client;
@@ -31,3 +32,4 @@ pub use doctor::{Finding, examine};
 pub use error::{Error, ErrorKind};
 pub use helper::{HELPER_ARGUMENT, run_helper};
 pub use home::Home;
+pub use settings::{parse_duration, parse_size};

@@ -1,6 +1,7 @@
 //! What the daemon holds: the store, its caches, and a place for each running branch.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,11 +13,17 @@ use coppice_checkpoint::Backups;
 use coppice_sandbox::{Layers, Stack, Watcher};
 use coppice_trace::{Id, Store};
 use jiff::Timestamp;
-use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
+use parking_lot::{ArcMutexGuard, Mutex, RawMutex, RwLock};
+use rustix::fs::FallocateFlags;
 
 use crate::api::{self, Update};
-use crate::live::{Alarm, Drain, Janitor, Live, Warm};
+use crate::live::{Alarm, Door, Drain, Janitor, Live, Pty, Warm};
+use crate::operations::Forward;
+use crate::settings::Settings;
 use crate::{Error, Home};
+
+/// As much as the index may write before it uses its log again from the start.
+const RESERVE_BYTES: u64 = 4 << 20;
 
 /// Whoever asked for an operation.
 pub trait Caller: Sync {
@@ -56,6 +63,12 @@ pub struct Glance {
     pub init: Option<i32>,
     /// Ends the command that is running.
     pub interrupt: Option<Arc<Alarm>>,
+    pub terminal: Option<Arc<Pty>>,
+    pub door: Option<Arc<Door>>,
+    pub ports: Vec<Forward>,
+    /// The commit that the sandbox started from, which its later steps are worked out against.
+    pub origin: Option<Id>,
+    last_turn: Option<Instant>,
 }
 
 /// The sole right to change a branch.
@@ -67,8 +80,18 @@ pub struct Turn {
 impl Turn {
     /// Ends the sandbox that was there.
     pub fn replace(&mut self, live: Option<Live>) {
-        self.slot.glance.lock().init = live.as_ref().map(Live::init_pid);
+        let mut glance = self.slot.glance.lock();
+        glance.init = live.as_ref().map(Live::init_pid);
+        glance.door = live.as_ref().map(|live| live.door.clone());
+        glance.origin = live.as_ref().and_then(|live| live.origin);
+        drop(glance);
         *self.live = live;
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.slot.glance.lock().last_turn = Some(Instant::now());
     }
 }
 
@@ -82,8 +105,12 @@ pub struct Runtime {
     pub janitor: Janitor,
     /// Held while `apply` writes to a project folder.
     pub applying: Mutex<()>,
+    /// Shared by all that reads or writes objects or layers. `gc` removes them only while it has this alone.
+    pub users: RwLock<()>,
+    pub collecting: Mutex<()>,
+    pub settings: Mutex<Settings>,
     pub stopped: tokio::sync::Notify,
-    layers: Layers,
+    pub layers: Layers,
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     is_stopping: AtomicBool,
     started: Timestamp,
@@ -106,6 +133,8 @@ impl Runtime {
         if is_new_boot {
             std::fs::write(&note, boot).with_context(|| format!("writing {}", note.display()))?;
         }
+        let settings = Settings::load(&store)?;
+        store.set_quota(settings.quota);
         let runtime = Arc::new(Self {
             store: Arc::new(store),
             watcher: Watcher::start()?,
@@ -114,6 +143,9 @@ impl Runtime {
             drain: Drain::start()?,
             janitor,
             applying: Mutex::default(),
+            users: RwLock::default(),
+            collecting: Mutex::default(),
+            settings: settings.into(),
             stopped: tokio::sync::Notify::new(),
             layers,
             slots: Mutex::default(),
@@ -122,11 +154,49 @@ impl Runtime {
             home,
         });
         runtime.warm.attach(&runtime);
+        runtime.make_reserve();
         Ok(runtime)
     }
 
     pub fn slot(&self, name: &str) -> Arc<Slot> {
         self.slots.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    pub fn slots(&self) -> Vec<(String, Arc<Slot>)> {
+        self.slots.lock().iter().map(|(name, slot)| (name.clone(), slot.clone())).collect()
+    }
+
+    /// The turn of a branch that has no forwarded port, and has had no client for `time`.
+    pub fn turn_if_unused(&self, slot: &Arc<Slot>, time: Duration) -> Option<Turn> {
+        let (live, glance) = (slot.live.try_lock_arc()?, slot.glance.lock());
+        let is_unused = glance.ports.is_empty() && glance.last_turn.is_none_or(|last| last.elapsed() >= time);
+        drop(glance);
+        is_unused.then(|| Turn { slot: slot.clone(), live })
+    }
+
+    /// Whether no branch is running, or waits with a forwarded port.
+    pub fn is_dormant(&self) -> bool {
+        self.slots()
+            .iter()
+            .map(|(_, slot)| slot.glance.lock())
+            .all(|glance| glance.init.is_none() && glance.ports.is_empty())
+    }
+
+    /// For work that frees space. On a full disk it gets the reserve, and what the janitor has yet to delete.
+    pub fn with_room(&self, work: impl Fn() -> coppice_trace::Result<()>) -> Result<()> {
+        Ok(work().or_else(|_| {
+            let _ = std::fs::remove_file(self.home.reserve());
+            self.janitor.finish();
+            work()
+        })?)
+    }
+
+    /// Does nothing where there is no room for it.
+    pub fn make_reserve(&self) {
+        let allocate = |file| Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?);
+        if !self.home.reserve().exists() && File::create(self.home.reserve()).and_then(allocate).is_err() {
+            let _ = std::fs::remove_file(self.home.reserve());
+        }
     }
 
     /// Waits for earlier operations on the branch.
@@ -149,13 +219,15 @@ impl Runtime {
 
     /// The layers for the tree of the commit `near`, or for a tree that no commit has yet.
     pub fn stack(&self, tree: Id, near: Option<Id>, caller: &dyn Caller) -> Result<Stack> {
-        let ancestor = || {
-            let laid_out =
-                |near| self.store.refs(|refs| refs.ancestor(near, |commit| self.layers.contains(commit.files)));
-            Ok(near.map(laid_out).transpose()?.flatten().map(|commit| commit.files))
-        };
+        let ancestor = || Ok(near.map(|near| self.nearest_laid_out(near)).transpose()?.flatten());
         let mut progress = progress(caller, "laying out files");
         self.layers.stack(&*self.store, tree, &ancestor, &mut |done, total| progress(done, Some(total)))
+    }
+
+    /// The tree of the nearest of a commit and its ancestors that has a layer.
+    pub fn nearest_laid_out(&self, commit: Id) -> Result<Option<Id>> {
+        let found = self.store.refs(|refs| refs.ancestor(commit, |commit| self.layers.contains(commit.files)))?;
+        Ok(found.map(|commit| commit.files))
     }
 
     pub fn status(&self) -> api::Daemon {
@@ -171,11 +243,10 @@ impl Runtime {
     /// Saves and ends every running branch. No operation changes a branch afterwards.
     pub fn shut_down(&self, warn: &(dyn Fn(String) + Sync)) {
         self.is_stopping.store(true, Ordering::SeqCst);
-        let slots: Vec<_> = self.slots.lock().iter().map(|(name, slot)| (name.clone(), slot.clone())).collect();
-        for (name, slot) in slots {
+        for (name, slot) in self.slots() {
             let mut turn = barge_in(slot);
             if let Some(live) = &mut *turn.live
-                && let Err(error) = self.save(&name, live)
+                && let Err(error) = self.branch(&name).and_then(|branch| self.save(&branch, live, true))
             {
                 warn(format!("{name} will come back as it was at its last step: {error:#}"));
             }

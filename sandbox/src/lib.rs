@@ -5,6 +5,7 @@
 //! [`Mediator`] answers the few system calls in which overlayfs would give a fork away.
 
 mod assemble;
+mod cgroup;
 mod files;
 mod filter;
 mod landlock;
@@ -19,6 +20,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 pub use assemble::{CONTROL_FOLDER, Entry, Settings, enter};
+pub use cgroup::Cgroups;
 pub use files::{Changes, Layers, Stack, Suspects, Watcher};
 pub use filter::Rules;
 pub use landlock::abi as landlock_abi;

@@ -57,6 +57,10 @@ pub struct Policy {
     pub read_only: Vec<OsText>,
     pub hidden: Vec<OsText>,
     pub umask: u32,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// The most processes and threads.
+    pub pids: Option<u32>,
 }
 
 impl Format for Policy {

@@ -17,7 +17,11 @@ mod waiting;
 pub use macro_rules_attribute::apply;
 pub use process::{Finished, Running};
 pub use rig::{Rig, User, column};
-pub use waiting::{await_that, eventually, has_ended};
+pub use waiting::{await_that, eventually, has_ended, wall_clock};
+
+/// Shell text that starts a job which can't be captured, and waits until that is so.
+pub const UNCAPTURABLE: &str =
+    "read < <(exec python3 -uc 'import os, time; os.pipe2(os.O_DIRECT); print(); time.sleep(600)');";
 
 /// Makes two tests of a function that takes a [`Rig`]: root and other users get different sandboxes.
 #[macro_export]

@@ -19,6 +19,11 @@ pub fn eventually(command: &str) -> String {
     format!("(SECONDS=0; until {command}; do ((SECONDS < 40)) || exit 1; sleep .02; done)")
 }
 
+/// In seconds.
+pub fn wall_clock() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
+}
+
 /// Whether a host process is gone, or is a zombie with no thread left.
 pub fn has_ended(pid: u64) -> bool {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"));

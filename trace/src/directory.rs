@@ -67,6 +67,14 @@ pub fn list(objects: &impl Objects, id: Id) -> Result<Listing> {
     }
 }
 
+/// What one stored part of a listing names: further parts, or else nodes.
+pub fn parts(objects: &impl Objects, id: Id) -> Result<(Vec<Id>, Listing)> {
+    Ok(match load(objects, id)? {
+        Shard::Leaf(listing) => (Vec::new(), listing),
+        Shard::Split(parts) => (parts.iter().map(|(part, _)| *part).collect(), Listing::new()),
+    })
+}
+
 fn join(objects: &impl Objects, parts: &[(Id, u64)]) -> Result<Listing> {
     let mut listing = Listing::new();
     for (part, _) in parts {

@@ -16,14 +16,20 @@ pub enum Event {
     Forked {
         from: Id,
         files_only: bool,
+        reseed: bool,
     },
     RolledBack {
         from: Id,
         to: Id,
         files_only: bool,
+        reseed: bool,
     },
     /// The branch came back from an incomplete step with its files alone.
     ProcessesLost {
+        reason: String,
+    },
+    /// A limit on the branch ended a process or refused to make one.
+    LimitReached {
         reason: String,
     },
     /// Work since the last step was put on disk without taking a step.

@@ -27,5 +27,5 @@ pub use event::{Event, Output};
 pub use id::Id;
 pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node};
 pub use refs::{Application, Branch, Lineage, Refs};
-pub use store::{Objects, Store, Writer};
+pub use store::{Objects, Retired, Store, Writer};
 pub use text::OsText;

@@ -1,6 +1,7 @@
 //! Append-only files of objects. The index says how much of each is committed.
 
 use std::fs::{File, OpenOptions};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,8 @@ use crate::{Error, Id, Result, codec};
 const TAG: &[u8; 4] = b"CPpk";
 const VERSION: u32 = 1;
 const FLUSH_AT: usize = 1 << 20;
+/// An id and two lengths.
+pub(crate) const RECORD_HEAD: u64 = 40;
 
 /// Where an object's bytes lie.
 #[derive(Clone, Copy)]
@@ -21,6 +24,14 @@ pub(crate) struct Location {
 }
 
 impl Location {
+    pub fn record(&self) -> Range<u64> {
+        self.offset - RECORD_HEAD..self.offset + u64::from(self.stored)
+    }
+
+    pub fn record_bytes(&self) -> u64 {
+        RECORD_HEAD + u64::from(self.stored)
+    }
+
     pub fn unpack(&self, id: Id, stored: Vec<u8>) -> Result<Vec<u8>> {
         let bytes = match self.stored == self.size {
             true => stored,
@@ -30,7 +41,7 @@ impl Location {
     }
 }
 
-fn path_of(folder: &Path, number: u32) -> PathBuf {
+pub(crate) fn path_of(folder: &Path, number: u32) -> PathBuf {
     folder.join(format!("{number:08}.pack"))
 }
 

@@ -12,6 +12,7 @@ pub struct Branch {
     pub saved: Option<Id>,
     /// Events since the tip, which the next step will carry.
     pub pending: Vec<Event>,
+    pub is_paused: bool,
 }
 
 /// A commit's place in the graph, without its events.
@@ -48,25 +49,26 @@ impl Refs<'_> {
     }
 
     fn branches_where(&self, sql: &str, params: impl Params) -> Result<Vec<Branch>> {
-        let rows = self.rows(sql, params, |row| <(String, Id, Option<Id>, String)>::try_from(row))?;
-        let parse = |(name, tip, saved, pending): (_, _, _, String)| {
+        let rows = self.rows(sql, params, |row| <(String, Id, Option<Id>, String, bool)>::try_from(row))?;
+        let parse = |(name, tip, saved, pending, is_paused): (_, _, _, String, _)| {
             let pending = serde_json::from_str(&pending).map_err(|error| Error::malformed("branch", error))?;
-            Ok(Branch { name, tip, saved, pending })
+            Ok(Branch { name, tip, saved, pending, is_paused })
         };
         rows.into_iter().map(parse).collect()
     }
 
     pub fn branches(&self) -> Result<Vec<Branch>> {
-        self.branches_where("SELECT name, tip, saved, pending FROM branches ORDER BY name", [])
+        self.branches_where("SELECT name, tip, saved, pending, paused FROM branches ORDER BY name", [])
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Branch>> {
-        Ok(self.branches_where("SELECT name, tip, saved, pending FROM branches WHERE name = ?", [name])?.pop())
+        Ok(self.branches_where("SELECT name, tip, saved, pending, paused FROM branches WHERE name = ?", [name])?.pop())
     }
 
     pub fn set_branch(&self, branch: &Branch) -> Result<()> {
         let pending = serde_json::to_string(&branch.pending).map_err(|error| Error::malformed("branch", error))?;
-        self.run("REPLACE INTO branches VALUES (?, ?, ?, ?)", params![branch.name, branch.tip, branch.saved, pending])
+        let row = params![branch.name, branch.tip, branch.saved, pending, branch.is_paused];
+        self.run("REPLACE INTO branches VALUES (?, ?, ?, ?, ?)", row)
     }
 
     pub fn delete_branch(&self, name: &str) -> Result<()> {
@@ -78,6 +80,18 @@ impl Refs<'_> {
     /// Notes the tip that a rollback or discard leaves behind.
     pub fn abandon(&self, branch: &Branch) -> Result<()> {
         self.run("INSERT INTO abandoned VALUES (?, ?, unixepoch())", params![branch.name, branch.tip])
+    }
+
+    /// The tips that were left behind after a time, in seconds since the epoch.
+    pub fn abandoned_after(&self, time: i64) -> Result<Vec<Id>> {
+        self.rows("SELECT tip FROM abandoned WHERE time > ?", [time], |row| row.get(0))
+    }
+
+    /// Forgets all that names one of these commits, none of which may be a branch's.
+    pub fn remove_commits(&self, ids: &[Id]) -> Result<()> {
+        ids.iter().try_for_each(|id| self.run("DELETE FROM commits WHERE id = ?", [id]))?;
+        self.run("DELETE FROM abandoned WHERE tip NOT IN (SELECT id FROM commits)", [])?;
+        self.run("DELETE FROM applied WHERE id NOT IN (SELECT id FROM commits)", [])
     }
 
     pub fn add_commit(&self, id: Id, commit: &Commit) -> Result<()> {
@@ -119,6 +133,22 @@ impl Refs<'_> {
         self.rows("SELECT id, branch FROM applied WHERE origin = ? ORDER BY rowid DESC", [origin], |row| {
             Ok(Application { id: row.get(0)?, branch: row.get(1)? })
         })
+    }
+
+    /// The first commit of each history that something was applied from.
+    pub fn applied_origins(&self) -> Result<Vec<Id>> {
+        self.rows("SELECT DISTINCT origin FROM applied", [], |row| row.get(0))
+    }
+
+    pub fn setting(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.rows("SELECT value FROM settings WHERE name = ?", [name], |row| row.get(0))?.pop())
+    }
+
+    pub fn set_setting(&self, name: &str, value: Option<&str>) -> Result<()> {
+        match value {
+            Some(value) => self.run("REPLACE INTO settings VALUES (?, ?)", [name, value]),
+            None => self.run("DELETE FROM settings WHERE name = ?", [name]),
+        }
     }
 
     pub fn add_application(&self, origin: Id, application: &Application) -> Result<()> {

@@ -34,6 +34,13 @@ pub struct Named {
 #[derive(Default)]
 pub struct Backups(Mutex<HashMap<OsText, (Version, Content)>>);
 
+impl Backups {
+    /// Call this before objects are removed from the store.
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+}
+
 /// Opens a path of the sandbox from outside. A link that the sandbox has put on the way would lead to the host's files.
 pub fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;

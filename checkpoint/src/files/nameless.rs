@@ -16,6 +16,7 @@ use crate::restore::Outside;
 
 /// Without a descriptor the only way in is through a mapping, and reading a hole that way fills it.
 const MAX_MAPPED_ONLY: u64 = 4 << 30;
+const PAGES_AT_ONCE: usize = 256;
 const MAX_MEMFD_NAME: usize = 249;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,33 +63,45 @@ impl Sources {
 
     fn assemble(&self) -> Result<File> {
         let copy = File::from(rustix::fs::memfd_create("copy", MemfdFlags::CLOEXEC)?);
-        let (mut size, mut seen) = (0, Vec::new());
-        let mut buffer = vec![0; 256 * PAGE as usize];
+        let (mut size, mut whole) = (0, Vec::new());
+        let (mut buffer, mut entries) = (vec![0; PAGES_AT_ONCE * PAGE as usize], [0u64; PAGES_AT_ONCE]);
         for (pid, mapping) in &self.mappings {
             let length = mapping.range.end - mapping.range.start;
             ensure!(length <= MAX_MAPPED_ONLY, obstacle::held("more than 4 GiB of shared memory in one mapping"));
-            if seen.contains(&(mapping.offset, length)) {
+            if whole.contains(&(mapping.offset, length)) {
                 continue;
             }
-            seen.push((mapping.offset, length));
-            let memory = File::open(format!("/proc/{pid}/mem"))?;
-            let mut done = 0;
+            let (memory, pagemap) =
+                (File::open(format!("/proc/{pid}/mem"))?, File::open(format!("/proc/{pid}/pagemap"))?);
+            let (mut done, mut is_whole) = (0, true);
             while done < length {
-                let wanted = buffer.len().min((length - done) as usize);
+                let (address, wanted) = (mapping.range.start + done, buffer.len().min((length - done) as usize));
                 // Pages beyond the end of the file can't be read.
-                let Ok(count @ 1..) = memory.read_at(&mut buffer[..wanted], mapping.range.start + done) else { break };
-                for page in buffer[..count].chunks(PAGE as usize) {
-                    if page != [0; PAGE as usize] {
+                let Ok(count @ 1..) = memory.read_at(&mut buffer[..wanted], address) else { break };
+                pagemap.read_exact_at(
+                    bytemuck::cast_slice_mut(&mut entries[..count / PAGE as usize]),
+                    address / PAGE * 8,
+                )?;
+                for (page, entry) in buffer[..count].chunks(PAGE as usize).zip(entries) {
+                    if !mapping.is_shared && is_own_copy(entry) {
+                        is_whole = false;
+                    } else if page != [0; PAGE as usize] {
                         copy.write_all_at(page, mapping.offset + done)?;
                     }
-                    done += page.len() as u64;
+                    done += PAGE;
                 }
                 size = size.max(mapping.offset + done);
             }
+            whole.extend(is_whole.then_some((mapping.offset, length)));
         }
         copy.set_len(size)?;
         Ok(copy)
     }
+}
+
+/// From an entry of `pagemap`: present or swapped, and not a file's.
+fn is_own_copy(entry: u64) -> bool {
+    entry >> 62 != 0 && entry >> 61 & 1 == 0
 }
 
 impl Nameless {

@@ -11,14 +11,14 @@ mod watch;
 use std::ops::Range;
 
 use anyhow::Result;
-use coppice_trace::{Id, Objects};
+use coppice_trace::Id;
 use serde::{Deserialize, Serialize};
 
 pub use blueprint::{Blueprint, Placement, Plan, Window};
 pub use kernel::KernelPages;
 pub use loaded::{Loaded, Refill, Relative};
 pub use maps::{Mapping, Maps};
-use pages::Segment;
+pub use pages::Segment;
 pub use regions::{Backing, Region};
 pub use watch::Watch;
 
@@ -70,14 +70,6 @@ impl Memory {
             landmarks,
             auxiliary_vector: proc::read_bytes(&format!("/proc/{pid}/auxv"))?,
         })
-    }
-
-    pub fn blobs(&self, objects: &impl Objects) -> coppice_trace::Result<Vec<Id>> {
-        let mut blobs = Vec::new();
-        for (_, id) in &self.segments {
-            blobs.extend(objects.load::<Segment>(*id)?.blobs());
-        }
-        Ok(blobs)
     }
 
     /// Every address range that the process uses.

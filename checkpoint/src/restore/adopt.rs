@@ -34,6 +34,13 @@ pub struct Parked {
     tables: Vec<Option<Table>>,
 }
 
+impl Parked {
+    /// Whether it will be as good later as it is now.
+    pub fn can_wait(&self) -> bool {
+        self.loaded.blueprint().image().files.can_wait()
+    }
+}
+
 impl Tracker {
     /// Takes over what an init has rebuilt of `loaded`, whose holder has its pages at `staging`.
     pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, clockwork: Clockwork) -> Result<Parked> {

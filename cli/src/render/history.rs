@@ -17,9 +17,10 @@ fn describe(event: &Event) -> Option<String> {
         Event::Created { project, files, bytes } => {
             format!("Started on {project} ({}, {})", counted(*files, "file"), HumanBytes(*bytes))
         }
-        Event::Forked { from, files_only } => format!("Forked from {}{}", from.short(), bare(files_only)),
+        Event::Forked { from, files_only, .. } => format!("Forked from {}{}", from.short(), bare(files_only)),
         Event::RolledBack { from, files_only, .. } => format!("Rolled back from {}{}", from.short(), bare(files_only)),
         Event::ProcessesLost { reason } => format!("Came back without its processes: {reason}"),
+        Event::LimitReached { reason } => format!("The branch {reason}"),
         Event::Saved => "Saved between steps".to_owned(),
         Event::ShellExited { status } => format!("The shell exited with status {status}"),
         Event::Command { command, .. } => format!("$ {}", command.to_string().trim_end().replace('\n', "\n  ")),

@@ -10,7 +10,7 @@ use std::io::{self, IsTerminal, Write};
 use anstyle::Style;
 pub use changes::{applied, name_status, patches, stat};
 pub use history::{log, log_in_brief, show};
-pub use status::{branches, created, daemon, discarded, findings, forked, processes, rolled_back, verified};
+pub use status::*;
 
 pub mod style {
     use anstyle::{AnsiColor, Style};

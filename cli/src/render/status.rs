@@ -2,7 +2,9 @@
 
 use std::io::{self, Write};
 
-use coppice_runtime::api::{Branch, Daemon, Process, RolledBack, State, Step, Verified};
+use coppice_runtime::api::{
+    Branch, Collected, Daemon, Port, Process, RolledBack, Setting, Sizes, State, Step, Verified,
+};
 use coppice_runtime::{Event, Finding};
 use indicatif::{HumanBytes, HumanDuration};
 use jiff::Timestamp;
@@ -40,19 +42,51 @@ pub fn discarded(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
     branches.iter().try_for_each(|branch| writeln!(out, "Discarded {} (was {})", branch.name, branch.id.short()))
 }
 
+fn state_of(branch: &Branch) -> &'static str {
+    match branch.state {
+        State::Stored => "stored",
+        State::Busy => "busy",
+        State::Paused => "paused",
+        _ => "running",
+    }
+}
+
+pub fn states(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
+    branches.iter().try_for_each(|branch| writeln!(out, "{} is {}", branch.name, state_of(branch)))
+}
+
+pub fn ports(out: &mut Out, ports: &[Port]) -> io::Result<()> {
+    let row = |port: &Port| [port.branch.clone(), port.port.to_string(), port.address.to_string()];
+    out.table(["BRANCH", "PORT", "ON THE HOST"], ports.iter().map(row))
+}
+
+pub fn settings(out: &mut Out, settings: &[Setting]) -> io::Result<()> {
+    let row = |setting: &Setting| [&setting.name, &setting.value, &setting.about].map(String::clone);
+    out.table(["SETTING", "VALUE", "MEANING"], settings.iter().map(row))
+}
+
+pub fn collected(out: &mut Out, done: &Collected, is_dry_run: bool) -> io::Result<()> {
+    let parts =
+        |Sizes { steps, index, layers, running, .. }| [steps, index, layers, running, steps + index + layers + running];
+    let [before, after] =
+        [done.before, done.after].map(|sizes| parts(sizes).map(|bytes| HumanBytes(bytes).to_string()));
+    let names = ["steps", "index", "layers", "running branches", "total"].map(str::to_owned);
+    let verb = if is_dry_run { "Would remove" } else { "Removed" };
+    writeln!(out, "{verb} {} and {}", counted(done.commits, "commit"), counted(done.objects, "object"))?;
+    out.table(
+        ["PART", "BEFORE", "AFTER"],
+        names.into_iter().zip(before).zip(after).map(|((name, before), after)| [name, before, after]),
+    )
+}
+
 pub fn branches(out: &mut Out, branches: &[Branch]) -> io::Result<()> {
     let row = |branch: &Branch| {
-        let state = match branch.state {
-            State::Stored => "stored",
-            State::Busy => "busy",
-            _ => "running",
-        };
         let step = format!("{}{}", branch.step, if branch.complete { "" } else { " (incomplete)" });
         [
             branch.name.clone(),
             step,
             branch.id.short(),
-            state.to_owned(),
+            state_of(branch).to_owned(),
             format!("{} ago", since(branch.time)),
             branch.project.to_string(),
         ]

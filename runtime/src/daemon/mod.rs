@@ -1,5 +1,6 @@
 //! The one process that owns a store and its running branches.
 
+mod idle;
 mod routes;
 
 use std::fs::{self, File, Permissions, TryLockError};
@@ -9,6 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::serve::ListenerExt;
+use idle::{Clients, Looks};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -17,10 +20,13 @@ use crate::{Error, ErrorKind, Home};
 
 /// Each command that runs at one time has a thread.
 const MAX_OPERATIONS: usize = 4096;
+/// How often the daemon looks for what is idle.
+const ROUND: Duration = Duration::from_millis(500);
 
 /// Runs the daemon until it is stopped. The process must have no other thread yet.
 ///
-/// With `announce`, one line of JSON on standard output says how the start went: `null`, or the error.
+/// With `announce`, one line of JSON on standard output says how the start went: `null`, or the error. Such a daemon
+/// was started on demand, and leaves when it is idle.
 pub fn serve(home: Home, announce: bool) -> Result<(), Error> {
     let started = start(&home).map_err(Error::from);
     if announce {
@@ -33,7 +39,7 @@ pub fn serve(home: Home, announce: bool) -> Result<(), Error> {
     let mut threads = tokio::runtime::Builder::new_current_thread();
     let threads = threads.enable_all().max_blocking_threads(MAX_OPERATIONS).thread_stack_size(32 << 20).build();
     let threads = threads.context("starting the daemon")?;
-    let served = threads.block_on(listen(runtime, listener));
+    let served = threads.block_on(listen(runtime, listener, announce));
     threads.shutdown_background();
     // The next daemon must not start until this process is gone.
     std::mem::forget(lock);
@@ -75,23 +81,43 @@ fn start(home: &Home) -> Result<(Arc<Runtime>, UnixListener, File)> {
     Ok((runtime, listener, lock))
 }
 
-async fn listen(runtime: Arc<Runtime>, listener: UnixListener) -> Result<()> {
+/// Returns when the daemon is no longer needed.
+fn keep_house(runtime: &Runtime, clients: &Clients, may_leave: bool) {
+    let (socket, aside, mut looks) =
+        (runtime.home.socket(), runtime.home.path().join("daemon.leaving"), Looks::default());
+    // Nobody can reach a daemon whose store was deleted.
+    while socket.exists() {
+        let settings = *runtime.settings.lock();
+        let idle_after = settings.idle_after.map(|time| time.max(ROUND));
+        runtime.warm.trim(settings.warm_memory, idle_after);
+        idle_after.into_iter().for_each(|time| looks.put_idle_branches_away(runtime, time));
+        let is_idle = || may_leave && idle_after.is_some_and(|time| clients.are_gone_for(time)) && runtime.is_dormant();
+        // Later clients wait for the next daemon. One that has just connected gets a round to be noticed.
+        let is_leaving = is_idle() && fs::rename(&socket, &aside).is_ok();
+        std::thread::sleep(ROUND);
+        if is_leaving {
+            let _ = if is_idle() { fs::remove_file(&aside) } else { fs::rename(&aside, &socket) };
+        }
+    }
+}
+
+async fn listen(runtime: Arc<Runtime>, listener: UnixListener, may_leave: bool) -> Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (closing, mut is_closing) = tokio::sync::watch::channel(false);
-    let watched = runtime.clone();
+    let (clients, (is_unneeded, unneeded)) = (Clients::new(), tokio::sync::oneshot::channel());
+    let (watched, kept, seen, counted) = (runtime.clone(), runtime.clone(), clients.clone(), clients.clone());
+    let listener = listener.tap_io(move |_| drop(counted.arrive()));
+    std::thread::Builder::new().name("keeper".into()).stack_size(32 << 20).spawn(move || {
+        keep_house(&kept, &seen, may_leave);
+        is_unneeded.send(())
+    })?;
     tokio::spawn(async move {
-        // Nobody can reach a daemon whose store was deleted.
-        let unreachable = async {
-            while watched.home.socket().exists() {
-                tokio::time::sleep(Duration::from_secs(2)).await;
-            }
-        };
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            () = unreachable => {}
+            _ = unneeded => {}
             () = watched.stopped.notified() => {}
         }
         let _ =
@@ -99,7 +125,7 @@ async fn listen(runtime: Arc<Runtime>, listener: UnixListener) -> Result<()> {
         let _ = closing.send(true);
     });
     let mut is_overdue = is_closing.clone();
-    let serving = axum::serve(listener, routes::router(runtime)).with_graceful_shutdown(async move {
+    let serving = axum::serve(listener, routes::router(runtime, clients)).with_graceful_shutdown(async move {
         let _ = is_closing.changed().await;
     });
     tokio::select! {

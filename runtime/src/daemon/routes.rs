@@ -18,6 +18,7 @@ use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
+use super::idle::Clients;
 use crate::api::{self, Line, Operation, Update};
 use crate::live::Alarm;
 use crate::runtime::{Caller, Runtime};
@@ -28,30 +29,47 @@ const MAX_REQUEST_BYTES: usize = 64 << 20;
 #[derive(Clone)]
 struct Shared {
     runtime: Arc<Runtime>,
+    clients: Arc<Clients>,
     /// The writing ends of commands' inputs, by token, until a client takes them up.
     inputs: Arc<Mutex<HashMap<u64, OwnedFd>>>,
 }
 
-pub fn router(runtime: Arc<Runtime>) -> Router {
-    fn add<O: Operation>(router: Router<Shared>, perform: Perform<O>) -> Router<Shared> {
+pub fn router(runtime: Arc<Runtime>, clients: Arc<Clients>) -> Router {
+    /// For an operation that may wait long, and so says itself when it uses the store's objects.
+    fn add<O: Operation>(router: Router<Shared>, perform: impl Perform<O>) -> Router<Shared> {
         router.route(&format!("/v1/{}", O::ROUTE), post(move |State(shared), body| handle(shared, body, perform)))
     }
+    fn add_user<O: Operation>(router: Router<Shared>, perform: impl Perform<O>) -> Router<Shared> {
+        add(router, move |runtime: &Runtime, request: O, caller: &dyn Caller| {
+            let _in_use = runtime.users.read();
+            perform(runtime, request, caller)
+        })
+    }
     let mut router = Router::new().route("/v1/input/{token}", put(receive_input));
-    router = add(router, Runtime::create);
+    router = add_user(router, Runtime::create);
+    router = add_user(router, Runtime::fork);
+    router = add_user(router, Runtime::rollback);
+    router = add_user(router, Runtime::discard);
+    router = add_user(router, Runtime::list_branches);
+    router = add_user(router, Runtime::log);
+    router = add_user(router, Runtime::show);
+    router = add_user(router, Runtime::diff);
+    router = add_user(router, Runtime::cat);
+    router = add_user(router, Runtime::apply);
+    router = add_user(router, Runtime::verify);
     router = add(router, Runtime::exec);
-    router = add(router, Runtime::fork);
-    router = add(router, Runtime::rollback);
-    router = add(router, Runtime::discard);
-    router = add(router, Runtime::list_branches);
+    router = add(router, Runtime::shell);
+    router = add(router, Runtime::resize);
+    router = add(router, Runtime::pause);
+    router = add(router, Runtime::resume);
     router = add(router, Runtime::list_processes);
-    router = add(router, Runtime::log);
-    router = add(router, Runtime::show);
-    router = add(router, Runtime::diff);
-    router = add(router, Runtime::cat);
-    router = add(router, Runtime::apply);
-    router = add(router, Runtime::verify);
-    router = add::<api::Status>(router, |runtime, _, _| Ok(runtime.status()));
-    router = add::<api::Stop>(router, |runtime, _, caller| {
+    router = add(router, Runtime::forward_port);
+    router = add(router, Runtime::close_port);
+    router = add(router, Runtime::list_ports);
+    router = add(router, Runtime::collect);
+    router = add(router, Runtime::configure);
+    router = add(router, |runtime: &Runtime, _: api::Status, _: &dyn Caller| Ok(runtime.status()));
+    router = add(router, |runtime: &Runtime, _: api::Stop, caller: &dyn Caller| {
         let status = runtime.status();
         runtime.shut_down(&|warning| caller.warn(warning));
         runtime.stopped.notify_one();
@@ -64,13 +82,19 @@ pub fn router(runtime: Arc<Runtime>) -> Router {
             encode(&Line::<()>::Error(error.hint("it may be an older one: run `coppice daemon stop`"))).into(),
         )
     };
-    router
-        .fallback(unknown)
-        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
-        .with_state(Shared { runtime, inputs: Arc::default() })
+    router.fallback(unknown).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES)).with_state(Shared {
+        runtime,
+        clients,
+        inputs: Arc::default(),
+    })
 }
 
-type Perform<O> = fn(&Runtime, O, &dyn Caller) -> Result<<O as Operation>::Reply>;
+trait Perform<O: Operation>: Fn(&Runtime, O, &dyn Caller) -> Result<O::Reply> + Copy + Send + Sync + 'static {}
+
+impl<O: Operation, F: Fn(&Runtime, O, &dyn Caller) -> Result<O::Reply> + Copy + Send + Sync + 'static> Perform<O>
+    for F
+{
+}
 
 fn encode(line: &Line<impl Serialize>) -> Bytes {
     let mut bytes = serde_json::to_vec(line).expect("replies have only string keys");
@@ -114,12 +138,14 @@ impl Drop for RingOnDrop {
     }
 }
 
-async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: Perform<O>) -> Response {
+async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: impl Perform<O>) -> Response {
     static TOKENS: AtomicU64 = AtomicU64::new(1);
     let (lines, mut received) = mpsc::channel(16);
     let hung_up = Arc::new(Alarm::default());
     let guard = RingOnDrop(hung_up.clone());
+    let presence = shared.clients.arrive();
     tokio::task::spawn_blocking(move || {
+        let _present = presence;
         let connection = Connection { lines, hung_up, shared, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
         let request =
             serde_json::from_slice(&body).map_err(|error| Error::invalid(format!("malformed request: {error}")));

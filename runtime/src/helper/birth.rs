@@ -20,6 +20,8 @@ pub struct Spawn {
     pub rules: Rules,
     pub policy: Policy,
     pub shell: Option<i32>,
+    /// A limit on processes and threads that no cgroup sees to.
+    pub pids: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,7 +84,12 @@ fn set_up(
     rustix::thread::set_name(c"coppice-init")?;
     let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
     drop(namespaces);
-    init::limit_from_inside(&spawn.policy, &daemon.settings)?;
+    if let Some(most) = spawn.pids {
+        // The kernel gives out pids from this one onwards, and comes round to it again.
+        const LOWEST_REUSED: u32 = 300;
+        daemon.settings.set("kernel/pid_max", &(LOWEST_REUSED + most).to_string())?;
+        daemon.settings.set("kernel/ns_last_pid", &LOWEST_REUSED.to_string())?;
+    }
     let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
     channel.send(&FromInit::Birth(Birth::Confined), &[listener.as_fd(), File::open("/")?.as_fd()])?;
     drop(listener);

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use coppice_sandbox::{Policy, Settings};
+use coppice_sandbox::Policy;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -18,11 +18,6 @@ use crate::sys;
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
-
-/// What init does for its limits itself. It has mounted the step, and is not yet confined.
-pub fn limit_from_inside(_policy: &Policy, _settings: &Settings) -> Result<()> {
-    Ok(())
-}
 
 pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Result<()> {
     let children = Children::watch()?;

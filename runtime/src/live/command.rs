@@ -1,143 +1,59 @@
 //! Runs one command in the shell: relays its streams, and ends it if it must.
-//!
-//! Each command gets FIFOs of its own, so that what an earlier job prints is never taken for its output.
 
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_checkpoint::{Running, children, running};
-use coppice_trace::{Content, Event, Output, Writer};
+use coppice_trace::Event;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 
-use super::Live;
 use super::shell::{self, Shell};
+use super::streams::{Feed, Recording, Stream, open};
+use super::{Live, Pty};
 use crate::api::{Exec, Update};
 use crate::helper::ToInit;
 use crate::runtime::Caller;
 
-/// How much of each stream a step keeps. The client gets all of it.
-const RECORDED_BYTES: usize = 16 << 20;
-const TIMED_OUT: i32 = 124;
 /// After being told to end, a command has this long to tidy up, and the shell this long to come back.
 const GRACE: Duration = Duration::from_millis(500);
 const SHELL_GRACE: Duration = Duration::from_secs(3);
+/// More than the reads that a full terminal takes to empty.
+const TERMINAL_BUFFERS: usize = 32;
 const FILES: [&str; 4] = ["command", "stdin", "stdout", "stderr"];
 
-#[derive(Default)]
-pub struct Recording {
-    pub bytes: Vec<u8>,
-    pub omitted: u64,
+/// What a command's streams lead to.
+pub struct Wiring {
+    /// A pipe.
+    pub input: Option<OwnedFd>,
+    pub terminal: Option<Arc<Pty>>,
+    pub output_limit: Option<u64>,
 }
 
-impl Recording {
-    fn add(&mut self, bytes: &[u8]) {
-        let kept = bytes.len().min(RECORDED_BYTES - self.bytes.len());
-        self.bytes.extend_from_slice(&bytes[..kept]);
-        self.omitted += (bytes.len() - kept) as u64;
-    }
-
-    pub fn store(&self, writer: &mut Writer) -> Result<Output> {
-        Ok(Output { content: Content::store(writer, &self.bytes)?, omitted: self.omitted })
-    }
+/// Why a command was ended, with the status that it then has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Timeout = 124,
+    TooMuchOutput = 125,
+    Interrupt = shell::INTERRUPTED as isize,
 }
 
 pub struct Outcome {
     pub status: i32,
-    pub timed_out: bool,
+    pub ending: Option<Ending>,
     pub duration: Duration,
     /// Input, output and error.
     pub streams: [Recording; 3],
 }
 
-struct Stream {
-    /// None once every writer has closed it.
-    pipe: Option<OwnedFd>,
-    identity: (u64, u64),
-    recording: Recording,
-    wrap: fn(Vec<u8>) -> Update,
-}
-
-impl Stream {
-    /// Passes on what is there now, and no more: a background job may never stop printing.
-    fn relay(&mut self, caller: &dyn Caller) -> Result<()> {
-        let Some(pipe) = &self.pipe else { return Ok(()) };
-        let mut data = vec![0; rustix::io::ioctl_fionread(pipe)? as usize];
-        if !data.is_empty() {
-            let count = rustix::io::read(pipe, &mut data)?;
-            data.truncate(count);
-        }
-        let mut polled = [PollFd::new(pipe, PollFlags::IN)];
-        poll(&mut polled, Some(&Default::default()))?;
-        if polled[0].revents() == PollFlags::HUP {
-            self.pipe = None;
-        }
-        self.pass_on(data, caller);
-        Ok(())
-    }
-
-    fn pass_on(&mut self, data: Vec<u8>, caller: &dyn Caller) {
-        if !data.is_empty() {
-            self.recording.add(&data);
-            caller.tell((self.wrap)(data));
-        }
-    }
-}
-
-/// The client's input on its way to the command.
-#[derive(Default)]
-struct Feed {
-    /// None once there is no more to pass on.
-    source: Option<OwnedFd>,
-    /// Can't be opened until the shell has opened the other end.
-    fifo: Option<OwnedFd>,
-    unsent: Vec<u8>,
-    recording: Recording,
-}
-
-impl Feed {
-    fn awaited(&self) -> Option<PollFd<'_>> {
-        let (source, fifo) = self.source.as_ref().zip(self.fifo.as_ref())?;
-        Some(if self.unsent.is_empty() {
-            PollFd::new(source, PollFlags::IN)
-        } else {
-            PollFd::new(fifo, PollFlags::OUT)
-        })
-    }
-
-    fn is_connecting(&self) -> bool {
-        self.source.is_some() && self.fifo.is_none()
-    }
-
-    fn advance(&mut self, control: &OwnedFd) {
-        if self.is_connecting() {
-            self.fifo = open(control, "stdin", OFlags::WRONLY).ok();
-        }
-        let (Some(source), Some(fifo)) = (&self.source, &self.fifo) else { return };
-        let moved = if self.unsent.is_empty() {
-            self.unsent.reserve(64 << 10);
-            rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.unsent))
-        } else {
-            rustix::io::write(fifo, &self.unsent)
-                .inspect(|count| self.recording.add(self.unsent.drain(..*count).as_slice()))
-        };
-        if !matches!(moved, Ok(1..) | Err(Errno::AGAIN | Errno::INTR)) {
-            (self.source, self.fifo) = (None, None);
-        }
-    }
-}
-
-fn open(control: &OwnedFd, name: &str, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    rustix::fs::openat(control, name, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o444))
-}
-
 impl Live {
-    /// `input` is a pipe. The command ends early if the caller hangs up.
-    pub fn run(&mut self, request: &Exec, input: Option<OwnedFd>, caller: &dyn Caller) -> Result<Outcome> {
+    /// The command ends early if the caller hangs up.
+    pub fn run(&mut self, request: &Exec, wiring: Wiring, caller: &dyn Caller) -> Result<Outcome> {
         self.notice_shell_exit()?;
         let mut shell = match self.shell.take() {
             Some(shell) => shell,
@@ -145,7 +61,7 @@ impl Live {
                 Shell::start(&self.init).inspect(|shell| self.events.push(Event::ShellStarted { pid: shell.pid }))?
             }
         };
-        let outcome = self.run_in(&mut shell, request, input, caller);
+        let outcome = self.run_in(&mut shell, request, wiring, caller);
         FILES.iter().for_each(|name| _ = rustix::fs::unlinkat(&self.control, *name, AtFlags::empty()));
         match outcome {
             Ok((outcome, true)) => {
@@ -159,38 +75,26 @@ impl Live {
         }
     }
 
-    fn make_fifo(&self, name: &str) -> Result<()> {
-        rustix::fs::mknodat(&self.control, name, FileType::Fifo, Mode::empty(), 0)?;
-        // A program that has changed its user may open /dev/stdout again.
-        Ok(rustix::fs::chmodat(&self.control, name, Mode::from_raw_mode(0o666), AtFlags::empty())?)
-    }
-
-    fn make_stream(&self, name: &str, wrap: fn(Vec<u8>) -> Update) -> Result<Stream> {
-        self.make_fifo(name)?;
-        let pipe = open(&self.control, name, OFlags::RDONLY)?;
-        let stat = rustix::fs::fstat(&pipe)?;
-        Ok(Stream { pipe: Some(pipe), identity: (stat.st_dev, stat.st_ino), recording: Recording::default(), wrap })
-    }
-
     /// Also tells whether the shell has ended.
     fn run_in(
         &mut self,
         shell: &mut Shell,
         request: &Exec,
-        input: Option<OwnedFd>,
+        Wiring { input, terminal, output_limit }: Wiring,
         caller: &dyn Caller,
     ) -> Result<(Outcome, bool)> {
         File::from(open(&self.control, "command", OFlags::WRONLY | OFlags::CREATE)?)
             .write_all(request.command.bytes())?;
+        let master = || terminal.as_ref().map(|terminal| terminal.master.try_clone()).transpose();
         let mut streams = [
-            self.make_stream("stdout", |data| Update::Stdout { data })?,
-            self.make_stream("stderr", |data| Update::Stderr { data })?,
+            match master()? {
+                Some(master) => Stream::new(master, |data| Update::Stdout { data })?,
+                None => Stream::fifo(&self.control, "stdout", |data| Update::Stdout { data })?,
+            },
+            Stream::fifo(&self.control, "stderr", |data| Update::Stderr { data })?,
         ];
-        if let Some(input) = &input {
-            rustix::fs::fcntl_setfl(input, OFlags::NONBLOCK)?;
-            self.make_fifo("stdin")?;
-        }
-        let mut feed = Feed { source: input, ..Feed::default() };
+        let has_input = input.is_some();
+        let mut feed = Feed::new(&self.control, input, master()?)?;
         let bell = caller.hung_up().bell()?;
         let older: Vec<i32> =
             children(self.init.pid).into_iter().flat_map(|pid| children(pid).into_iter().chain([pid])).collect();
@@ -198,9 +102,9 @@ impl Live {
         let start = Instant::now();
         let deadline = request.timeout_ms.and_then(|timeout| start.checked_add(Duration::from_millis(timeout)));
         self.events.push(Event::Command { command: request.command.clone(), timeout_ms: request.timeout_ms });
-        shell.begin(feed.source.is_some());
-        // Since when the command is being ended, and with which status.
-        let mut ending: Option<(Instant, i32)> = None;
+        shell.begin(has_input, terminal.as_ref().map(|terminal| &*terminal.path));
+        // Since when the command is being ended, and why.
+        let mut ending: Option<(Instant, Ending)> = None;
         let (status, has_exited) = loop {
             let mut patience = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if ending.is_some() || feed.is_connecting() {
@@ -223,9 +127,16 @@ impl Live {
             }
             feed.advance(&self.control);
             let is_overdue = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            if ending.is_some() || is_overdue || caller.hung_up().has_rung() {
+            let is_too_much =
+                output_limit.is_some_and(|most| streams.iter().map(Stream::bytes_so_far).sum::<u64>() > most);
+            let causes = [
+                (is_overdue, Ending::Timeout),
+                (is_too_much, Ending::TooMuchOutput),
+                (caller.hung_up().has_rung(), Ending::Interrupt),
+            ];
+            if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds) {
                 self.end_command(shell, ending.map(|(since, _)| since.elapsed()), &older, &streams)?;
-                ending.get_or_insert((Instant::now(), if is_overdue { TIMED_OUT } else { shell::INTERRUPTED }));
+                ending.get_or_insert((Instant::now(), cause));
             }
         };
         if has_exited {
@@ -236,11 +147,18 @@ impl Live {
             self.await_stragglers(shell.pid, &older, &streams)?;
         }
 
+        if terminal.is_some() {
+            // A terminal hands its output over a little at a time.
+            (0..TERMINAL_BUFFERS).try_for_each(|_| streams[0].relay(caller))?;
+            streams[0].pipe = None;
+        }
+
         let [stdout, stderr] = streams
             .map(|stream| stream.pipe.map_or(Ok(()), |pipe| self.background.add(pipe)).map(|()| stream.recording));
-        let (status, timed_out) = ending.map_or((status, false), |(_, status)| (status, status == TIMED_OUT));
+        let ending = ending.map(|(_, cause)| cause);
+        let status = ending.map_or(status, |cause| cause as i32);
         Ok((
-            Outcome { status, timed_out, duration: start.elapsed(), streams: [feed.recording, stdout?, stderr?] },
+            Outcome { status, ending, duration: start.elapsed(), streams: [feed.recording, stdout?, stderr?] },
             has_exited,
         ))
     }

@@ -36,6 +36,11 @@ impl Init {
         Self { pid, process: Arc::new(process), channel, shell_exit: Mutex::default(), folder, janitor }
     }
 
+    /// Its pidfd.
+    pub fn process(&self) -> Arc<OwnedFd> {
+        self.process.clone()
+    }
+
     pub fn is_alive(&self) -> bool {
         !is_readable(&self.process)
     }

@@ -9,7 +9,7 @@ use anyhow::Result;
 enum Chore {
     /// Once this process has ended.
     Remove(PathBuf, Option<Arc<OwnedFd>>),
-    Report(mpsc::Sender<()>),
+    Drop(Box<dyn Send>, Option<Arc<OwnedFd>>),
 }
 
 #[derive(Clone)]
@@ -22,11 +22,14 @@ impl Janitor {
     pub fn start(trash: PathBuf) -> Result<Self> {
         let (chores, queue) = mpsc::channel();
         let left_over: Vec<_> = std::fs::read_dir(&trash).into_iter().flatten().flatten().collect();
-        left_over.into_iter().try_for_each(|entry| chores.send(Chore::Remove(entry.path(), None)))?;
+        left_over.into_iter().for_each(|entry| _ = chores.send(Chore::Remove(entry.path(), None)));
         std::thread::Builder::new().name("janitor".into()).stack_size(64 << 20).spawn(move || {
             for chore in queue {
                 match chore {
-                    Chore::Report(done) => drop(done),
+                    Chore::Drop(thing, process) => {
+                        process.inspect(|process| super::await_exit(process));
+                        drop(thing);
+                    }
                     Chore::Remove(folder, process) => {
                         process.inspect(|process| super::await_exit(process));
                         let _ = std::fs::remove_dir_all(folder);
@@ -41,6 +44,10 @@ impl Janitor {
         let _ = self.chores.send(Chore::Remove(folder, after));
     }
 
+    pub fn drop_after(&self, process: Arc<OwnedFd>, thing: impl Send + 'static) {
+        let _ = self.chores.send(Chore::Drop(Box::new(thing), Some(process)));
+    }
+
     /// The name is free on return. On a full disk, so is the space.
     pub fn remove_now_or_soon(&self, folder: &Path) {
         let aside = self.trash.join(jiff::Timestamp::now().as_nanosecond().to_string());
@@ -52,8 +59,8 @@ impl Janitor {
 
     /// Waits for all that was asked so far.
     pub fn finish(&self) {
-        let (done, is_done) = mpsc::channel();
-        let _ = self.chores.send(Chore::Report(done));
+        let (done, is_done) = mpsc::channel::<()>();
+        let _ = self.chores.send(Chore::Drop(Box::new(done), None));
         let _ = is_done.recv();
     }
 }

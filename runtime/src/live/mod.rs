@@ -2,39 +2,49 @@
 
 mod alarm;
 mod command;
+mod door;
 mod drain;
 mod init;
 mod janitor;
 mod limits;
 mod observed;
+mod pty;
 mod shell;
 mod start;
+mod streams;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use alarm::Alarm;
 use anyhow::Result;
-pub use command::{Outcome, Recording};
+pub use command::{Ending, Outcome, Wiring};
 use coppice_checkpoint::{Surroundings, Tracker, Unwatched};
-use coppice_sandbox::{Changes, Layout, Mediator, Policy, Suspects};
+use coppice_sandbox::{Changes, Layout, Mediator, Policy, Stack, Suspects};
 use coppice_trace::{Event, Gap, Id, Writer};
+pub use door::Door;
 use drain::Background;
 pub use drain::Drain;
 use init::Init;
 pub use init::await_exit;
 pub use janitor::Janitor;
 use limits::Limits;
+pub use limits::{memory_enforcer, pids_enforcer};
 use observed::Observed;
+pub use pty::Pty;
 use shell::Shell;
-use start::Parts;
 pub use start::{Origin, Warm};
+pub use streams::Recording;
 
 use crate::runtime::Runtime;
 
 pub struct Live {
     init: Init,
-    _limits: Limits,
+    limits: Limits,
+    _layers: Stack,
+    pub door: Arc<Door>,
+    /// The commit that it started from, if there was one yet.
+    pub origin: Option<Id>,
     pub policy: Policy,
     pub layout: Arc<Layout>,
     /// Where the files of the running command go.
@@ -59,26 +69,6 @@ pub struct State {
 }
 
 impl Live {
-    fn new(parts: Parts) -> Self {
-        let Parts { init, limits, policy, layout, control, mediator, tracker, changes, committed, shell, background } =
-            parts;
-        let events = Vec::new();
-        Self {
-            init,
-            _limits: limits,
-            policy,
-            layout,
-            control,
-            mediator,
-            tracker,
-            changes,
-            committed,
-            shell,
-            background,
-            events,
-        }
-    }
-
     pub fn init_pid(&self) -> i32 {
         self.init.pid
     }
@@ -117,7 +107,10 @@ impl Live {
         self.notice_shell_exit()?;
         let mut pipes = self.background.pipes();
         pipes.extend(self.shell.iter().flat_map(Shell::pipes));
+        let news = self.limits.take_news(&self.policy);
+        self.events.extend(news.into_iter().map(|reason| Event::LimitReached { reason }));
         let around = Surroundings {
+            visitors: &self.door.visitors(),
             pipes: &pipes,
             versioned: &self.layout.versioned(),
             backups: &runtime.backups,

@@ -77,13 +77,17 @@ impl Shell {
     ///
     /// A sourced file runs at the shell's top level, so that `declare` is global, and yet bash prints no notices
     /// about its jobs. The line after it runs even if the command is abandoned.
-    pub fn begin(&mut self, has_input: bool) {
+    pub fn begin(&mut self, has_input: bool, terminal: Option<&str>) {
         (self.mark, self.status) = (format!("@{:x}", jiff::Timestamp::now().as_nanosecond()), None);
         self.stray.clear();
         let (folder, mark) = (CONTROL_FOLDER, &self.mark);
         let input = if has_input { format!("{folder}/stdin") } else { "/dev/null".to_owned() };
         let trap = format!("builtin trap 'builtin trap - INT; builtin kill -INT $$' {ABANDON}");
-        let run = format!("builtin source {folder}/command <{input} >{folder}/stdout 2>{folder}/stderr");
+        let run = match terminal {
+            None => format!("builtin source {folder}/command <{input} >{folder}/stdout 2>{folder}/stderr"),
+            // The shell leads a session, and would make a terminal that it opened itself its own.
+            Some(terminal) => format!("(builtin source {folder}/command) <>{terminal} >&0 2>&0"),
+        };
         // These would end the shell while it waits for its next command, or have it write a history file.
         self.order(&format!("{trap}; {run}; builtin echo {mark} $?; builtin unset TMOUT HISTFILE\n"));
         self.ask_if_done();

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use coppice_sandbox::Policy;
 use coppice_trace::{Branch, Commit, Event, Id, Objects};
 use parking_lot::Mutex;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::Error;
 use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, Rollback, RolledBack, State};
 use crate::live::{Live, Origin};
-use crate::runtime::{Caller, Runtime, Turn, progress};
+use crate::runtime::{Caller, Runtime, progress};
 
 const MAX_FORKS_AT_ONCE: u32 = 4096;
 
@@ -34,11 +34,13 @@ impl Runtime {
         names.iter().try_for_each(|name| self.check_free(name))?;
 
         let origin = Origin { id: Some(id), commit: &commit, files_only: request.files_only, reseed: request.reseed };
-        let started = self.start_many(names.len(), origin, caller);
+        let started = if request.paused { Ok(Vec::new()) } else { self.start_many(names.len(), origin, caller) };
         let started = started.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
-        let pending = vec![Event::Forked { from: id, files_only: request.files_only }];
-        let branches: Vec<_> =
-            names.into_iter().map(|name| Branch { name, tip: id, saved: None, pending: pending.clone() }).collect();
+        let pending = vec![Event::Forked { from: id, files_only: request.files_only, reseed: request.reseed }];
+        let branches: Vec<_> = names
+            .into_iter()
+            .map(|name| Branch { name, tip: id, saved: None, pending: pending.clone(), is_paused: request.paused })
+            .collect();
         self.store.update_refs(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
         turns.iter_mut().zip(started).for_each(|(turn, live)| turn.replace(Some(live)));
         self.warm.note_use(origin);
@@ -94,12 +96,17 @@ impl Runtime {
 
         // The old sandbox stays until the new one is there.
         let origin = Origin { id: Some(id), commit: &commit, files_only: request.files_only, reseed: request.reseed };
-        let live = Live::start(self, origin, caller);
+        let live = (!former.is_paused).then(|| Live::start(self, origin, caller)).transpose();
         let live = live.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
-        let pending = vec![Event::RolledBack { from: former.tip, to: id, files_only: request.files_only }];
-        let branch = Branch { name: request.branch, tip: id, saved: None, pending };
+        let pending = vec![Event::RolledBack {
+            from: former.tip,
+            to: id,
+            files_only: request.files_only,
+            reseed: request.reseed,
+        }];
+        let branch = Branch { tip: id, saved: None, pending, ..former.clone() };
         self.store.update_refs(|refs| refs.abandon(&former).and_then(|()| refs.set_branch(&branch)))?;
-        turn.replace(Some(live));
+        turn.replace(live);
         self.warm.note_use(origin);
         Ok(RolledBack { branch: self.describe(&branch)?, abandoned: former.tip })
     }
@@ -110,48 +117,18 @@ impl Runtime {
         let branch = self.branch(&request.branch)?;
         // First, since on a full disk it is the sandbox's space that lets the ref be deleted.
         turn.replace(None);
-        let delete =
-            || self.store.update_refs(|refs| refs.abandon(&branch).and_then(|()| refs.delete_branch(&branch.name)));
-        delete().or_else(|_| {
-            self.janitor.finish();
-            delete()
+        turn.slot.glance.lock().ports.clear();
+        self.with_room(|| {
+            self.store.update_refs(|refs| refs.abandon(&branch).and_then(|()| refs.delete_branch(&branch.name)))
         })?;
         self.describe(&branch)
     }
 
-    /// The branch's sandbox, brought back from disk if it isn't running.
-    pub(super) fn wake<'a>(&self, turn: &'a mut Turn, branch: &Branch, caller: &dyn Caller) -> Result<&'a mut Live> {
-        if !turn.live.as_ref().is_some_and(Live::is_alive) {
-            if turn.live.is_some() {
-                caller.warn(format!("{} was killed from outside, and is back at its last step", branch.name));
-            }
-            turn.replace(None);
-            let id = branch.saved.unwrap_or(branch.tip);
-            let commit: Commit = self.store.load(id)?;
-            let began_bare = |event: &Event| {
-                matches!(event, Event::Forked { files_only: true, .. } | Event::RolledBack { files_only: true, .. })
-            };
-            let files_only = branch.saved.is_none() && branch.pending.iter().any(began_bare);
-            let origin = Origin { id: Some(id), commit: &commit, files_only, reseed: false };
-            let mut live = Live::start(self, origin, caller).map_err(|error| {
-                let error = Error::from(error.context(format!("cannot bring {} back", branch.name)));
-                let hint =
-                    format!("to go on without its processes, run `coppice rollback {0} {0} --files-only`", branch.name);
-                Error { hint: error.hint.clone().or(Some(hint)), ..error }
-            })?;
-            if let Some(gap) = commit.gaps.first().filter(|_| !files_only) {
-                caller.warn(format!("{} is back with its files but none of its processes: {gap}", branch.name));
-                live.events.push(Event::ProcessesLost { reason: gap.to_string() });
-            }
-            turn.replace(Some(live));
-        }
-        turn.live.as_mut().context("the branch isn't running")
-    }
-
-    fn describe(&self, branch: &Branch) -> Result<api::Branch> {
+    pub(super) fn describe(&self, branch: &Branch) -> Result<api::Branch> {
         let commit: Commit = self.store.load(branch.tip)?;
         let slot = self.slot(&branch.name);
         let state = match &*slot.glance.lock() {
+            _ if branch.is_paused => State::Paused,
             glance if glance.interrupt.is_some() => State::Busy,
             glance if glance.init.is_some() => State::Running,
             _ => State::Stored,
@@ -173,20 +150,17 @@ impl Runtime {
     }
 
     pub fn list_processes(&self, request: ListProcesses, caller: &dyn Caller) -> Result<Vec<api::Process>> {
-        let init_of = |name: &str| self.slot(name).glance.lock().init;
-        let branches = match &request.branch {
-            None => self.store.refs(|refs| refs.branches())?,
-            Some(name) => {
-                let branch = self.branch(name)?;
-                if init_of(name).is_none() {
-                    self.wake(&mut self.turn(name)?, &self.branch(name)?, caller)?;
-                }
-                vec![branch]
-            }
-        };
-        let mut processes = Vec::new();
+        request.branch.iter().try_for_each(|name| self.running_slot(name, caller).map(drop))?;
+        let (branches, mut processes) = (self.one_branch_or_all(request.branch.as_deref())?, Vec::new());
         for branch in branches {
-            let mut running = init_of(&branch.name).map(coppice_checkpoint::running).unwrap_or_default();
+            if branch.is_paused && request.branch.is_some() {
+                caller.warn(format!(
+                    "{0} is paused; `coppice show {0}` lists the processes of its last step",
+                    branch.name
+                ));
+            }
+            let init = self.slot(&branch.name).glance.lock().init;
+            let mut running = init.map(coppice_checkpoint::running).unwrap_or_default();
             running.sort_by_key(|process| process.pid);
             processes.extend(running.into_iter().map(|process| api::Process {
                 branch: branch.name.clone(),

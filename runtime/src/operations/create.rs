@@ -3,18 +3,21 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use coppice_sandbox::{Layout, Policy};
+use coppice_sandbox::{Cgroups, Layout, Policy};
 use coppice_trace::{Branch, Commit, Event, Kind, Meta, Node, OsText, directory, disk};
 use jiff::Timestamp;
 
 use super::import;
 use crate::Error;
 use crate::api::{Create, Step};
-use crate::live::{Live, Origin};
+use crate::live::{Live, Origin, memory_enforcer, pids_enforcer};
 use crate::runtime::{Caller, Runtime};
 
 /// The sandbox has its own of these.
 const SYSTEM_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
+/// Less wouldn't run a shell and one program.
+const LEAST_MEMORY: u64 = 16 << 20;
+const PIDS: std::ops::RangeInclusive<u32> = 4..=4_000_000;
 
 impl Runtime {
     pub fn create(&self, request: Create, caller: &dyn Caller) -> Result<Step> {
@@ -22,6 +25,7 @@ impl Runtime {
         let mut turn = self.turn(&request.name)?;
         self.check_free(&request.name)?;
         let policy = self.policy_for(&request)?;
+        check_limits(&policy, caller)?;
         let project = policy.project.path();
 
         let mut writer = self.store.writer();
@@ -57,7 +61,7 @@ impl Runtime {
         // There is no branch until it is known to start, confined.
         let live = Live::start(self, Origin { id: None, commit: &commit, files_only: false, reseed: false }, caller)
             .with_context(|| format!("cannot start {}", request.name))?;
-        let branch = Branch { name: request.name, tip: id, saved: None, pending: Vec::new() };
+        let branch = Branch { name: request.name, tip: id, saved: None, pending: Vec::new(), is_paused: false };
         self.store.update_refs(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&branch)))?;
         turn.replace(Some(live));
         Ok(Step::new(id, commit))
@@ -121,8 +125,32 @@ impl Runtime {
             read_only: read_only.into_iter().map(Into::into).collect(),
             hidden: hidden.into_iter().map(Into::into).collect(),
             umask: request.umask.unwrap_or(0o022) & 0o777,
+            memory: request.memory,
+            pids: request.pids,
         })
     }
+}
+
+fn check_limits(policy: &Policy, caller: &dyn Caller) -> Result<()> {
+    if let Some(bytes) = policy.memory {
+        if bytes < LEAST_MEMORY {
+            bail!(Error::invalid(format!(
+                "a memory limit of {bytes} bytes is below the least, {} MiB",
+                LEAST_MEMORY >> 20
+            )));
+        }
+        if !Cgroups::can_limit_memory() {
+            let enforcer = memory_enforcer();
+            caller.warn(format!("with no memory cgroup to use, --memory is enforced by {enforcer}, a moment late"));
+        }
+    }
+    if let Some(most) = policy.pids {
+        if !PIDS.contains(&most) {
+            bail!(Error::invalid(format!("a limit of {most} pids is not from {} to {}", PIDS.start(), PIDS.end())));
+        }
+        pids_enforcer()?;
+    }
+    Ok(())
 }
 
 fn existing(path: &OsText, what: &str) -> Result<PathBuf, Error> {

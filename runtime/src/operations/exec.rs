@@ -1,34 +1,67 @@
 //! Runs commands, and commits what they leave.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail};
-use coppice_trace::{Branch, Commit, Event, Id, Objects, Writer};
+use bytesize::ByteSize;
+use coppice_trace::{Branch, Commit, Event, Id, Writer};
 use jiff::Timestamp;
 
 use super::diff::Comparison;
 use crate::Error;
-use crate::api::{ChangeKind, Exec, Executed, Step};
-use crate::live::{Live, Outcome, State};
+use crate::api::{ChangeKind, Exec, Executed, Resize, Shell, Size, Step, Terminal};
+use crate::live::{Ending, Live, Outcome, Pty, State, Wiring};
 use crate::runtime::{Caller, Runtime};
 
 impl Runtime {
     pub fn exec(&self, request: Exec, caller: &dyn Caller) -> Result<Executed> {
+        self.take_step(request, None, caller)
+    }
+
+    pub fn shell(&self, Shell { branch, terminal }: Shell, caller: &dyn Caller) -> Result<Executed> {
+        let Some(Terminal { kind, size }) = terminal else {
+            return self.exec(Exec { has_input: true, ..Exec::new(branch, "bash -s") }, caller);
+        };
+        if !kind.chars().all(|c| c.is_ascii_alphanumeric() || "-+._".contains(c)) {
+            bail!(Error::invalid(format!("{kind:?} can't be the name of a terminal")));
+        }
+        // The name of a branch that exists needs no quoting.
+        let start = format!("declare -f; echo \"unset HISTFILE; PS1='[{branch}] \\w\\\\$ '\"");
+        let command = format!("TERM={kind} setsid -wc bash --rcfile <({start}) -i");
+        self.take_step(Exec { has_input: true, ..Exec::new(branch, command) }, Some(size), caller)
+    }
+
+    pub fn resize(&self, Resize { branch, size }: Resize, _: &dyn Caller) -> Result<()> {
+        self.branch(&branch)?;
+        let terminal = self.slot(&branch).glance.lock().terminal.clone();
+        terminal.ok_or_else(|| Error::conflict(format!("{branch} has no interactive shell")))?.resize(size)
+    }
+
+    fn take_step(&self, request: Exec, terminal: Option<Size>, caller: &dyn Caller) -> Result<Executed> {
         if request.command.bytes().contains(&0) {
             bail!(Error::invalid("a command can't contain a NUL byte"));
         }
-        self.branch(&request.branch)?;
-        let mut turn = self.turn(&request.branch)?;
-        let (branch, slot) = (self.branch(&request.branch)?, turn.slot.clone());
+        let (mut turn, branch) = self.turn_of(&request.branch)?;
+        let slot = turn.slot.clone();
         if caller.hung_up().has_rung() {
             bail!("the client left while it waited for its turn");
         }
         let live = self.wake(&mut turn, &branch, caller)?;
 
+        let terminal = terminal.map(|size| Pty::open(live.init_pid(), size).map(Arc::new)).transpose()?;
+        // What a person watches has no limit.
+        let output_limit = self.settings.lock().output_limit.filter(|_| terminal.is_none());
         let input = request.has_input.then(|| caller.open_input()).transpose()?;
-        slot.glance.lock().interrupt = Some(caller.hung_up().clone());
-        let outcome = live.run(&request, input, caller);
-        slot.glance.lock().interrupt = None;
+        let show = |interrupt, terminal| {
+            let glance = &mut *slot.glance.lock();
+            (glance.interrupt, glance.terminal) = (interrupt, terminal);
+        };
+        show(Some(caller.hung_up().clone()), terminal.clone());
+        let outcome = live.run(&request, Wiring { input, terminal, output_limit }, caller);
+        show(None, None);
         let outcome = outcome.with_context(|| format!("cannot run the command in {}", branch.name))?;
 
+        let in_use = self.users.read();
         let step = live.capture(self, |live, mut writer, state| {
             let (id, commit) = self.write_commit(&mut writer, &branch, live, state, Some(&outcome))?;
             let moved = Branch { tip: id, saved: None, pending: Vec::new(), ..branch.clone() };
@@ -41,42 +74,30 @@ impl Runtime {
                 outcome.status
             )
         })?;
+        drop(in_use);
         self.warm.note_step(step.id, &step.commit);
+        for event in &step.commit.events {
+            if let Event::LimitReached { reason } = event {
+                caller.warn(format!("{} {reason}", branch.name));
+            }
+        }
         for gap in &step.commit.gaps {
             caller.warn(format!(
                 "{}@{} is incomplete, and can be forked only with --files-only: {gap}",
                 branch.name, step.commit.step
             ));
         }
+        if let Some(most) = output_limit.filter(|_| outcome.ending == Some(Ending::TooMuchOutput)) {
+            let (name, number, most) = (&branch.name, step.commit.step, ByteSize(most));
+            let message =
+                format!("the command was ended at the output limit of {most}; {name}@{number} holds its work");
+            bail!(Error::failed(message).hint("send its output to a file, or raise `coppice config output-limit`"));
+        }
         Ok(Executed { status: outcome.status, step })
     }
 
-    /// Puts the work since the last step on disk, without using up a step number.
-    pub fn save(&self, name: &str, live: &mut Live) -> Result<()> {
-        let branch = self.branch(name)?;
-        let is_tip_complete = self.store.load::<Commit>(branch.tip)?.is_complete();
-        let passed_over = live.capture(self, |live, mut writer, state| {
-            let pending = [&branch.pending[..], &live.events].concat();
-            let (id, commit) = self.write_commit(&mut writer, &branch, live, state, None)?;
-            // Processes a little behind are worth more than files a little ahead.
-            let gap = commit.gaps.first().filter(|_| is_tip_complete).cloned();
-            let kept = if gap.is_some() {
-                Branch { saved: None, ..branch.clone() }
-            } else {
-                Branch { saved: Some(id), pending, ..branch.clone() }
-            };
-            writer.commit(|refs| {
-                refs.add_commit(id, &commit)?;
-                gap.iter().try_for_each(|_| refs.abandon(&Branch { tip: id, ..branch.clone() }))?;
-                refs.set_branch(&kept)
-            })?;
-            Ok(gap.map(|gap| (gap, id)))
-        })?;
-        passed_over.map_or(Ok(()), |(gap, id)| bail!("{gap}; its files since then are in the commit {}", id.short()))
-    }
-
     /// Without an outcome the commit only saves, and keeps its parent's step number.
-    fn write_commit(
+    pub(super) fn write_commit(
         &self,
         writer: &mut Writer,
         branch: &Branch,
@@ -88,9 +109,9 @@ impl Runtime {
         let mut events = [&branch.pending[..], &live.events].concat();
         let event = match outcome {
             None => Event::Saved,
-            Some(Outcome { status, timed_out, duration, streams: [stdin, stdout, stderr] }) => Event::Outcome {
+            Some(Outcome { status, ending, duration, streams: [stdin, stdout, stderr] }) => Event::Outcome {
                 status: *status,
-                timed_out: *timed_out,
+                timed_out: *ending == Some(Ending::Timeout),
                 duration_us: duration.as_micros() as u64,
                 stdin: stdin.store(writer)?,
                 stdout: stdout.store(writer)?,

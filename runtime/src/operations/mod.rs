@@ -2,10 +2,16 @@
 
 mod apply;
 mod branches;
+mod collect;
 mod create;
 mod diff;
 mod exec;
 mod history;
 mod import;
+mod ports;
+mod reach;
 mod revisions;
+mod sleep;
 mod verify;
+
+pub use ports::Forward;

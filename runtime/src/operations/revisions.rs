@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use coppice_trace::{Branch, Commit, Id, Lineage, Objects};
 
 use crate::Error;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Turn};
 
 const MAX_NAME_CHARS: usize = 100;
 const MIN_PREFIX_DIGITS: usize = 4;
@@ -23,11 +23,21 @@ pub fn check_name(name: &str) -> Result<(), Error> {
 }
 
 impl Runtime {
-    pub(super) fn branch(&self, name: &str) -> Result<Branch> {
+    pub(crate) fn branch(&self, name: &str) -> Result<Branch> {
         match self.store.refs(|refs| refs.branch(name))? {
             Some(branch) => Ok(branch),
             None => bail!(self.unknown(name, format!("there is no branch {name:?}"))?),
         }
+    }
+
+    pub(super) fn one_branch_or_all(&self, name: Option<&str>) -> Result<Vec<Branch>> {
+        name.map_or_else(|| Ok(self.store.refs(|refs| refs.branches())?), |name| Ok(vec![self.branch(name)?]))
+    }
+
+    /// Waits for earlier operations on a branch, and gives it as they left it.
+    pub(super) fn turn_of(&self, name: &str) -> Result<(Turn, Branch)> {
+        self.branch(name)?;
+        Ok((self.turn(name)?, self.branch(name)?))
     }
 
     pub(super) fn check_free(&self, name: &str) -> Result<()> {

@@ -1,12 +1,11 @@
 //! Checks that every object is intact, and that every step has all that it names.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::Result;
-use coppice_checkpoint::Image;
-use coppice_sandbox::Policy;
-use coppice_trace::{Commit, Content, Error, Event, Id, Objects, Store, directory};
+use coppice_trace::{Error, Id, Objects, Store};
 
+use super::reach::{Visitor, Walker};
 use crate::api::{Verified, Verify};
 use crate::runtime::{Caller, Runtime, progress};
 
@@ -20,16 +19,19 @@ impl Runtime {
         let objects = store.all_objects()?;
 
         let (mut intact, mut progress) = (HashSet::new(), progress(caller, "checking objects"));
-        for (done, id) in (0..).zip(&objects) {
+        for (done, (id, _)) in (0..).zip(&objects) {
             match store.get(*id) {
                 Ok(_) => drop(intact.insert(*id)),
                 Err(error) => problems.push(error.to_string()),
             }
             progress(done, Some(objects.len() as u64));
         }
-        let mut walker = Walker { store, intact, folders: HashMap::new() };
+        let mut walker = Walker::new(store, Intact(store, intact));
         for commit in &commits {
-            if let Err(error) = walker.commit(commit.id) {
+            let parents = walker.commit(commit.id);
+            if let Err(error) =
+                parents.and_then(|parents| parents.into_iter().try_for_each(|id| walker.visitor.visit(id)))
+            {
                 problems.push(format!("step {} ({}) can't be restored whole: {error}", commit.step, commit.id.short()));
             }
         }
@@ -44,52 +46,14 @@ impl Runtime {
     }
 }
 
-struct Walker<'a> {
-    store: &'a Store,
-    intact: HashSet<Id>,
-    /// What is wrong with each listing seen so far, since steps share most of theirs.
-    folders: HashMap<Id, Option<String>>,
-}
+struct Intact<'a>(&'a Store, HashSet<Id>);
 
-impl Walker<'_> {
-    fn object(&self, id: Id) -> Result<()> {
-        match self.intact.contains(&id) {
+impl Visitor for Intact<'_> {
+    fn visit(&mut self, id: Id) -> Result<()> {
+        match self.1.contains(&id) {
             true => Ok(()),
-            false if self.store.contains(id)? => Err(Error::Damaged(id).into()),
+            false if self.0.contains(id)? => Err(Error::Damaged(id).into()),
             false => Err(Error::Missing(id).into()),
         }
-    }
-
-    fn content(&self, content: Content) -> Result<()> {
-        content.chunks(self.store)?.into_iter().try_for_each(|(_, id)| self.object(id))
-    }
-
-    fn commit(&mut self, id: Id) -> Result<()> {
-        let commit: Commit = self.store.load(id)?;
-        self.store.load::<Policy>(commit.policy)?;
-        commit.parents.iter().try_for_each(|parent| self.object(*parent))?;
-        commit.events.iter().flat_map(Event::outputs).try_for_each(|output| self.content(output.content))?;
-        if let Some(image) = commit.processes {
-            let (pages, contents) = self.store.load::<Image>(image)?.references(self.store)?;
-            pages.into_iter().try_for_each(|id| self.object(id))?;
-            contents.into_iter().try_for_each(|content| self.content(content))?;
-        }
-        self.folder(commit.files)
-    }
-
-    fn folder(&mut self, id: Id) -> Result<()> {
-        if !self.folders.contains_key(&id) {
-            let fault = self.entries(id).err().map(|error| error.to_string());
-            self.folders.insert(id, fault);
-        }
-        self.folders[&id].clone().map_or(Ok(()), |fault| Err(anyhow::Error::msg(fault)))
-    }
-
-    fn entries(&mut self, id: Id) -> Result<()> {
-        for node in directory::list(self.store, id)?.into_values() {
-            node.content().map_or(Ok(()), |content| self.content(content))?;
-            node.entries().map_or(Ok(()), |entries| self.folder(entries))?;
-        }
-        Ok(())
     }
 }

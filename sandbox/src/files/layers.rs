@@ -26,7 +26,7 @@ struct Label {
     below: Option<Id>,
     weight: u64,
     /// The names of each file that has several.
-    links: Vec<Vec<OsText>>,
+    links: Arc<Vec<Vec<OsText>>>,
 }
 
 impl Format for Label {
@@ -42,7 +42,7 @@ struct Layer {
     below: Option<Stack>,
 }
 
-/// The layers that together show one tree.
+/// The layers that together show one tree. They stay on disk for as long as this is kept.
 #[derive(Clone)]
 pub struct Stack(Arc<Layer>);
 
@@ -59,13 +59,13 @@ impl Stack {
         self.layers().map(|layer| layer.files.clone().into()).collect()
     }
 
-    /// Some of the names may since have been deleted or replaced in a higher layer.
-    pub(crate) fn hard_links(&self) -> impl Iterator<Item = &[OsText]> {
-        self.layers().flat_map(|layer| &layer.label.links).map(Vec::as_slice)
+    /// By layer. Some of the names may since have been deleted or replaced in a higher layer.
+    pub(crate) fn hard_links(&self) -> Vec<Arc<Vec<Vec<OsText>>>> {
+        self.layers().map(|layer| layer.label.links.clone()).collect()
     }
 
     pub fn has_hard_links(&self) -> bool {
-        self.hard_links().next().is_some()
+        self.layers().any(|layer| !layer.label.links.is_empty())
     }
 }
 
@@ -84,6 +84,26 @@ impl Layers {
 
     pub fn contains(&self, tree: Id) -> bool {
         self.folder.join(tree.to_string()).exists()
+    }
+
+    /// Hands `remove` the folder of each layer that no [`Stack`] has, and returns the trees of the others.
+    /// Nothing may ask for a stack meanwhile.
+    pub fn sweep(&self, mut remove: impl FnMut(&Path)) -> Result<Vec<Id>> {
+        let mut stacks = self.stacks.lock();
+        // Letting go of one layer may be the last hold on the one below it.
+        let is_unused =
+            |slot: &Mutex<Option<Stack>>| slot.lock().as_ref().is_none_or(|own| Arc::strong_count(&own.0) == 1);
+        while stacks.extract_if(|_, slot| is_unused(slot)).count() > 0 {}
+        let mut unused = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            let tree = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            if entry.file_type()?.is_dir() && !tree.is_some_and(|tree| stacks.contains_key(&tree)) {
+                unused.push(entry.path());
+            }
+        }
+        unused.iter().for_each(|folder| remove(folder));
+        Ok(stacks.keys().copied().collect())
     }
 
     /// The stack for `tree`. If there is none yet, `ancestor` is asked for an earlier tree that has one, and
@@ -150,7 +170,7 @@ fn lay_out(
     };
     let mut mason = Mason { objects, root: root.as_fd(), links: HashMap::new(), step: &mut step };
     mason.build(root.as_fd(), Path::new("/"), &entries)?;
-    let links = mason.links.into_values().filter(|names| names.len() > 1).collect();
+    let links = Arc::new(mason.links.into_values().filter(|names| names.len() > 1).collect());
     let label = Label { below: below.as_ref().map(Stack::tree), weight, links };
     fs::write(draft.join("label"), codec::encode(&label))?;
     Ok((label, below))

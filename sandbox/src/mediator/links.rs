@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use coppice_trace::OsText;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
@@ -12,7 +13,7 @@ use crate::Stack;
 pub const TEMPORARY: &str = ".coppice-moving";
 
 pub struct Links {
-    stack: Stack,
+    layers: Vec<Arc<Vec<Vec<OsText>>>>,
     /// Built on first use. For each name, its group in the topmost layer that has it.
     groups: Option<HashMap<PathBuf, usize>>,
     joined: HashSet<usize>,
@@ -28,16 +29,17 @@ pub fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Resul
 }
 
 impl Links {
-    pub fn new(stack: Stack) -> Self {
-        Self { stack, groups: None, joined: HashSet::new() }
+    pub fn new(stack: &Stack) -> Self {
+        Self { layers: stack.hard_links(), groups: None, joined: HashSet::new() }
     }
 
     /// Does nothing unless `path` is one of several names of a file in a lower layer. A failure here, such as a
     /// read-only path or a full disk, is about to fail the caller's own call as well.
     pub fn join(&mut self, path: &Path) {
+        let all = || self.layers.iter().flat_map(|layer| layer.iter());
         let groups = self.groups.get_or_insert_with(|| {
             let mut groups = HashMap::new();
-            for (index, names) in self.stack.hard_links().enumerate() {
+            for (index, names) in all().enumerate() {
                 names.iter().for_each(|name| _ = groups.entry(name.path().to_owned()).or_insert(index));
             }
             groups
@@ -48,8 +50,7 @@ impl Links {
             *other != path
                 && other.symlink_metadata().is_ok_and(|its| (its.dev(), its.ino()) == (metadata.dev(), metadata.ino()))
         };
-        let others: Vec<_> =
-            self.stack.hard_links().nth(group).into_iter().flatten().map(OsText::path).filter(is_same_file).collect();
+        let others: Vec<_> = all().nth(group).into_iter().flatten().map(OsText::path).filter(is_same_file).collect();
         if !others.is_empty() && set_times(path, &metadata).is_ok() {
             self.joined.insert(group);
             others.into_iter().for_each(|other| _ = relink(path, other));

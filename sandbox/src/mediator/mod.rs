@@ -49,14 +49,14 @@ impl Mediator {
         listener: OwnedFd,
         root: OwnedFd,
         layout: Arc<Layout>,
-        stack: Stack,
+        stack: &Stack,
         held: Vec<PathBuf>,
     ) -> Result<Arc<Self>> {
         let mediator = Arc::new(Self::default());
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
+        let mut links = Links::new(stack);
         let serve = move || {
             let prepared = Post::take_up(root).map(|post| {
-                let mut links = Links::new(stack);
                 held.iter().for_each(|path| links.join(path));
                 Server { mediator: shared, listener, layout, post, links }
             });

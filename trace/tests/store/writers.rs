@@ -1,5 +1,7 @@
 //! A writer's objects appear all at once, or not at all.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use coppice_trace::{Error, Id, Objects, Store};
 
 use crate::{noise, packed_bytes, scratch_store};
@@ -14,6 +16,47 @@ fn commit(store: &Store, bytes: &[u8]) -> Id {
     id
 }
 
+fn ids_in(store: &Store) -> Vec<Id> {
+    store.all_objects().unwrap().into_iter().map(|(id, _)| id).collect()
+}
+
+#[test]
+fn removed_objects_give_their_space_back_and_the_rest_stay_readable() {
+    let (folder, store) = scratch_store();
+    let (mut random, mut kept) = (fastrand::Rng::with_seed(7), Vec::new());
+    for round in 0..20 {
+        let new = (0..20).map(|n| noise(round * 20 + n, random.usize(8..20_000)));
+        kept.extend(new.map(|bytes| (commit(&store, &bytes), bytes)).collect::<Vec<_>>());
+        let doomed: Vec<_> = kept.extract_if(.., |_| random.bool()).map(|(id, _)| id).collect();
+        store.remove(&doomed).unwrap();
+        let (retired, is_done) = (store.retire_wasteful_packs().unwrap(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| (store.rewrite(retired), is_done.store(true, Ordering::SeqCst)).0.unwrap());
+            while !is_done.load(Ordering::SeqCst) {
+                kept.iter().for_each(|(id, bytes)| assert_eq!(store.get(*id).unwrap(), *bytes));
+            }
+        });
+        assert!(doomed.iter().all(|id| !store.contains(*id).unwrap()));
+        let needed: u64 = kept.iter().map(|(_, bytes)| bytes.len() as u64 + 40).sum();
+        assert!((needed..needed + 100).contains(&store.used_bytes()));
+        assert!(packed_bytes(folder.path()) < needed * 8 / 7 + 100);
+    }
+    drop(store);
+    let store = Store::open(folder.path()).unwrap();
+    kept.iter().for_each(|(id, bytes)| assert_eq!(store.get(*id).unwrap(), *bytes));
+}
+
+#[test]
+fn the_quota_counts_writers_at_work_and_no_longer() {
+    let (_folder, store) = scratch_store();
+    store.set_quota(Some(1500));
+    let mut first = store.writer();
+    first.put(&noise(1, 1000)).unwrap();
+    assert!(matches!(store.writer().put(&noise(2, 1000)), Err(Error::OverQuota(1500))));
+    drop(first);
+    commit(&store, &noise(2, 1000));
+}
+
 #[test]
 fn a_dropped_writer_leaves_nothing() {
     let (folder, store) = scratch_store();
@@ -23,7 +66,7 @@ fn a_dropped_writer_leaves_nothing() {
     assert_eq!(writer.get(id).unwrap().len(), BULK);
     assert!(matches!(store.get(id), Err(Error::Missing(_))));
     drop(writer);
-    assert_eq!((store.all_objects().unwrap(), packed_bytes(folder.path())), (vec![kept], before));
+    assert_eq!((ids_in(&store), packed_bytes(folder.path())), (vec![kept], before));
 }
 
 #[test]
@@ -46,7 +89,7 @@ fn reopening_cuts_off_what_a_crash_left() {
     drop(store);
     assert!(packed_bytes(folder.path()) > before);
     let store = Store::open(folder.path()).unwrap();
-    assert_eq!((store.all_objects().unwrap(), packed_bytes(folder.path())), (vec![kept], before));
+    assert_eq!((ids_in(&store), packed_bytes(folder.path())), (vec![kept], before));
     assert_eq!(store.get(kept).unwrap(), b"kept");
 }
 

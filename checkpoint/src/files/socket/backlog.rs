@@ -35,8 +35,7 @@ pub struct Waiting {
 pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Vec<Waiting>> {
     let listener = &all.held[index].fd;
     move_into_thread_name_spaces(crate::files::process_handle(all.init)?.as_fd(), ThreadNameSpaceType::NETWORK)?;
-    let reason = "had yet to accept a TCP connection with more data than its buffer holds";
-    ensure!(!is_anything_unsent_to(seen[&index].local.port())?, obstacle::passing(reason));
+    check_arrivals(all, seen[&index].local.port())?;
 
     let mut accepted = Vec::new();
     while super::readiness(listener)?.contains(PollFlags::IN) {
@@ -66,17 +65,26 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Vec<Wa
     accepted.into_iter().map(put_back).collect::<Vec<_>>().into_iter().collect()
 }
 
-fn is_anything_unsent_to(port: u16) -> Result<bool> {
+/// Fails if some connection to the port couldn't be made again.
+fn check_arrivals(all: &Collector, port: u16) -> Result<()> {
     let tables =
         proc::read("/proc/thread-self/net/tcp")? + &proc::read("/proc/thread-self/net/tcp6").unwrap_or_default();
-    Ok(tables.lines().any(|line| {
-        let [_, _, remote, _, queues, _, ..] = line.split_ascii_whitespace().collect::<Vec<_>>()[..] else {
-            return false;
+    let has_port = |address: &str, port: u16| address.ends_with(&format!(":{port:04X}"));
+    for line in tables.lines() {
+        let [_, local, remote, state, queues, _, _, _, _, inode, ..] =
+            line.split_ascii_whitespace().collect::<Vec<_>>()[..]
+        else {
+            continue;
         };
         // The end of the stream counts as one byte.
         let queued = queues.split(':').next().and_then(|bytes| u32::from_str_radix(bytes, 16).ok());
-        remote.ends_with(&format!(":{port:04X}")) && queued > Some(1)
-    }))
+        let reason = "had yet to accept a TCP connection with more data than its buffer holds";
+        ensure!(!has_port(remote, port) || queued <= Some(1), obstacle::passing(reason));
+        let is_waiting = has_port(local, port) && inode == "0" && matches!(state, "01" | "08");
+        let is_visitor = all.around.visitors.iter().any(|visitor| has_port(remote, visitor.port()));
+        ensure!(!(is_waiting && is_visitor), obstacle::passing("had yet to accept a connection from a forwarded port"));
+    }
+    Ok(())
 }
 
 /// Ends a connection without a word to anyone, and keeps its port.

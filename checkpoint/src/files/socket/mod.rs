@@ -87,6 +87,14 @@ impl Census {
     }
 }
 
+impl super::Files {
+    /// Whether these can be restored long before they are used.
+    pub fn can_wait(&self) -> bool {
+        let mut sockets = tcp_group(&self.descriptions).into_values();
+        !sockets.any(|(tcp, _)| tcp.is_congested())
+    }
+}
+
 impl Socket {
     /// A Unix listener shows its clients the credentials of whoever last called `listen`.
     pub fn claim(&self, number: i32) -> Option<Call> {
@@ -120,6 +128,10 @@ fn group<'a, T>(descriptions: &'a [Description], pick: impl Fn(&'a Protocol) -> 
     descriptions.iter().enumerate().filter_map(pick).collect()
 }
 
+fn tcp_group(descriptions: &[Description]) -> Group<'_, tcp::Tcp> {
+    group(descriptions, |protocol| if let Protocol::Tcp(tcp) = protocol { Some(tcp) } else { None })
+}
+
 fn unix_group(descriptions: &[Description]) -> Group<'_, unix::Unix> {
     group(descriptions, |protocol| if let Protocol::Unix(unix) = protocol { Some(unix) } else { None })
 }
@@ -134,9 +146,8 @@ pub struct Made {
 
 pub fn restore(descriptions: &[Description], outside: &mut impl Outside) -> Result<Made> {
     let mut made = Made::default();
-    let tcp = group(descriptions, |protocol| if let Protocol::Tcp(tcp) = protocol { Some(tcp) } else { None });
     let udp = group(descriptions, |protocol| if let Protocol::Udp(udp) = protocol { Some(udp) } else { None });
-    tcp::restore(&tcp, &mut made, outside).context("restoring TCP sockets")?;
+    tcp::restore(&tcp_group(descriptions), &mut made, outside).context("restoring TCP sockets")?;
     udp::restore(&udp, &mut made).context("restoring UDP sockets")?;
     unix::restore(&unix_group(descriptions), &mut made).context("restoring Unix sockets")?;
     Ok(made)

@@ -136,7 +136,7 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
         None if ours.state == LISTEN => State::Listening { backlog: ours.queue.1, waiting: ours.waiting.clone() },
         None => State::Idle,
         Some(remote) => {
-            let peer = find_peer(socket, seen, index)?;
+            let peer = find_peer(all, seen, index)?;
             let unread = match peer {
                 Peer::Held(peer) => unread_with_unsent(socket, &all.held[peer].fd, seen[&peer].has_sent_all())?,
                 _ => peek(socket, rustix::io::ioctl_fionread(socket)? as usize)?,
@@ -150,8 +150,8 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
     Ok(Tcp { local: ours.local, state })
 }
 
-fn find_peer(socket: &OwnedFd, seen: &Sightings, index: usize) -> Result<Peer> {
-    let ours = &seen[&index];
+fn find_peer(all: &Collector, seen: &Sightings, index: usize) -> Result<Peer> {
+    let (ours, socket) = (&seen[&index], &all.held[index].fd);
     if seen.values().flat_map(|listener| &listener.waiting).any(|waiting| waiting.client == Some(index)) {
         return Ok(Peer::Unaccepted);
     }
@@ -161,7 +161,8 @@ fn find_peer(socket: &OwnedFd, seen: &Sightings, index: usize) -> Result<Peer> {
     if let Some(peer) = held_peer(seen, ours).filter(|peer| !seen[peer].ready.contains(PollFlags::ERR)) {
         return Ok(Peer::Held(peer));
     }
-    if !matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE) {
+    let is_visited = ours.remote.is_some_and(|remote| all.around.visitors.contains(&plain(remote)));
+    if !is_visited && !matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE) {
         make_room(socket)?;
         bail!(obstacle::passing("was still receiving from a TCP socket that had been closed"));
     }
@@ -296,6 +297,13 @@ pub fn send_all(socket: &OwnedFd, mut bytes: &[u8]) -> Result<()> {
         bytes = &bytes[net::send(socket, bytes, SendFlags::DONTWAIT).context("refilling a connection")?..];
     }
     Ok(())
+}
+
+impl Tcp {
+    /// Whether a restore leaves some of its bytes unsent. The kernel tries those less often the longer they wait.
+    pub fn is_congested(&self) -> bool {
+        matches!(&self.state, State::Connected(connection) if connection.unread.len() > SMALL_QUEUE)
+    }
 }
 
 impl Connection {

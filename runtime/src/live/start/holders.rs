@@ -2,17 +2,19 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coppice_sandbox::Layout;
-use coppice_trace::{Commit, Id, Store, directory};
+use coppice_trace::{Commit, Id, directory};
 use parking_lot::Mutex;
 
 use super::holder::{Blank, Holder};
+use crate::runtime::Runtime;
 
 const MAX_HOLDERS: usize = 16;
-/// The share of the machine's memory that holders may keep. The newest is kept whatever its size.
-const MEMORY_SHARE: u64 = 4;
+/// One that is beyond the bound by itself stays this long, or each fork of a fan-out would load it again.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// An image with the policy and the files that say which of the host's files it may map.
 type Key = Option<[Id; 3]>;
@@ -22,35 +24,29 @@ struct Entry {
     /// Locked while the holder is made, so that forks of one step make one.
     making: Arc<Mutex<()>>,
     holder: Option<(Arc<Holder>, u64)>,
+    used: Instant,
 }
 
+#[derive(Default)]
 pub struct Holders {
     /// The most recently used is last.
     entries: Mutex<Vec<Entry>>,
-    most_bytes: u64,
     /// Started ahead, since `exec` is a good part of a first fork.
     spare: Mutex<Option<Blank>>,
 }
 
 impl Holders {
-    pub fn new() -> Self {
-        let machine = rustix::system::sysinfo();
-        Self {
-            entries: Mutex::default(),
-            spare: Mutex::default(),
-            most_bytes: machine.totalram * u64::from(machine.mem_unit) / MEMORY_SHARE,
-        }
-    }
-
     /// Makes the entry the most recently used.
     fn with_entry<T>(&self, key: Key, work: impl FnOnce(&mut Entry) -> T) -> T {
         let mut entries = self.entries.lock();
         let known = entries.iter().position(|entry| entry.key == key).map(|place| entries.remove(place));
-        work(entries.push_mut(known.unwrap_or_else(|| Entry { key, making: Arc::default(), holder: None })))
+        let (making, holder) = known.map(|known| (known.making, known.holder)).unwrap_or_default();
+        work(entries.push_mut(Entry { key, making, holder, used: Instant::now() }))
     }
 
     /// With `files_only`, a holder of no processes.
-    pub fn get(&self, store: &Store, commit: &Commit, files_only: bool, layout: &Layout) -> Result<Arc<Holder>> {
+    pub fn get(&self, runtime: &Runtime, commit: &Commit, files_only: bool, layout: &Layout) -> Result<Arc<Holder>> {
+        let store = &*runtime.store;
         let image = commit.processes.filter(|_| !files_only);
         let key = image.map(|image| [image, commit.policy, commit.files]);
         let _making = self.with_entry(key, |entry| entry.making.clone()).lock_arc();
@@ -67,7 +63,7 @@ impl Holders {
         let holder = Arc::new(Holder::start(store, image, &is_the_hosts, &others, blank)?);
         let bytes = holder.resident_bytes();
         let stale = self.with_entry(key, |entry| entry.holder.replace((holder.clone(), bytes)));
-        let evicted = self.evict();
+        let evicted = self.evict(runtime.settings.lock().warm_memory, None);
         if stale.is_some() || !evicted.is_empty() {
             // Ending a process takes a while.
             std::thread::spawn(move || drop((stale, evicted, others)));
@@ -75,13 +71,22 @@ impl Holders {
         Ok(holder)
     }
 
-    fn evict(&self) -> Vec<Entry> {
+    fn evict(&self, most_bytes: Option<u64>, most_idle: Option<Duration>) -> Vec<Entry> {
         let (mut entries, mut evicted) = (self.entries.lock(), Vec::new());
-        let bytes = |entries: &[Entry]| entries.iter().flat_map(|entry| &entry.holder).map(|held| held.1).sum::<u64>();
-        while entries.len() > MAX_HOLDERS || entries.len() > 1 && bytes(&entries) > self.most_bytes {
+        while let Some(oldest) = entries.first() {
+            let (idle, bytes) =
+                (oldest.used.elapsed(), entries.iter().flat_map(|entry| &entry.holder).map(|held| held.1).sum());
+            let is_too_much = most_bytes.is_some_and(|most| most < bytes) && (entries.len() > 1 || idle > GRACE);
+            if entries.len() <= MAX_HOLDERS && !is_too_much && most_idle.is_none_or(|most| idle < most) {
+                break;
+            }
             evicted.push(entries.remove(0));
         }
         evicted
+    }
+
+    pub fn trim(&self, most_bytes: Option<u64>, most_idle: Option<Duration>) {
+        self.evict(most_bytes, most_idle);
     }
 
     pub fn restock(&self) {

@@ -8,11 +8,11 @@ mod standbys;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coppice_trace::{Commit, Id};
 use holders::Holders;
-pub(super) use prepared::Parts;
 use prepared::Prepared;
 use rooms::Rooms;
 use standbys::Standbys;
@@ -41,7 +41,7 @@ pub struct Warm {
 
 impl Warm {
     pub fn start(home: &Home, janitor: Janitor) -> Result<Self> {
-        let holders = Arc::new(Holders::new());
+        let holders = Arc::new(Holders::default());
         Ok(Self { rooms: Rooms::start(home, janitor, holders.clone())?, holders, standbys: Standbys::start()? })
     }
 
@@ -59,15 +59,20 @@ impl Warm {
         self.standbys.note_step(id, commit);
     }
 
-    /// Lets go of everything that is made from stored objects.
-    pub fn clear(&self) {
+    pub fn drop_standbys(&self) {
         self.standbys.clear();
-        self.holders.clear();
+    }
+
+    /// Lets go of the memory beyond `most_bytes`, and of that which wasn't wanted for `most_idle`.
+    pub fn trim(&self, most_bytes: Option<u64>, most_idle: Option<Duration>) {
+        self.holders.trim(most_bytes, most_idle);
+        self.standbys.review();
     }
 
     pub fn close(&self) {
         self.standbys.close();
-        self.clear();
+        self.standbys.clear();
+        self.holders.clear();
         self.rooms.close();
     }
 }
@@ -88,6 +93,6 @@ impl Live {
     pub fn start(runtime: &Runtime, origin: Origin, caller: &dyn Caller) -> Result<Self> {
         let ready = origin.id.and_then(|id| runtime.warm.standbys.take((id, origin.files_only)));
         let prepared = ready.map_or_else(|| Prepared::new(runtime, origin, caller), Ok)?;
-        prepared.release(origin.reseed).map(Self::new)
+        prepared.release(origin.reseed)
     }
 }

@@ -6,34 +6,19 @@ use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail};
 use coppice_checkpoint::{Parked, Tracker};
-use coppice_sandbox::{Alias, Changes, Layout, Mediator, Policy, Rules};
-use coppice_trace::{Id, Objects};
+use coppice_sandbox::{Alias, Changes, Mediator, Policy, Rules};
+use coppice_trace::Objects;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::holder::Holder;
 use super::{Origin, only};
 use crate::helper::{Birth, Channel, FromInit, Spawn, ToInit};
 use crate::live::drain::{self, Background};
-use crate::live::{Init, Limits, Shell};
+use crate::live::{Door, Init, Limits, Live, Shell, limits};
 use crate::runtime::{Caller, Runtime};
 
-/// What a running sandbox is made of.
-pub struct Parts {
-    pub init: Init,
-    pub limits: Limits,
-    pub policy: Policy,
-    pub layout: Arc<Layout>,
-    pub control: OwnedFd,
-    pub mediator: Arc<Mediator>,
-    pub tracker: Tracker,
-    pub changes: Changes,
-    pub committed: Id,
-    pub shell: Option<Shell>,
-    pub background: Background,
-}
-
 pub struct Prepared {
-    parts: Parts,
+    live: Live,
     parked: Option<Parked>,
     holder: Weak<Holder>,
 }
@@ -47,11 +32,11 @@ impl Prepared {
     pub fn new(runtime: &Runtime, origin: Origin, caller: &dyn Caller) -> Result<Self> {
         let Origin { id, commit, files_only, .. } = origin;
         let policy: Policy = runtime.store.load(commit.policy)?;
+        let pids = limits::pids_from_inside(&policy)?;
         let stack = runtime.stack(commit.files, id, caller)?;
         let (room, namespaces, _restock) = runtime.warm.rooms.take(commit.policy, &policy)?;
         let throw_out = |_: &anyhow::Error| runtime.janitor.remove(room.folder().to_owned(), None);
-        let holder =
-            runtime.warm.holders.get(&runtime.store, commit, files_only, room.layout()).inspect_err(throw_out)?;
+        let holder = runtime.warm.holders.get(runtime, commit, files_only, room.layout()).inspect_err(throw_out)?;
         let image = holder.loaded.as_ref().map(|loaded| loaded.blueprint().image());
 
         let rules = Rules {
@@ -61,7 +46,7 @@ impl Prepared {
             has_hard_links: stack.has_hard_links(),
         };
         let shell_pid = commit.shell.filter(|_| image.is_some());
-        let spawn = Spawn { entry: room.entry(&stack), rules, policy, shell: shell_pid };
+        let spawn = Spawn { entry: room.entry(&stack), rules, pids, policy, shell: shell_pid };
         let (channel, their_channel) = Channel::pair()?;
         let (report, their_report) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -70,12 +55,12 @@ impl Prepared {
         let spawned = holder.spawn(&spawn, &files).inspect_err(throw_out)?;
         let init = Init::new(spawned, channel, room.folder().to_owned(), runtime.janitor.clone());
         drop((their_channel, their_report));
-        let limits = Limits::enforce(runtime, &spawn.policy, &init)?;
+        let limits = Limits::around(&init, &spawn.policy, runtime.janitor.clone())?;
 
         let (Birth::Confined, files) = hear(&init)? else { bail!("the sandbox spoke out of turn") };
         let [listener, root] = <[_; 2]>::try_from(files).ok().context("the daemon has run out of descriptors")?;
         let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
-        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), stack, held)?;
+        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), &stack, held)?;
         init.send(&ToInit::Proceed, &[])?;
 
         let (background, mut shell_pipes) = (Background::new(runtime.drain.clone()), Vec::new());
@@ -102,7 +87,12 @@ impl Prepared {
             parked = Some(tracker.park(loaded, holder.staging, report, clockwork)?);
             init.send(&ToInit::Proceed, &[])?;
         }
-        let parts = Parts {
+        limits.enforce(init.pid, &spawn.policy)?;
+        let live = Live {
+            door: Door::new(init.process()),
+            origin: id,
+            _layers: stack,
+            events: Vec::new(),
             shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
             changes: Changes::new(runtime.watcher.clone(), &room, commit.files),
             layout: room.layout().clone(),
@@ -115,7 +105,11 @@ impl Prepared {
             tracker,
             background,
         };
-        Ok(Self { parts, parked, holder: Arc::downgrade(&holder) })
+        Ok(Self { live, parked, holder: Arc::downgrade(&holder) })
+    }
+
+    pub fn can_wait(&self) -> bool {
+        self.parked.as_ref().is_none_or(Parked::can_wait)
     }
 
     /// Whether its memory still counts towards the bound on holders.
@@ -125,15 +119,15 @@ impl Prepared {
 
     /// Whether it is as good as one made now.
     pub fn is_usable(&self) -> bool {
-        self.parts.init.is_alive() && self.holder.upgrade().is_some_and(|holder| holder.is_usable())
+        self.live.init.is_alive() && self.holder.upgrade().is_some_and(|holder| holder.is_usable())
     }
 
-    pub fn release(self, reseed: bool) -> Result<Parts> {
-        let Self { mut parts, parked, .. } = self;
-        parked.into_iter().try_for_each(|parked| parts.tracker.release(parked, reseed))?;
-        if let Some(shell) = parts.shell.as_mut().filter(|_| reseed) {
+    pub fn release(self, reseed: bool) -> Result<Live> {
+        let Self { mut live, parked, .. } = self;
+        parked.into_iter().try_for_each(|parked| live.tracker.release(parked, reseed))?;
+        if let Some(shell) = live.shell.as_mut().filter(|_| reseed) {
             shell.reseed(u32::from_ne_bytes(super::random()?));
         }
-        Ok(parts)
+        Ok(live)
     }
 }

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use coppice_trace::{Commit, Id, Objects};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -106,6 +106,11 @@ impl Standbys {
         state.ready.clear();
     }
 
+    /// Drops those whose holders have gone.
+    pub fn review(&self) {
+        self.changed.notify_all();
+    }
+
     /// No more are made.
     pub fn close(&self) {
         self.state.lock().runtime = Weak::new();
@@ -133,12 +138,16 @@ impl Standbys {
         let Some(runtime) = state.runtime.upgrade().filter(|_| is_needed) else { return };
         state.making = Some(key);
         let made = MutexGuard::unlocked(state, || {
+            let _in_use = runtime.users.try_read().context("the store is being swept")?;
+            runtime.store.refs(|refs| refs.lineage(id))?;
             let commit = runtime.store.load(id)?;
             let origin = Origin { id: Some(id), commit: &commit, files_only, reseed: false };
             Prepared::new(&runtime, origin, &Nobody::default())
         });
         // Whoever forks the step will try again, and see the error.
-        state.ready.extend(made.map(|prepared| (key, Instant::now() + SHELF_LIFE, prepared)));
+        state
+            .ready
+            .extend(made.ok().filter(Prepared::can_wait).map(|prepared| (key, Instant::now() + SHELF_LIFE, prepared)));
         if state.ready.len() > MAX_STANDBYS {
             state.ready.pop_front();
         }

@@ -1,14 +1,20 @@
 //! The content-addressed store. Objects become durable first, and refs move last.
 
+mod sweep;
+mod writer;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
+pub use sweep::Retired;
+pub use writer::Writer;
 
 use crate::codec::{self, Format};
 use crate::pack::{self, Location, Tail};
@@ -18,7 +24,6 @@ const VERSION: u32 = 1;
 const VERSION_PREFIX: &str = "coppice store ";
 /// A pack that has grown past this takes no further writers.
 const FULL_PACK: u64 = 1 << 30;
-const SMALLEST_COMPRESSED: usize = 256;
 
 /// Somewhere to read objects from. Every read is checked against the id.
 pub trait Objects {
@@ -35,6 +40,9 @@ pub struct Store {
     writing: Mutex<Connection>,
     reading: Mutex<Vec<Connection>>,
     packs: Mutex<Packs>,
+    /// The bytes of all records, those of writers at work included.
+    used: AtomicU64,
+    quota: AtomicU64,
 }
 
 struct Packs {
@@ -50,23 +58,34 @@ impl Store {
         claim(folder).map_err(|error| error.at(folder))?;
         let connection = index::connect(&folder.join("index.db"))?;
         index::create(&connection)?;
-        let lengths = index::pack_lengths(&connection)?;
-        let open = |&(number, length): &(u32, u64)| Tail::open(&folder.join("packs"), number, length);
+        let known = index::packs(&connection)?;
+        let open = |pack: &index::Extent| Tail::open(&folder.join("packs"), pack.number, pack.length);
         let packs = Packs {
             readable: HashMap::new(),
-            free: lengths.iter().filter(|(_, length)| *length < FULL_PACK).map(open).collect::<Result<_>>()?,
-            next_number: lengths.last().map_or(0, |(number, _)| number + 1),
+            free: known
+                .iter()
+                .filter(|pack| pack.length < FULL_PACK && !pack.is_wasteful())
+                .map(open)
+                .collect::<Result<_>>()?,
+            next_number: known.last().map_or(0, |pack| pack.number + 1),
         };
         Ok(Self {
             folder: folder.to_owned(),
             writing: connection.into(),
             reading: Mutex::default(),
             packs: packs.into(),
+            used: in_use(&known).into(),
+            quota: u64::MAX.into(),
         })
     }
 
-    pub fn writer(&self) -> Writer<'_> {
-        Writer { store: self, tail: None, added: HashMap::new(), compressor: None }
+    pub fn used_bytes(&self) -> u64 {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    /// Writers fail rather than take [`Store::used_bytes`] beyond this.
+    pub fn set_quota(&self, bytes: Option<u64>) {
+        self.quota.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
     }
 
     pub fn refs<T>(&self, read: impl FnOnce(&Refs) -> Result<T>) -> Result<T> {
@@ -89,9 +108,10 @@ impl Store {
         Ok(self.refs(|refs| index::locate(refs.0, id))?.is_some())
     }
 
-    /// Every object, in the order that is quickest to read.
-    pub fn all_objects(&self) -> Result<Vec<Id>> {
-        self.refs(|refs| index::all_objects(refs.0))
+    /// Every object with the bytes that it takes, in the order that is quickest to read.
+    pub fn all_objects(&self) -> Result<Vec<(Id, u64)>> {
+        let objects = self.refs(|refs| index::all_objects(refs.0))?;
+        Ok(objects.into_iter().map(|(id, location)| (id, location.record_bytes())).collect())
     }
 
     pub fn index_faults(&self) -> Result<Vec<String>> {
@@ -108,6 +128,15 @@ impl Store {
         Ok(file)
     }
 
+    fn read(&self, id: Id, location: Location) -> Result<Vec<u8>> {
+        let mut stored = vec![0; location.stored as usize];
+        match self.pack(location.pack)?.read_exact_at(&mut stored, location.offset) {
+            Ok(()) => Ok(stored),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Error::Damaged(id)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     fn take_tail(&self) -> Result<Tail> {
         let mut packs = self.packs.lock();
         if let Some(tail) = packs.free.pop() {
@@ -117,6 +146,10 @@ impl Store {
         packs.next_number += 1;
         Ok(tail)
     }
+}
+
+fn in_use(packs: &[index::Extent]) -> u64 {
+    packs.iter().map(|pack| pack.length - pack.waste).sum()
 }
 
 /// Checks the store's version before anything else in it is touched, or writes it for a new store.
@@ -144,95 +177,14 @@ fn claim(folder: &Path) -> Result<()> {
 
 impl Objects for Store {
     fn get(&self, id: Id) -> Result<Vec<u8>> {
-        let location = self.refs(|refs| index::locate(refs.0, id))?.ok_or(Error::Missing(id))?;
-        let mut stored = vec![0; location.stored as usize];
-        match self.pack(location.pack)?.read_exact_at(&mut stored, location.offset) {
-            Ok(()) => location.unpack(id, stored),
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Error::Damaged(id)),
-            Err(error) => Err(error.into()),
-        }
-    }
-}
-
-/// Adds objects, which only it can read until it commits. Dropping it leaves the store as it was.
-pub struct Writer<'a> {
-    store: &'a Store,
-    tail: Option<Tail>,
-    added: HashMap<Id, Location>,
-    compressor: Option<zstd::bulk::Compressor<'static>>,
-}
-
-impl Writer<'_> {
-    /// Stores bytes as they are, for when time matters more than space.
-    pub fn put(&mut self, bytes: &[u8]) -> Result<Id> {
-        self.add(bytes, false)
-    }
-
-    pub fn put_compressed(&mut self, bytes: &[u8]) -> Result<Id> {
-        self.add(bytes, bytes.len() >= SMALLEST_COMPRESSED)
-    }
-
-    pub fn save<T: Format>(&mut self, value: &T) -> Result<Id> {
-        self.put(&codec::encode(value))
-    }
-
-    pub fn contains(&self, id: Id) -> Result<bool> {
-        Ok(self.added.contains_key(&id) || self.store.contains(id)?)
-    }
-
-    fn add(&mut self, bytes: &[u8], compress: bool) -> Result<Id> {
-        let id = Id::of(bytes);
-        if self.contains(id)? {
-            return Ok(id);
-        }
-        let compressed = match (compress, &mut self.compressor) {
-            (false, _) => None,
-            (true, Some(compressor)) => Some(compressor.compress(bytes)?),
-            (true, unmade) => Some(unmade.insert(zstd::bulk::Compressor::new(1)?).compress(bytes)?),
-        };
-        let stored = compressed.as_deref().filter(|compressed| compressed.len() < bytes.len()).unwrap_or(bytes);
-        let tail = match &mut self.tail {
-            Some(tail) => tail,
-            untaken => untaken.insert(self.store.take_tail()?),
-        };
-        self.added.insert(id, tail.append(id, stored, bytes.len())?);
-        Ok(id)
-    }
-
-    /// Makes the objects durable, then publishes them and applies `change` in one transaction.
-    pub fn commit(mut self, change: impl FnOnce(&Refs) -> Result<()>) -> Result<()> {
-        let Some(tail) = &mut self.tail else { return self.store.update_refs(change) };
-        tail.sync()?;
-        let mut added: Vec<_> = self.added.drain().collect();
-        added.sort_unstable_by_key(|(id, _)| *id);
-        self.store.update_refs(|refs| {
-            for (id, location) in added {
-                index::add_object(refs.0, id, location)?;
+        let locate = || self.refs(|refs| index::locate(refs.0, id))?.ok_or(Error::Missing(id));
+        let mut location = locate()?;
+        loop {
+            match self.read(id, location) {
+                Ok(stored) => return location.unpack(id, stored),
+                // Its pack may have been rewritten just now.
+                Err(error) => location = Some(locate()?).filter(|now| now.pack != location.pack).ok_or(error)?,
             }
-            index::set_pack_length(refs.0, tail.number, tail.length())?;
-            change(refs)
-        })?;
-        tail.mark_committed();
-        Ok(())
-    }
-}
-
-impl Objects for Writer<'_> {
-    fn get(&self, id: Id) -> Result<Vec<u8>> {
-        match (self.added.get(&id), &self.tail) {
-            (Some(location), Some(tail)) => location.unpack(id, tail.read(*location)?),
-            _ => self.store.get(id),
-        }
-    }
-}
-
-impl Drop for Writer<'_> {
-    fn drop(&mut self) {
-        if let Some(mut tail) = self.tail.take()
-            && tail.abandon().is_ok()
-            && tail.length() < FULL_PACK
-        {
-            self.store.packs.lock().free.push(tail);
         }
     }
 }

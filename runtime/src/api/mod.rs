@@ -1,0 +1,117 @@
+//! The daemon's interface. Each operation is `POST /v1/ROUTE` with the request as JSON, and is answered by
+//! lines of JSON: any number of [`Update`]s, then the result or an error.
+
+mod replies;
+mod requests;
+
+pub use replies::*;
+pub use requests::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+pub trait Operation: Serialize + DeserializeOwned + Send + 'static {
+    const ROUTE: &'static str;
+    type Reply: Serialize + DeserializeOwned + Send;
+
+    /// What the client can tell is wrong before it starts a daemon.
+    fn check(&self, _home: &crate::Home) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+macro_rules! operations {
+    ($($route:literal $request:ty => $reply:ty;)*) => {$(
+        impl Operation for $request {
+            const ROUTE: &'static str = $route;
+            type Reply = $reply;
+        }
+    )*};
+}
+
+operations! {
+    "exec" Exec => Executed;
+    "shell" Shell => Executed;
+    "resize" Resize => ();
+    "pause" Pause => Branch;
+    "resume" Resume => Branch;
+    "forward-port" ForwardPort => Port;
+    "close-port" ClosePort => Vec<Port>;
+    "ports" ListPorts => Vec<Port>;
+    "gc" Collect => Collected;
+    "config" Configure => Vec<Setting>;
+    "fork" Fork => Vec<Branch>;
+    "rollback" Rollback => RolledBack;
+    "discard" Discard => Branch;
+    "branches" ListBranches => Vec<Branch>;
+    "processes" ListProcesses => Vec<Process>;
+    "log" Log => Vec<Step>;
+    "show" Show => Shown;
+    "diff" Diff => Vec<Change>;
+    "cat" Cat => ();
+    "apply" Apply => Vec<Change>;
+    "verify" Verify => Verified;
+    "status" Status => Daemon;
+    "stop" Stop => Daemon;
+}
+
+impl Operation for Create {
+    const ROUTE: &'static str = "create";
+    type Reply = Step;
+
+    fn check(&self, home: &crate::Home) -> Result<(), Error> {
+        self.dir.path().canonicalize().map_or(Ok(()), |project| home.check_apart_from(&project))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(crate) enum Line<T> {
+    Done {
+        result: T,
+    },
+    Error(Error),
+    /// The command's input is the body of `PUT /v1/input/TOKEN`.
+    Input {
+        token: u64,
+    },
+    #[serde(untagged)]
+    Update(Update),
+}
+
+/// What an operation tells while it is at work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Update {
+    Progress {
+        task: String,
+        done: u64,
+        total: Option<u64>,
+    },
+    Stdout {
+        #[serde(with = "base64_text")]
+        data: Vec<u8>,
+    },
+    Stderr {
+        #[serde(with = "base64_text")]
+        data: Vec<u8>,
+    },
+    Warning {
+        message: String,
+    },
+}
+
+mod base64_text {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}

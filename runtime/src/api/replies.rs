@@ -1,0 +1,178 @@
+use coppice_trace::{Commit, Id, OsText};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    pub id: Id,
+    /// False when some process could not be captured; the commit's `gaps` say which and why.
+    pub complete: bool,
+    #[serde(flatten)]
+    pub commit: Commit,
+}
+
+impl Step {
+    pub(crate) fn new(id: Id, commit: Commit) -> Self {
+        Self { id, complete: commit.is_complete(), commit }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Executed {
+    /// The command's own, or 124 after a timeout, or 130 after an interruption.
+    pub status: i32,
+    pub step: Step,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Branch {
+    pub name: String,
+    pub id: Id,
+    pub step: u64,
+    pub complete: bool,
+    pub time: Timestamp,
+    pub state: State,
+    pub project: OsText,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// On disk only. It comes back when it is next used.
+    Stored,
+    Running,
+    /// Running a command.
+    Busy,
+    /// On disk until it is resumed.
+    Paused,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Port {
+    pub branch: String,
+    pub port: u16,
+    /// Where the host reaches it.
+    pub address: std::net::SocketAddr,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Collected {
+    /// How many were removed.
+    pub commits: u64,
+    pub objects: u64,
+    pub before: Sizes,
+    pub after: Sizes,
+}
+
+/// The parts of a store, in bytes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sizes {
+    /// The objects of all steps. This is what the quota counts.
+    pub steps: u64,
+    pub index: u64,
+    /// The cache of files that forks mount.
+    pub layers: u64,
+    /// What running branches have written since they started.
+    pub running: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Setting {
+    pub name: String,
+    pub value: String,
+    pub about: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RolledBack {
+    pub branch: Branch,
+    /// The former tip. Rolling back to it undoes this rollback.
+    pub abandoned: Id,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Process {
+    pub branch: String,
+    pub pid: i32,
+    pub parent: i32,
+    pub host_pid: i32,
+    pub state: char,
+    pub threads: u32,
+    pub resident_bytes: u64,
+    pub command: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Shown {
+    #[serde(flatten)]
+    pub step: Step,
+    pub stdout: String,
+    pub stderr: String,
+    pub background_output: String,
+    /// The pid and name of each process in the step's image.
+    pub programs: Vec<(i32, String)>,
+    /// Against the step before, with patches.
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// Relative inside the project, else absolute. Bytes that aren't UTF-8 are replaced.
+    pub path: String,
+    /// The exact path, where `path` isn't.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_bytes: Option<OsText>,
+    pub change: ChangeKind,
+    /// Type and permission bits, as `stat` gives them.
+    pub old_mode: Option<u32>,
+    pub new_mode: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patch: Option<Patch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    Modified,
+    Deleted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Patch {
+    /// The hunks of a unified diff.
+    Text { hunks: OsText, insertions: u64, deletions: u64 },
+    /// One side isn't text, or is larger than 8 MiB.
+    Binary,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verified {
+    pub objects: u64,
+    pub commits: u64,
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Daemon {
+    pub pid: u32,
+    pub version: String,
+    pub store: OsText,
+    pub started: Timestamp,
+    pub running_branches: usize,
+}

@@ -1,0 +1,209 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use coppice_trace::OsText;
+use serde::{Deserialize, Serialize};
+
+/// Declares a request: the fields that must be given, then after `..` those that have a default.
+/// It can gain fields of the second kind without breaking its callers.
+macro_rules! request {
+    ($(#[$about:meta])* $name:ident {
+        $($(#[$needed_about:meta])* $needed:ident: $needed_type:ty,)*
+        $(.. $($(#[$optional_about:meta])* $optional:ident: $optional_type:ty,)*)?
+    }) => {
+        $(#[$about])*
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$needed_about])* pub $needed: $needed_type,)*
+            $($($(#[$optional_about])* #[serde(default)] pub $optional: $optional_type,)*)?
+        }
+
+        impl $name {
+            pub fn new($($needed: impl Into<$needed_type>),*) -> Self {
+                Self { $($needed: $needed.into(),)* $($($optional: Default::default(),)*)? }
+            }
+        }
+    };
+}
+
+/// Starts a branch on a folder. Paths are absolute.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Create {
+    pub name: String,
+    pub dir: OsText,
+    /// The branch's whole environment.
+    #[serde(default)]
+    pub env: BTreeMap<String, OsText>,
+    /// The folder whose credentials are hidden and whose changes are captured.
+    pub home: Option<OsText>,
+    #[serde(default)]
+    pub read_only: Vec<OsText>,
+    #[serde(default)]
+    pub hidden: Vec<OsText>,
+    pub umask: Option<u32>,
+    /// The most bytes of memory.
+    pub memory: Option<u64>,
+    /// The most processes and threads.
+    pub pids: Option<u32>,
+}
+
+impl Create {
+    /// With this process's home folder and umask, and of its environment only what is safe to pass on.
+    pub fn new(name: impl Into<String>, dir: impl AsRef<Path>) -> Self {
+        let is_passed = |name: &str| {
+            ["PATH", "HOME", "USER", "TERM", "LANG", "LANGUAGE"].contains(&name) || name.starts_with("LC_")
+        };
+        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into())));
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let umask = status.lines().find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok());
+        Self {
+            name: name.into(),
+            dir: std::path::absolute(&dir).unwrap_or_else(|_| dir.as_ref().to_owned()).into(),
+            env: variables.filter(|(name, _)| is_passed(name)).collect(),
+            home: std::env::home_dir().map(Into::into),
+            read_only: Vec::new(),
+            hidden: Vec::new(),
+            umask,
+            memory: None,
+            pids: None,
+        }
+    }
+}
+
+request! {
+    /// Runs one string in a branch's shell, and commits a step.
+    Exec {
+        branch: String,
+        command: OsText,
+        ..
+        timeout_ms: Option<u64>,
+        /// Whether the client will send input. [`crate::Client::exec`] sets this.
+        has_input: bool,
+    }
+}
+
+request! {
+    /// Starts branches from a step: all of them or none.
+    Fork {
+        rev: String,
+        name: String,
+        ..
+        /// Makes `NAME-1` to `NAME-N` instead of `NAME`.
+        count: Option<u32>,
+        /// They run nothing until they are resumed.
+        paused: bool,
+        files_only: bool,
+        /// Gives the processes fresh randomness.
+        reseed: bool,
+    }
+}
+
+request! {
+    /// Puts a branch back to a step, or forward to an abandoned one.
+    Rollback {
+        branch: String,
+        rev: String,
+        ..
+        files_only: bool,
+        /// Gives the processes fresh randomness.
+        reseed: bool,
+    }
+}
+
+request! {
+    /// Ends a branch. Its steps stay reachable by id.
+    Discard { branch: String, }
+}
+
+request! {
+    /// Runs a bash of its own on the client's input, and commits a step. See [`crate::Client::shell`].
+    Shell { branch: String, .. /** With one, the shell is interactive. */ terminal: Option<Terminal>, }
+}
+
+request! {
+    Terminal { /** As in `$TERM`. */ kind: String, size: Size, }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+request! {
+    /// Tells a branch's interactive shell that its window has changed.
+    Resize { branch: String, size: Size, }
+}
+
+request! {
+    /// Puts a branch on disk, where none of its clocks run, until it is resumed.
+    Pause { branch: String, }
+}
+
+request! { Resume { branch: String, } }
+
+request! {
+    /// Leads a TCP port of the host's loopback to one of a branch's, until it is closed or the daemon stops.
+    ForwardPort { branch: String, port: u16, .. /** By default, any that is free. */ host_port: Option<u16>, }
+}
+
+request! { ClosePort { branch: String, port: u16, } }
+
+request! { ListPorts { .. branch: Option<String>, } }
+
+request! {
+    /// Frees what no branch or recent rollback reaches.
+    Collect { .. /** Overrides the setting `keep-abandoned`. */ keep_seconds: Option<u64>, dry_run: bool, }
+}
+
+request! {
+    /// Lists the store's settings, or one of them. A value, which may be `unlimited` or `default`, changes it first.
+    Configure { .. name: Option<String>, value: Option<String>, }
+}
+
+request! { ListBranches {} }
+
+request! {
+    /// Lists the processes of one branch, or of all that are running.
+    ListProcesses { .. branch: Option<String>, }
+}
+
+request! {
+    /// Lists the steps up to a revision, oldest first.
+    Log { rev: String, .. /** Only this many of the newest. */ limit: Option<u64>, }
+}
+
+request! { Show { rev: String, } }
+
+request! {
+    Diff {
+        to: String,
+        ..
+        /// By default, step 0 of `to`.
+        from: Option<String>,
+        with_patches: bool,
+    }
+}
+
+request! {
+    /// Sends a file's bytes as [`Update::Stdout`]. A relative path starts at the project.
+    Cat { rev: String, path: OsText, }
+}
+
+request! {
+    /// Writes a revision's changes to the real project folder: all of them or none.
+    Apply { rev: String, .. dry_run: bool, }
+}
+
+request! { Verify {} }
+
+request! { Status {} }
+
+request! {
+    /// Saves every running branch and ends the daemon.
+    Stop {}
+}

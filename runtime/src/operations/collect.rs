@@ -1,0 +1,156 @@
+//! Frees what no branch or recent rollback reaches, beside running work.
+//!
+//! Work goes on while the store is walked. Objects are then removed in short spells, during each of which nothing
+//! else uses the store, and each of which first walks what was committed since the one before.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::Id;
+use jiff::Timestamp;
+use parking_lot::RwLockWriteGuard;
+
+use super::reach::{Visitor, Walker};
+use crate::api::{Collect, Collected, Sizes};
+use crate::runtime::{Caller, Runtime, progress};
+
+const OBJECTS_PER_SPELL: usize = 1024;
+/// Other work waits behind a wish for a spell, so the wish is given up after this long, and made again later.
+const WISH: Duration = Duration::from_millis(20);
+
+impl Visitor for HashSet<Id> {
+    fn visit(&mut self, id: Id) -> Result<()> {
+        self.insert(id);
+        Ok(())
+    }
+}
+
+struct Marks<'a> {
+    runtime: &'a Runtime,
+    /// What was abandoned after this is kept.
+    since: i64,
+    commits: HashSet<Id>,
+    objects: Walker<'a, HashSet<Id>>,
+}
+
+impl Marks<'_> {
+    fn catch_up(&mut self) -> Result<()> {
+        let store = &self.runtime.store;
+        let mut due = store.refs(|refs| refs.abandoned_after(self.since))?;
+        for branch in store.refs(|refs| refs.branches())? {
+            self.objects.events(&branch.pending)?;
+            let origin = self.runtime.slot(&branch.name).glance.lock().origin;
+            due.extend([branch.tip].into_iter().chain(branch.saved).chain(origin));
+        }
+        self.mark(due)?;
+        // The next `apply` of a history compares the folder with what was applied before.
+        for origin in store.refs(|refs| refs.applied_origins())? {
+            if self.commits.contains(&origin) {
+                self.mark(store.refs(|refs| refs.applications(origin))?.iter().map(|applied| applied.id).collect())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, mut due: Vec<Id>) -> Result<()> {
+        while let Some(id) = due.pop() {
+            if self.commits.insert(id) {
+                let advice = || format!("cannot tell what {} needs; `coppice verify` lists the damage", id.short());
+                due.extend(self.objects.commit(id).with_context(advice)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn unmarked_commits(&self) -> Result<Vec<Id>> {
+        let all = self.runtime.store.refs(|refs| refs.commits())?;
+        Ok(all.into_iter().map(|commit| commit.id).filter(|id| !self.commits.contains(id)).collect())
+    }
+
+    fn lacks(&self, id: Id) -> bool {
+        !self.objects.visitor.contains(&id)
+    }
+}
+
+impl Runtime {
+    pub fn collect(&self, request: Collect, caller: &dyn Caller) -> Result<Collected> {
+        let _alone = self.collecting.lock();
+        let keep = request.keep_seconds.map(Duration::from_secs).or(self.settings.lock().keep_abandoned);
+        let since = keep.and_then(|keep| Timestamp::now().checked_sub(keep).ok()).map_or(0, |time| time.as_second());
+        let (before, mut doomed) = (self.sizes(), self.store.all_objects()?);
+        let objects = Walker::new(&self.store, HashSet::new());
+        // Nothing that is abandoned while this runs is recent enough for a time of zero.
+        let since = if keep == Some(Duration::ZERO) { i64::MAX } else { since - 1 };
+        let mut marks = Marks { runtime: self, since, commits: HashSet::new(), objects };
+        marks.catch_up()?;
+        doomed.retain(|(id, _)| marks.lacks(*id));
+        if request.dry_run {
+            let steps = before.steps.saturating_sub(doomed.iter().map(|(_, bytes)| bytes).sum());
+            let (commits, objects) = (marks.unmarked_commits()?.len() as u64, doomed.len() as u64);
+            return Ok(Collected { commits, objects, before, after: Sizes { steps, ..before } });
+        }
+
+        let (mut commits, mut objects, mut progress) = (0, 0, progress(caller, "removing objects"));
+        for batch in doomed.chunks(OBJECTS_PER_SPELL).chain(doomed.is_empty().then_some(&[][..])) {
+            let spell = self.await_spell(caller)?;
+            marks.catch_up()?;
+            self.sweep_layers(caller)?.into_iter().try_for_each(|tree| marks.objects.tree(tree))?;
+            self.backups.clear();
+            let unmarked = marks.unmarked_commits()?;
+            let batch: Vec<_> = batch.iter().map(|(id, _)| *id).filter(|id| marks.lacks(*id)).collect();
+            self.with_room(|| self.store.update_refs(|refs| refs.remove_commits(&unmarked)))?;
+            self.with_room(|| self.store.remove(&batch))?;
+            RwLockWriteGuard::unlock_fair(spell);
+            (commits, objects) = (commits + unmarked.len() as u64, objects + batch.len() as u64);
+            progress(objects, Some(doomed.len() as u64));
+        }
+        let retired = self.await_spell(caller).and_then(|_spell| Ok(self.store.retire_wasteful_packs()?))?;
+        self.janitor.finish();
+        if let Err(error) = self.store.rewrite(retired) {
+            caller.warn(format!("a little of the freed space stays in use until the next gc: {error}"));
+        }
+        self.make_reserve();
+        Ok(Collected { commits, objects, before, after: self.sizes() })
+    }
+
+    fn await_spell(&self, caller: &dyn Caller) -> Result<RwLockWriteGuard<'_, ()>> {
+        let mut progress = progress(caller, "waiting for other work");
+        loop {
+            if let Some(spell) = self.users.try_write_for(WISH) {
+                return Ok(spell);
+            }
+            ensure!(!caller.hung_up().has_rung(), "the client left");
+            progress(0, None);
+            std::thread::sleep(5 * WISH);
+        }
+    }
+
+    /// Keeps the layers that are mounted, and those that a branch's last step would build on. Returns their trees.
+    fn sweep_layers(&self, caller: &dyn Caller) -> Result<Vec<Id>> {
+        self.warm.drop_standbys();
+        let mut kept = Vec::new();
+        for branch in self.store.refs(|refs| refs.branches())? {
+            let nearest = self.nearest_laid_out(branch.saved.unwrap_or(branch.tip))?;
+            kept.extend(nearest.map(|tree| self.stack(tree, None, caller)).transpose()?);
+        }
+        self.layers.sweep(|folder| self.janitor.remove_now_or_soon(folder))
+    }
+
+    fn sizes(&self) -> Sizes {
+        let on_disk = |names: &[&str]| names.iter().map(|name| disk_usage(&self.home.path().join(name))).sum();
+        Sizes {
+            steps: self.store.used_bytes(),
+            index: on_disk(&["index.db", "index.db-wal"]),
+            layers: on_disk(&["layers"]),
+            running: on_disk(&["live"]),
+        }
+    }
+}
+
+fn disk_usage(path: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(path).into_iter().flatten();
+    entries.filter_map(|entry| entry.metadata().ok()).map(|metadata| metadata.blocks() * 512).sum()
+}

@@ -1,0 +1,95 @@
+//! Finds every object that a commit needs.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use coppice_checkpoint::Image;
+use coppice_sandbox::Policy;
+use coppice_trace::{Commit, Content, Event, Id, Objects, Store, directory};
+
+/// The same bytes can be both a file's and a listing's, so an id alone doesn't say what was walked.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Listing(Id),
+    PageTable(Id),
+    Content(Content),
+}
+
+pub struct Walker<'a, V> {
+    store: &'a Store,
+    /// Is given each object, some more than once.
+    pub visitor: V,
+    /// What is wrong with each part seen so far, since steps share most of theirs.
+    walked: HashMap<Part, Option<String>>,
+}
+
+pub trait Visitor {
+    fn visit(&mut self, id: Id) -> Result<()>;
+}
+
+impl<'a, V: Visitor> Walker<'a, V> {
+    pub fn new(store: &'a Store, visitor: V) -> Self {
+        Self { store, visitor, walked: HashMap::new() }
+    }
+
+    /// Returns its parents, which it doesn't walk.
+    pub fn commit(&mut self, id: Id) -> Result<Vec<Id>> {
+        self.visitor.visit(id)?;
+        let commit: Commit = self.store.load(id)?;
+        self.visitor.visit(commit.policy)?;
+        self.store.load::<Policy>(commit.policy)?;
+        self.events(&commit.events)?;
+        if let Some(id) = commit.processes {
+            self.visitor.visit(id)?;
+            let image: Image = self.store.load(id)?;
+            image
+                .page_tables()
+                .map(Part::PageTable)
+                .chain(image.contents().map(Part::Content))
+                .try_for_each(|part| self.part(part))?;
+        }
+        self.tree(commit.files).map(|()| commit.parents)
+    }
+
+    pub fn events(&mut self, events: &[Event]) -> Result<()> {
+        events.iter().flat_map(Event::outputs).try_for_each(|output| self.part(Part::Content(output.content)))
+    }
+
+    pub fn tree(&mut self, id: Id) -> Result<()> {
+        if id == directory::empty() { Ok(()) } else { self.part(Part::Listing(id)) }
+    }
+
+    fn part(&mut self, part: Part) -> Result<()> {
+        if !self.walked.contains_key(&part) {
+            let fault = self.inside(part).err().map(|error| error.to_string());
+            self.walked.insert(part, fault);
+        }
+        self.walked[&part].clone().map_or(Ok(()), |fault| Err(anyhow::Error::msg(fault)))
+    }
+
+    fn inside(&mut self, part: Part) -> Result<()> {
+        match part {
+            Part::Content(Content { size: 0, .. }) => Ok(()),
+            Part::Content(content) => {
+                self.visitor.visit(content.id)?;
+                content.chunks(self.store)?.into_iter().try_for_each(|(_, id)| self.visitor.visit(id))
+            }
+            Part::PageTable(id) => {
+                self.visitor.visit(id)?;
+                Image::pages_in(self.store, id)?.into_iter().try_for_each(|id| self.visitor.visit(id))
+            }
+            Part::Listing(id) => {
+                self.visitor.visit(id)?;
+                let (parts, nodes) = directory::parts(self.store, id)?;
+                nodes
+                    .values()
+                    .filter_map(|node| node.content())
+                    .try_for_each(|content| self.part(Part::Content(content)))?;
+                parts
+                    .into_iter()
+                    .chain(nodes.values().filter_map(|node| node.entries()))
+                    .try_for_each(|id| self.tree(id))
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Puts branches on disk and brings them back. No clock of theirs runs in between.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use coppice_trace::{Branch, Commit, Event, Objects};
+
+use crate::Error;
+use crate::api::{self, Pause, Resume};
+use crate::live::{Live, Origin};
+use crate::runtime::{Caller, Runtime, Slot, Turn};
+
+impl Runtime {
+    pub fn pause(&self, request: Pause, _: &dyn Caller) -> Result<api::Branch> {
+        let (mut turn, branch) = self.turn_of(&request.branch)?;
+        let paused = Branch { is_paused: true, ..branch };
+        self.put_away(&mut turn, &paused).with_context(|| format!("cannot pause {}", paused.name))?;
+        self.describe(&paused)
+    }
+
+    pub fn resume(&self, request: Resume, caller: &dyn Caller) -> Result<api::Branch> {
+        let (mut turn, branch) = self.turn_of(&request.branch)?;
+        let resumed = Branch { is_paused: false, ..branch };
+        self.wake(&mut turn, &resumed, caller)?;
+        self.store.update_refs(|refs| refs.set_branch(&resumed)).inspect_err(|_| turn.replace(None))?;
+        self.describe(&resumed)
+    }
+
+    /// Saves a branch whole and ends its sandbox, or else leaves it running.
+    pub(crate) fn put_away(&self, turn: &mut Turn, branch: &Branch) -> Result<()> {
+        match turn.live.as_mut().filter(|live| live.is_alive()) {
+            Some(live) => self.save(branch, live, false)?,
+            None => self.store.update_refs(|refs| refs.set_branch(branch))?,
+        }
+        turn.replace(None);
+        Ok(())
+    }
+
+    /// Puts the work since the last step on disk, without using up a step number. Unless it is the last chance,
+    /// that is all of the work or none.
+    pub(crate) fn save(&self, branch: &Branch, live: &mut Live, is_last_chance: bool) -> Result<()> {
+        let _in_use = self.users.read();
+        let is_last_complete = self.store.load::<Commit>(branch.saved.unwrap_or(branch.tip))?.is_complete();
+        let passed_over = live.capture(self, |live, mut writer, state| {
+            if let Some(gap) = state.gaps.first().filter(|_| !is_last_chance) {
+                bail!(Error::conflict(gap.to_string()).hint("it is still running; end that process and try again"));
+            }
+            let (id, commit) = self.write_commit(&mut writer, branch, live, state, None)?;
+            let is_carried = |event: &&Event| !matches!(event, Event::Saved | Event::FilesChanged { .. });
+            let pending = commit.events.iter().filter(is_carried).cloned().collect();
+            // Processes a little behind are worth more than files a little ahead.
+            let gap = commit.gaps.first().filter(|_| is_last_complete).cloned();
+            writer.commit(|refs| {
+                refs.add_commit(id, &commit)?;
+                match gap {
+                    Some(_) => refs.abandon(&Branch { tip: id, ..branch.clone() }),
+                    None => refs.set_branch(&Branch { saved: Some(id), pending, ..branch.clone() }),
+                }
+            })?;
+            Ok(gap.map(|gap| (gap, id)))
+        })?;
+        passed_over.map_or(Ok(()), |(gap, id)| bail!("{gap}; its files since then are in the commit {}", id.short()))
+    }
+
+    /// The slot of a branch that is running, or paused. This doesn't wait for a command.
+    pub(super) fn running_slot(&self, name: &str, caller: &dyn Caller) -> Result<Arc<Slot>> {
+        let (is_paused, slot) = (self.branch(name)?.is_paused, self.slot(name));
+        if !is_paused && slot.glance.lock().init.is_none() {
+            let (mut turn, branch) = self.turn_of(name)?;
+            self.wake(&mut turn, &branch, caller)?;
+        }
+        Ok(slot)
+    }
+
+    /// The branch's sandbox, brought back from disk if it isn't running.
+    pub(super) fn wake<'a>(&self, turn: &'a mut Turn, branch: &Branch, caller: &dyn Caller) -> Result<&'a mut Live> {
+        if branch.is_paused {
+            bail!(
+                Error::conflict(format!("{} is paused", branch.name))
+                    .hint(format!("run `coppice resume {}`", branch.name))
+            );
+        }
+        if !turn.live.as_ref().is_some_and(Live::is_alive) {
+            let _in_use = self.users.read();
+            if turn.live.is_some() {
+                caller.warn(format!("{} was killed from outside, and is back at its last step", branch.name));
+            }
+            turn.replace(None);
+            let id = branch.saved.unwrap_or(branch.tip);
+            let commit: Commit = self.store.load(id)?;
+            let (files_only, reseed) = match branch.pending.first().filter(|_| branch.saved.is_none()) {
+                Some(Event::Forked { files_only, reseed, .. } | Event::RolledBack { files_only, reseed, .. }) => {
+                    (*files_only, *reseed)
+                }
+                _ => (false, false),
+            };
+            let origin = Origin { id: Some(id), commit: &commit, files_only, reseed };
+            let mut live = Live::start(self, origin, caller).map_err(|error| {
+                let error = Error::from(error.context(format!("cannot bring {} back", branch.name)));
+                let hint =
+                    format!("to go on without its processes, run `coppice rollback {0} {0} --files-only`", branch.name);
+                Error { hint: error.hint.clone().or(Some(hint)), ..error }
+            })?;
+            if let Some(gap) = commit.gaps.first().filter(|_| !files_only) {
+                caller.warn(format!("{} is back with its files but none of its processes: {gap}", branch.name));
+                live.events.push(Event::ProcessesLost { reason: gap.to_string() });
+            }
+            turn.replace(Some(live));
+        }
+        turn.live.as_mut().context("the branch isn't running")
+    }
+}

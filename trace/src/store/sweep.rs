@@ -1,0 +1,80 @@
+//! Removes objects, and gives their space back.
+
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering;
+
+use rustix::fs::FallocateFlags;
+
+use super::Store;
+use crate::pack::{self, Location};
+use crate::{Error, Id, Result, index};
+
+/// How much is moved in one transaction, which holds up every step.
+const MOVE_OBJECTS: usize = 4096;
+const MOVE_BYTES: u64 = 64 << 20;
+
+/// Packs that no writer adds to any more.
+pub struct Retired(Vec<u32>);
+
+impl Store {
+    /// No writer may exist meanwhile, since it may be counting on one of these.
+    pub fn remove(&self, ids: &[Id]) -> Result<()> {
+        let mut removed = Vec::new();
+        self.update_refs(|refs| ids.iter().try_for_each(|id| Ok(removed.extend(index::remove_object(refs.0, *id)?))))?;
+        self.used.store(super::in_use(&self.refs(|refs| index::packs(refs.0))?), Ordering::Relaxed);
+        // This frees most of the space without needing any. What it can't free, rewriting will.
+        let follows = |a: &Location, b: &Location| a.pack == b.pack && a.record().end == b.record().start;
+        for run in removed.chunk_by(follows) {
+            let (start, end) = (run[0].record().start, run[run.len() - 1].record().end);
+            let file = OpenOptions::new().write(true).open(pack::path_of(&self.folder.join("packs"), run[0].pack))?;
+            let _ =
+                rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, start, end - start);
+        }
+        Ok(())
+    }
+
+    /// Picks the packs that are worth rewriting. No writer may exist meanwhile.
+    pub fn retire_wasteful_packs(&self) -> Result<Retired> {
+        let packs = self.refs(|refs| index::packs(refs.0))?.into_iter();
+        let wasteful: Vec<_> = packs.filter(index::Extent::is_wasteful).map(|pack| pack.number).collect();
+        self.packs.lock().free.retain(|tail| !wasteful.contains(&tail.number));
+        Ok(Retired(wasteful))
+    }
+
+    /// Moves the objects of retired packs to others, beside readers and writers. Nothing may be removed meanwhile.
+    pub fn rewrite(&self, Retired(numbers): Retired) -> Result<()> {
+        let objects = self.refs(|refs| index::all_objects(refs.0))?;
+        for number in numbers {
+            let mut rest = &objects[objects.partition_point(|(_, at)| at.pack < number)..];
+            rest = &rest[..rest.partition_point(|(_, at)| at.pack == number)];
+            while let [(_, first), ..] = rest {
+                let count = rest.partition_point(|(_, at)| at.offset - first.offset < MOVE_BYTES).min(MOVE_OBJECTS);
+                self.relocate(&rest[..count])?;
+                rest = &rest[count..];
+            }
+            // The file first: a row without a file is rewritten again, and a file without a row would stay for ever.
+            let mut packs = self.packs.lock();
+            packs.readable.remove(&number);
+            let path = pack::path_of(&self.folder.join("packs"), number);
+            match std::fs::remove_file(&path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::from(error).at(&path)),
+                _ => drop(packs),
+            }
+            self.update_refs(|refs| index::remove_pack(refs.0, number))?;
+        }
+        Ok(())
+    }
+
+    fn relocate(&self, objects: &[(Id, Location)]) -> Result<()> {
+        let mut writer = self.writer();
+        for (id, location) in objects {
+            writer.append(*id, &self.read(*id, *location)?, location.size as usize)?;
+        }
+        let forget =
+            |refs: &crate::Refs| objects.iter().try_for_each(|(id, _)| index::remove_object(refs.0, *id).map(drop));
+        writer.commit_between(forget, |_| Ok(()))?;
+        self.used.fetch_sub(objects.iter().map(|(_, location)| location.record_bytes()).sum(), Ordering::Relaxed);
+        Ok(())
+    }
+}
