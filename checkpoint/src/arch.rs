@@ -69,6 +69,12 @@ impl Registers {
         self.0[RAX] = result as u64;
     }
 
+    /// Ends the system call with this result, whatever would have become of it.
+    pub fn finish_call(&mut self, result: i64) {
+        self.set_result(result);
+        self.set_syscall(-1);
+    }
+
     pub fn arguments(&self) -> [u64; 6] {
         ARGUMENTS.map(|register| self.0[register])
     }

@@ -2,15 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Gap, Writer};
 
 use crate::arch::Cpu;
-use crate::confinement::Confinement;
 use crate::family::{self, INIT, Kin};
 use crate::files::{self, Backups, Collector, Controlling, Descriptor, OutsidePipe, Unwatched};
 use crate::freeze::{self, Member, Task};
@@ -23,9 +23,9 @@ use crate::proc::{self, Stat};
 use crate::process::Attributes;
 use crate::script::Call;
 use crate::sys::{self, Resource};
-use crate::thread::{self, Thread};
+use crate::thread::Thread;
 use crate::timers::{Clocks, Lead};
-use crate::waits::{Wait, Waits};
+use crate::warden::{Records, Settled, Warden};
 use crate::{Namespaces, Observations};
 
 /// How long the processes run before each further try, when something passing was in the way.
@@ -49,37 +49,21 @@ pub type Capture = Result<Image, Vec<Gap>>;
 
 /// Follows one sandbox from step to step, so that each capture stores only what changed.
 pub struct Tracker {
-    /// The sandbox's init as the host numbers it. It is never captured.
-    pub(crate) init: i32,
+    pub(crate) warden: Arc<Warden>,
     namespaces: Namespaces,
     /// By pid on the host.
     pub(crate) watches: HashMap<i32, Watch>,
-    waits: Waits,
     pub(crate) lead: Lead,
     /// The host's files that its processes were given mappings of.
     pub(crate) loans: Vec<Loan>,
-}
-
-/// What a stopped process needs before anything else is done with it.
-struct Settled {
-    maps: Maps,
-    site: Site,
-    waits: Vec<Option<Wait>>,
 }
 
 /// An error, and the place among the members of the process that it is about.
 type Failure = (Option<usize>, anyhow::Error);
 
 impl Tracker {
-    pub fn new(init: i32, namespaces: Namespaces) -> Self {
-        Self {
-            init,
-            namespaces,
-            watches: HashMap::new(),
-            waits: Waits::default(),
-            lead: Lead::default(),
-            loans: Vec::new(),
-        }
+    pub fn new(warden: Arc<Warden>, namespaces: Namespaces) -> Self {
+        Self { warden, namespaces, watches: HashMap::new(), lead: Lead::default(), loans: Vec::new() }
     }
 
     /// Call this when a captured image was not committed, since later ones would build on its pages.
@@ -94,17 +78,18 @@ impl Tracker {
         writer: &mut Writer,
         mut meanwhile: impl FnMut(&mut Writer, Unwatched) -> Result<T> + Send,
     ) -> Result<(Capture, T)> {
-        let mut pauses = RETRY_PAUSES_MS.into_iter();
+        let (mut pauses, warden) = (RETRY_PAUSES_MS.into_iter(), self.warden.clone());
         loop {
             let pause = pauses.next();
             let attempt = freeze::as_tracer(|| -> Result<_> {
-                let mut members = freeze::freeze(self.init);
+                let records = &mut *warden.records.lock();
+                let mut members = warden.freeze(records);
                 // Init reaps its own at once.
                 members.retain(|member| {
-                    !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != self.init
+                    !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != warden.init
                 });
                 let mut unwatched = Unwatched::default();
-                let capture = match self.describe(&mut members, &mut unwatched, around, writer) {
+                let capture = match self.describe(&mut members, records, &mut unwatched, around, writer) {
                     Ok(image) => Ok(image),
                     Err(failures) if pause.is_some() && failures.iter().all(|(_, error)| may_pass(error)) => {
                         return Ok(None);
@@ -123,33 +108,36 @@ impl Tracker {
     fn describe(
         &mut self,
         members: &mut [Member],
+        records: &mut Records,
         unwatched: &mut Unwatched,
         around: &Surroundings,
         writer: &mut Writer,
     ) -> Result<Image, Vec<Failure>> {
         let whole = |error| vec![(None, error)];
-        let init = proc::status(self.init).map_err(|error| whole(error.into()))?;
+        let init = proc::status(self.warden.init).map_err(|error| whole(error.into()))?;
         let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
         self.watches.retain(|_, watch| watch.is_current());
         for adviser in around.observed.take_advisers() {
             self.watches.entry(adviser).and_modify(Watch::forget_advice);
         }
-        self.waits.begin_freeze();
         let root = self.namespaces.root.as_fd();
         let replaced: Vec<_> = self.loans.iter().filter(|loan| !loan.is_still_inside(root)).collect();
 
-        let mut files = Collector::new(around, &self.namespaces, self.init);
+        let mut files = Collector::new(around, &self.namespaces, self.warden.init);
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         for (index, member) in members.iter_mut().enumerate() {
             files.holder = index;
             let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
-            let settled = settle(member, &mut self.waits, root, unwatched);
-            let process = member.trouble.take().map_or(settled, Err).and_then(|settled| {
-                let Some(mut settled) = settled else { return describe_zombie(member, parent) };
-                replaced.iter().for_each(|loan| loan.mark_deleted(&mut settled.maps));
+            let settled = Maps::read(member.window()).and_then(|maps| {
+                unwatched.add(root, member.window(), &maps);
+                Ok((self.warden.settle(member, &maps, &mut records.waits)?, maps))
+            });
+            let process = member.trouble.take().map_or(settled, Err).and_then(|(settled, mut maps)| {
+                let Some(settled) = settled else { return describe_zombie(member, parent) };
+                replaced.iter().for_each(|loan| loan.mark_deleted(&mut maps));
                 check_independence(member)?;
-                let confinements = Confinement::capture(&mut member.tasks, &init, around.observed)?;
-                let mut reader = Reader { member, settled, confinements, watches: &mut self.watches };
+                records.book.check(&member.tasks, &init)?;
+                let mut reader = Reader { member, settled, maps, watches: &mut self.watches };
                 reader.describe(parent, &mut files, |site| undumpable.push((index, site)))
             });
             match process {
@@ -159,15 +147,22 @@ impl Tracker {
         }
         let of_holders =
             |errors: Vec<(usize, _)>| errors.into_iter().map(|(index, error)| (Some(index), error)).collect();
-        let files = if failures.is_empty() { files.finish(writer).map_err(of_holders) } else { Err(failures) };
+        let files = if failures.is_empty() {
+            files.finish(&mut records.book, writer).map_err(of_holders)
+        } else {
+            Err(failures)
+        };
 
         let image = files.and_then(|files| {
             let (kernel, last_pid) =
                 (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
-            let segments = self.namespaces.ipc.capture(self.init, &self.namespaces.root, writer).map_err(whole)?;
+            let segments =
+                self.namespaces.ipc.capture(self.warden.init, &self.namespaces.root, writer).map_err(whole)?;
             // After every timer, or those would seem to go off early.
             let clocks = Clocks::capture(self.lead);
-            let mut image = Image { cpu: Cpu::this().clone(), kernel, clocks, last_pid, files, segments, processes };
+            let (cpu, confinement) = (Cpu::this().clone(), Default::default());
+            let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes };
+            records.book.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
             let reason = "was in a session or process group that can't be made again";
             family::plan(&family, &image.ids_in_use())
@@ -212,27 +207,6 @@ fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
     Ok(gaps)
 }
 
-/// Makes up for the stop itself, which is needed whether or not the process can be captured. `None` for a zombie.
-fn settle(
-    member: &mut Member,
-    waits: &mut Waits,
-    root: BorrowedFd,
-    unwatched: &mut Unwatched,
-) -> Result<Option<Settled>> {
-    let pid = member.window();
-    let maps = Maps::read(pid)?;
-    unwatched.add(root, pid, &maps);
-    let Some(leader) = member.tasks.first() else { return Ok(None) };
-    ensure!(member.tasks.iter().all(|task| task.registers.is_64_bit()), obstacle::lasting("is a 32-bit program"));
-    let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?)?;
-    let mend = |task: &mut Task| {
-        thread::abort_restartable_sequence(task)?;
-        waits.mend(task, pid, site.code)
-    };
-    let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
-    Ok(Some(Settled { maps, site, waits }))
-}
-
 fn describe_zombie(member: &Member, parent: i32) -> Result<Process> {
     let (status, stat) = (proc::status(member.host_pid)?, Stat::of_process(member.host_pid)?);
     ensure!(status.text("State")?.starts_with('Z'), obstacle::passing("was ending"));
@@ -266,7 +240,7 @@ fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()
 struct Reader<'a> {
     member: &'a mut Member,
     settled: Settled,
-    confinements: Vec<Confinement>,
+    maps: Maps,
     watches: &'a mut HashMap<i32, Watch>,
 }
 
@@ -276,15 +250,12 @@ impl Reader<'_> {
         let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
         let mut batch = Batch::new(site);
         let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
-        let (mut threads, mut confinements) = (Vec::new(), self.confinements.drain(..));
+        let mut threads = Vec::new();
         for (start, share) in (0..).step_by(THREADS_PER_BATCH).zip(self.settled.waits.chunks(THREADS_PER_BATCH)) {
             let mut later = Batch::new(site);
             let batch = if start == 0 { &mut batch } else { &mut later };
-            let asked: Vec<_> = (start..)
-                .zip(share)
-                .zip(&mut confinements)
-                .map(|((index, wait), confinement)| Thread::ask(batch.on_thread(index), *wait, confinement))
-                .collect();
+            let asked: Vec<_> =
+                (start..).zip(share).map(|(index, wait)| Thread::ask(batch.on_thread(index), *wait)).collect();
             batch.run(tasks)?;
             for (thread, task) in asked.into_iter().zip(&tasks[start..]) {
                 threads.push(thread(batch, task)?);
@@ -301,10 +272,10 @@ impl Reader<'_> {
             std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
             std::collections::hash_map::Entry::Vacant(new) => new.insert(begin_watch(pid, site, tasks)?),
         };
-        let (stat, advice) = (Stat::read(pid)?, watch.advice(pid, &self.settled.maps)?);
-        let memory = Memory::capture(pid, &self.settled.maps, &advice, &stat, attributes.brk, files)?;
+        let (stat, advice) = (Stat::read(pid)?, watch.advice(pid, &self.maps)?);
+        let memory = Memory::capture(pid, &self.maps, &advice, &stat, attributes.brk, files)?;
         let descriptors =
-            Descriptor::capture_all(pid, memory.calling_code.first().map_or(0, |code| code.start), files)?;
+            Descriptor::capture_all(site, tasks, memory.calling_code.first().map_or(0, |code| code.start), files)?;
         let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
         let of_leader = (leader != pid).then(|| Stat::read(leader)).transpose()?;
         let kin = Kin::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;

@@ -82,8 +82,8 @@ pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     })
 }
 
-/// Parents come before their children.
-pub fn freeze(init: i32) -> Vec<Member> {
+/// Parents come before their children. `told` hears of each thread that has been told to stop.
+pub fn freeze(init: i32, told: &dyn Fn(i32)) -> Vec<Member> {
     let mut members: Vec<Member> = Vec::new();
     let mut seen = HashSet::new();
     let mut next = 0;
@@ -103,7 +103,7 @@ pub fn freeze(init: i32) -> Vec<Member> {
             },
         };
         for child in threads.into_iter().flat_map(proc::children).filter(|child| seen.insert(*child)) {
-            members.extend(stop_process(child, parent));
+            members.extend(stop_process(child, parent, told));
             is_quiet = false;
         }
         next += 1;
@@ -116,9 +116,9 @@ fn has_ended(status: &Fields) -> bool {
 }
 
 /// `None` if the process is gone.
-fn stop_process(host_pid: i32, host_parent: i32) -> Option<Member> {
+fn stop_process(host_pid: i32, host_parent: i32, told: &dyn Fn(i32)) -> Option<Member> {
     let mut tasks = Vec::new();
-    let trouble = stop_threads(host_pid, &mut tasks).err();
+    let trouble = stop_threads(host_pid, &mut tasks, told).err();
     let ended;
     let status = match tasks.first() {
         Some(leader) if leader.tracee.0 == host_pid => &leader.status,
@@ -131,7 +131,7 @@ fn stop_process(host_pid: i32, host_parent: i32) -> Option<Member> {
     Some(Member { host_pid, pid, name, host_parent, tasks, trouble })
 }
 
-fn stop_threads(pid: i32, tasks: &mut Vec<Task>) -> Result<()> {
+fn stop_threads(pid: i32, tasks: &mut Vec<Task>, told: &dyn Fn(i32)) -> Result<()> {
     let mut seen = HashSet::new();
     loop {
         let mut stopping = Vec::new();
@@ -139,7 +139,7 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>) -> Result<()> {
         for tid in proc::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
             let tracee = Tracee(tid);
             let sleeper = waits::observe(tid);
-            match tracee.seize().and_then(|()| tracee.interrupt()) {
+            match tracee.seize().and_then(|()| tracee.interrupt()).map(|()| told(tid)) {
                 Ok(()) => stopping.push((tracee, sleeper)),
                 Err(error) => match proc::status(tid) {
                     Ok(status) if !has_ended(&status) => {

@@ -7,6 +7,7 @@ use coppice_trace::{Content, Id, Objects};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
+use crate::confinement::Layers;
 use crate::family::Kin;
 use crate::files::{Controlling, Descriptor, FileIndex, Files};
 use crate::ipc::Segment;
@@ -24,6 +25,7 @@ pub struct Image {
     pub(crate) last_pid: i32,
     pub(crate) files: Files,
     pub(crate) segments: Vec<Segment>,
+    pub(crate) confinement: Layers,
     /// Parents come before their children.
     pub(crate) processes: Vec<Process>,
 }
@@ -108,6 +110,15 @@ impl Image {
         ranges.sort_by_key(|range| (range.start, range.end));
         ranges.dedup();
         ranges
+    }
+
+    pub fn has_landlock_rules(&self) -> bool {
+        self.confinement.rulesets().next().is_some()
+    }
+
+    /// Whether a process has begun to read a folder and not reached its end.
+    pub fn has_unread_entries(&self) -> bool {
+        self.files.listings().next().is_some()
     }
 
     /// The files and folders that its processes have descriptors for.

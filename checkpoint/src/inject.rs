@@ -22,11 +22,12 @@ const DONE: i32 = libc::SIGSTKFLT;
 #[derive(Clone)]
 pub struct Site {
     pub code: u64,
+    pub pass: u64,
     scratch: Range<u64>,
 }
 
 impl Site {
-    pub fn prepare(tracee: Tracee, vdso_end: u64, stack: Range<u64>) -> Result<Self> {
+    pub fn prepare(tracee: Tracee, vdso_end: u64, stack: Range<u64>, pass: u64) -> Result<Self> {
         // The image ends in section headers and padding, neither of which is used at run time.
         let code = vdso_end - CODE_BYTES as u64;
         if tracee.read::<[u8; CODE_BYTES]>(code)? != *arch::code() {
@@ -34,7 +35,7 @@ impl Site {
                 tracee.poke(address, u64::from_ne_bytes(*word)).context("writing to the vDSO")?;
             }
         }
-        Ok(Self { code, scratch: stack })
+        Ok(Self { code, pass, scratch: stack })
     }
 }
 
@@ -78,9 +79,9 @@ impl Batch {
         Ticket(self.calls.len() - 1)
     }
 
-    /// Returns the value's address.
-    pub fn value<T: Pod>(&mut self, value: T) -> u64 {
-        self.script.value(value)
+    /// For the data that calls point to.
+    pub fn script(&mut self) -> &mut Script {
+        &mut self.script
     }
 
     /// Adds a call that fills a `T`, whose address it is given.
@@ -104,6 +105,7 @@ impl Batch {
     /// Leaves the threads stopped. Their own registers return when the tasks are dropped.
     pub fn run(&mut self, tasks: &mut [Task]) -> Result<()> {
         self.calls.push(Call::stop(DONE));
+        self.calls.iter_mut().for_each(|call| *call = call.with_pass(self.site.pass));
         self.calls_at = self.script.calls(&self.calls);
         let (memory, base) = (tasks[0].tracee, self.script.base());
         let mut borrowed = vec![0; self.script.contents().len()];

@@ -30,6 +30,7 @@ mod sys;
 mod thread;
 mod timers;
 mod waits;
+mod warden;
 
 pub use capture::{Capture, Surroundings, Tracker};
 pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
@@ -38,8 +39,9 @@ pub use memory::{Blueprint, Loaded, Refill, Relative};
 pub use namespaces::Namespaces;
 pub use observations::Observations;
 pub use proc::{Running, children, cpu_time, running};
-pub use restore::{Clockwork, Outside, Parked, Rebuilt, Scaffolding, Staged};
+pub use restore::{Handover, Outside, Parked, Rebuilt, Scaffolding, Staged};
 pub use sys::{Forked, fork_init, fork_sibling};
+pub use warden::{Referral, Warden};
 
 /// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.
 pub const USERFAULTFD_PASS: u64 = 0x636f_7070_6963_6521;

@@ -1,11 +1,12 @@
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 /// What the sandbox has seen its processes do that the kernel won't tell afterwards.
 pub trait Observations: Sync {
     /// The processes, by their pids on the host, that have given advice about memory since the last call.
     fn take_advisers(&self) -> Vec<i32>;
-    /// Whether any process has put Landlock rules on itself.
-    fn has_seen_landlock(&self) -> bool;
+    /// The entries that a process is still to be given of a folder which it had open at the restore.
+    fn unread_entries(&self, folder: &OwnedFd) -> Option<Vec<u8>>;
     /// The paths under which a file with this inode number was given an inotify watch.
     fn watched_paths(&self, inode: u64) -> Vec<PathBuf>;
     fn note_watched(&self, inode: u64, path: PathBuf);

@@ -54,7 +54,7 @@ impl JobStop {
         let options = libc::WSTOPPED | libc::__WALL | if self.is_collected { 0 } else { libc::WNOWAIT };
         batch.call(Call::new(libc::SYS_waitid, [libc::P_PID.into(), child as u64, 0, options as u64]));
         if !parent.pending.contains(libc::SIGCHLD) {
-            let (set, no_wait) = (batch.value(1u64 << (libc::SIGCHLD - 1)), batch.value([0u64; 2]));
+            let (set, no_wait) = (batch.script().value(1u64 << (libc::SIGCHLD - 1)), batch.script().value([0u64; 2]));
             batch.call(Call::new(libc::SYS_rt_sigtimedwait, [set, 0, no_wait, size_of::<u64>() as u64]));
         }
     }

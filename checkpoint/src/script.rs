@@ -35,6 +35,12 @@ impl Call {
         Self::new(STOP.into(), [0, signal as u64])
     }
 
+    /// Lets it through a sandbox's filters. No call that needs this has six arguments.
+    pub fn with_pass(mut self, pass: u64) -> Self {
+        self.arguments[5] = pass;
+        self
+    }
+
     pub fn may_fail(self) -> Self {
         Self { may_fail: 1, ..self }
     }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Registers;
-use crate::confinement::Confinement;
+use crate::confinement::{self, LayerId};
 use crate::credentials::Credentials;
 use crate::freeze::Task;
 use crate::inject::Batch;
@@ -23,7 +23,8 @@ pub struct Thread {
     pub tid: i32,
     pub name: [u8; 16],
     pub credentials: Credentials,
-    confinement: Confinement,
+    /// The topmost layer of its own.
+    pub confinement: Option<LayerId>,
     registers: Registers,
     #[serde(with = "serde_bytes")]
     extended_registers: Vec<u8>,
@@ -67,11 +68,7 @@ fn our_affinity() -> Affinity {
 }
 
 impl Thread {
-    pub fn ask(
-        batch: &mut Batch,
-        wait: Option<Wait>,
-        confinement: Confinement,
-    ) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
+    pub fn ask(batch: &mut Batch, wait: Option<Wait>) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
         let name = batch.ask(|name| Call::prctl(libc::PR_GET_NAME, name));
         let alternate_stack = batch.ask(|stack| Call::new(libc::SYS_sigaltstack, [0, stack]));
         let robust_list = batch.ask::<[u64; 2]>(|head| Call::new(libc::SYS_get_robust_list, [0, head, head + 8]));
@@ -82,6 +79,7 @@ impl Thread {
         let secure_bits = batch.call(Call::prctl(libc::PR_GET_SECUREBITS, 0));
         let timer_slack = batch.call(Call::prctl(libc::PR_GET_TIMERSLACK, 0));
         let personality = batch.call(Call::new(libc::SYS_personality, [u32::MAX.into()]));
+        let confinement = batch.call(confinement::question());
         move |batch, task| {
             let rseq = task.tracee.rseq()?;
             let features = task.status.text("x86_Thread_features").unwrap_or_default();
@@ -90,7 +88,7 @@ impl Thread {
                 tid: task.status.number("NSpid")?,
                 name: batch.answer(name),
                 credentials: Credentials::capture(&task.status, batch.result(secure_bits)?)?,
-                confinement,
+                confinement: confinement::top_layer(batch.result(confinement)),
                 registers: task.registers,
                 extended_registers: task.tracee.extended_registers()?,
                 wait,

@@ -17,7 +17,7 @@ use parking_lot::{ArcMutexGuard, Mutex, RawMutex, RwLock};
 use rustix::fs::FallocateFlags;
 
 use crate::api::{self, Update};
-use crate::live::{Alarm, Door, Drain, Janitor, Live, Pty, Warm};
+use crate::live::{Alarm, Door, Drain, Janitor, Live, Pty, Referrals, Warm};
 use crate::operations::Forward;
 use crate::settings::Settings;
 use crate::{Error, Home};
@@ -103,6 +103,7 @@ pub struct Runtime {
     pub warm: Warm,
     pub drain: Arc<Drain>,
     pub janitor: Janitor,
+    pub referrals: Referrals,
     /// Held while `apply` writes to a project folder.
     pub applying: Mutex<()>,
     /// Shared by all that reads or writes objects or layers. `gc` removes them only while it has this alone.
@@ -141,6 +142,7 @@ impl Runtime {
             backups: Backups::default(),
             warm: Warm::start(&home, janitor.clone())?,
             drain: Drain::start()?,
+            referrals: Referrals::start()?,
             janitor,
             applying: Mutex::default(),
             users: RwLock::default(),

@@ -14,13 +14,16 @@ use crate::sys;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     /// A filter can't read `clone3`'s flags, so only a call with this secret as its third argument goes through.
-    pub clone_pass: u64,
+    /// As the sixth, it keeps a call by which a thread confines itself from the mediator.
+    pub pass: u64,
     /// Likewise for `userfaultfd`, as its second argument.
     pub userfaultfd_pass: u64,
     /// `stat` calls from this code go to the mediator.
     pub aliased_code: Vec<Range<u64>>,
     /// Whether the layers have hard links, which a first write would split.
     pub has_hard_links: bool,
+    /// Whether the aliased code is half-way through reading a folder.
+    pub has_listings: bool,
 }
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
@@ -73,7 +76,6 @@ const MEDIATED: &[c_long] = &[
     SYS_renameat2,
     SYS_link,
     SYS_linkat,
-    SYS_landlock_restrict_self,
     SYS_inotify_add_watch,
     SYS_mlock,
     SYS_mlock2,
@@ -172,10 +174,12 @@ fn program(rules: &Rules) -> Code {
     let on = |number: c_long, checks: &[Code]| when(BPF_JEQ, number as u32, [checks.concat(), allow()].concat());
     let with_flags =
         |number, argument, flags: u32, then| on(number, &[load(Word::Low(argument)), when(BPF_JSET, flags, then)]);
-    let with_pass = |number, argument, pass: u64| {
-        let half = |word, value: u64| [load(word), unless(BPF_JEQ, value as u32, fail(ENOSYS))].concat();
-        on(number, &[half(Word::Low(argument), pass), half(Word::High(argument), pass >> 32)])
+    let unless_passed = |argument, pass: u64, then: Code| {
+        let half = |word, value: u64| [load(word), unless(BPF_JEQ, value as u32, then.clone())].concat();
+        [half(Word::Low(argument), pass), half(Word::High(argument), pass >> 32), allow()].concat()
     };
+    let with_pass = |number, argument, pass| on(number, &[unless_passed(argument, pass, fail(ENOSYS))]);
+    let confining = || unless_passed(5, rules.pass, mediate());
     let unless_protocol =
         |protocol: c_int| [load(Word::Low(2)), when(BPF_JEQ, protocol as u32, fail(EPROTONOSUPPORT)), allow()].concat();
     let (syscall_dispatch, amx_permission, shadow_stack) = (59, 0x1023, 0x5001);
@@ -202,9 +206,19 @@ fn program(rules: &Rules) -> Code {
         // A restore sets the clocks last. Its calls take a capability that no program in a sandbox has.
         with_flags(SYS_unshare, 0, NEW_NAMESPACES as u32, fail(EPERM)),
         on(SYS_setns, &[load(Word::Low(1)), unless(BPF_JEQ, CLONE_NEWTIME as u32, fail(EPERM))]),
-        with_pass(SYS_clone3, 2, rules.clone_pass),
+        with_pass(SYS_clone3, 2, rules.pass),
         with_pass(SYS_userfaultfd, 1, rules.userfaultfd_pass),
-        on(SYS_prctl, &[load(Word::Low(0)), when(BPF_JEQ, syscall_dispatch, fail(EINVAL))]),
+        on(
+            SYS_prctl,
+            &[
+                load(Word::Low(0)),
+                when(BPF_JEQ, syscall_dispatch, fail(EINVAL)),
+                when(BPF_JEQ, PR_SET_SECCOMP as u32, confining()),
+            ],
+        ),
+        on(SYS_seccomp, &[load(Word::Low(0)), when(BPF_JEQ, SECCOMP_SET_MODE_FILTER, confining())]),
+        on(SYS_landlock_create_ruleset, &[load(Word::Low(2)), when(BPF_JEQ, 0, confining())]),
+        among([SYS_landlock_add_rule, SYS_landlock_restrict_self], confining()),
         on(SYS_arch_prctl, &[load(Word::Low(0)), among([amx_permission, shadow_stack], fail(EINVAL))]),
         on(
             SYS_socket,
@@ -226,7 +240,8 @@ fn program(rules: &Rules) -> Code {
         parts.push(among(FILE_CHANGES.iter().copied(), mediate()));
     }
     if !rules.aliased_code.is_empty() {
-        parts.extend([among(STATS, vec![instruction(BPF_JMP | BPF_JA, 1, 0, 0)]), allow()]);
+        let asked = STATS.into_iter().chain(rules.has_listings.then_some(SYS_getdents64));
+        parts.extend([among(asked, vec![instruction(BPF_JMP | BPF_JA, 1, 0, 0)]), allow()]);
         parts.extend(rules.aliased_code.iter().flat_map(pieces).take(MAX_PIECES).map(|(high, low, last)| {
             let inside = [load(Word::AddressLow), when(BPF_JGE, low, unless(BPF_JGT, last, mediate()))].concat();
             [load(Word::AddressHigh), when(BPF_JEQ, high, inside)].concat()

@@ -25,7 +25,7 @@ pub use files::{Changes, Layers, Stack, Suspects, Watcher};
 pub use filter::Rules;
 pub use landlock::abi as landlock_abi;
 pub use layout::Layout;
-pub use mediator::{Alias, Mediator};
+pub use mediator::{Alias, HeldFolders, Matter, Mediator, Referred};
 pub use policy::Policy;
 pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless};
 pub use room::{Room, check_store};

@@ -105,3 +105,11 @@ pub fn raw_statx(file: impl AsFd, mask: u32) -> io::Result<[u64; 32]> {
     checked(unsafe { libc::syscall(libc::SYS_statx, fd, c"".as_ptr(), libc::AT_EMPTY_PATH, mask, &mut words) })
         .map(|_| words)
 }
+
+/// Whether two descriptors share their offset.
+pub fn is_same_open_file(a: &OwnedFd, b: &OwnedFd) -> bool {
+    const KCMP_FILE: i32 = 0;
+    let me = std::process::id();
+    // SAFETY: only numbers are passed.
+    unsafe { libc::syscall(libc::SYS_kcmp, me, me, KCMP_FILE, a.as_raw_fd(), b.as_raw_fd()) == 0 }
+}

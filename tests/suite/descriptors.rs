@@ -126,3 +126,16 @@ fn sqlite_commits_a_transaction_that_it_began_before_the_step(rig: &Rig) {
         same(sqlite3.connect('notes.db').execute('select sum(text) from notes').fetchone(), (30,))",
     );
 }
+
+#[apply(scenario)]
+fn a_terminal_is_closed_on_exec_only_where_it_was(rig: &Rig) {
+    let setup = "
+        TIOCGPTPEER = 0x5441
+        master, usual = os.openpty()
+        flagged = fcntl.ioctl(master, TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC)
+        copies = [os.dup2(usual, 50), os.dup2(flagged, 51)]";
+    rig.python_survives(
+        setup,
+        "same([*map(os.get_inheritable, [usual, flagged, *copies])], [False, False, True, True])",
+    );
+}

@@ -201,3 +201,37 @@ fn a_deleted_host_folder_stays_deleted_when_layers_merge(rig: &Rig) {
         );
     }
 }
+
+#[apply(scenario)]
+fn a_folder_is_renamed_under_those_who_work_in_it(rig: &Rig) {
+    rig.write("old/sub/first", "");
+    let setup = "
+        open('old/sub/second', 'w').close()
+        held = os.open('old', os.O_RDONLY)
+        worker = subprocess.Popen('read line; /bin/pwd; ls; echo >third', shell=True, cwd='old/sub', stdin=-1, stdout=-1)
+        project = os.getcwd()";
+    let check = "
+        os.chdir('old')
+        os.rename('../old', '../new')
+        same(worker.communicate(b'\\n')[0].decode().split(), [f'{project}/new/sub', 'first', 'second'])
+        same((os.getcwd(), os.listdir(held), os.get_inheritable(held)), (f'{project}/new', ['sub'], False))
+        same(sorted(os.listdir('sub')), ['first', 'second', 'third'])";
+    rig.python_survives(setup, check);
+}
+
+#[apply(scenario)]
+fn a_folder_that_is_half_read_gives_each_entry_once(rig: &Rig) {
+    rig.host("mkdir merged small; touch merged/old-{1..1500} small/old");
+    let setup = "
+        os.mkdir('new')
+        for number in range(1500):
+            os.mknod(f'new/{number:030}')
+            os.mknod(f'merged/new-{number}')
+        os.mknod('small/new')
+        readers = {folder: os.scandir(folder) for folder in ('new', 'merged', 'small')}
+        firsts = {folder: next(reader).name for folder, reader in readers.items()}";
+    let check = "
+        for folder, reader in readers.items():
+            same(sorted([firsts[folder], *(entry.name for entry in reader)]), sorted(os.listdir(folder)))";
+    rig.python_survives(setup, check);
+}

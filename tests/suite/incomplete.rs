@@ -60,17 +60,16 @@ fn each_is_refused(rig: &Rig, cases: &[(&str, &str)]) {
 }
 
 #[apply(scenario)]
-fn confinement_that_a_process_added_is_never_dropped(rig: &Rig) {
-    let seccomp = "allow = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))\n\
-                   libc.prctl(38, 1, 0, 0, 0)\n\
-                   assert libc.prctl(22, 2, struct.pack('HP', 1, ctypes.addressof(allow))) == 0";
-    // It is the child that is left, which never made the call itself.
-    let landlock = "rules = libc.syscall(444, struct.pack('Q', 1 << 7), 8, 0)\n\
-                    libc.prctl(38, 1, 0, 0, 0)\n\
-                    assert libc.syscall(446, rules, 0) == 0\n\
-                    os.close(rules)\n\
-                    if os.fork(): os._exit(0)";
-    each_is_refused(rig, &[(seccomp, "(python3) held a seccomp filter"), (landlock, "(python3) held Landlock rules")]);
+fn confinement_that_cannot_be_restored_is_never_dropped(rig: &Rig) {
+    rig.add_program("confine.py");
+    // It is a child that is left, which never made the call itself.
+    let too_long =
+        "from confine import *\nassert seccomp(dict.fromkeys(range(500, 2545), KILL)) == 0\nif os.fork(): os._exit(0)";
+    let scoped = "from confine import *\nrestrict(ruleset(scopes=SIGNALS))\nos.fork()";
+    each_is_refused(
+        rig,
+        &[(too_long, "(python3) may have confined itself"), (scoped, "(python3) held a Landlock scope")],
+    );
 }
 
 #[apply(scenario)]
@@ -79,7 +78,7 @@ fn what_cannot_be_captured_is_named(rig: &Rig) {
     each_is_refused(
         rig,
         &[
-            ("s = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)", "netlink"),
+            ("s = socket.socket(16, 3); s.send(struct.pack('IHH12x', 20, 18, 0x301))", "netlink messages"),
             ("libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100)", "inotify events"),
             ("libc.semget(0, 1, 0o600)", "System V semaphores"),
             ("libc.msgget(0, 0o600)", "System V message queue"),

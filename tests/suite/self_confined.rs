@@ -1,1 +1,79 @@
-//! Processes that confine themselves.
+//! Processes that put seccomp filters and Landlock rules on themselves.
+
+use coppice_tests::*;
+
+fn survives(rig: &Rig, setup: &str, check: &str) {
+    rig.add_program("confine.py");
+    rig.python_survives(&format!("\n        from confine import *{setup}"), check);
+}
+
+#[apply(scenario)]
+fn a_filter_that_kills_for_any_other_call_still_does(rig: &Rig) {
+    rig.c_survives("allow_list.c");
+}
+
+#[apply(scenario)]
+fn each_thread_and_child_keeps_just_its_own_filters(rig: &Rig) {
+    let setup = "
+        from concurrent.futures import ThreadPoolExecutor
+        GETPGRP, SCHED_YIELD, SYNC = 111, 24, 162
+        state = lambda: [min(call(number), 0) for number in (GETPGRP, SCHED_YIELD)]
+        free, filtered = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        free.submit(state).result()
+        same(seccomp({GETPGRP: ERRNO | 5}), 0)
+        same(filtered.submit(seccomp, {SCHED_YIELD: ERRNO | 6}).result(), 0)
+        heir = subprocess.Popen(['python3', '-c', 'from confine import *; input(); exit(-call(111))'], stdin=-1)";
+    let check = "
+        same([free.submit(state).result(), state(), filtered.submit(state).result()], [[0, 0], [-5, 0], [-5, -6]])
+        heir.communicate(b'\\n')
+        same(heir.returncode, 5)
+        same(seccomp({SYNC: ERRNO | 7}, flags=ALL_THREADS), filtered.submit(threading.get_native_id).result())
+        same(filtered.submit(seccomp, {SYNC: ERRNO | 7}, flags=ALL_THREADS).result(), 0)
+        same([free.submit(state).result(), state(), call(SYNC)], [[-5, -6], [-5, -6], -7])";
+    survives(rig, setup, check);
+}
+
+#[apply(scenario)]
+fn landlock_rules_hold_and_follow_their_folders(rig: &Rig) {
+    let setup = "
+        import multiprocessing.pool
+        for folder in ('both', 'first', 'neither', 'gone'): os.mkdir(folder)
+        free = multiprocessing.pool.ThreadPool(1)
+        first, second = ruleset(MAKE_FILE, BIND), ruleset(MAKE_FILE)
+        for folder in ('/tmp', 'both', 'first', 'gone'): allow(first, folder)
+        same(call(445, first, 2, struct.pack('2Q', BIND, 8001), 0), 0)
+        allow(second, '/tmp')
+        restrict(first)
+        os.close(first)
+        free.apply(os.rename, ['both', 'moved'])
+        os.rmdir('gone')";
+    let check = "
+        same([can_create(folder) for folder in ('moved', 'first', 'neither')], [True, True, False])
+        socket.socket().bind(('', 8001))
+        same(libc.bind(libc.socket(2, 1, 0), struct.pack('=HH12x', 2, 99), 16), -1)
+        allow(second, 'moved')
+        restrict(second)
+        same([can_create('moved'), can_create('first'), free.apply(can_create, ['neither'])], [True, False, True])";
+    survives(rig, setup, check);
+}
+
+#[apply(scenario)]
+fn processes_that_are_confining_themselves_during_steps_lose_nothing(rig: &Rig) {
+    rig.add_program("confine.py");
+    let confining = "from confine import *\nwhile not os.path.exists('enough'):\n  if not os.fork():\n    \
+        rules = ruleset(MAKE_FILE); allow(rules, '/tmp'); restrict(rules)\n    \
+        os._exit((seccomp({111: ERRNO | 5}), call(111), can_create('.'), can_create('/tmp')) != (0, -5, False, True))\n  \
+        assert os.wait()[1] == 0";
+    rig.write("confining.py", confining);
+    rig.run("new main");
+    rig.exec(
+        "main",
+        &format!("python3 confining.py & a=$!; python3 confining.py & b=$!; {}", eventually("[ \"$(ls /tmp)\" ]")),
+    );
+    for step in 0..10 {
+        rig.exec("main", ":");
+        rig.run(&format!("fork main at-{step}"));
+        rig.exec(&format!("at-{step}"), "touch enough; wait $a && wait $b");
+    }
+    rig.exec("main", "touch enough; wait $a && wait $b");
+}

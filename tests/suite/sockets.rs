@@ -117,3 +117,16 @@ fn a_unix_listener_is_still_reached_by_its_path(rig: &Rig) {
         same((listener.accept()[0].recv(9), listener.getsockname()), (b'knock', 'door'))",
     );
 }
+
+#[apply(scenario)]
+fn a_netlink_socket_keeps_its_address_and_groups(rig: &Rig) {
+    let setup = "
+        route = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+        route.bind((0, 0b10001))
+        address = route.getsockname()";
+    let check = "
+        same(route.getsockname(), address)
+        route.send(struct.pack('IHH12x', 20, 18, 0x301))
+        assert b'lo\\0' in route.recv(9999)";
+    rig.python_survives(setup, check);
+}

@@ -11,8 +11,9 @@ use super::named::{self, Named};
 use super::nameless::Sources;
 use super::processes::{Handle, Recipient};
 use super::terminal::{self, End, Terminal};
-use super::{Description, File, FileIndex, Files, Kind, epoll, events, inotify, path_to, pipe, socket};
+use super::{Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, socket};
 use crate::capture::Surroundings;
+use crate::confinement::Book;
 use crate::memory::Mapping;
 use crate::proc::Fields;
 use crate::{Namespaces, obstacle, sys};
@@ -129,7 +130,7 @@ impl<'a> Collector<'a> {
     }
 
     /// Each error comes with the process that it is about.
-    pub fn finish(mut self, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
+    pub fn finish(mut self, book: &mut Book, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
         let (mut descriptions, mut errors) = (Vec::<Description>::new(), Vec::new());
         let mut sockets = socket::Census::default();
         // Descriptors in flight inside a socket are added to the end as it is looked at.
@@ -148,7 +149,7 @@ impl<'a> Collector<'a> {
         }
         for index in 0..if errors.is_empty() { self.held.len() } else { 0 } {
             self.holder = self.held[index].holder;
-            match self.describe(index, &mut sockets) {
+            match self.describe(index, &mut sockets, book) {
                 Ok(description) => descriptions.push(description),
                 Err(error) => errors.push((self.holder, error)),
             }
@@ -156,6 +157,7 @@ impl<'a> Collector<'a> {
         if !errors.is_empty() {
             return Err(errors);
         }
+        book.rulesets.retain(self.held.iter().map(|held| &held.fd));
         let slave_of = |wanted| {
             descriptions
                 .iter()
@@ -186,7 +188,7 @@ impl<'a> Collector<'a> {
         Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions })
     }
 
-    fn describe(&mut self, index: usize, sockets: &mut socket::Census) -> Result<Description> {
+    fn describe(&mut self, index: usize, sockets: &mut socket::Census, book: &mut Book) -> Result<Description> {
         let held = &self.held[index];
         let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
         let (link, stat) = (path_to(&held.fd), held.stat);
@@ -204,6 +206,9 @@ impl<'a> Collector<'a> {
                 Some("inotify") => Kind::Inotify(inotify::capture(self, index)?),
                 Some("[pidfd]") => Kind::Process(Handle::capture(&held.info, flags)?),
                 Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
+                Some("[landlock-ruleset]") if let Some(ruleset) = book.rulesets.find(held.fd.as_fd()).cloned() => {
+                    Kind::Ruleset(book.rulesets.describe(&ruleset, self.namespaces.root.as_fd())?)
+                }
                 Some(other) => {
                     bail!(obstacle::held(format!("a descriptor of the kind {}", other.trim_matches(['[', ']']))))
                 }
@@ -215,6 +220,11 @@ impl<'a> Collector<'a> {
             // All but null, zero, full, random and urandom have state of their own.
             FileType::CharacterDevice | FileType::BlockDevice if !matches!(device, (1, 3 | 5 | 7 | 8 | 9)) => {
                 bail!(obstacle::held(format!("the device {}", target.display())))
+            }
+            FileType::Directory if let position @ 1.. = held.info.number("pos")? => {
+                let unread = self.around.observed.unread_entries(&held.fd);
+                let unread = unread.map_or_else(|| folders::unread_entries(&held.fd, position), Ok)?;
+                Kind::Folder { file: self.add_link(&link)?, unread: unread.into() }
             }
             _ => {
                 let position = held.info.number("pos")?;

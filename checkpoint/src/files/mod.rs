@@ -3,6 +3,7 @@
 mod collector;
 mod epoll;
 mod events;
+mod folders;
 mod inotify;
 mod locks;
 mod named;
@@ -22,7 +23,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 pub use collector::Collector;
 use coppice_trace::Content;
-pub use named::Backups;
+pub use folders::HeldFolders;
+pub use named::{Backups, current_path, open_inside};
 pub use numbers::Numbers;
 pub use pipe::OutsidePipe;
 use rustix::fs::{Gid, Mode, OFlags, Uid};
@@ -33,6 +35,7 @@ pub use table::{Descriptor, HeldFile, Table};
 pub use terminal::{Controlling, Terminals};
 pub use unwatched::Unwatched;
 
+use crate::confinement::Ruleset;
 use crate::restore::Outside;
 
 /// A place in [`Files::files`].
@@ -67,7 +70,15 @@ struct Description {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Kind {
-    File { file: FileIndex, position: u64 },
+    File {
+        file: FileIndex,
+        position: u64,
+    },
+    /// One that has been read from, with the entries that are to come.
+    Folder {
+        file: FileIndex,
+        unread: serde_bytes::ByteBuf,
+    },
     Pipe(usize),
     Socket(socket::Socket),
     Epoll(Vec<epoll::Interest>),
@@ -77,6 +88,7 @@ enum Kind {
     Terminal(terminal::End),
     Inotify(Vec<inotify::Watch>),
     Process(processes::Handle),
+    Ruleset(Ruleset),
 }
 
 /// A copy of another process's descriptor.
@@ -90,7 +102,7 @@ pub fn process_handle(pid: i32) -> Result<OwnedFd> {
     Ok(pidfd_open(pid, PidfdFlags::empty()).or_else(|_| pidfd_open(pid, of_a_thread))?)
 }
 
-fn path_to(fd: &impl std::os::fd::AsRawFd) -> String {
+pub fn path_to(fd: &impl std::os::fd::AsRawFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
@@ -126,10 +138,35 @@ impl Files {
         })
     }
 
+    /// The unread entries of open folders, each with its place among the descriptions.
+    pub fn listings(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        self.descriptions.iter().enumerate().filter_map(|(index, description)| match &description.kind {
+            Kind::Folder { unread, .. } if !unread.is_empty() => Some((index, &unread[..])),
+            _ => None,
+        })
+    }
+
+    /// The Landlock rulesets that are open, each with its place among the descriptions.
+    pub fn rulesets(&self) -> impl Iterator<Item = (usize, &Ruleset)> {
+        self.descriptions.iter().enumerate().filter_map(|(index, description)| match &description.kind {
+            Kind::Ruleset(ruleset) => Some((index, ruleset)),
+            _ => None,
+        })
+    }
+
+    /// The places of the descriptions that a restore's tracer needs a copy of.
+    pub fn attended(&self) -> impl Iterator<Item = usize> {
+        self.timers()
+            .map(|each| each.0)
+            .chain(self.listings().map(|each| each.0))
+            .chain(self.rulesets().map(|each| each.0))
+    }
+
     /// Whether opening these needs the processes to exist.
     pub fn refers_to_processes(&self) -> bool {
         let is_in_proc = |file: &File| matches!(file, File::Named(named) if named.path.path().starts_with("/proc"));
-        self.files.iter().any(is_in_proc) || self.descriptions.iter().any(|each| matches!(each.kind, Kind::Process(_)))
+        self.files.iter().any(is_in_proc)
+            || self.descriptions.iter().any(|each| matches!(each.kind, Kind::Process(_) | Kind::Ruleset(_)))
     }
 
     /// More descriptors than opening all of this takes.
@@ -141,7 +178,7 @@ impl Files {
         Terminals::restore(&self.terminals).context("restoring terminals")
     }
 
-    pub fn open_all(&self, terminals: &Terminals, outside: &mut impl Outside) -> Result<Opened> {
+    pub fn open_all(&self, terminals: &Terminals, pass: u64, outside: &mut impl Outside) -> Result<Opened> {
         let prepare = |file: &File| match file {
             File::Named(named) => named.prepare(outside),
             File::Nameless(nameless) => nameless.restore(outside).map(Some),
@@ -162,6 +199,12 @@ impl Files {
                     }
                     fd
                 }
+                Kind::Folder { file, .. } => {
+                    let fd = self.open(&opened, *file, flags)?;
+                    crate::sys::read_entries(&fd)?;
+                    fd
+                }
+                Kind::Ruleset(ruleset) => ruleset.restore(pass)?,
                 Kind::Pipe(pipe) => pipes[*pipe].open(flags)?,
                 Kind::Socket(_) => sockets.take(index)?,
                 Kind::Epoll(_) => epoll::create()?,

@@ -8,6 +8,7 @@ use coppice_trace::codec;
 use serde::{Deserialize, Serialize};
 
 use super::{FileIndex, Opened};
+use crate::confinement::LayerId;
 use crate::sys;
 
 #[derive(Serialize, Deserialize)]
@@ -15,11 +16,17 @@ pub struct Numbers {
     descriptions: Vec<RawFd>,
     /// By file, and whether it is open for writing.
     files: BTreeMap<(FileIndex, bool), RawFd>,
+    rulesets: BTreeMap<LayerId, RawFd>,
 }
 
 impl Numbers {
-    pub fn of(opened: &Opened, files: &BTreeMap<(FileIndex, bool), OwnedFd>) -> Self {
+    pub fn of(
+        opened: &Opened,
+        files: &BTreeMap<(FileIndex, bool), OwnedFd>,
+        rulesets: &BTreeMap<LayerId, OwnedFd>,
+    ) -> Self {
         Self {
+            rulesets: rulesets.iter().map(|(id, fd)| (*id, fd.as_raw_fd())).collect(),
             descriptions: opened.descriptions.iter().map(AsRawFd::as_raw_fd).collect(),
             files: files.iter().map(|(key, fd)| (*key, fd.as_raw_fd())).collect(),
         }
@@ -37,6 +44,10 @@ impl Numbers {
 
     pub fn description(&self, index: usize) -> BorrowedFd<'_> {
         sys::inherited(self.descriptions[index])
+    }
+
+    pub fn ruleset(&self, id: LayerId) -> BorrowedFd<'_> {
+        sys::inherited(self.rulesets[&id])
     }
 
     pub fn file(&self, key: (FileIndex, bool)) -> Result<BorrowedFd<'_>> {

@@ -5,13 +5,16 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 
 use anyhow::{Context, Result};
-use rustix::fs::FileType;
+use rustix::fs::{FileType, OFlags};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use serde::{Deserialize, Serialize};
 
 use super::locks::{self, Lock};
 use super::{Collector, File, FileIndex, Files, Kind, Numbers, Opened};
-use crate::image::Living;
+use crate::confinement::LayerId;
+use crate::freeze::Task;
+use crate::image::{Image, Living};
+use crate::inject::{Batch, Site};
 use crate::proc::{self, Fields};
 use crate::script::{Call, Script};
 use crate::sys;
@@ -39,15 +42,21 @@ pub struct HeldFile {
 
 impl Descriptor {
     /// `code` is an address from which the process makes system calls.
-    pub fn capture_all(pid: i32, code: u64, all: &mut Collector) -> Result<Vec<Self>> {
+    pub fn capture_all(site: &Site, tasks: &mut [Task], code: u64, all: &mut Collector) -> Result<Vec<Self>> {
+        let pid = tasks[0].tracee.0;
         let process = super::process_handle(pid)?;
-        let mut descriptors = Vec::new();
+        let (mut descriptors, mut batch, mut doubts) = (Vec::new(), Batch::new(site), Vec::new());
         for number in proc::numbers_in(&format!("/proc/{pid}/fd"))? {
             let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
             let (close_on_exec, locks) =
                 (info.radix("flags", 8)? as i32 & libc::O_CLOEXEC != 0, locks::capture(&info)?);
             let description = all.add_open(pidfd_getfd(&process, number, PidfdGetfdFlags::empty())?, Some(info))?;
             let held = &all.held[description];
+            // Some ways of opening leave that flag on the file, and `fdinfo` then shows it for every descriptor.
+            if close_on_exec && rustix::fs::fcntl_getfl(&held.fd)?.contains(OFlags::CLOEXEC) {
+                let ask = Call::new(libc::SYS_fcntl, [number as u64, libc::F_GETFD as u64]);
+                doubts.push((descriptors.len(), batch.on_thread(0).call(ask)));
+            }
             // Descriptors such as an epoll claim to be regular files on some kernels, but have no path.
             let is_file =
                 matches!(FileType::from_raw_mode(held.stat.st_mode), FileType::RegularFile | FileType::Directory)
@@ -55,6 +64,12 @@ impl Descriptor {
             let apparent =
                 is_file.then(|| all.around.observed.apparent_identity(code, (held.stat.st_dev, held.stat.st_ino)));
             descriptors.push(Self { number, description, close_on_exec, locks, apparent });
+        }
+        if !doubts.is_empty() {
+            batch.run(tasks)?;
+        }
+        for (index, ticket) in doubts {
+            descriptors[index].close_on_exec = batch.result(ticket)? != 0;
         }
         Ok(descriptors)
     }
@@ -66,13 +81,17 @@ pub struct Table {
     pub mapped: BTreeMap<(FileIndex, bool), RawFd>,
     pub report: RawFd,
     pub userfaultfd: RawFd,
+    /// The Landlock rulesets that its threads are under.
+    pub rulesets: BTreeMap<LayerId, RawFd>,
     /// The epolls whose interests this process adds.
     epolls: Vec<usize>,
 }
 
 impl Table {
     /// `claimed` holds the epolls that other processes already see to.
-    pub fn plan(living: &Living, files: &Files, claimed: &mut BTreeSet<usize>) -> Self {
+    pub fn plan(living: &Living, Image { files, confinement, .. }: &Image, claimed: &mut BTreeSet<usize>) -> Self {
+        let rulesets: BTreeSet<_> =
+            living.threads.iter().flat_map(|thread| confinement.rulesets_under(thread.confinement)).collect();
         let own: BTreeSet<_> = living.descriptors.iter().map(|descriptor| descriptor.number).collect();
         let mut spare = (0..).filter(|number| !own.contains(number));
         let mut next = || spare.next().expect("numbers never run out");
@@ -83,6 +102,7 @@ impl Table {
         Self {
             report: next(),
             userfaultfd: next(),
+            rulesets: rulesets.into_iter().map(|id| (id, next())).collect(),
             mapped: needed.into_iter().map(|file| (file, next())).collect(),
             epolls: held.filter(is_epoll).filter(|epoll| claimed.insert(*epoll)).collect(),
         }
@@ -131,10 +151,14 @@ impl Table {
         })
     }
 
+    /// The descriptors that the process has until its tracer closes them.
+    pub fn scaffolding(&self) -> impl Iterator<Item = RawFd> {
+        [self.report, self.userfaultfd].into_iter().chain(self.rulesets.values().copied())
+    }
+
     /// Once memory is mapped: closes what the process never had, and takes its locks.
     pub fn restore(&self, living: &Living, script: &mut Script, calls: &mut Vec<Call>) {
-        let kept: BTreeSet<_> =
-            living.descriptors.iter().map(|fd| fd.number).chain([self.report, self.userfaultfd]).collect();
+        let kept: BTreeSet<_> = living.descriptors.iter().map(|fd| fd.number).chain(self.scaffolding()).collect();
         let mut first = 0;
         for next in kept.into_iter().chain([RawFd::MAX]) {
             if first < next {
@@ -160,7 +184,7 @@ impl HeldFile {
     pub(crate) fn all_of(living: &Living, files: &Files, opened: &Opened) -> Result<Vec<Self>> {
         let mut held = Vec::new();
         for descriptor in &living.descriptors {
-            let (Some(apparent), Kind::File { file, .. }) =
+            let (Some(apparent), Kind::File { file, .. } | Kind::Folder { file, .. }) =
                 (descriptor.apparent, &files.descriptions[descriptor.description].kind)
             else {
                 continue;

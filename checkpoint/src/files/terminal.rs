@@ -154,7 +154,7 @@ impl Terminal {
         };
         let reopened = match slave {
             None if rustix::io::ioctl_fionread(master)? == 0 => return Ok(terminal),
-            None => Some(open_slave(master, OFlags::RDWR)?),
+            None => Some(open_slave(master, OFlags::RDWR | OFlags::CLOEXEC)?),
             Some(_) => None,
         };
         let slave = slave.or(reopened.as_ref().map(AsFd::as_fd)).context("a terminal has no slave")?;
@@ -214,7 +214,7 @@ fn open_master() -> Result<OwnedFd> {
 
 fn open_slave(master: impl AsFd, access: OFlags) -> Result<OwnedFd> {
     use rustix::pty::OpenptFlags;
-    let flags = OpenptFlags::from_bits_retain(access.bits()) | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let flags = OpenptFlags::from_bits_retain(access.bits()) | OpenptFlags::NOCTTY;
     Ok(rustix::pty::ioctl_tiocgptpeer(master, flags)?)
 }
 

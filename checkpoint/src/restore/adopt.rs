@@ -2,15 +2,16 @@
 //! of theirs runs. In the end it takes the scaffolding away, gives each thread its registers, and lets go.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::{Clockwork, PATIENCE, stage};
+use super::{Handover, PATIENCE, stage};
 use crate::capture::Tracker;
+use crate::confinement::Book;
 use crate::files::{self, Table};
 use crate::freeze::{self, Member};
 use crate::image::Living;
@@ -32,6 +33,8 @@ pub struct Parked {
     timers: Vec<OwnedFd>,
     /// By process; none for a zombie.
     tables: Vec<Option<Table>>,
+    /// Each folder that is half read, and the entries that its reader must be given from outside.
+    pub listings: Vec<(OwnedFd, Vec<u8>)>,
 }
 
 impl Parked {
@@ -43,15 +46,20 @@ impl Parked {
 
 impl Tracker {
     /// Takes over what an init has rebuilt of `loaded`, whose holder has its pages at `staging`.
-    pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, clockwork: Clockwork) -> Result<Parked> {
+    pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, handover: Handover) -> Result<Parked> {
         let (image, placements) = (loaded.blueprint().image(), &loaded.blueprint().plan.placements);
-        let dial = Dial::new(files::borrow(self.init, clockwork.dial)?)?;
-        let timers = clockwork.timers.iter().map(|number| files::borrow(self.init, *number)).collect::<Result<_>>()?;
+        let warden = &self.warden;
+        let dial = Dial::new(files::borrow(warden.init, handover.dial)?)?;
+        let borrow = |index| files::borrow(warden.init, handover.files[&index]);
+        let timers = image.files.timers().map(|(index, _)| borrow(index)).collect::<Result<_>>()?;
+        let listings = image.files.listings().map(|(index, unread)| Ok((borrow(index)?, unread.to_vec())));
+        let listings = listings.collect::<Result<_>>()?;
         let tables: Vec<_> = stage::tables(image).collect();
         sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PATIENCE))?;
         await_reports(&report, image.living().count())?;
 
-        let host_pids: HashMap<_, _> = proc::running(self.init).iter().map(|each| (each.pid, each.host_pid)).collect();
+        let host_pids: HashMap<_, _> =
+            proc::running(warden.init).iter().map(|each| (each.pid, each.host_pid)).collect();
         for (index, (process, table)) in image.processes.iter().zip(&tables).enumerate() {
             let (Some(living), Some(table)) = (process.living(), table) else { continue };
             let mut watch = || {
@@ -63,13 +71,19 @@ impl Tracker {
             };
             watch().with_context(|| format!("restoring pid {} ({})", process.kin.pid, process.name))?;
         }
+        let mut book = Book::restored(&image.confinement, warden.root.as_fd())?;
+        for (index, ruleset) in image.files.rulesets() {
+            let ruleset = book.rulesets.take_in(ruleset, warden.root.as_fd())?;
+            book.rulesets.note(borrow(index)?, ruleset);
+        }
+        warden.records.lock().book = book;
         self.loans = loaded.loans();
-        Ok(Parked { loaded, staging, report, dial, timers, tables })
+        Ok(Parked { loaded, staging, report, dial, timers, tables, listings })
     }
 
     /// Starts the clocks and the processes. With `reseed` they are told to draw fresh randomness.
     pub fn release(&mut self, parked: Parked, reseed: bool) -> Result<()> {
-        let Parked { loaded, staging, report, dial, timers, tables } = parked;
+        let Parked { loaded, staging, report, dial, timers, tables, .. } = parked;
         let image = loaded.blueprint().image();
         self.lead = dial.set(image.clocks)?;
         image.files.timers().zip(&timers).try_for_each(|((_, timer), fd)| timer.arm(fd))?;
@@ -78,17 +92,18 @@ impl Tracker {
         }
         freeze::as_tracer(|| {
             await_reports(&report, image.living().map(|living| living.threads.len()).sum())?;
-            let mut members = freeze::freeze(self.init);
+            let (warden, records) = (&self.warden, &mut *self.warden.records.lock());
+            let mut members = warden.freeze(records);
             // Children first, since a parent waits for its stopped ones.
             for (process, table) in image.processes.iter().zip(&tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };
                 let member = members.iter_mut().find(|member| member.pid == process.kin.pid);
                 let finished = member
                     .context("it ended")
-                    .and_then(|member| finish(member, living, table, &loaded, staging, reseed));
+                    .and_then(|member| finish(member, living, table, &loaded, (staging, warden.pass), reseed));
                 if let Err(error) = finished {
                     // Nothing may run half restored.
-                    let _ = sys::kill(self.init, libc::SIGKILL);
+                    let _ = sys::kill(warden.init, libc::SIGKILL);
                     members
                         .iter_mut()
                         .flat_map(|member| &mut member.tasks)
@@ -124,25 +139,26 @@ fn finish(
     living: &Living,
     table: &Table,
     loaded: &Loaded,
-    staging: u64,
+    (staging, pass): (u64, u64),
     reseed: bool,
 ) -> Result<()> {
     member.trouble.take().map_or(Ok(()), Err)?;
     ensure!(member.tasks.len() == living.threads.len(), "it has lost threads");
     let (blueprint, regions) = (loaded.blueprint(), &living.memory.regions);
     let stack = regions.iter().rfind(|region| region.is_stack()).context("it has no stack")?;
-    let site = Site::prepare(member.tasks[0].tracee, living.memory.vdso_end(&blueprint.image().kernel), stack.range())?;
+    let site =
+        Site::prepare(member.tasks[0].tracee, living.memory.vdso_end(&blueprint.image().kernel), stack.range(), pass)?;
 
     let arena = stage::arena_around(staging, &blueprint.plan);
     let mut batch = Batch::new(&site);
     let calls = [
         Call::new(libc::SYS_munmap, [arena.start, arena.end - arena.start]),
-        Call::new(libc::SYS_close, [table.report as u64]),
-        Call::new(libc::SYS_close, [table.userfaultfd as u64]),
         Call::prctl(libc::PR_SET_DUMPABLE, living.attributes.is_dumpable.into()),
     ];
+    let closes = table.scaffolding().map(|number| Call::new(libc::SYS_close, [number as u64]));
     let wipes = regions.iter().filter(|_| reseed).filter_map(Region::wipe);
-    let tickets: Vec<_> = calls.into_iter().chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
+    let tickets: Vec<_> =
+        calls.into_iter().chain(closes).chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
     for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {
         let stop = child.living().and_then(|child| child.attributes.stop);
         stop.into_iter().for_each(|stop| stop.await_in_parent(child.kin.pid, &living.attributes, &mut batch));

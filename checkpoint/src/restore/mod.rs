@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 pub use adopt::Parked;
 use anyhow::Result;
 use coppice_trace::Content;
-pub use rebuild::{Clockwork, Rebuilt, Scaffolding};
+pub use rebuild::{Handover, Rebuilt, Scaffolding};
 pub use stage::Staged;
 pub(crate) use stage::arena_around;
 

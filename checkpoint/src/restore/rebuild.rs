@@ -30,7 +30,7 @@ use crate::timers::Dial;
 pub struct Rebuilt {
     pub pipes: Vec<(String, OwnedFd)>,
     pub held: Vec<HeldFile>,
-    pub clockwork: Clockwork,
+    pub handover: Handover,
     /// Keep this until the processes are parked.
     pub scaffolding: Scaffolding,
 }
@@ -38,14 +38,15 @@ pub struct Rebuilt {
 /// What must exist until the restored processes hold it themselves.
 pub struct Scaffolding {
     _segments: Vec<Option<sys::Attachment>>,
-    _clockwork: (OwnedFd, Vec<OwnedFd>),
+    _handover: (OwnedFd, BTreeMap<usize, OwnedFd>),
 }
 
-/// Init's descriptors for all that starts to run when the processes do.
+/// Init's descriptors for all that the tracer has to see to.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Clockwork {
+pub struct Handover {
     pub(super) dial: RawFd,
-    pub(super) timers: Vec<RawFd>,
+    /// Those of [`crate::files::Files::attended`], by their place among the descriptions.
+    pub(super) files: BTreeMap<usize, RawFd>,
 }
 
 /// What the processes share while they are rebuilt.
@@ -79,11 +80,13 @@ impl Staged {
         };
         nursery.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
-        if image.files.refers_to_processes() {
+        if image.files.refers_to_processes() || image.has_landlock_rules() {
             nursery.await_births(&mut unborn)?;
         }
 
-        let opened = image.files.open_all(&nursery.terminals, outside)?;
+        let opened = image.files.open_all(&nursery.terminals, self.pass, outside)?;
+        let rulesets = image.confinement.rulesets().map(|(id, ruleset)| Ok((id, ruleset.restore(self.pass)?)));
+        let rulesets = rulesets.collect::<Result<_>>()?;
         let _segments = image.segments.iter().map(|segment| segment.restore(outside)).collect::<Result<_>>()?;
         let mut files = BTreeMap::new();
         for (living, plan) in
@@ -101,19 +104,20 @@ impl Staged {
         }
         let held =
             image.living().map(|living| HeldFile::all_of(living, &image.files, &opened)).collect::<Result<Vec<_>>>()?;
-        Numbers::of(&opened, &files).publish(&nursery.numbers)?;
+        Numbers::of(&opened, &files, &rulesets).publish(&nursery.numbers)?;
         nursery.await_births(&mut unborn)?;
         image.files.start_notifying(&opened)?;
         sys::unshare_descriptors()?;
         let dial = Dial::make()?;
-        let timers = image.files.timers().map(|(index, _)| opened.descriptions[index].try_clone());
-        let timers = timers.collect::<Result<Vec<_>, _>>()?;
-        let clockwork = Clockwork { dial: dial.as_raw_fd(), timers: timers.iter().map(AsRawFd::as_raw_fd).collect() };
+        let attended = image.files.attended().map(|index| Ok((index, opened.descriptions[index].try_clone()?)));
+        let attended = attended.collect::<Result<BTreeMap<_, _>>>()?;
+        let files = attended.iter().map(|(index, fd)| (*index, fd.as_raw_fd())).collect();
+        let handover = Handover { dial: dial.as_raw_fd(), files };
         rustix::io::write(&nursery.go, &1u64.to_ne_bytes())?;
         nursery.see_off(&self.births)?;
         sys::set_signal_mask(0);
-        let scaffolding = Scaffolding { _segments, _clockwork: (dial, timers) };
-        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), clockwork, scaffolding })
+        let scaffolding = Scaffolding { _segments, _handover: (dial, attended) };
+        Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), handover, scaffolding })
     }
 
     /// The pid that the sandbox gave out last. Restored threads are given theirs, which doesn't count.
@@ -154,7 +158,7 @@ impl Nursery<'_> {
             if index > 0 {
                 self.advise(birth.walk(), Advice::LinuxDoFork)?;
             }
-            if sys::fork_as(pid, birth.kin.exit_signal, birth.as_sibling, self.staged.clone_pass)
+            if sys::fork_as(pid, birth.kin.exit_signal, birth.as_sibling, self.staged.pass)
                 .with_context(|| format!("making pid {pid}"))?
             {
                 self.live(birth);
@@ -241,6 +245,7 @@ impl Nursery<'_> {
         for (key, number) in &plan.table.mapped {
             extra.push((file(*key)?, *number));
         }
+        extra.extend(plan.table.rulesets.iter().map(|(id, number)| (numbers.ruleset(*id), *number)));
         plan.table.arrange(living, &self.staged.image().files, &numbers, &extra)?;
         self.staged.arena.run(plan.calls, plan.on_failure)
     }

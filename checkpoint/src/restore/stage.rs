@@ -15,6 +15,7 @@ use crate::memory::{self, Blueprint, KernelPages, Maps, Source, Window};
 use crate::proc;
 use crate::script::{Call, Script};
 use crate::sys::{Arena, CloneArgs};
+use crate::thread::Thread;
 
 /// The arena starts with the runner, room to park the kernel's pages, and the scripts. Only what is used is resident.
 const PARKING_OFFSET: u64 = 16 * PAGE;
@@ -28,7 +29,7 @@ pub struct Staged {
     pub(super) arena: Arena,
     /// By process; none for a zombie.
     pub(super) plans: Vec<Option<Plan>>,
-    pub(super) clone_pass: u64,
+    pub(super) pass: u64,
 }
 
 pub(super) struct Plan {
@@ -44,14 +45,14 @@ pub(crate) fn arena_around(staging: u64, plan: &memory::Plan) -> Range<u64> {
 
 pub(super) fn tables(image: &Image) -> impl Iterator<Item = Option<Table>> {
     let mut claimed = BTreeSet::new();
-    image.processes.iter().map(move |process| Some(Table::plan(process.living()?, &image.files, &mut claimed)))
+    image.processes.iter().map(move |process| Some(Table::plan(process.living()?, image, &mut claimed)))
 }
 
 impl Staged {
     /// The caller must have one thread, and no restartable sequence registered. `earlier` is what it has inherited,
-    /// if it is a copy of another holder. Restored processes get no capability beyond `ceiling`. `clone_pass` lets
-    /// `clone3` through the sandbox's filter.
-    pub fn new(blueprint: Blueprint, earlier: Option<Self>, ceiling: u64, clone_pass: u64) -> Result<Self> {
+    /// if it is a copy of another holder. Restored processes get no capability beyond `ceiling`. `pass` lets
+    /// calls through the sandbox's filters.
+    pub fn new(blueprint: Blueprint, earlier: Option<Self>, ceiling: u64, pass: u64) -> Result<Self> {
         let (arena, inherited) = match earlier {
             Some(earlier) => (earlier.arena, earlier.blueprint.plan),
             None => {
@@ -80,7 +81,7 @@ impl Staged {
             let mut calls = Vec::new();
             living.memory.restore(&source, &mut script, &mut calls)?;
             let writer =
-                ScriptWriter { image: &blueprint.image, living, table: &table, builder: &builder, ceiling, clone_pass };
+                ScriptWriter { image: &blueprint.image, living, table: &table, builder: &builder, ceiling, pass };
             let (calls, on_failure) = writer.finish(process.kin.pid, &mut script, calls);
             plans.push(Some(Plan { table, calls, on_failure }));
         }
@@ -90,7 +91,7 @@ impl Staged {
             script.base()..(script.base() + script.contents().len() as u64 + 1).next_multiple_of(PAGE),
             script.contents(),
         )?;
-        Ok(Self { births: blueprint.image.births()?, blueprint, arena, plans, clone_pass })
+        Ok(Self { births: blueprint.image.births()?, blueprint, arena, plans, pass })
     }
 
     /// Where [`crate::Refill::write`] is to write the pages.
@@ -169,7 +170,7 @@ struct ScriptWriter<'a> {
     table: &'a Table,
     builder: &'a Credentials,
     ceiling: u64,
-    clone_pass: u64,
+    pass: u64,
 }
 
 impl ScriptWriter<'_> {
@@ -177,11 +178,19 @@ impl ScriptWriter<'_> {
         self.table.mapped.values().copied().min().expect("every process has an executable to open") as u64
     }
 
+    fn restore_thread(&self, thread: &Thread, pid: i32, script: &mut Script, calls: &mut Vec<Call>) {
+        thread.restore(pid, self.builder, self.ceiling, script, calls);
+        let mut confining = Vec::new();
+        self.image.confinement.restore(thread.confinement, self.pass, &self.table.rulesets, script, &mut confining);
+        calls.extend(confining.into_iter().map(|call| call.with_pass(self.pass)));
+    }
+
     /// Adds all that follows the memory. Returns where the calls are, and where those for a failure are.
     fn finish(&self, pid: i32, script: &mut Script, mut calls: Vec<Call>) -> (u64, u64) {
         use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_SYSVSEM, CLONE_THREAD, CLONE_VM};
         let report = self.table.report as u64;
         let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
+        let ready = ready.map(|call| call.with_pass(self.pass));
         self.table.restore(self.living, script, &mut calls);
         self.living.attributes.restore_early(script, &mut calls);
 
@@ -197,7 +206,7 @@ impl ScriptWriter<'_> {
         let leader = self.living.threads.iter().find(|thread| thread.tid == pid);
         for thread in self.living.threads.iter().filter(|thread| thread.tid != pid) {
             let mut own = Vec::new();
-            thread.restore(pid, self.builder, self.ceiling, script, &mut own);
+            self.restore_thread(thread, pid, script, &mut own);
             own.extend(ready);
             let arguments = CloneArgs {
                 flags: (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM) as u64,
@@ -208,21 +217,22 @@ impl ScriptWriter<'_> {
                 set_tid_size: 1,
                 ..CloneArgs::default()
             };
-            calls.push(Call::new(
-                libc::SYS_clone3,
-                [script.value(arguments), size_of::<CloneArgs>() as u64, self.clone_pass],
-            ));
+            calls
+                .push(Call::new(libc::SYS_clone3, [script.value(arguments), size_of::<CloneArgs>() as u64, self.pass]));
         }
         self.living.attributes.restore_late(pid, script, &mut calls);
         match leader {
-            Some(leader) => leader.restore(pid, self.builder, self.ceiling, script, &mut calls),
+            Some(leader) => self.restore_thread(leader, pid, script, &mut calls),
             None => self.living.threads[0].credentials.restore(self.builder, self.ceiling, script, &mut calls),
         }
-        calls.extend(Table::claim(self.living, &self.image.files));
+        calls.extend(Table::claim(self.living, &self.image.files).map(|call| call.with_pass(self.pass)));
         calls.extend(if leader.is_some() { ready.to_vec() } else { vec![Call::new(libc::SYS_exit, [0])] });
 
         // The runner fills in the address of the call that failed.
         let tell = Call::new(libc::SYS_write, [report, 0, size_of::<Call>() as u64]).may_fail();
-        (script.calls(&calls), script.calls(&[tell, Call::new(libc::SYS_exit_group, [1])]))
+        (
+            script.calls(&calls),
+            script.calls(&[tell, Call::new(libc::SYS_exit_group, [1])].map(|call| call.with_pass(self.pass))),
+        )
     }
 }

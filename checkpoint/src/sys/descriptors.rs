@@ -180,3 +180,30 @@ pub fn pidfd_of_the_dead() -> io::Result<OwnedFd> {
     let pidfd = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
     super::await_exit(pid as i32, false).and(pidfd)
 }
+
+/// Reads an open folder to its end. One that was removed has no entries.
+pub fn read_entries(folder: &OwnedFd) -> io::Result<Vec<u8>> {
+    let (mut entries, mut buffer) = (Vec::new(), vec![0u8; 32 << 10]);
+    loop {
+        // SAFETY: the kernel writes at most that many bytes to `buffer`.
+        match checked(unsafe {
+            libc::syscall(libc::SYS_getdents64, folder.as_raw_fd(), buffer.as_mut_ptr(), buffer.len())
+        }) {
+            Ok(count @ 1..) => entries.extend(&buffer[..count as usize]),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => return Ok(entries),
+        }
+    }
+}
+
+pub fn make_ruleset(attributes: &[u64], pass: u64) -> io::Result<OwnedFd> {
+    let (start, size) = (attributes.as_ptr(), size_of_val(attributes));
+    // SAFETY: the kernel reads `size` bytes from `start`.
+    owned(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, start, size, 0, 0, 0, pass) })
+}
+
+pub fn add_rule(ruleset: &OwnedFd, kind: u64, rule: [u64; 2], pass: u64) -> io::Result<()> {
+    // SAFETY: the kernel only reads the rule, and no kind of rule is longer than this one.
+    checked(unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), kind, &rule, 0, 0, pass) })
+        .map(drop)
+}

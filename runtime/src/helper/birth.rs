@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, bail};
-use coppice_checkpoint::{Clockwork, HeldFile, Outside, Staged};
+use coppice_checkpoint::{Handover, HeldFile, Outside, Staged};
 use coppice_sandbox::{Entry, Policy, Rules, Settings};
 use coppice_trace::Content;
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ pub enum Birth {
     /// With the outside end of a restored pipe.
     Pipe(String),
     /// If it restored an image, init waits for `Proceed`, which says that the processes are parked.
-    Ready(Vec<HeldFile>, Option<Clockwork>),
+    Ready(Vec<HeldFile>, Option<Handover>),
 }
 
 pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
@@ -95,7 +95,7 @@ fn set_up(
     drop(listener);
     daemon.await_go_ahead()?;
 
-    let (mut held, mut clockwork, mut scaffolding) = (Vec::new(), None, None);
+    let (mut held, mut handover, mut scaffolding) = (Vec::new(), None, None);
     if let Some(staged) = staged {
         let last_pid = staged.last_pid();
         let rebuilt = staged.rebuild(report, &mut daemon)?;
@@ -104,9 +104,9 @@ fn set_up(
             .pipes
             .into_iter()
             .try_for_each(|(label, pipe)| channel.send(&FromInit::Birth(Birth::Pipe(label)), &[pipe.as_fd()]))?;
-        (held, clockwork, scaffolding) = (rebuilt.held, Some(rebuilt.clockwork), Some(rebuilt.scaffolding));
+        (held, handover, scaffolding) = (rebuilt.held, Some(rebuilt.handover), Some(rebuilt.scaffolding));
     }
     coppice_sandbox::give_up_privileges()?;
-    channel.send(&FromInit::Birth(Birth::Ready(held, clockwork)), &[])?;
+    channel.send(&FromInit::Birth(Birth::Ready(held, handover)), &[])?;
     scaffolding.map_or(Ok(()), |_until_parked| daemon.await_go_ahead())
 }

@@ -1,5 +1,6 @@
 //! Tells a capture what the mediator has seen.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use coppice_checkpoint::Observations;
@@ -12,8 +13,8 @@ impl Observations for Observed<'_> {
         self.0.take_advisers()
     }
 
-    fn has_seen_landlock(&self) -> bool {
-        self.0.has_seen_landlock()
+    fn unread_entries(&self, folder: &OwnedFd) -> Option<Vec<u8>> {
+        self.0.unread_entries(folder)
     }
 
     fn watched_paths(&self, inode: u64) -> Vec<PathBuf> {

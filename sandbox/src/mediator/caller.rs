@@ -145,12 +145,15 @@ impl<'a> Caller<'a> {
         if number == libc::AT_FDCWD {
             return self.post.open(format!("{}/cwd", self.call.pid), OFlags::PATH);
         }
-        self.post.open(format!("{}/fd/{number}", self.call.pid), OFlags::PATH).or_else(|_| {
-            // The folder of a process that isn't dumpable is closed to an ordinary user.
-            let pid = rustix::process::Pid::from_raw(self.status()?.pid).context("no such process")?;
-            let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
-            Ok(rustix::process::pidfd_getfd(process, number, rustix::process::PidfdGetfdFlags::empty())?)
-        })
+        // The folder of a process that isn't dumpable is closed to an ordinary user.
+        self.post.open(format!("{}/fd/{number}", self.call.pid), OFlags::PATH).or_else(|_| self.borrow(number))
+    }
+
+    /// A copy of one of its descriptors.
+    pub fn borrow(&self, number: i32) -> Result<OwnedFd> {
+        let pid = rustix::process::Pid::from_raw(self.status()?.pid).context("no such process")?;
+        let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
+        Ok(rustix::process::pidfd_getfd(process, number, rustix::process::PidfdGetfdFlags::empty())?)
     }
 
     /// From the arguments with these indexes. Without a folder, the path starts at the working directory.

@@ -96,5 +96,5 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         (stat[0], stat[1]) = (device, inode);
         caller.write(buffer, bytemuck::bytes_of(&stat))?;
     }
-    Ok(Reply::Done(Ok(())))
+    Ok(Reply::Done(Ok(0)))
 }

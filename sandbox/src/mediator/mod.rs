@@ -7,6 +7,8 @@
 mod caller;
 mod identity;
 mod links;
+mod listings;
+mod referral;
 mod rename;
 
 use std::collections::{HashMap, HashSet};
@@ -21,7 +23,10 @@ use coppice_trace::disk;
 pub use identity::Alias;
 use identity::Views;
 use links::Links;
+use listings::Listings;
 use parking_lot::{Mutex, RwLock};
+pub use referral::{Matter, Referred};
+pub use rename::HeldFolders;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
@@ -34,11 +39,22 @@ pub struct Mediator {
     watched: Mutex<HashMap<u64, Vec<PathBuf>>>,
     has_seen_landlock: AtomicBool,
     views: RwLock<Views>,
+    listings: Mutex<Listings>,
 }
 
 enum Reply {
     GoOn,
-    Done(rustix::io::Result<()>),
+    Done(rustix::io::Result<i64>),
+    Refer(Matter),
+}
+
+fn reply(listener: &OwnedFd, call: &libc::seccomp_notif, reply: Reply) {
+    let (val, error, flags) = match reply {
+        Reply::Done(Ok(value)) => (value, 0, 0),
+        Reply::Done(Err(errno)) => (0, -errno.raw_os_error(), 0),
+        _ => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+    };
+    let _ = sys::send_response(listener, &libc::seccomp_notif_resp { id: call.id, val, error, flags });
 }
 
 impl Mediator {
@@ -51,6 +67,7 @@ impl Mediator {
         layout: Arc<Layout>,
         stack: &Stack,
         held: Vec<PathBuf>,
+        refer: impl Fn(Referred, Matter) + Send + 'static,
     ) -> Result<Arc<Self>> {
         let mediator = Arc::new(Self::default());
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
@@ -58,7 +75,7 @@ impl Mediator {
         let serve = move || {
             let prepared = Post::take_up(root).map(|post| {
                 held.iter().for_each(|path| links.join(path));
-                Server { mediator: shared, listener, layout, post, links }
+                Server { mediator: shared, listener: listener.into(), layout, post, links, refer: Box::new(refer) }
             });
             match prepared {
                 Ok(server) => drop((ready.send(Ok(())), server.serve())),
@@ -93,8 +110,18 @@ impl Mediator {
         }
     }
 
-    pub fn has_seen_landlock(&self) -> bool {
-        self.has_seen_landlock.load(Ordering::SeqCst)
+    /// Some process has put Landlock rules on itself.
+    pub fn note_landlock(&self) {
+        self.has_seen_landlock.store(true, Ordering::SeqCst);
+    }
+
+    /// Each open folder with the entries that its reader is to be given.
+    pub fn set_listings(&self, listings: Vec<(OwnedFd, Vec<u8>)>) {
+        *self.listings.lock() = Listings(listings);
+    }
+
+    pub fn unread_entries(&self, folder: &OwnedFd) -> Option<Vec<u8>> {
+        self.listings.lock().rest_of(folder).cloned()
     }
 
     pub fn set_aliases(&self, aliases: impl IntoIterator<Item = Alias>) {
@@ -121,7 +148,8 @@ fn is_held(is_wanted: impl Fn(&Path, &Path) -> bool) -> bool {
 
 struct Server {
     mediator: Arc<Mediator>,
-    listener: OwnedFd,
+    listener: Arc<OwnedFd>,
+    refer: Box<dyn Fn(Referred, Matter)>,
     layout: Arc<Layout>,
     post: Post,
     links: Links,
@@ -139,11 +167,10 @@ impl Server {
             }
             // A caller that was interrupted has withdrawn its call.
             let Ok(call) = sys::receive_notification(&self.listener) else { continue };
-            let (error, flags) = match self.answer(&call).unwrap_or(Reply::GoOn) {
-                Reply::GoOn => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-                Reply::Done(result) => (result.err().map_or(0, |errno| -errno.raw_os_error()), 0),
-            };
-            let _ = sys::send_response(&self.listener, &libc::seccomp_notif_resp { id: call.id, val: 0, error, flags });
+            match self.answer(&call).unwrap_or(Reply::GoOn) {
+                Reply::Refer(matter) => (self.refer)(Referred { listener: self.listener.clone(), call }, matter),
+                answer => reply(&self.listener, &call, answer),
+            }
         }
     }
 
@@ -152,8 +179,10 @@ impl Server {
         match i64::from(call.data.nr) {
             number if filter::STATS.contains(&number) => return identity::answer(&caller, &self.mediator.views.read()),
             libc::SYS_rename | libc::SYS_renameat | libc::SYS_renameat2 => {
-                return rename::answer(&caller, &self.layout, &mut self.links, self.mediator.has_seen_landlock());
+                let has_seen_landlock = self.mediator.has_seen_landlock.load(Ordering::SeqCst);
+                return rename::answer(&caller, &self.layout, &mut self.links, has_seen_landlock);
             }
+            libc::SYS_getdents64 => return self.mediator.listings.lock().answer(&caller),
             libc::SYS_inotify_add_watch => {
                 let file = caller.subject()?;
                 self.mediator.note_watched(rustix::fs::fstat(&file)?.st_ino, self.post.path_of(&file)?);
@@ -166,7 +195,13 @@ impl Server {
                 }
                 self.mediator.touched.lock().insert(self.post.path_of(&caller.subject()?)?);
             }
-            libc::SYS_landlock_restrict_self => self.mediator.has_seen_landlock.store(true, Ordering::SeqCst),
+            libc::SYS_landlock_restrict_self => {
+                self.mediator.note_landlock();
+                return Ok(Reply::Refer(Matter::Confining));
+            }
+            libc::SYS_seccomp | libc::SYS_prctl | libc::SYS_landlock_create_ruleset | libc::SYS_landlock_add_rule => {
+                return Ok(Reply::Refer(Matter::Confining));
+            }
             libc::SYS_mmap
             | libc::SYS_madvise
             | libc::SYS_mlock

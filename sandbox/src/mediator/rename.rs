@@ -13,9 +13,9 @@ use coppice_trace::{MAX_DEPTH, disk};
 use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::caller::Route;
+use super::caller::{Post, Route};
 use super::links::{self, Links, TEMPORARY};
-use super::{Caller, Reply};
+use super::{Caller, Matter, Reply};
 use crate::Layout;
 
 /// One side of a rename.
@@ -72,7 +72,7 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     let (from, to) = caller.with_its_rights(&status, || anyhow::Ok((Side::find(&from)?, Side::find(&to)?)))??;
     let rename = || {
         caller.with_its_rights(&status, || {
-            rustix::fs::renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags)
+            rustix::fs::renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags).map(|()| 0)
         })
     };
     let outcome = rename()?;
@@ -83,16 +83,37 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     {
         return Ok(Reply::Done(outcome));
     }
+    // A process that works in a folder there, or has one open, must be moved to the new one.
+    let is_held =
+        super::is_held(|link, target| folders.iter().any(|folder| target.starts_with(folder)) && link.is_dir());
     for folder in &folders {
-        // A process that works in a folder there, or has one open, would be left with the old one.
-        if super::is_held(|link, target| target.starts_with(folder) && link.is_dir()) {
-            return Ok(Reply::Done(outcome));
-        }
-        if let Err(error) = copy_up(folder, links, 0).and_then(|()| replace(folder)) {
+        if let Err(error) = copy_up(folder, links, 0).and_then(|()| if is_held { Ok(()) } else { replace(folder) }) {
             return Ok(Reply::Done(Err(error.downcast_ref().and_then(Errno::from_io_error).unwrap_or(Errno::XDEV))));
         }
     }
-    Ok(Reply::Done(rename()?))
+    Ok(match is_held {
+        true => Reply::Refer(Matter::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into() })),
+        false => Reply::Done(rename()?),
+    })
+}
+
+/// Folders that can be renamed once they are replaced.
+pub struct HeldFolders {
+    pub folders: Vec<PathBuf>,
+    root: OwnedFd,
+}
+
+impl HeldFolders {
+    pub fn replace(&self) -> Result<()> {
+        let inside = || {
+            Post::take_up(self.root.try_clone()?)
+                .and_then(|_| self.folders.iter().try_for_each(|folder| replace(folder)))
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, inside)?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
 }
 
 fn entries(folder: &Path) -> std::io::Result<Vec<(PathBuf, fs::Metadata)>> {

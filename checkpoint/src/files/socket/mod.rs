@@ -3,6 +3,7 @@
 
 mod backlog;
 mod diagnostics;
+mod netlink;
 mod options;
 mod queue;
 mod tcp;
@@ -35,13 +36,15 @@ enum Protocol {
     Tcp(tcp::Tcp),
     Udp(udp::Udp),
     Unix(unix::Unix),
+    Netlink(netlink::Netlink),
 }
 
 /// A first look at every socket, since each is described in terms of the others.
 #[derive(Default)]
 pub struct Census {
     tcp: BTreeMap<usize, tcp::Sighting>,
-    udp: BTreeMap<usize, udp::Udp>,
+    /// Those that need no other to be described.
+    described: BTreeMap<usize, Protocol>,
     unix: BTreeMap<usize, unix::Sighting>,
 }
 
@@ -54,11 +57,12 @@ impl Census {
                 self.tcp.insert(index, tcp::Sighting::of(socket)?);
             }
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, libc::IPPROTO_UDP) => {
-                self.udp.insert(index, udp::Udp::capture(all, index)?);
+                self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index)?));
             }
             (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::Sighting::of(all, index, kind)?)),
-            // Name lookups hold one for a moment.
-            (libc::AF_NETLINK, ..) => bail!(obstacle::passing("held a netlink socket, which can't be captured")),
+            (libc::AF_NETLINK, kind, protocol) => {
+                self.described.insert(index, Protocol::Netlink(netlink::Netlink::capture(socket, kind, protocol)?));
+            }
             (family, kind, protocol) => {
                 bail!(obstacle::held(format!("a socket of family {family}, type {kind} and protocol {protocol}")))
             }
@@ -78,8 +82,8 @@ impl Census {
     pub fn describe(&mut self, all: &Collector, index: usize) -> Result<Socket> {
         let protocol = if self.tcp.contains_key(&index) {
             Protocol::Tcp(tcp::capture(all, &self.tcp, index)?)
-        } else if let Some(udp) = self.udp.remove(&index) {
-            Protocol::Udp(udp)
+        } else if let Some(protocol) = self.described.remove(&index) {
+            protocol
         } else {
             Protocol::Unix(unix::capture(all, &self.unix, index)?)
         };
@@ -88,6 +92,10 @@ impl Census {
 }
 
 impl super::Files {
+    pub fn has_abstract_socket(&self) -> bool {
+        unix_group(&self.descriptions).into_values().any(|(unix, _)| unix.is_abstract())
+    }
+
     /// Whether these can be restored long before they are used.
     pub fn can_wait(&self) -> bool {
         let mut sockets = tcp_group(&self.descriptions).into_values();
@@ -150,6 +158,11 @@ pub fn restore(descriptions: &[Description], outside: &mut impl Outside) -> Resu
     tcp::restore(&tcp_group(descriptions), &mut made, outside).context("restoring TCP sockets")?;
     udp::restore(&udp, &mut made).context("restoring UDP sockets")?;
     unix::restore(&unix_group(descriptions), &mut made).context("restoring Unix sockets")?;
+    let netlink =
+        group(descriptions, |protocol| if let Protocol::Netlink(each) = protocol { Some(each) } else { None });
+    for (index, (netlink, _)) in netlink {
+        made.sockets.insert(index, netlink.restore()?);
+    }
     Ok(made)
 }
 

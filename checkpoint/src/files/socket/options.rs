@@ -31,6 +31,8 @@ const ANY: &[i32] = &[
 ];
 const IP: &[i32] = &[IP_TOS, IP_TTL, IP_PKTINFO, IP_RECVERR, IP_RECVTOS, IP_RECVTTL, IP_FREEBIND, IP_MTU_DISCOVER];
 const IPV6: &[i32] = &[IPV6_V6ONLY, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVPKTINFO, IPV6_RECVERR, IPV6_RECVTCLASS];
+const NETLINK: &[i32] =
+    &[NETLINK_PKTINFO, NETLINK_NO_ENOBUFS, NETLINK_CAP_ACK, NETLINK_EXT_ACK, NETLINK_GET_STRICT_CHK];
 const TCP: &[i32] = &[
     TCP_NODELAY,
     TCP_CORK,
@@ -59,9 +61,11 @@ pub fn set_number(socket: impl AsFd, level: i32, name: i32, value: i32) -> Resul
 impl Options {
     pub(super) fn capture(socket: impl AsFd, protocol: &Protocol) -> Result<Self> {
         let levels = [(SOL_SOCKET, ANY), (IPPROTO_IP, IP), (IPPROTO_IPV6, IPV6), (IPPROTO_TCP, TCP)];
+        let of_netlink = [(SOL_SOCKET, ANY), (SOL_NETLINK, NETLINK)];
         // TCP sizes its own buffers, until a program sets them.
         let (levels, chosen) = match protocol {
             Protocol::Unix(_) => (&levels[..1], !0),
+            Protocol::Netlink(_) => (&of_netlink[..], !0),
             Protocol::Udp(_) => (&levels[..3], !0),
             Protocol::Tcp(_) => (&levels[..], number(&socket, SOL_SOCKET, SO_BUF_LOCK)?),
         };

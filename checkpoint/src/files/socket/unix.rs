@@ -129,6 +129,10 @@ impl Unix {
         if let Role::Listening { backlog, .. } = self.role { Some(backlog) } else { None }
     }
 
+    pub fn is_abstract(&self) -> bool {
+        matches!(self.name, Some(Name::Abstract(_)))
+    }
+
     fn is_datagram(&self) -> bool {
         self.kind == libc::SOCK_DGRAM
     }

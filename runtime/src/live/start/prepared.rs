@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail};
-use coppice_checkpoint::{Parked, Tracker};
+use coppice_checkpoint::{Image, Parked, Tracker, Warden};
 use coppice_sandbox::{Alias, Changes, Mediator, Policy, Rules};
 use coppice_trace::Objects;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -40,10 +40,11 @@ impl Prepared {
         let image = holder.loaded.as_ref().map(|loaded| loaded.blueprint().image());
 
         let rules = Rules {
-            clone_pass: holder.pass,
+            pass: holder.pass,
             userfaultfd_pass: coppice_checkpoint::USERFAULTFD_PASS,
             aliased_code: image.map(|image| image.code_of_file_holders()).unwrap_or_default(),
             has_hard_links: stack.has_hard_links(),
+            has_listings: image.is_some_and(Image::has_unread_entries),
         };
         let shell_pid = commit.shell.filter(|_| image.is_some());
         let spawn = Spawn { entry: room.entry(&stack), rules, pids, policy, shell: shell_pid };
@@ -60,11 +61,16 @@ impl Prepared {
         let (Birth::Confined, files) = hear(&init)? else { bail!("the sandbox spoke out of turn") };
         let [listener, root] = <[_; 2]>::try_from(files).ok().context("the daemon has run out of descriptors")?;
         let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
-        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), &stack, held)?;
+        let warden = Warden::new(init.pid, root.try_clone()?, holder.pass);
+        let refer = runtime.referrals.to(warden.clone());
+        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), &stack, held, refer)?;
+        if image.is_some_and(Image::has_landlock_rules) {
+            mediator.note_landlock();
+        }
         init.send(&ToInit::Proceed, &[])?;
 
         let (background, mut shell_pipes) = (Background::new(runtime.drain.clone()), Vec::new());
-        let (held, clockwork) = loop {
+        let (held, handover) = loop {
             match hear(&init)? {
                 (Birth::Fill(content), files) => {
                     content.fill(&*runtime.store, &only(files)?.into())?;
@@ -72,7 +78,7 @@ impl Prepared {
                 }
                 (Birth::Pipe(label), files) if label == drain::LABEL => background.add(only(files)?)?,
                 (Birth::Pipe(label), files) => shell_pipes.push((label, only(files)?)),
-                (Birth::Ready(held, clockwork), _) => break (held, clockwork),
+                (Birth::Ready(held, handover), _) => break (held, handover),
                 _ => bail!("the sandbox spoke out of turn"),
             }
         };
@@ -82,9 +88,10 @@ impl Prepared {
             apparent: file.apparent,
             speaks_for_device: file.speaks_for_device,
         }));
-        let (mut tracker, mut parked) = (Tracker::new(init.pid, namespaces(root)), None);
-        if let Some((loaded, clockwork)) = holder.loaded.clone().zip(clockwork) {
-            parked = Some(tracker.park(loaded, holder.staging, report, clockwork)?);
+        let (mut tracker, mut parked) = (Tracker::new(warden, namespaces(root)), None);
+        if let Some((loaded, handover)) = holder.loaded.clone().zip(handover) {
+            let parked = parked.insert(tracker.park(loaded, holder.staging, report, handover)?);
+            mediator.set_listings(std::mem::take(&mut parked.listings));
             init.send(&ToInit::Proceed, &[])?;
         }
         limits.enforce(init.pid, &spawn.policy)?;

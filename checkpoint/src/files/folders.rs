@@ -1,0 +1,75 @@
+//! Folders that are held: as a working directory, or open and perhaps half read.
+
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use rustix::fs::SeekFrom;
+
+use crate::freeze::Task;
+use crate::inject::{Batch, Site};
+use crate::proc::{self, Fields};
+use crate::script::Call;
+use crate::sys;
+
+/// The entries that are still to come, as `getdents64` gives them.
+///
+/// A position means nothing in a fork, whose layers list the folder in another order.
+pub fn unread_entries(folder: &OwnedFd, position: u64) -> Result<Vec<u8>> {
+    let entries = sys::read_entries(folder);
+    rustix::fs::seek(folder, SeekFrom::Start(position))?;
+    Ok(entries?)
+}
+
+/// What one process holds of some folders and all that is under them.
+pub struct HeldFolders {
+    directory: Option<PathBuf>,
+    /// Each with its flags.
+    open: Vec<(RawFd, PathBuf, i32)>,
+}
+
+impl HeldFolders {
+    /// Fails if opening one again would lose something.
+    pub fn under(pid: i32, folders: &[PathBuf]) -> Result<Self> {
+        let held = |name: &str| {
+            let link = PathBuf::from(format!("/proc/{pid}/{name}"));
+            link.read_link().ok().filter(|path| folders.iter().any(|folder| path.starts_with(folder)) && link.is_dir())
+        };
+        let mut open = Vec::new();
+        for number in proc::numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default() {
+            let Some(path) = held(&format!("fd/{number}")) else { continue };
+            let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
+            ensure!(
+                info.text("pos")? == "0" && info.text("lock").is_err(),
+                "{} is being read, or is locked",
+                path.display()
+            );
+            open.push((number, path, info.radix("flags", 8)? as i32));
+        }
+        Ok(Self { directory: held("cwd"), open })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.directory.is_none() && self.open.is_empty()
+    }
+
+    pub fn open_again(&self, site: &Site, tasks: &mut [Task]) -> Result<()> {
+        let mut call = |number, path: &Path, flags: i32| -> Result<u64> {
+            let mut batch = Batch::new(site);
+            let path = batch.script().bytes(&[path.as_os_str().as_encoded_bytes(), &[0]].concat());
+            let ticket = batch.on_thread(0).call(Call::new(number, [path, flags as u64]));
+            batch.run(tasks)?;
+            Ok(batch.result(ticket)?)
+        };
+        self.directory.iter().try_for_each(|path| call(libc::SYS_chdir, path, 0).map(drop))?;
+        let mut placing = Batch::new(site);
+        for (number, path, flags) in &self.open {
+            let new = call(libc::SYS_open, path, *flags)?;
+            placing
+                .on_thread(0)
+                .call(Call::new(libc::SYS_dup3, [new, *number as u64, (flags & libc::O_CLOEXEC) as u64]));
+            placing.call(Call::new(libc::SYS_close, [new]));
+        }
+        placing.run(tasks)
+    }
+}

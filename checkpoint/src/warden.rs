@@ -1,0 +1,175 @@
+//! Stops a sandbox for whoever needs that: a step, or a system call that can't be answered while its processes run.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+
+use crate::confinement::Book;
+use crate::files::HeldFolders;
+use crate::freeze::{self, Member, Task};
+use crate::inject::Site;
+use crate::memory::Maps;
+use crate::waits::{Wait, Waits};
+use crate::{obstacle, proc, thread};
+
+/// `ERESTARTNOINTR`, which [`Referral::restart`] answers with.
+const RESTART: i64 = -513;
+
+/// A system call that waits for an answer. Until it has one, its thread can't be stopped.
+pub trait Referral: Send {
+    /// As the host numbers it.
+    fn thread(&self) -> i32;
+    /// Has the call made again. This works only once the thread has been told to stop.
+    fn restart(self: Box<Self>);
+    /// Leaves the call to the kernel.
+    fn go_on(self: Box<Self>);
+}
+
+pub struct Warden {
+    /// The sandbox's init as the host numbers it. It is never stopped.
+    pub(crate) init: i32,
+    pub(crate) root: OwnedFd,
+    /// Lets an injected call through every filter of the sandbox.
+    pub(crate) pass: u64,
+    /// Held for as long as the sandbox is stopped.
+    pub(crate) records: Mutex<Records>,
+    lobby: Mutex<Lobby>,
+}
+
+#[derive(Default)]
+pub(crate) struct Records {
+    pub waits: Waits,
+    pub book: Book,
+    /// The threads whose calls, when they are made again, are to be left to the kernel.
+    hopeless: HashSet<i32>,
+}
+
+#[derive(Default)]
+struct Lobby {
+    waiting: HashMap<i32, Box<dyn Referral>>,
+    /// The threads that the freeze in progress has told to stop.
+    stopping: HashSet<i32>,
+}
+
+/// What a stopped process needs before anything else is done with it.
+pub(crate) struct Settled {
+    pub site: Site,
+    pub waits: Vec<Option<Wait>>,
+}
+
+impl Warden {
+    pub fn new(init: i32, root: OwnedFd, pass: u64) -> Arc<Self> {
+        Arc::new(Self { init, root, pass, records: Mutex::default(), lobby: Mutex::default() })
+    }
+
+    pub(crate) fn freeze(&self, records: &mut Records) -> Vec<Member> {
+        records.waits.begin_freeze();
+        let members = freeze::freeze(self.init, &|thread| {
+            let mut lobby = self.lobby.lock();
+            lobby.stopping.insert(thread);
+            lobby.waiting.remove(&thread).into_iter().for_each(Referral::restart);
+        });
+        self.lobby.lock().stopping.clear();
+        members
+    }
+
+    /// Makes up for the stop itself, which is needed whether or not anything else succeeds. `None` for a zombie.
+    pub(crate) fn settle(&self, member: &mut Member, maps: &Maps, waits: &mut Waits) -> Result<Option<Settled>> {
+        let pid = member.window();
+        let Some(leader) = member.tasks.first() else { return Ok(None) };
+        ensure!(member.tasks.iter().all(|task| task.registers.is_64_bit()), obstacle::lasting("is a 32-bit program"));
+        let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?, self.pass)?;
+        let mend = |task: &mut Task| {
+            thread::abort_restartable_sequence(task)?;
+            waits.mend(task, pid, site.code)
+        };
+        let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
+        Ok(Some(Settled { site, waits }))
+    }
+
+    /// Makes a call by which a thread confines itself. Call this on a thread that ends afterwards.
+    pub fn confine(&self, call: Box<dyn Referral>) {
+        self.attend(call, Book::note_unknown, |processes, (process, thread), book| {
+            let (member, site) = &mut processes[process];
+            book.install(site.as_ref().context("it can't run calls")?, &mut member.tasks, thread).map(Some)
+        });
+    }
+
+    /// Calls `replace`, which puts new folders in the place of these, and moves all that holds them over. The call is
+    /// then made again. Call this on a thread that ends afterwards.
+    pub fn replace_folders(&self, call: Box<dyn Referral>, folders: &[PathBuf], replace: impl FnOnce() -> Result<()>) {
+        self.attend(
+            call,
+            |_| {},
+            |processes, _, _| {
+                let find = |(member, site): &(Member, Option<Site>)| {
+                    let held = HeldFolders::under(member.window(), folders)?;
+                    ensure!(held.is_empty() || site.is_some(), "it can't run calls");
+                    Ok(held)
+                };
+                let held = processes.iter().map(find).collect::<Result<Vec<_>>>()?;
+                let replaced = replace();
+                for ((member, site), held) in processes.iter_mut().zip(held) {
+                    site.iter().for_each(|site| _ = held.open_again(site, &mut member.tasks));
+                }
+                replaced.map(|()| None)
+            },
+        );
+    }
+
+    /// `work` is given the stopped processes and the caller's place among them, and returns the call's result or else
+    /// has it made again. `unattended` hears of a call that is left to the kernel.
+    fn attend(
+        &self,
+        call: Box<dyn Referral>,
+        unattended: impl FnOnce(&mut Book),
+        work: impl FnOnce(&mut [(Member, Option<Site>)], (usize, usize), &mut Book) -> Result<Option<i64>>,
+    ) {
+        let (caller, mut lobby) = (call.thread(), self.lobby.lock());
+        if lobby.stopping.contains(&caller) {
+            return call.restart();
+        }
+        lobby.waiting.insert(caller, call);
+        drop(lobby);
+        let records = &mut *self.records.lock();
+        let leave = |records: &mut Records| {
+            if let Some(call) = self.lobby.lock().waiting.remove(&caller) {
+                unattended(&mut records.book);
+                call.go_on();
+            }
+        };
+        if !self.lobby.lock().waiting.contains_key(&caller) {
+            return;
+        }
+        if records.hopeless.remove(&caller) {
+            return leave(records);
+        }
+        let (members, init) = (self.freeze(records), proc::status(self.init));
+        let prepare = |mut member: Member| {
+            let settled =
+                Maps::read(member.window()).and_then(|maps| self.settle(&mut member, &maps, &mut records.waits));
+            let is_safe = member.trouble.is_none()
+                && init.as_ref().is_ok_and(|init| records.book.check(&member.tasks, init).is_ok());
+            (member, settled.ok().flatten().filter(|_| is_safe).map(|settled| settled.site))
+        };
+        let mut processes: Vec<_> = members.into_iter().map(prepare).collect();
+        let is_caller = |task: &Task| task.tracee.0 == caller && task.registers.result() == RESTART;
+        let place = processes
+            .iter()
+            .enumerate()
+            .find_map(|(index, (member, _))| Some((index, member.tasks.iter().position(is_caller)?)));
+        match place.map(|place| (place, work(&mut processes, place, &mut records.book))) {
+            Some(((process, thread), Ok(Some(result)))) => {
+                processes[process].0.tasks[thread].registers.finish_call(result)
+            }
+            Some((_, Ok(None))) => {}
+            Some((_, Err(_))) => _ = records.hopeless.insert(caller),
+            // A debugger has it.
+            None => leave(records),
+        }
+    }
+}
