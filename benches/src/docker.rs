@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use crate::results::{Bench, timed};
 use crate::run;
-use crate::subject::SERVE;
+use crate::subject::{FIRST_COMMAND, SERVE, make_project};
 
 /// Packs the host's bash, sleep and Python with their libraries, and the project.
 const PACK: &str = r#"
@@ -17,7 +18,25 @@ const PACK: &str = r#"
     tar -chf "$1" --hard-dereference --ignore-failed-read $programs "$library" $shared "$2"
 "#;
 
-pub struct Docker {
+pub fn measure(bench: &mut Bench, scratch: &Path) {
+    if let Some(reason) = crate::absence(&["dockerd", "docker"]) {
+        return bench.note(format!("Docker was not measured: {reason}."));
+    }
+    for (work, has_command) in [("commit, run and exec", true), ("commit and run", false)] {
+        bench.row(&format!("docker/{work}"), 20, || {
+            let docker = Docker::start(scratch, &make_project(scratch, 50)?)?;
+            Ok(move || {
+                let time = timed(|| {
+                    docker.fork("try")?;
+                    has_command.then(|| docker.exec("try", FIRST_COMMAND)).transpose()
+                })?;
+                docker.discard("try").map(|_| time)
+            })
+        });
+    }
+}
+
+struct Docker {
     daemon: Child,
     folder: PathBuf,
     cgroup: String,
@@ -25,7 +44,7 @@ pub struct Docker {
 
 impl Docker {
     /// With a container `main` in which the server runs.
-    pub fn start(scratch: &Path, project: &Path) -> Result<Self> {
+    fn start(scratch: &Path, project: &Path) -> Result<Self> {
         let folder = tempfile::tempdir_in(scratch)?.keep();
         let cgroup = format!("coppice-bench-{}", std::process::id());
         std::fs::write(
@@ -60,7 +79,7 @@ impl Docker {
         Ok(docker)
     }
 
-    pub fn run(&self, arguments: &[&str]) -> Result<String> {
+    fn run(&self, arguments: &[&str]) -> Result<String> {
         run(Command::new("docker").arg(format!("--host=unix://{}/socket", self.folder.display())).args(arguments))
     }
 
@@ -79,16 +98,16 @@ impl Docker {
     }
 
     /// The nearest that Docker has to a fork. No process comes along.
-    pub fn fork(&self, name: &str) -> Result<String> {
+    fn fork(&self, name: &str) -> Result<String> {
         self.run(&["commit", "main", name])?;
         self.start_container(name, name)
     }
 
-    pub fn exec(&self, name: &str, command: &str) -> Result<String> {
+    fn exec(&self, name: &str, command: &str) -> Result<String> {
         self.run(&["exec", name, "/usr/bin/bash", "-c", command])
     }
 
-    pub fn discard(&self, name: &str) -> Result<String> {
+    fn discard(&self, name: &str) -> Result<String> {
         self.run(&["rm", "--force", name])?;
         self.run(&["rmi", name])
     }

@@ -1,79 +1,69 @@
-//! Forks of a shell and a Python HTTP server, beside Docker.
+//! Forks and steps of a shell and a Python HTTP server, with little and with much around them.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use crate::docker::Docker;
 use crate::results::{Bench, timed};
-use crate::subject::{FIRST_COMMAND, SERVE, Subject, make_project};
+use crate::subject::{FIRST_COMMAND, Readiness, SERVE, SERVES, Subject, make_project};
 
-/// Holds if the server answers.
-pub const SERVES: &str = "exec 3<>/dev/tcp/127.0.0.1/8000; printf 'HEAD / HTTP/1.0\\r\\n\\r\\n' >&3; read -r _ code _ <&3; \
-                          exec 3>&-; [[ $code = 200 ]]";
+const SAMPLES: usize = 200;
+const STEP: &str = "echo $RANDOM >note";
 
-pub fn measure(bench: &mut Bench, scratch: &Path) -> Result<()> {
-    for files in [50, 50_000] {
-        let subject = || Subject::start(scratch, &make_project(scratch, files)?, SERVE);
-        for (work, is_first, has_command) in [
-            ("fork and command", false, true),
-            ("first fork of a step and command", true, true),
-            ("fork", false, false),
-            ("first fork of a step", true, false),
+/// What surrounds the server: a row's suffix, the files of the project, and commands with how often each is run.
+type State = (&'static str, usize, Option<(&'static str, usize)>);
+
+const SMALL: State = ("", 50, None);
+const LARGE: [State; 3] = [
+    (", 50,000 files in the project", 50_000, None),
+    (
+        ", 30,000 files written",
+        50,
+        Some(("for d in {1..500}; do mkdir $d; for f in {1..60}; do echo $d $f >$d/$f; done; done", 1)),
+    ),
+    (", 1,000 steps", 50, Some(("echo $((++n)) >file-$((n % 50))", 1000))),
+];
+
+fn start(scratch: &Path, (_, files, history): State) -> Result<Subject> {
+    let subject = Subject::start(scratch, &make_project(scratch, files)?, SERVE)?;
+    for (command, times) in history {
+        (0..times).try_for_each(|_| subject.exec("main", command).map(drop))?;
+    }
+    subject.settle().map(|()| subject)
+}
+
+pub fn measure(bench: &mut Bench, scratch: &Path) {
+    for state @ (suffix, ..) in [SMALL].into_iter().chain(LARGE) {
+        bench.row(&format!("coppice/step{suffix}"), SAMPLES, || {
+            let subject = start(scratch, state)?;
+            Ok(move || timed(|| subject.exec("main", STEP)))
+        });
+        for (work, readiness, command) in [
+            ("fork", Readiness::Prepared, None),
+            ("fork and command", Readiness::Prepared, Some(FIRST_COMMAND)),
+            ("unprepared fork", Readiness::Warm, None),
+            ("first fork", Readiness::NeverForked, None),
+            ("first fork and command", Readiness::NeverForked, Some(FIRST_COMMAND)),
         ] {
-            if files > 50 && !has_command {
+            if state != SMALL && !["fork", "first fork"].contains(&work) {
                 continue;
             }
-            bench.row(&format!("coppice/{work}, {files} files"), 200, || {
-                let subject = subject()?;
-                Ok(move || {
-                    if is_first {
-                        subject.exec("main", &format!("{SERVES} && echo $RANDOM >note"))?;
-                    }
-                    let time = timed(|| {
-                        subject.fork("main", "try")?;
-                        has_command.then(|| subject.exec("try", FIRST_COMMAND)).transpose()
-                    })?;
-                    subject.check_and_discard("try", SERVES).map(|()| time)
-                })
+            bench.row(&format!("coppice/{work}{suffix}"), SAMPLES, || {
+                let subject = start(scratch, state)?;
+                Ok(move || subject.time_fork(readiness, &format!("{SERVES} && {STEP}"), command, SERVES))
             });
         }
     }
-    bench.row("coppice/step, 50 files", 200, || {
-        let subject = Subject::start(scratch, &make_project(scratch, 50)?, SERVE)?;
-        Ok(move || timed(|| subject.exec("main", "echo $RANDOM >note")))
-    });
-
-    match crate::absence(&["dockerd", "docker"]) {
-        Some(reason) => bench.note(format!("Docker was not measured: {reason}.")),
-        None => measure_docker(bench, scratch),
+    for work in ["fork", "unprepared fork", "first fork"] {
+        bench.ratio("docker/commit and run", &format!("coppice/{work}"));
+        bench.ratio("criu/restore", &format!("coppice/{work}"));
     }
-    for work in ["fork and command", "first fork of a step and command"] {
-        let (small, large) = (format!("coppice/{work}, 50 files"), format!("coppice/{work}, 50000 files"));
-        bench.ratio(&format!("Docker to coppice: {work}"), "docker/commit, run and exec, 50 files", &small);
-        bench.ratio(&format!("50,000 files to 50: {work}"), &large, &small);
-    }
-    for work in ["fork", "first fork of a step"] {
-        bench.ratio(
-            &format!("Docker to coppice: {work}"),
-            "docker/commit and run, 50 files",
-            &format!("coppice/{work}, 50 files"),
-        );
-    }
-    Ok(())
-}
-
-fn measure_docker(bench: &mut Bench, scratch: &Path) {
-    for (work, has_command) in [("commit, run and exec", true), ("commit and run", false)] {
-        bench.row(&format!("docker/{work}, 50 files"), 20, || {
-            let docker = Docker::start(scratch, &make_project(scratch, 50)?)?;
-            Ok(move || {
-                let time = timed(|| {
-                    docker.fork("try")?;
-                    has_command.then(|| docker.exec("try", FIRST_COMMAND)).transpose()
-                })?;
-                docker.discard("try").map(|_| time)
-            })
-        });
+    bench.ratio("docker/commit, run and exec", "coppice/fork and command");
+    bench.ratio("docker/commit, run and exec", "coppice/first fork and command");
+    bench.ratio("criu/dump", "coppice/step");
+    for (suffix, ..) in LARGE {
+        ["step", "fork", "first fork"]
+            .iter()
+            .for_each(|work| bench.ratio(&format!("coppice/{work}{suffix}"), &format!("coppice/{work}")));
     }
 }

@@ -1,7 +1,11 @@
 //! Measures coppice through its library, beside its peers, in one run. `scripts/bench` runs this.
 
+mod builds;
+mod criu;
+mod crowds;
 mod docker;
 mod forks;
+mod heaps;
 mod results;
 mod subject;
 
@@ -12,7 +16,9 @@ use results::Bench;
 fn main() -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("coppice-bench-").tempdir_in("/var/tmp")?;
     let mut bench = Bench::new(Criterion::default().configure_from_args());
-    forks::measure(&mut bench, scratch.path())?;
+    for measure in [forks::measure, docker::measure, criu::measure, heaps::measure, crowds::measure, builds::measure] {
+        measure(&mut bench, scratch.path());
+    }
     bench.report();
     Ok(())
 }

@@ -5,19 +5,21 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use criterion::{Criterion, SamplingMode};
 
-/// Lets the work that follows an operation in the background finish, as an agent's wait for its model would.
-const REST: Duration = Duration::from_millis(20);
-
 pub struct Bench {
     criterion: Criterion,
     rows: Vec<(String, Vec<Duration>)>,
-    /// A label, then the rows to divide.
-    ratios: Vec<[String; 3]>,
+    /// The rows to divide.
+    ratios: Vec<[String; 2]>,
     notes: Vec<String>,
 }
 
+/// Lets the work that follows an operation in the background finish, as an agent's wait for its model would.
+pub fn rest() {
+    std::thread::sleep(Duration::from_millis(50));
+}
+
 pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
-    std::thread::sleep(REST);
+    rest();
     let start = Instant::now();
     work().map(|_| start.elapsed())
 }
@@ -58,8 +60,8 @@ impl Bench {
         self.rows.extend((!taken.is_empty()).then(|| (name.to_owned(), taken)));
     }
 
-    pub fn ratio(&mut self, label: &str, above: &str, below: &str) {
-        self.ratios.push([label, above, below].map(str::to_owned));
+    pub fn ratio(&mut self, above: &str, below: &str) {
+        self.ratios.push([above, below].map(str::to_owned));
     }
 
     pub fn note(&mut self, note: String) {
@@ -78,7 +80,8 @@ impl Bench {
         }
         println!("\n| Ratio | At the median | At p99 |\n|---|---|---|");
         let row = |wanted: &String| self.rows.iter().find(|(name, _)| name == wanted).map(|(_, times)| times);
-        for [label, above, below] in &self.ratios {
+        for [above, below] in &self.ratios {
+            let label = format!("{above} to {below}");
             if let Some((above, below)) = row(above).zip(row(below)) {
                 let [median, tail] = [50, 99].map(|percent| percentile(above, percent) / percentile(below, percent));
                 println!("| {label} | {median:.2} | {tail:.2} |");

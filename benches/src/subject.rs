@@ -1,15 +1,33 @@
 //! A coppice daemon with one branch, `main`, in a scratch store.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::{Client, Home};
 
+use crate::results::{rest, timed};
+
 /// Starts Python's HTTP server, and waits until it answers.
 pub const SERVE: &str =
     "python3 -m http.server --bind 127.0.0.1 8000 & until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep .02; done";
+/// Holds if the server answers.
+pub const SERVES: &str = "exec 3<>/dev/tcp/127.0.0.1/8000; printf 'HEAD / HTTP/1.0\\r\\n\\r\\n' >&3; read -r _ code _ <&3; \
+                          exec 3>&-; [[ $code = 200 ]]";
 pub const FIRST_COMMAND: &str = "echo changed >note";
+
+/// How much the daemon has ready for a step.
+#[derive(Clone, Copy)]
+pub enum Readiness {
+    /// It was forked a moment ago.
+    Prepared,
+    /// It was forked just now, so its memory is warm and no sandbox stands by.
+    Warm,
+    /// It is new, and only an earlier step's memory is warm.
+    NeverForked,
+    OnDisk,
+}
 
 pub fn make_project(folder: &Path, files: usize) -> Result<PathBuf> {
     let project = folder.join(format!("project-{files}"));
@@ -19,15 +37,13 @@ pub fn make_project(folder: &Path, files: usize) -> Result<PathBuf> {
             std::fs::create_dir_all(&module)?;
             std::fs::write(module.join(format!("{file}.txt")), format!("line {file}\n").repeat(100))?;
         }
-        // Or the steps that are measured would wait for these files to reach the disk.
-        rustix::fs::syncfs(std::fs::File::open(&project)?)?;
     }
     Ok(project)
 }
 
 pub struct Subject {
     pub client: Client,
-    _store: tempfile::TempDir,
+    store: tempfile::TempDir,
 }
 
 impl Subject {
@@ -35,13 +51,12 @@ impl Subject {
     pub fn start(scratch: &Path, project: &Path, first: &str) -> Result<Self> {
         let executable = std::env::var_os("COPPICE").context("set COPPICE to the executable, or run scripts/bench")?;
         let store = tempfile::tempdir_in(scratch)?;
-        let subject = Self { client: Client::new(Home::at(store.path())?, executable), _store: store };
+        let subject = Self { client: Client::new(Home::at(store.path())?, executable), store };
         let mut create = api::Create::new("main", project);
         create.env.insert("PATH".to_owned(), "/usr/bin:/bin".into());
         subject.client.call(&create)?;
         subject.exec("main", first)?;
-        rustix::fs::syncfs(std::fs::File::open(scratch)?)?;
-        Ok(subject)
+        subject.settle().map(|()| subject)
     }
 
     /// Fails unless the command succeeds and its step is complete. Returns its output.
@@ -61,10 +76,42 @@ impl Subject {
         Ok(self.client.call(&api::Fork::new(rev, name)).map(drop)?)
     }
 
-    /// Ends a fork, after seeing that `proof` holds in it: speed counts only if the state is really there.
-    pub fn check_and_discard(&self, name: &str, proof: &str) -> Result<()> {
-        self.exec(name, proof)?;
+    pub fn discard(&self, name: &str) -> Result<()> {
         Ok(self.client.call(&api::Discard::new(name)).map(drop)?)
+    }
+
+    /// Or the steps that are measured would wait for what was written before to reach the disk.
+    pub fn settle(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(std::fs::File::open(&self.store)?)?)
+    }
+
+    /// Times a fork of `main`, and `command` in it. `work` makes a new step. `proof` must then hold in the fork:
+    /// speed counts only if the state is really there.
+    pub fn time_fork(&self, readiness: Readiness, work: &str, command: Option<&str>, proof: &str) -> Result<Duration> {
+        match readiness {
+            Readiness::Prepared => {}
+            Readiness::Warm => {
+                rest();
+                self.fork("main", "before")?;
+                let start = Instant::now();
+                self.fork("main", "try")?;
+                let time = start.elapsed();
+                self.exec("try", proof)?;
+                return self.discard("before").and_then(|()| self.discard("try")).map(|()| time);
+            }
+            // The step after one that was forked is prepared too.
+            Readiness::NeverForked => (0..2).try_for_each(|_| self.exec("main", work).map(drop))?,
+            Readiness::OnDisk => {
+                self.client.stop_daemon(|_| Ok(()))?;
+                self.client.call(&api::Status::new())?;
+            }
+        }
+        let time = timed(|| {
+            self.fork("main", "try")?;
+            command.map(|command| self.exec("try", command)).transpose()
+        })?;
+        self.exec("try", proof)?;
+        self.discard("try").map(|()| time)
     }
 }
 

@@ -28,8 +28,19 @@ use crate::timers::{Clocks, Lead};
 use crate::warden::{Records, Settled, Warden};
 use crate::{Namespaces, Observations};
 
-/// How long the processes run before each further try, when something passing was in the way.
-const RETRY_PAUSES_MS: [u64; 6] = [1, 2, 4, 10, 25, 60];
+/// When something passing is in the way: how many milliseconds processes run before each further try, and which.
+/// A server that is behind catches up only while its clients stay stopped.
+const RETRIES: [(u64, Runners); 8] = {
+    use Runners::{All, Culprits};
+    [(1, Culprits), (2, All), (2, Culprits), (5, Culprits), (10, All), (10, Culprits), (30, Culprits), (60, Culprits)]
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Runners {
+    All,
+    /// With their descendants.
+    Culprits,
+}
 
 /// What a capture needs to know about the sandbox.
 pub struct Surroundings<'a> {
@@ -78,31 +89,31 @@ impl Tracker {
         writer: &mut Writer,
         mut meanwhile: impl FnMut(&mut Writer, Unwatched) -> Result<T> + Send,
     ) -> Result<(Capture, T)> {
-        let (mut pauses, warden) = (RETRY_PAUSES_MS.into_iter(), self.warden.clone());
-        loop {
-            let pause = pauses.next();
-            let attempt = freeze::as_tracer(|| -> Result<_> {
-                let records = &mut *warden.records.lock();
-                let mut members = warden.freeze(records);
+        let warden = self.warden.clone();
+        freeze::as_tracer(|| {
+            let (mut retries, mut members, records) = (RETRIES.into_iter(), Vec::new(), &mut *warden.records.lock());
+            loop {
+                members = warden.freeze(records, members);
                 // Init reaps its own at once.
                 members.retain(|member| {
                     !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != warden.init
                 });
                 let mut unwatched = Unwatched::default();
-                let capture = match self.describe(&mut members, records, &mut unwatched, around, writer) {
-                    Ok(image) => Ok(image),
-                    Err(failures) if pause.is_some() && failures.iter().all(|(_, error)| may_pass(error)) => {
-                        return Ok(None);
-                    }
-                    Err(failures) => Err(gaps(failures, &members)?),
-                };
-                Ok(Some((capture, meanwhile(writer, unwatched)?)))
-            });
-            match attempt?? {
-                Some(done) => return Ok(done),
-                None => std::thread::sleep(Duration::from_millis(pause.unwrap_or_default())),
+                let capture =
+                    match (self.describe(&mut members, records, &mut unwatched, around, writer), retries.next()) {
+                        (Ok(image), _) => Ok(image),
+                        (Err(failures), Some((pause, runners)))
+                            if failures.iter().all(|(_, error)| may_pass(error)) =>
+                        {
+                            let_run(&mut members, &failures, runners);
+                            std::thread::sleep(Duration::from_millis(pause));
+                            continue;
+                        }
+                        (Err(failures), _) => Err(gaps(failures, &members)?),
+                    };
+                return Ok((capture, meanwhile(writer, unwatched)?));
             }
-        }
+        })?
     }
 
     fn describe(
@@ -181,6 +192,16 @@ impl Tracker {
         }
         image
     }
+}
+
+fn let_run(members: &mut Vec<Member>, failures: &[Failure], runners: Runners) {
+    let culprits: Option<Vec<_>> = failures.iter().map(|(index, _)| Some(members[(*index)?].host_pid)).collect();
+    let Some(mut running) = culprits.filter(|_| runners == Runners::Culprits) else { return members.clear() };
+    members.retain(|member| {
+        let runs = running.contains(&member.host_pid) || running.contains(&member.host_parent);
+        running.extend(runs.then_some(member.host_pid));
+        !runs && !member.tasks.is_empty()
+    });
 }
 
 /// Errors that nobody foresaw mostly come from a process that was ending.

@@ -3,7 +3,8 @@
 //! Parents stop before their children. A parent in `vfork` can't stop until its child has called `exec`, and
 //! a stopped parent makes no more children, so the walk ends even while processes are forking.
 
-use std::collections::HashSet;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -74,17 +75,31 @@ pub fn next_stop(tracee: Tracee) -> Option<Stop> {
     None
 }
 
-/// Runs `work` on a thread of its own, whose end releases even the tracees that never stopped.
+thread_local!(static IS_SHORT_LIVED: Cell<bool> = const { Cell::new(false) });
+
+/// Promises that this thread ends soon, and makes no socket or process once it has captured. That spares starting
+/// another for each capture and restore.
+pub fn declare_thread_short_lived() {
+    IS_SHORT_LIVED.set(true);
+}
+
+/// Runs `work` on a thread that then ends. That releases even the tracees that never stopped, and lets it enter the
+/// sandbox's namespaces.
 pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    if IS_SHORT_LIVED.get() {
+        return Ok(work());
+    }
     std::thread::scope(|scope| {
         let tracer = std::thread::Builder::new().stack_size(32 << 20).spawn_scoped(scope, work)?;
         Ok(tracer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 
-/// Parents come before their children. `told` hears of each thread that has been told to stop.
-pub fn freeze(init: i32, told: &dyn Fn(i32)) -> Vec<Member> {
+/// Parents come before their children. Those in `stopped` are so already. `told` hears of each thread that
+/// has been told to stop.
+pub fn freeze(init: i32, stopped: Vec<Member>, told: &dyn Fn(i32)) -> Vec<Member> {
     let mut members: Vec<Member> = Vec::new();
+    let mut stopped: HashMap<_, _> = stopped.into_iter().map(|member| (member.host_pid, member)).collect();
     let mut seen = HashSet::new();
     let mut next = 0;
     let mut is_quiet = false;
@@ -103,7 +118,8 @@ pub fn freeze(init: i32, told: &dyn Fn(i32)) -> Vec<Member> {
             },
         };
         for child in threads.into_iter().flat_map(proc::children).filter(|child| seen.insert(*child)) {
-            members.extend(stop_process(child, parent, told));
+            let known = stopped.remove(&child).map(|member| Member { host_parent: parent, ..member });
+            members.extend(known.or_else(|| stop_process(child, parent, told)));
             is_quiet = false;
         }
         next += 1;

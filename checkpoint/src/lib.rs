@@ -34,6 +34,7 @@ mod warden;
 
 pub use capture::{Capture, Surroundings, Tracker};
 pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
+pub use freeze::declare_thread_short_lived;
 pub use image::Image;
 pub use memory::{Blueprint, Loaded, Refill, Relative};
 pub use namespaces::Namespaces;

@@ -69,7 +69,7 @@ impl Attributes {
         let writable_code = batch.call(Call::prctl(PR_GET_MDWE, 0));
         let barriers = batch.call(Call::new(libc::SYS_membarrier, [MEMBARRIER_GET_REGISTRATIONS]));
         let brk = batch.call(Call::new(libc::SYS_brk, [0]));
-        let handlers = Handlers::ask(batch);
+        let handlers = Handlers::ask(batch, &tasks[0])?;
         let timers = Timers::ask(batch, tasks)?;
         Ok(move |batch: &Batch, leader: &Task| {
             Ok(Self {
@@ -90,8 +90,8 @@ impl Attributes {
     }
 
     /// Before there are other threads: registering for memory barriers is slow afterwards.
-    pub fn restore_early(&self, script: &mut Script, calls: &mut Vec<Call>) {
-        self.handlers.restore(script, calls);
+    pub fn restore_early(&self, inherited_signals: u64, script: &mut Script, calls: &mut Vec<Call>) {
+        self.handlers.restore(inherited_signals, script, calls);
         let registered = (0..9).map(|bit| 1 << bit).filter(|command| self.memory_barriers & command != 0);
         calls.extend(registered.map(|command| Call::new(libc::SYS_membarrier, [command])));
         calls.extend([

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::freeze::Task;
 use crate::inject::Batch;
+use crate::proc::Fields;
 use crate::script::{Call, Script};
 use crate::sys::ptrace::Siginfo;
 
@@ -22,25 +23,32 @@ fn catchable() -> impl Iterator<Item = u64> {
 }
 
 impl Handlers {
-    pub fn ask(batch: &mut Batch) -> impl FnOnce(&Batch) -> Self + use<> {
+    pub fn ask(batch: &mut Batch, task: &Task) -> Result<impl FnOnce(&Batch) -> Self + use<>> {
+        // Only for `SIGCHLD` do flags matter without a handler.
+        let changed = changed(&task.status)? | 1 << (libc::SIGCHLD - 1);
         let ask = |signal| {
             (signal, batch.ask::<Action>(|old| Call::new(libc::SYS_rt_sigaction, [signal, 0, old, MASK_BYTES])))
         };
-        let slots: Vec<_> = catchable().map(ask).collect();
-        |batch| {
+        let slots: Vec<_> = catchable().filter(|signal| changed >> (signal - 1) & 1 == 1).map(ask).collect();
+        Ok(|batch: &Batch| {
             let actions = slots.into_iter().map(|(signal, slot)| (signal, batch.answer(slot)));
             Self(actions.filter(|(_, action)| *action != Action::default()).collect())
-        }
+        })
     }
 
-    /// Sets every action, since the process inherited the holder's.
-    pub fn restore(&self, script: &mut Script, calls: &mut Vec<Call>) {
-        let default = script.value(Action::default());
-        for signal in catchable() {
-            let action = self.0.iter().find(|(own, _)| *own == signal).map_or(default, |(_, own)| script.value(*own));
-            calls.push(Call::new(libc::SYS_rt_sigaction, [signal, action, 0, MASK_BYTES]));
+    /// `inherited` has a bit for each signal whose action the holder has changed.
+    pub fn restore(&self, inherited: u64, script: &mut Script, calls: &mut Vec<Call>) {
+        let reset =
+            catchable().filter(|signal| inherited >> (signal - 1) & 1 == 1).map(|signal| (signal, Action::default()));
+        for (signal, action) in reset.chain(self.0.iter().copied()) {
+            calls.push(Call::new(libc::SYS_rt_sigaction, [signal, script.value(action), 0, MASK_BYTES]));
         }
     }
+}
+
+/// A bit for each signal that a process handles or ignores.
+pub fn changed(status: &Fields) -> Result<u64> {
+    Ok(status.radix("SigCgt", 16)? | status.radix("SigIgn", 16)?)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

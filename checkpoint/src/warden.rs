@@ -66,9 +66,9 @@ impl Warden {
         Arc::new(Self { init, root, pass, records: Mutex::default(), lobby: Mutex::default() })
     }
 
-    pub(crate) fn freeze(&self, records: &mut Records) -> Vec<Member> {
+    pub(crate) fn freeze(&self, records: &mut Records, stopped: Vec<Member>) -> Vec<Member> {
         records.waits.begin_freeze();
-        let members = freeze::freeze(self.init, &|thread| {
+        let members = freeze::freeze(self.init, stopped, &|thread| {
             let mut lobby = self.lobby.lock();
             lobby.stopping.insert(thread);
             lobby.waiting.remove(&thread).into_iter().for_each(Referral::restart);
@@ -148,7 +148,7 @@ impl Warden {
         if records.hopeless.remove(&caller) {
             return leave(records);
         }
-        let (members, init) = (self.freeze(records), proc::status(self.init));
+        let (members, init) = (self.freeze(records, Vec::new()), proc::status(self.init));
         let prepare = |mut member: Member| {
             let settled =
                 Maps::read(member.window()).and_then(|maps| self.settle(&mut member, &maps, &mut records.waits));

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use coppice_trace::OsText;
@@ -80,10 +80,13 @@ impl Policy {
         homes.sort();
         homes.dedup();
         let named = homes.iter().flat_map(|home| CREDENTIALS.iter().map(|name| home.join(name)));
-        let mut paths = Vec::new();
+        let (mut paths, mut folders) = (Vec::new(), HashMap::new());
         for path in named.chain(SYSTEM_CREDENTIALS.iter().map(PathBuf::from)) {
             // Where its folder is missing too, it is the first missing folder that must never show.
-            let resolve = |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+            let resolve = |path: &Path| {
+                let folder = folders.entry(path.parent()?.to_owned()).or_insert_with_key(|key| key.canonicalize().ok());
+                Some(folder.as_ref()?.join(path.file_name()?))
+            };
             paths.extend(path.ancestors().find_map(resolve));
             paths.extend(path.is_symlink().then(|| path.canonicalize().ok()).flatten());
         }

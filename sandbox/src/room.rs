@@ -152,7 +152,7 @@ pub fn check_store(folder: &Path) -> Result<()> {
 
 /// Makes a folder and its parents in the mask, looking like the host's.
 fn mirror(folders: &Folders, path: &Path, mirrored: &mut Vec<PathBuf>) -> Result<()> {
-    if !folders.mask(path).is_dir() {
+    if !mirrored.iter().rev().any(|known| known == path) && !folders.mask(path).is_dir() {
         path.parent().map_or(Ok(()), |parent| mirror(folders, parent, mirrored))?;
         fs::create_dir(folders.mask(path).components().as_path())?;
         mirrored.push(path.to_owned());
@@ -177,15 +177,16 @@ fn build_mask(layout: &Layout, folders: &Folders) -> Result<()> {
         .filter_map(|p| Some((p, p.parent()?)))
     {
         let is_mounted_over = layout.areas.iter().any(|(root, area)| root.path() == path && *area == Area::Hidden);
-        if parent.is_dir() && !layout.has_mount_within(path) || is_mounted_over {
+        let is_there = || mirrored.last().is_some_and(|last| last == parent) || parent.is_dir();
+        if is_mounted_over || !layout.has_mount_within(path) && is_there() {
             mirror(folders, parent, &mut mirrored)?;
             let (place, private) = (folders.mask(path), Mode::empty());
-            match (is_mounted_over, path.is_dir()) {
-                _ if place.symlink_metadata().is_ok() => {}
-                (false, _) => rustix::fs::mknodat(CWD, &place, FileType::CharacterDevice, private, 0)?,
-                (true, false) => rustix::fs::mknodat(CWD, &place, FileType::RegularFile, private, 0)?,
-                (true, true) => rustix::fs::mkdir(&place, private)?,
-            }
+            let made = match is_mounted_over {
+                false => rustix::fs::mknodat(CWD, &place, FileType::CharacterDevice, private, 0),
+                true if path.is_dir() => rustix::fs::mkdir(&place, private),
+                true => rustix::fs::mknodat(CWD, &place, FileType::RegularFile, private, 0),
+            };
+            made.or_else(|errno| if errno == rustix::io::Errno::EXIST { Ok(()) } else { Err(errno) })?;
         }
     }
     let copied = layout.areas.iter().filter(|(_, area)| matches!(area, Area::Host(volume) if volume.is_copied));

@@ -84,7 +84,7 @@ fn what_cannot_be_captured_is_named(rig: &Rig) {
             ("libc.msgget(0, 0o600)", "System V message queue"),
             ("os.close(libc.mq_open(b'/jobs', os.O_CREAT, 0o600, None))", "message queue /jobs"),
             ("libc.syscall(206, 1, ctypes.create_string_buffer(8))", "asynchronous I/O"),
-            (unaccepted, "yet to be accepted"),
+            (unaccepted, "yet to accept"),
             ("a, b = socket.socketpair(); a.send(b'x', socket.MSG_OOB)", "urgent data"),
             ("f = open('leased', 'w'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK)", "lease"),
             ("os.pipe2(os.O_DIRECT)", "packet mode"),

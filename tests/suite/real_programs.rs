@@ -116,7 +116,7 @@ fn a_go_server_carries_on(rig: &Rig) {
 
 #[apply(scenario)]
 fn a_repl_in_tmux_carries_on(rig: &Rig) {
-    let start = r#"mkfifo reply; tmux new -d -s repl python3; tmux new -d -s noise 'while seq 500; do sleep .01; done'
+    let start = r#"export SHELL=/bin/sh; mkfifo reply; tmux new -d -s repl python3; tmux new -d -s noise 'while seq 500; do sleep .01; done'
         tmux send -t repl 'import os; token, n = os.urandom(8).hex(), 0' Enter"#;
     let ask = r#"tmux send -t repl 'n += 1; open("reply", "w").write(f"{token}:{n}")' Enter && cat reply"#;
     keeps_count(rig, start, ask, "tmux capture-pane -p -t noise", |_| {});

@@ -211,3 +211,19 @@ fn a_step_outlives_an_upgrade_of_a_library_that_it_maps(rig: &Rig) {
     build(2);
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "ask; echo | python3 ask.py"), "1\n2"));
 }
+
+#[apply(scenario)]
+fn watches_on_different_filesystems_are_told_apart(rig: &Rig) {
+    rig.host("mkdir ~/{0..99}");
+    let setup = "
+        import ctypes, glob
+        libc, by_inode = ctypes.CDLL(None), {}
+        for path in glob.glob(os.path.expanduser('~/*')) + glob.glob('/usr/share/*/') + ['/dev/pts', '/dev', '/sys', '/proc']:
+            by_inode.setdefault(os.stat(path).st_ino, {})[os.stat(path).st_dev] = path
+        paths = [path for each in by_inode.values() if len(each) > 1 for path in each.values()]
+        assert len(paths) > 1
+        watcher = libc.inotify_init()
+        watch_all = lambda: [libc.inotify_add_watch(watcher, path.encode(), 0x100) for path in paths]
+        numbers = watch_all()";
+    rig.python_survives(setup, "same(watch_all(), numbers)");
+}

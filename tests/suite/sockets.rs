@@ -130,3 +130,19 @@ fn a_netlink_socket_keeps_its_address_and_groups(rig: &Rig) {
         assert b'lo\\0' in route.recv(9999)";
     rig.python_survives(setup, check);
 }
+
+#[apply(scenario)]
+fn a_server_that_is_always_behind_its_clients_is_captured(rig: &Rig) {
+    let program = "import os, socket, time\n\
+        listener = socket.socket(socket.AF_UNIX); listener.bind('s'); listener.listen()\n\
+        if os.fork():\n  \
+            while 1: time.sleep(.002); listener.accept()[0].recv(1)\n\
+        if os.fork(): os._exit(0)\n\
+        listener.close(); os.fork(); os.fork(); open('ready', 'w')\n\
+        while 1: client = socket.socket(socket.AF_UNIX); client.connect('s'); client.send(b'x'); client.recv(1)";
+    rig.write("busy.py", program);
+    rig.run("new main");
+    rig.exec("main", &format!("python3 busy.py & {}", eventually("[ -e ready ]")));
+    (0..10).for_each(|_| assert_eq!(rig.try_exec("main", ":").stderr, ""));
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "sleep .1; pgrep -c -r RS python3"), "5"));
+}

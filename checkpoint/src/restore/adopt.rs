@@ -93,7 +93,7 @@ impl Tracker {
         freeze::as_tracer(|| {
             await_reports(&report, image.living().map(|living| living.threads.len()).sum())?;
             let (warden, records) = (&self.warden, &mut *self.warden.records.lock());
-            let mut members = warden.freeze(records);
+            let mut members = warden.freeze(records, Vec::new());
             // Children first, since a parent waits for its stopped ones.
             for (process, table) in image.processes.iter().zip(&tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };

@@ -65,7 +65,8 @@ impl Staged {
         let staging = arena.range().start + STAGING_OFFSET;
         open_windows(&arena, staging, &blueprint, &inherited).context("mapping a holder's memory")?;
 
-        let builder = Credentials::capture(&proc::status(std::process::id() as i32)?, 0)?;
+        let status = proc::status(std::process::id() as i32)?;
+        let (builder, signals) = (Credentials::capture(&status, 0)?, crate::signals::changed(&status)?);
         let mut script = Script::new(arena.range().start + SCRIPTS_OFFSET);
         let mut plans = Vec::new();
         for ((process, table), placements) in
@@ -80,8 +81,17 @@ impl Staged {
             let source = Source { arena: arena.range(), parking, staging, placements, number_of: &number_of };
             let mut calls = Vec::new();
             living.memory.restore(&source, &mut script, &mut calls)?;
-            let writer =
-                ScriptWriter { image: &blueprint.image, living, table: &table, builder: &builder, ceiling, pass };
+            // Now and not with the rest of the arena: it may hold the pages of descendants, which take a while to drop.
+            calls.push(Call::new(libc::SYS_munmap, [staging, blueprint.plan.capacity]));
+            let writer = ScriptWriter {
+                image: &blueprint.image,
+                living,
+                table: &table,
+                builder: &builder,
+                signals,
+                ceiling,
+                pass,
+            };
             let (calls, on_failure) = writer.finish(process.kin.pid, &mut script, calls);
             plans.push(Some(Plan { table, calls, on_failure }));
         }
@@ -169,6 +179,8 @@ struct ScriptWriter<'a> {
     living: &'a Living,
     table: &'a Table,
     builder: &'a Credentials,
+    /// Those whose actions the holder has changed.
+    signals: u64,
     ceiling: u64,
     pass: u64,
 }
@@ -192,7 +204,7 @@ impl ScriptWriter<'_> {
         let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
         let ready = ready.map(|call| call.with_pass(self.pass));
         self.table.restore(self.living, script, &mut calls);
-        self.living.attributes.restore_early(script, &mut calls);
+        self.living.attributes.restore_early(self.signals, script, &mut calls);
 
         // Only a process with one thread can join a time namespace, so this is as far as it gets ahead of its start.
         let (clocks, path) = (self.lowest_free_number(), script.bytes(b"/proc/1/ns/time_for_children\0"));

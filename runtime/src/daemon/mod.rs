@@ -2,6 +2,7 @@
 
 mod idle;
 mod routes;
+mod workers;
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -18,8 +19,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::runtime::Runtime;
 use crate::{Error, ErrorKind, Home};
 
-/// Each command that runs at one time has a thread.
-const MAX_OPERATIONS: usize = 4096;
 /// How often the daemon looks for what is idle.
 const ROUND: Duration = Duration::from_millis(500);
 
@@ -37,7 +36,7 @@ pub fn serve(home: Home, announce: bool) -> Result<(), Error> {
     }
     let (runtime, listener, lock) = started?;
     let mut threads = tokio::runtime::Builder::new_current_thread();
-    let threads = threads.enable_all().max_blocking_threads(MAX_OPERATIONS).thread_stack_size(32 << 20).build();
+    let threads = threads.enable_all().thread_stack_size(32 << 20).build();
     let threads = threads.context("starting the daemon")?;
     let served = threads.block_on(listen(runtime, listener, announce));
     threads.shutdown_background();

@@ -19,6 +19,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
 use super::idle::Clients;
+use super::workers::Workers;
 use crate::api::{self, Line, Operation, Update};
 use crate::live::Alarm;
 use crate::runtime::{Caller, Runtime};
@@ -30,6 +31,7 @@ const MAX_REQUEST_BYTES: usize = 64 << 20;
 struct Shared {
     runtime: Arc<Runtime>,
     clients: Arc<Clients>,
+    workers: Workers,
     /// The writing ends of commands' inputs, by token, until a client takes them up.
     inputs: Arc<Mutex<HashMap<u64, OwnedFd>>>,
 }
@@ -85,6 +87,7 @@ pub fn router(runtime: Arc<Runtime>, clients: Arc<Clients>) -> Router {
     router.fallback(unknown).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES)).with_state(Shared {
         runtime,
         clients,
+        workers: Workers::default(),
         inputs: Arc::default(),
     })
 }
@@ -130,11 +133,15 @@ impl Caller for Connection {
     }
 }
 
-struct RingOnDrop(Arc<Alarm>);
+/// Is dropped when the answer has been sent, or the client has left.
+struct Parting(Arc<Alarm>, Workers);
 
-impl Drop for RingOnDrop {
+impl Drop for Parting {
     fn drop(&mut self) {
         self.0.ring();
+        let workers = self.1.clone();
+        // As a task, so that the last of the answer goes out first.
+        tokio::spawn(async move { workers.restock() });
     }
 }
 
@@ -142,9 +149,9 @@ async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: impl Perform
     static TOKENS: AtomicU64 = AtomicU64::new(1);
     let (lines, mut received) = mpsc::channel(16);
     let hung_up = Arc::new(Alarm::default());
-    let guard = RingOnDrop(hung_up.clone());
+    let guard = Parting(hung_up.clone(), shared.workers.clone());
     let presence = shared.clients.arrive();
-    tokio::task::spawn_blocking(move || {
+    let started = shared.workers.clone().run(move || {
         let _present = presence;
         let connection = Connection { lines, hung_up, shared, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
         let request =
@@ -156,6 +163,10 @@ async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: impl Perform
         connection.shared.inputs.lock().remove(&connection.token);
         let _ = connection.lines.blocking_send(last);
     });
+    if let Err(error) = started {
+        let error = Error::failed(format!("the daemon cannot start a thread: {error}"));
+        return respond(StatusCode::SERVICE_UNAVAILABLE, encode(&Line::<()>::Error(error)).into());
+    }
     let Some((status, first)) = received.recv().await else {
         let error = Error::failed("the daemon hit a fault of its own").hint("daemon.log in the store has the details");
         return respond(StatusCode::INTERNAL_SERVER_ERROR, encode(&Line::<()>::Error(error)).into());

@@ -41,7 +41,8 @@ impl Runtime {
             .into_iter()
             .map(|name| Branch { name, tip: id, saved: None, pending: pending.clone(), is_paused: request.paused })
             .collect();
-        self.store.update_refs(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
+        // A fork holds nothing of its own until its first step, which makes this durable too.
+        self.store.update_refs_lazily(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
         turns.iter_mut().zip(started).for_each(|(turn, live)| turn.replace(Some(live)));
         self.warm.note_use(origin);
         branches.iter().map(|branch| self.describe(branch)).collect()

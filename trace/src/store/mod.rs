@@ -98,10 +98,16 @@ impl Store {
 
     /// Changes refs durably: all of the changes or none.
     pub fn update_refs(&self, change: impl FnOnce(&Refs) -> Result<()>) -> Result<()> {
+        in_transaction(&mut self.writing.lock(), change)
+    }
+
+    /// Like [`Store::update_refs`], but a power cut undoes it unless something durable has followed.
+    pub fn update_refs_lazily(&self, change: impl FnOnce(&Refs) -> Result<()>) -> Result<()> {
         let mut connection = self.writing.lock();
-        let transaction = connection.transaction()?;
-        change(&Refs(&transaction))?;
-        Ok(transaction.commit()?)
+        connection.pragma_update(None, "synchronous", "NORMAL")?;
+        let changed = in_transaction(&mut connection, change);
+        connection.pragma_update(None, "synchronous", "FULL")?;
+        changed
     }
 
     pub fn contains(&self, id: Id) -> Result<bool> {
@@ -146,6 +152,12 @@ impl Store {
         packs.next_number += 1;
         Ok(tail)
     }
+}
+
+fn in_transaction(connection: &mut Connection, change: impl FnOnce(&Refs) -> Result<()>) -> Result<()> {
+    let transaction = connection.transaction()?;
+    change(&Refs(&transaction))?;
+    Ok(transaction.commit()?)
 }
 
 fn in_use(packs: &[index::Extent]) -> u64 {

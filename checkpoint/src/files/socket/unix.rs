@@ -105,17 +105,18 @@ pub fn capture(all: &Collector, seen: &BTreeMap<usize, Sighting>, index: usize) 
     let place_of = |inode| seen.iter().find(|(_, other)| other.inode == inode).map(|(index, _)| *index);
     let role = match ours.report.peer {
         None if ours.report.is_listening => {
-            let waiting = ours.report.waiting.iter().map(|inode| place_of(*inode)).collect::<Option<_>>();
+            let waiting = ours.report.waiting.iter().map(|inode| place_of(*inode)).collect::<Option<Vec<_>>>();
             let waiting =
                 waiting.ok_or_else(|| obstacle::passing("had yet to accept a Unix connection that was closed"))?;
+            // Nothing can look into such a connection, nor put it back.
+            for client in &waiting {
+                let reason = "had yet to accept a Unix connection on which data was sent";
+                ensure!(sys::ioctl(&all.held[*client].fd, sys::UNSENT_BYTES, 0)? == 0, obstacle::passing(reason));
+            }
             Role::Listening { backlog: ours.report.backlog, waiting }
         }
         None => Role::Idle,
-        Some(0) if seen.values().any(|listener| listener.report.waiting.contains(&ours.inode)) => {
-            let reason = "had sent data on a Unix connection that was yet to be accepted";
-            ensure!(sys::ioctl(socket, sys::UNSENT_BYTES, 0)? == 0, obstacle::passing(reason));
-            Role::Unaccepted
-        }
+        Some(0) if seen.values().any(|listener| listener.report.waiting.contains(&ours.inode)) => Role::Unaccepted,
         Some(0) => Role::PeerClosed { is_reset: super::readiness(socket)?.contains(PollFlags::ERR) },
         Some(peer) => {
             Role::Connected(place_of(peer).ok_or_else(|| obstacle::held("a connection to outside the sandbox"))?)

@@ -91,8 +91,11 @@ fn random<const N: usize>() -> Result<[u8; N]> {
 impl Live {
     /// Starts a sandbox as a commit left it.
     pub fn start(runtime: &Runtime, origin: Origin, caller: &dyn Caller) -> Result<Self> {
-        let ready = origin.id.and_then(|id| runtime.warm.standbys.take((id, origin.files_only)));
-        let prepared = ready.map_or_else(|| Prepared::new(runtime, origin, caller), Ok)?;
-        prepared.release(origin.reseed)
+        if let Some(ready) = origin.id.and_then(|id| runtime.warm.standbys.take((id, origin.files_only))) {
+            return ready.release(origin.reseed);
+        }
+        let live = Prepared::new(runtime, origin, caller)?.release(origin.reseed)?;
+        runtime.warm.rooms.restock(origin.commit.policy, &live.policy);
+        Ok(live)
     }
 }

@@ -34,7 +34,7 @@ impl Prepared {
         let policy: Policy = runtime.store.load(commit.policy)?;
         let pids = limits::pids_from_inside(&policy)?;
         let stack = runtime.stack(commit.files, id, caller)?;
-        let (room, namespaces, _restock) = runtime.warm.rooms.take(commit.policy, &policy)?;
+        let (room, namespaces) = runtime.warm.rooms.take(commit.policy, &policy)?;
         let throw_out = |_: &anyhow::Error| runtime.janitor.remove(room.folder().to_owned(), None);
         let holder = runtime.warm.holders.get(runtime, commit, files_only, room.layout()).inspect_err(throw_out)?;
         let image = holder.loaded.as_ref().map(|loaded| loaded.blueprint().image());
@@ -91,6 +91,8 @@ impl Prepared {
         let (mut tracker, mut parked) = (Tracker::new(warden, namespaces(root)), None);
         if let Some((loaded, handover)) = holder.loaded.clone().zip(handover) {
             let parked = parked.insert(tracker.park(loaded, holder.staging, report, handover)?);
+            // The advice so far was the restore's own, which the tracker knows.
+            mediator.take_advisers();
             mediator.set_listings(std::mem::take(&mut parked.listings));
             init.send(&ToInit::Proceed, &[])?;
         }

@@ -40,15 +40,6 @@ pub struct Rooms {
     orders: mpsc::Sender<(Id, Policy)>,
 }
 
-/// Orders the next room when dropped, so that making it doesn't slow the fork that took this one.
-pub struct Restock<'a>(&'a Rooms, Option<(Id, Policy)>);
-
-impl Drop for Restock<'_> {
-    fn drop(&mut self) {
-        self.1.take().into_iter().for_each(|order| _ = self.0.orders.send(order));
-    }
-}
-
 impl Rooms {
     pub fn start(home: &Home, janitor: Janitor, holders: Arc<Holders>) -> Result<Arc<Self>> {
         let (orders, queue) = mpsc::channel();
@@ -93,7 +84,7 @@ impl Rooms {
         self.janitor.remove(folder, None);
     }
 
-    pub fn take(&self, id: Id, policy: &Policy) -> Result<(Room, Probes, Restock<'_>)> {
+    pub fn take(&self, id: Id, policy: &Policy) -> Result<(Room, Probes)> {
         let ready = self
             .spares
             .lock()
@@ -106,7 +97,12 @@ impl Rooms {
                 self.make(id, policy)?
             }
         };
-        Ok((spare.room, spare.probes, Restock(self, Some((id, policy.clone())))))
+        Ok((spare.room, spare.probes))
+    }
+
+    /// Call this once the sandbox that took one has started, so that making the next doesn't slow it.
+    pub fn restock(&self, id: Id, policy: &Policy) {
+        let _ = self.orders.send((id, policy.clone()));
     }
 
     pub fn close(&self) {

@@ -142,7 +142,9 @@ impl Standbys {
             runtime.store.refs(|refs| refs.lineage(id))?;
             let commit = runtime.store.load(id)?;
             let origin = Origin { id: Some(id), commit: &commit, files_only, reseed: false };
-            Prepared::new(&runtime, origin, &Nobody::default())
+            let prepared = Prepared::new(&runtime, origin, &Nobody::default())?;
+            runtime.warm.rooms.restock(commit.policy, &runtime.store.load(commit.policy)?);
+            anyhow::Ok(prepared)
         });
         // Whoever forks the step will try again, and see the error.
         state
