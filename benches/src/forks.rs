@@ -26,7 +26,7 @@ const LARGE: [State; 3] = [
 
 fn start(scratch: &Path, (_, files, history): State) -> Result<Subject> {
     let subject = Subject::start(scratch, &make_project(scratch, files)?, SERVE)?;
-    for (command, times) in history {
+    if let Some((command, times)) = history {
         (0..times).try_for_each(|_| subject.exec("main", command).map(drop))?;
     }
     subject.settle().map(|()| subject)

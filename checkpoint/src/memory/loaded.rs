@@ -40,7 +40,7 @@ pub struct Relative<'a> {
 pub struct Refill {
     /// Which of the relatives the holder is to be a copy of, if any.
     pub relative: Option<usize>,
-    blobs: Vec<(Id, Vec<Run>)>,
+    blobs: RunsByBlob,
 }
 
 /// Bytes of a blob, and their offset in the staging area.
@@ -51,6 +51,8 @@ struct Run {
 
 /// The pages of each 2 MiB that lie in each window, by the window's offset and the address of the 2 MiB.
 type Blocks<'a> = BTreeMap<(u64, u64), (&'a Stored, PageSet)>;
+
+type RunsByBlob = Vec<(Id, Vec<Run>)>;
 
 impl Loaded {
     /// `is_the_hosts` tells whether the sandbox will see the host's own file at a path.
@@ -136,7 +138,7 @@ impl Loaded {
     }
 
     /// What to write into a copy of the holder of `earlier`, and what to drop from it.
-    fn differences(&self, earlier: Option<&Self>) -> (Vec<(Id, Vec<Run>)>, Vec<Range<u64>>) {
+    fn differences(&self, earlier: Option<&Self>) -> (RunsByBlob, Vec<Range<u64>>) {
         let (plan, new) = (&self.blueprint.plan, self.blocks());
         let mut old = earlier.map(Self::blocks).unwrap_or_default();
         let windows: HashSet<_> = plan.windows.iter().map(|window| window.offset).collect();

@@ -21,7 +21,9 @@ impl Store {
     /// No writer may exist meanwhile, since it may be counting on one of these.
     pub fn remove(&self, ids: &[Id]) -> Result<()> {
         let mut removed = Vec::new();
-        self.update_refs(|refs| ids.iter().try_for_each(|id| Ok(removed.extend(index::remove_object(refs.0, *id)?))))?;
+        self.update_refs(|refs| {
+            ids.iter().try_for_each(|id| index::remove_object(refs.0, *id).map(|location| removed.extend(location)))
+        })?;
         self.used.store(super::in_use(&self.refs(|refs| index::packs(refs.0))?), Ordering::Relaxed);
         // This frees most of the space without needing any. What it can't free, rewriting will.
         let follows = |a: &Location, b: &Location| a.pack == b.pack && a.record().end == b.record().start;
