@@ -26,7 +26,7 @@ use crate::sys::{self, Resource};
 use crate::thread::Thread;
 use crate::timers::{Clocks, Lead};
 use crate::warden::{Records, Settled, Warden};
-use crate::{Namespaces, Observations};
+use crate::{Namespaces, Observations, waits};
 
 /// When something passing is in the way: how many milliseconds processes run before each further try, and which.
 /// A server that is behind catches up only while its clients stay stopped.
@@ -269,6 +269,8 @@ impl Reader<'_> {
     fn describe(&mut self, parent: i32, files: &mut Collector, made_dumpable: impl FnOnce(Site)) -> Result<Process> {
         let (leader, pid) = (self.member.host_pid, self.member.window());
         let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
+        let is_connecting = tasks.iter().any(|task| waits::connecting(task, pid).is_some());
+        ensure!(!is_connecting, obstacle::passing("was still opening a TCP connection"));
         let mut batch = Batch::new(site);
         let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
         let mut threads = Vec::new();

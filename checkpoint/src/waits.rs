@@ -5,11 +5,12 @@
 //! puts the registers back afterwards.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::fs::OFlags;
-use rustix::net::SocketType;
+use rustix::net::{SocketType, getpeername, ipproto, sockopt};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ use crate::proc::{self, Fields, Stat};
 use crate::{files, sys::ptrace::Tracee};
 
 const INTERRUPTED: i64 = -(libc::EINTR as i64);
+/// Made again, unless a signal handler runs first that didn't ask for that.
+const RESTART: i64 = -512;
 /// Made again, unless a signal handler runs first: then it fails with `EINTR`.
 const RESTART_UNLESS_HANDLED: i64 = -514;
 /// Resumed through `restart_syscall`, from state that the kernel keeps.
@@ -129,6 +132,10 @@ impl Waits {
         let Some(number) = task.registers.syscall() else { return Ok(None) };
         match task.registers.result() {
             RESTART_FROM_BLOCK => return self.remember(task, number),
+            // The kernel would remember that it had got through, and a socket that is connected again doesn't.
+            _ if connecting(task, pid).is_some_and(|socket| getpeername(socket).is_ok()) => {
+                task.registers.finish_call(0)
+            }
             INTERRUPTED if fails_after_a_stop(number) && task.stopped_by.is_none() => {
                 let remaining = remaining(task, number)?;
                 restart(task, code, Wait { number, remaining })?;
@@ -179,6 +186,14 @@ fn remaining(task: &Task, number: i64) -> Result<Option<Duration>> {
     Ok(Some(whole.saturating_sub(task.asleep.unwrap_or_default())))
 }
 
+/// The socket of an interrupted `connect` that goes on without its thread, as TCP's does.
+pub fn connecting(task: &Task, pid: i32) -> Option<OwnedFd> {
+    let is_in_it = task.registers.syscall() == Some(libc::SYS_connect)
+        && [RESTART, INTERRUPTED].contains(&task.registers.result());
+    let socket = is_in_it.then(|| files::borrow(pid, task.registers.arguments()[0] as i32).ok())??;
+    (sockopt::socket_protocol(&socket) == Ok(Some(ipproto::TCP))).then_some(socket)
+}
+
 /// Whether a blocking transfer returned early that would otherwise have gone on to its end.
 fn was_cut_short(task: &Task, pid: i32, number: i64, done: u64) -> bool {
     let [fd, _, length, flags, ..] = task.registers.arguments();
@@ -193,7 +208,7 @@ fn was_cut_short(task: &Task, pid: i32, number: i64, done: u64) -> bool {
         && done < length
         && files::borrow(pid, fd as i32).is_ok_and(|file| {
             rustix::fs::fcntl_getfl(&file).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
-                && !matches!(rustix::net::sockopt::socket_type(&file), Ok(kind) if kind != SocketType::STREAM)
+                && !matches!(sockopt::socket_type(&file), Ok(kind) if kind != SocketType::STREAM)
         })
 }
 

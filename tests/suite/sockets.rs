@@ -146,3 +146,19 @@ fn a_server_that_is_always_behind_its_clients_is_captured(rig: &Rig) {
     (0..10).for_each(|_| assert_eq!(rig.try_exec("main", ":").stderr, ""));
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "sleep .1; pgrep -c -r RS python3"), "5"));
 }
+
+/// The kernel makes an interrupted `connect` again even if it had got through, and a restored socket would refuse that.
+#[apply(scenario)]
+fn a_connect_that_a_step_interrupts_succeeds(rig: &Rig) {
+    rig.add_program("subject.h");
+    rig.add_program("connects.c");
+    rig.host("cc -Wall -Werror -o connects connects.c");
+    rig.run("new main");
+    rig.exec("main", "for _ in 1 2 3; do ./connects 2>>errors & done");
+    for round in 0..6 {
+        rig.exec("main", ":");
+        rig.run(&format!("fork main fork-{round}"));
+        assert_eq!(rig.exec(&format!("fork-{round}"), "touch enough; wait; cat errors"), "");
+    }
+    assert_eq!(rig.exec("main", "touch enough; wait; cat errors"), "");
+}
