@@ -42,12 +42,12 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
         ("C build", "rm -f *.o; ls *.c | xargs -n 1 -P $(nproc) cc -O2 -fPIC -c && cc -shared -o all.so *.o"),
         ("Python test suite", "rm -rf __pycache__; python3 -m unittest -q 2>/dev/null"),
     ] {
-        bench.row(&format!("host/{work}"), 30, || {
+        bench.row(&format!("host/{work}"), 15, || {
             let mut shell = Command::new("bash");
             shell.args(["-c", command]).env_clear().env("PATH", "/usr/bin:/bin").current_dir(make_project(scratch)?);
             Ok(move || timed(|| run(&mut shell)))
         });
-        bench.row(&format!("coppice/{work}"), 30, || {
+        bench.row(&format!("coppice/{work}"), 15, || {
             let subject = Subject::start(scratch, &make_project(scratch)?, SERVE)?;
             subject.fork("main", "try")?;
             Ok(move || timed(|| subject.exec("try", command)))

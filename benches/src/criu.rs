@@ -66,7 +66,7 @@ impl Drop for Tree {
 }
 
 pub fn measure(bench: &mut Bench, scratch: &Path) {
-    if let Some(reason) = crate::absence(&["criu"]) {
+    if let Some(reason) = crate::absence(&["criu"], true) {
         return bench.note(format!("CRIU was not measured: {reason}."));
     }
     for (suffix, mebibytes, samples) in [("", 0, 100), (", 1 GiB", 1024, 20)] {

@@ -19,7 +19,7 @@ const PACK: &str = r#"
 "#;
 
 pub fn measure(bench: &mut Bench, scratch: &Path) {
-    if let Some(reason) = crate::absence(&["dockerd", "docker"]) {
+    if let Some(reason) = crate::absence(&["dockerd", "docker"], true) {
         return bench.note(format!("Docker was not measured: {reason}."));
     }
     for (work, has_command) in [("commit, run and exec", true), ("commit and run", false)] {

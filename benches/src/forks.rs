@@ -7,7 +7,6 @@ use anyhow::Result;
 use crate::results::{Bench, timed};
 use crate::subject::{FIRST_COMMAND, Readiness, SERVE, SERVES, Subject, make_project};
 
-const SAMPLES: usize = 200;
 const STEP: &str = "echo $RANDOM >note";
 
 /// What surrounds the server: a row's suffix, the files of the project, and commands with how often each is run.
@@ -34,7 +33,8 @@ fn start(scratch: &Path, (_, files, history): State) -> Result<Subject> {
 
 pub fn measure(bench: &mut Bench, scratch: &Path) {
     for state @ (suffix, ..) in [SMALL].into_iter().chain(LARGE) {
-        bench.row(&format!("coppice/step{suffix}"), SAMPLES, || {
+        let samples = if state == SMALL { 200 } else { 100 };
+        bench.row(&format!("coppice/step{suffix}"), samples, || {
             let subject = start(scratch, state)?;
             Ok(move || timed(|| subject.exec("main", STEP)))
         });
@@ -48,7 +48,7 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
             if state != SMALL && !["fork", "first fork"].contains(&work) {
                 continue;
             }
-            bench.row(&format!("coppice/{work}{suffix}"), SAMPLES, || {
+            bench.row(&format!("coppice/{work}{suffix}"), samples, || {
                 let subject = start(scratch, state)?;
                 Ok(move || subject.time_fork(readiness, &format!("{SERVES} && {STEP}"), command, SERVES))
             });

@@ -7,13 +7,12 @@ use anyhow::Result;
 use crate::results::{Bench, timed};
 use crate::subject::{Readiness, Subject, make_project};
 
-/// For each line, it writes another MiB and answers with a byte that it has had from the start.
+/// For each line, it writes to each page of another MiB and answers with a byte that it has had from the start.
 const START: &str = r#"coproc python3 -uc '
 import os, sys
-heap, piece = bytearray(os.urandom(1 << 30)), bytearray(os.urandom(1 << 20))
+heap = bytearray(os.urandom(1 << 30))
 for count, _ in enumerate(sys.stdin):
-    piece[::4096] = os.urandom(256)
-    heap[count % 999 << 20 : count % 999 + 1 << 20] = piece
+    heap[count % 999 << 20 : count % 999 + 1 << 20 : 4096] = os.urandom(256)
     print(heap[-8:].hex())
 '; write() { echo >&${COPROC[1]}; read -ru $COPROC; }; write; token=$REPLY"#;
 const WRITE: &str = "write; [[ $REPLY = $token ]]";

@@ -1,10 +1,12 @@
 //! Measures coppice through its library, beside its peers, in one run. `scripts/bench` runs this.
 
 mod builds;
+mod caches;
 mod criu;
 mod crowds;
 mod docker;
 mod forks;
+mod gateway;
 mod heaps;
 mod results;
 mod subject;
@@ -16,7 +18,16 @@ use results::Bench;
 fn main() -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("coppice-bench-").tempdir_in("/var/tmp")?;
     let mut bench = Bench::new(Criterion::default().configure_from_args());
-    for measure in [forks::measure, docker::measure, criu::measure, heaps::measure, crowds::measure, builds::measure] {
+    for measure in [
+        forks::measure,
+        docker::measure,
+        criu::measure,
+        heaps::measure,
+        crowds::measure,
+        builds::measure,
+        gateway::measure,
+        caches::measure,
+    ] {
         measure(&mut bench, scratch.path());
     }
     bench.report();
@@ -31,9 +42,10 @@ fn run(command: &mut std::process::Command) -> Result<String> {
 }
 
 /// Why a peer can't be measured here.
-fn absence(programs: &[&str]) -> Option<String> {
+fn absence(programs: &[&str], needs_root: bool) -> Option<String> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let missing = programs.iter().find(|name| !std::env::split_paths(&path).any(|folder| folder.join(name).is_file()));
-    let needs_root = (!rustix::process::geteuid().is_root()).then(|| format!("{} needs root", programs[0]));
+    let needs_root =
+        (needs_root && !rustix::process::geteuid().is_root()).then(|| format!("{} needs root", programs[0]));
     missing.map(|name| format!("{name} is not on PATH")).or(needs_root)
 }

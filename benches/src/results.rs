@@ -84,7 +84,7 @@ impl Bench {
             let label = format!("{above} to {below}");
             if let Some((above, below)) = row(above).zip(row(below)) {
                 let [median, tail] = [50, 99].map(|percent| percentile(above, percent) / percentile(below, percent));
-                println!("| {label} | {median:.2} | {tail:.2} |");
+                println!("| {label} | {median:.3} | {tail:.3} |");
             }
         }
         self.notes.iter().for_each(|note| println!("\n{note}"));

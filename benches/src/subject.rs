@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use coppice_runtime::api::{self, Update};
-use coppice_runtime::{Client, Home};
+use coppice_runtime::{Client, Home, Keys};
 
 use crate::results::{rest, timed};
 
@@ -51,7 +51,8 @@ impl Subject {
     pub fn start(scratch: &Path, project: &Path, first: &str) -> Result<Self> {
         let executable = std::env::var_os("COPPICE").context("set COPPICE to the executable, or run scripts/bench")?;
         let store = tempfile::tempdir_in(scratch)?;
-        let subject = Self { client: Client::new(Home::at(store.path())?, executable), store };
+        let subject =
+            Self { client: Client::new(Home::at(store.path())?, executable).with_keys(Keys::default()), store };
         let mut create = api::Create::new("main", project);
         create.env.insert("PATH".to_owned(), "/usr/bin:/bin".into());
         subject.client.call(&create)?;
@@ -69,6 +70,22 @@ impl Subject {
             Ok(())
         })?;
         ensure!(executed.status == 0 && executed.step.complete, "`{command}` gave {executed:?}");
+        Ok(String::from_utf8(output)?)
+    }
+
+    /// Fails unless the agent succeeds. Returns its output.
+    pub fn record(&self, name: &str, project: &Path, upstream: &str, program: &[String]) -> Result<String> {
+        let program = Vec::from_iter(program.iter().map(|word| word.as_str().into()));
+        let (mut run, mut output) = (api::Run::new(api::Create::new(name, project), program), Vec::new());
+        run.upstream = Some(upstream.to_owned());
+        let ended = self.client.call_with(&run, |update| {
+            if let Update::Stdout { data } = update {
+                output.extend(data);
+            }
+            Ok(())
+        })?;
+        let is_complete = self.client.call(&api::Log::new(name))?.iter().all(|step| step.complete);
+        ensure!(ended.status == Some(0) && is_complete, "the agent gave {ended:?}");
         Ok(String::from_utf8(output)?)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,6 +45,9 @@ enum Runners {
 /// What a capture needs to know about the sandbox.
 pub struct Surroundings<'a> {
     pub pipes: &'a [OutsidePipe],
+    /// The caller's own ends of the sandbox's sockets, pipes and terminals, which it mustn't use meanwhile. They are
+    /// captured as if a process held them, and a restore hands each back with its note.
+    pub lent: &'a [(Vec<u8>, BorrowedFd<'a>)],
     /// Where TCP connections from outside come from. A restored process finds them closed.
     pub visitors: &'a HashSet<SocketAddr>,
     /// The folders whose files are all part of each step.

@@ -2,9 +2,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use coppice_runtime::{OsText, parse_duration, parse_size};
+use coppice_runtime::parse_duration;
+
+use crate::options::{Edits, Limits, Options};
 
 const REVISIONS: &str = "A revision (REV) is NAME for a branch's last step, NAME@N for its step N, or a commit id.
 The store is $COPPICE_HOME, by default ~/.local/share/coppice.";
@@ -29,24 +30,8 @@ pub enum Command {
     /// Start a branch on a folder
     New {
         name: String,
-        /// The project folder
-        #[arg(long, default_value = ".")]
-        dir: PathBuf,
-        /// Set a variable in the branch; NAME alone passes on your own value
-        #[arg(long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(variable))]
-        env: Vec<(String, OsText)>,
-        /// Make a file or folder read-only
-        #[arg(long = "ro", value_name = "PATH")]
-        read_only: Vec<PathBuf>,
-        /// Keep a file or folder from the branch, and out of the store
-        #[arg(long, value_name = "PATH")]
-        hide: Vec<PathBuf>,
-        /// The most memory that the branch, and each of its forks, may use
-        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-        memory: Option<u64>,
-        /// The most processes and threads that the branch, and each of its forks, may have
-        #[arg(long, value_name = "N")]
-        pids: Option<u32>,
+        #[command(flatten)]
+        options: Options,
         #[command(flatten)]
         format: Format,
     },
@@ -61,6 +46,55 @@ pub enum Command {
     },
     /// Work in a branch from your terminal, and commit a step on leaving
     Shell { branch: String },
+    /// Record an agent: each of its model requests is a step
+    Run {
+        name: String,
+        /// The model server's root; by default, OpenAI's or Anthropic's
+        #[arg(long, value_name = "URL")]
+        upstream: Option<String>,
+        /// Leave it running in the background
+        #[arg(long, short)]
+        detach: bool,
+        /// Give it a terminal even if you have none, or detach
+        #[arg(long, short)]
+        terminal: bool,
+        /// Add no cache marks to Anthropic requests that have none
+        #[arg(long)]
+        no_cache_marks: bool,
+        #[command(flatten)]
+        options: Options,
+        /// The agent and its arguments
+        #[arg(last = true, required = true)]
+        program: Vec<OsString>,
+        #[command(flatten)]
+        limits: Limits,
+    },
+    /// Join a branch's agent from your terminal; Ctrl-] leaves it running
+    Attach { branch: String },
+    /// Wait for a branch's agent, and exit with its status
+    Wait { branch: String },
+    /// Add a user's message to the next model request of a branch's agent
+    Say {
+        branch: String,
+        #[arg(allow_hyphen_values = true)]
+        text: String,
+    },
+    /// Run a history again on its recorded answers; status 1 if it goes differently
+    Replay {
+        rev: String,
+        name: String,
+        /// Ignore differences in `dates`, in `durations`, or in what a regular expression matches
+        #[arg(long, value_name = "PATTERN")]
+        mask: Vec<String>,
+        /// Report each difference, and go on with the recorded answers
+        #[arg(long)]
+        keep_going: bool,
+        /// Where the replay ends, let the agent go on with the real model
+        #[arg(long)]
+        live: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Start a branch from any step, with that step's files and processes
     Fork {
         rev: String,
@@ -79,6 +113,8 @@ pub enum Command {
         reseed: bool,
         #[command(flatten)]
         format: Format,
+        #[command(flatten)]
+        edits: Edits,
     },
     /// Put a branch back to a step; the abandoned steps stay reachable by id
     Rollback {
@@ -108,6 +144,12 @@ pub enum Command {
     /// Show one step: its command, output, processes and changes
     Show {
         rev: String,
+        /// Print the bytes of the step's model request
+        #[arg(long, conflicts_with_all = ["json", "response"])]
+        request: bool,
+        /// Print the bytes of the model's response since the step before
+        #[arg(long, conflicts_with = "json")]
+        response: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -161,6 +203,8 @@ pub enum Command {
         branch: String,
         #[command(flatten)]
         format: Format,
+        #[command(flatten)]
+        limits: Limits,
     },
     /// Reach a branch's TCP port from the host, and print the address; without PORT, list those that are forwarded
     Port {
@@ -209,7 +253,7 @@ pub enum Command {
     /// Look after the daemon, which other commands start when they need it
     #[command(subcommand)]
     Daemon(DaemonCommand),
-    /// Record a run with a live server, break it, and try fixes side by side
+    /// Record a run with a live server, break it, and try fixes side by side; then fork an agent
     Demo,
 }
 
@@ -229,12 +273,4 @@ pub enum DaemonCommand {
 fn seconds(text: &str) -> Result<Duration, String> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or_else(|| "expected a number of seconds above 0".to_owned())
-}
-
-fn variable(text: OsString) -> Result<(String, OsText), String> {
-    let mut parts = text.as_encoded_bytes().splitn(2, |byte| *byte == b'=');
-    let name = parts.next().and_then(|name| std::str::from_utf8(name).ok()).filter(|name| !name.is_empty());
-    let name = name.ok_or("expected NAME=VALUE")?;
-    let value = parts.next().map(OsText::from_bytes).or_else(|| std::env::var_os(name).map(Into::into));
-    Ok((name.to_owned(), value.ok_or_else(|| format!("expected NAME=VALUE, since {name} isn't set here"))?))
 }

@@ -1,16 +1,15 @@
 //! Turns each command into a request, and its reply into output.
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::{Client, Error, ErrorKind, Home, OsText};
-use rustix::fs::FileType;
 use serde::Serialize;
 
 use crate::arguments::{Command, DaemonCommand, Format};
 use crate::render::{self, Out};
+use crate::terminal;
 use crate::updates::{Updates, call};
 
 /// Prints the items as JSON, or else for people.
@@ -29,37 +28,48 @@ fn print<T: Serialize>(
     Ok(0)
 }
 
-fn absolute(paths: Vec<PathBuf>) -> Result<Vec<OsText>> {
-    paths.into_iter().map(|path| Ok(std::path::absolute(path)?.into())).collect()
-}
-
 /// Returns the exit status.
 pub fn run(command: Command) -> Result<u8> {
     let executable = std::env::current_exe()?;
     let client = Client::new(Home::from_env()?, &executable);
     match command {
-        Command::New { name, dir, env, read_only, hide, memory, pids, format } => {
-            let mut request = api::Create::new(name, dir);
-            request.env.extend(env);
-            (request.memory, request.pids) = (memory, pids);
-            (request.read_only, request.hidden) = (absolute(read_only)?, absolute(hide)?);
-            print(format, &[call(&client, &request)?], |out, steps| render::created(out, &steps[0]))
+        Command::New { name, options, format } => {
+            print(format, &[call(&client, &options.create(name)?)?], |out, steps| render::created(out, &steps[0]))
         }
         Command::Exec { branch, timeout, command } => {
             let mut request = api::Exec::new(branch, command);
             request.timeout_ms = timeout.map(|timeout| u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1));
-            // Neither a terminal nor /dev/null is input.
-            let stdin = rustix::fs::fstat(io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
-            let is_piped = matches!(stdin, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile));
-            let executed = Updates::for_exec().during(|show| {
-                if is_piped { client.exec(&request, io::stdin(), show) } else { client.call_with(&request, show) }
-            })?;
-            Ok(executed.status as u8)
+            request.has_input = terminal::is_input_piped();
+            Ok(Updates::for_exec().during(|show| client.call_with_input(&request, io::stdin(), show))?.status as u8)
         }
-        Command::Shell { branch } => Ok(crate::terminal::shell(&client, branch)?.status as u8),
-        Command::Fork { rev, name, count, paused, files_only, reseed, format } => {
+        Command::Shell { branch } => Ok(terminal::shell(&client, branch)?.status as u8),
+        Command::Run { name, upstream, detach, terminal, no_cache_marks, options, program, limits } => {
+            let mut request =
+                api::Run::new(options.create(name)?, Vec::from_iter(program.into_iter().map(OsText::from)));
+            (request.upstream, request.budget) = (upstream, limits.budget());
+            (request.detach, request.no_cache_marks) = (detach, no_cache_marks);
+            terminal::run(&client, request, terminal)
+        }
+        Command::Attach { branch } => terminal::attach(&client, branch),
+        Command::Wait { branch } => Ok(call(&client, &api::Wait::new(branch))?.status.unwrap_or_default() as u8),
+        Command::Say { branch, text } => call(&client, &api::Say::new(branch, text)).map(|_| 0),
+        Command::Replay { rev, name, mask, keep_going, live, format } => {
+            let mut request = api::Replay::new(&rev, name);
+            (request.masks, request.keep_going, request.live) = (mask, keep_going, live);
+            let replayed = call(&client, &request)?;
+            print(format, &[&replayed], |out, _| render::replayed(out, &replayed))?;
+            let Some(first) = replayed.divergences.first() else { return Ok(0) };
+            let hint = "--mask ignores dates, durations or a pattern, and --keep-going goes on past a difference";
+            failure_if(
+                true,
+                format!("the replay differs from {rev} at step {}", first.step),
+                (!keep_going).then_some(hint),
+            )
+        }
+        Command::Fork { rev, name, count, paused, files_only, reseed, format, edits } => {
             let mut request = api::Fork::new(&rev, name);
             (request.count, request.paused, request.files_only, request.reseed) = (count, paused, files_only, reseed);
+            request.orders = edits.orders();
             print(format, &call(&client, &request)?, render::forked)
         }
         Command::Rollback { branch, rev, files_only, reseed, format } => {
@@ -72,7 +82,12 @@ pub fn run(command: Command) -> Result<u8> {
             request.limit = limit;
             print(format, &call(&client, &request)?, if oneline { render::log_in_brief } else { render::log })
         }
-        Command::Show { rev, format } => {
+        Command::Show { rev, request, response, .. } if request || response => {
+            let mut request = api::Body::new(rev);
+            request.of_response = response;
+            call(&client, &request).map(|()| 0)
+        }
+        Command::Show { rev, format, .. } => {
             print(format, &[call(&client, &api::Show::new(rev))?], |out, shown| render::show(out, &shown[0]))
         }
         Command::Diff { mut revs, stat, name_status, format } => {
@@ -110,8 +125,10 @@ pub fn run(command: Command) -> Result<u8> {
             branches.into_iter().try_for_each(discard).map(|()| 0)
         }
         Command::Pause { branch, format } => print(format, &[call(&client, &api::Pause::new(branch))?], render::states),
-        Command::Resume { branch, format } => {
-            print(format, &[call(&client, &api::Resume::new(branch))?], render::states)
+        Command::Resume { branch, format, limits } => {
+            let mut request = api::Resume::new(branch);
+            request.budget = limits.budget();
+            print(format, &[call(&client, &request)?], render::states)
         }
         Command::Port { branch: Some(branch), port: Some(port), close: true, format, .. } => {
             print(format, &call(&client, &api::ClosePort::new(branch, port))?, |_, _| Ok(()))

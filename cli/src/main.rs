@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod demo;
+mod options;
 mod render;
 mod terminal;
 mod updates;
@@ -17,7 +18,7 @@ use render::style::{ERROR, HINT};
 
 const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
-/// So that `exec` failing can be told from its command failing.
+/// So that `exec` or `run` failing can be told from its program failing.
 const EXEC_FAILURE: u8 = 125;
 /// As if ended by `SIGPIPE`.
 const READER_LEFT: u8 = 141;
@@ -27,7 +28,14 @@ fn main() -> ExitCode {
         coppice_runtime::run_helper();
     }
     let Arguments { command } = Arguments::parse();
-    let is_exec = matches!(command, Command::Exec { .. } | Command::Shell { .. });
+    let is_exec = matches!(
+        command,
+        Command::Exec { .. }
+            | Command::Shell { .. }
+            | Command::Run { .. }
+            | Command::Attach { .. }
+            | Command::Wait { .. }
+    );
     let error = match commands::run(command) {
         Ok(status) => return status.into(),
         Err(error) if error.downcast_ref().is_some_and(updates::is_broken_pipe) => return READER_LEFT.into(),

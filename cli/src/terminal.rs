@@ -1,17 +1,24 @@
-//! Joins the user's terminal to a shell in a branch.
+//! Joins the user's terminal to a shell or an agent in a branch.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
 use coppice_runtime::Client;
-use coppice_runtime::api::{self, Executed, Size, Update};
+use coppice_runtime::api::{self, Ended, Executed, Operation, Size, Update};
+use rustix::fs::FileType;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 use crate::updates::Updates;
 
 const RESIZE_CHECKS: Duration = Duration::from_millis(100);
+/// Ctrl-], plainly and as terminals report it that an agent has put in their extended modes.
+const DETACH_KEYS: [&[u8]; 3] = [b"\x1d", b"\x1b[93;5u", b"\x1b[27;5;93~"];
+/// Undoes what a full-screen agent may have set: another screen, a hidden cursor, colours, and reports of pastes, focus,
+/// the mouse and keys. Then goes to the last line.
+const RESET: &str = "\x1b[?1047l\x1b[?25h\x1b[m\x1b[?2004l\x1b[?1004l\x1b[?1000l\x1b[?1003l\x1b[<u\x1b[>4m\x1b[999;1H";
+const USUAL_SIZE: Size = Size { rows: 24, columns: 80 };
 
 /// Every key goes to the branch until this is dropped.
 struct Raw(Termios);
@@ -33,33 +40,102 @@ impl Drop for Raw {
 }
 
 fn size() -> Size {
-    tcgetwinsize(io::stdin()).map(|size| Size { rows: size.ws_row, columns: size.ws_col }).unwrap_or_default()
+    let size = tcgetwinsize(io::stdin()).map(|size| Size { rows: size.ws_row, columns: size.ws_col });
+    size.ok().filter(|size| size.rows > 0).unwrap_or(USUAL_SIZE)
 }
 
-pub fn shell(client: &Client, branch: String) -> Result<Executed> {
-    let mut request = api::Shell::new(&branch);
-    if !io::stdin().is_terminal() {
-        return Updates::for_exec().during(|show| client.shell(&request, io::stdin(), show));
-    }
-    let mut told = size();
-    request.terminal = Some(api::Terminal::new(std::env::var("TERM").unwrap_or_else(|_| "dumb".to_owned()), told));
-    let (_until_done, is_done) = mpsc::channel::<()>();
-    let resizer = client.clone();
+/// Neither a terminal nor /dev/null is.
+pub fn is_input_piped() -> bool {
+    let stdin = rustix::fs::fstat(io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
+    matches!(stdin, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
+}
+
+/// Tells the branch of each change of the window's size, until the result is dropped.
+fn follow_size(client: &Client, branch: &str) -> impl Sized + use<> {
+    let (client, branch, mut told, (until_done, is_done)) =
+        (client.clone(), branch.to_owned(), size(), mpsc::channel::<()>());
     std::thread::spawn(move || {
         while is_done.recv_timeout(RESIZE_CHECKS) == Err(RecvTimeoutError::Timeout) {
             let now = size();
-            if now != told && resizer.call(&api::Resize::new(&branch, now)).is_ok() {
+            if now != told && client.call(&api::Resize::new(&branch, now)).is_ok() {
                 told = now;
             }
         }
     });
-    // Only once the shell has spoken, so that Ctrl-C can end the wait for its turn.
-    let mut raw = None;
-    Updates::for_exec().during(|show| {
-        client.shell(&request, io::stdin(), |update| {
-            raw =
-                matches!(update, Update::Stdout { .. }).then(|| raw.take().map_or_else(Raw::enter, Ok)).transpose()?;
-            show(update)
+    until_done
+}
+
+/// The terminal is raw from the update that `starts`, so that until then Ctrl-C ends the wait.
+fn converse<O: Operation>(
+    client: &Client,
+    branch: &str,
+    request: &O,
+    input: impl Read + Send + 'static,
+    starts: fn(&Update) -> bool,
+) -> (bool, Result<O::Reply>) {
+    let (mut raw, mut following) = (None, None);
+    let reply = Updates::for_exec().during(|show| {
+        client.call_with_input(request, input, |update| {
+            if following.is_none() && starts(&update) && io::stdin().is_terminal() {
+                following = Some(follow_size(client, branch));
+            }
+            raw.take_if(|_| matches!(update, Update::Warning { .. }));
+            show(update)?;
+            if following.is_some() && raw.is_none() {
+                raw = Some(Raw::enter()?);
+            }
+            Ok(())
         })
-    })
+    });
+    (following.is_some(), reply)
+}
+
+pub fn shell(client: &Client, branch: String) -> Result<Executed> {
+    let mut request = api::Shell::new(&branch);
+    let kind = std::env::var("TERM").unwrap_or_else(|_| "dumb".to_owned());
+    request.terminal = io::stdin().is_terminal().then(|| api::Terminal::new(kind, size()));
+    converse(client, &branch, &request, io::stdin(), |update| matches!(update, Update::Stdout { .. })).1
+}
+
+/// The user's input, in which a key detaches if it comes from a terminal.
+struct Keyboard(Client, String);
+
+impl Read for Keyboard {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let count = io::stdin().read(buffer)?;
+            if !DETACH_KEYS.contains(&&buffer[..count]) || !io::stdin().is_terminal() {
+                return Ok(count);
+            }
+            self.0.call(&api::Detach::new(&self.1)).map_err(io::Error::other)?;
+        }
+    }
+}
+
+fn follow_agent(client: &Client, branch: &str, request: &impl Operation<Reply = Ended>) -> Result<u8> {
+    let keyboard = Keyboard(client.clone(), branch.to_owned());
+    let (was_raw, ended) =
+        converse(client, branch, request, keyboard, |update| *update == Update::Attached { has_terminal: true });
+    if was_raw && !matches!(ended, Ok(Ended { status: Some(_), .. })) {
+        eprintln!("{RESET}");
+    }
+    let status = ended?.status;
+    if status.is_none() {
+        eprintln!("{branch} runs in the background; `coppice attach {branch}` joins it");
+    }
+    Ok(status.unwrap_or_default() as u8)
+}
+
+pub fn run(client: &Client, mut request: api::Run, wants_terminal: bool) -> Result<u8> {
+    let is_interactive = io::stdin().is_terminal() && !request.detach;
+    request.terminal = (wants_terminal || is_interactive && io::stdout().is_terminal()).then(size);
+    request.has_input = is_input_piped() || is_interactive && request.terminal.is_some();
+    follow_agent(client, &request.branch.name, &request)
+}
+
+pub fn attach(client: &Client, branch: String) -> Result<u8> {
+    let mut request = api::Attach::new(&branch);
+    request.size = io::stdin().is_terminal().then(size);
+    request.has_input = request.size.is_some() || is_input_piped();
+    follow_agent(client, &branch, &request)
 }

@@ -9,29 +9,40 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
+use hyper::http::request::Builder;
 use hyper::{Method, Request, Response};
 
 use crate::api::{self, Line, Operation, Update};
-use crate::{Error, Home, sys};
+use crate::{Error, Home, Keys, sys};
 
 /// How long to wait for another daemon to finish starting or stopping.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// All of the environment that a daemon keeps: what it needs to find programs and to reach a model's server.
+const DAEMON_VARIABLES: [&str; 7] =
+    ["PATH", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
 
 #[derive(Clone, Debug)]
 pub struct Client {
     home: Home,
     executable: PathBuf,
+    keys: Keys,
 }
 
 type Input = Box<dyn Read + Send>;
 
 impl Client {
-    /// `executable` is the `coppice` program to start the daemon with.
+    /// `executable` is the `coppice` program to start the daemon with. The keys are those in the environment.
     pub fn new(home: Home, executable: impl Into<PathBuf>) -> Self {
-        Self { home, executable: executable.into() }
+        Self { home, executable: executable.into(), keys: Keys::from_env() }
+    }
+
+    /// The agents that this client starts, forks or wakes ask their models with these.
+    pub fn with_keys(self, keys: Keys) -> Self {
+        Self { keys, ..self }
     }
 
     pub fn home(&self) -> &Home {
@@ -57,23 +68,14 @@ impl Client {
         Ok(self.converse(request, None, on_update)?)
     }
 
-    /// Runs a command with `input`, which is read on another thread for as long as the command takes it.
-    pub fn exec(
+    /// For a request that has input, which is read on another thread for as long as the operation takes it.
+    pub fn call_with_input<O: Operation>(
         &self,
-        request: &api::Exec,
+        request: &O,
         input: impl Read + Send + 'static,
         on_update: impl FnMut(Update) -> io::Result<()>,
-    ) -> Result<api::Executed, Error> {
-        Ok(self.converse(&api::Exec { has_input: true, ..request.clone() }, Some(Box::new(input)), on_update)?)
-    }
-
-    /// Like [`Client::exec`]. With a terminal, `input` is what is typed on it.
-    pub fn shell(
-        &self,
-        request: &api::Shell,
-        input: impl Read + Send + 'static,
-        on_update: impl FnMut(Update) -> io::Result<()>,
-    ) -> Result<api::Executed, Error> {
+    ) -> Result<O::Reply, Error> {
+        request.check(&self.home)?;
         Ok(self.converse(request, Some(Box::new(input)), on_update)?)
     }
 
@@ -119,7 +121,8 @@ impl Client {
         let log = log.with_context(|| format!("cannot write to the store at {}", self.home.path().display()))?;
         let mut command = Command::new(&self.executable);
         command.args(["daemon", "run", "--announce"]).env_clear().env("COPPICE_HOME", self.home.path());
-        command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        let is_kept = |name: &std::ffi::OsStr| DAEMON_VARIABLES.iter().any(|kept| name.eq_ignore_ascii_case(kept));
+        command.envs(std::env::vars_os().filter(|(name, _)| is_kept(name)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
         let mut daemon = sys::start_afresh(&mut command)
             .spawn()
@@ -146,9 +149,10 @@ impl Client {
         mut on_update: impl FnMut(Update) -> io::Result<()>,
     ) -> Result<O::Reply> {
         let (stream, body) = (self.connect()?, Full::new(Bytes::from(serde_json::to_vec(request)?)));
+        let head = head(Method::POST, O::ROUTE)
+            .header(api::KEYS_HEADER, BASE64_STANDARD.encode(serde_json::to_vec(&self.keys)?));
         block_on(async {
-            let response =
-                send(stream, Method::POST, O::ROUTE, body).await.map_err(|_| self.lost("before it answered"))?;
+            let response = send(stream, head, body).await.map_err(|_| self.lost("before it answered"))?;
             let (mut body, mut pending) = (response.into_body(), Vec::new());
             while let Some(Ok(frame)) = body.frame().await {
                 for part in frame.data_ref().into_iter().flat_map(|data| data.split_inclusive(|byte| *byte == b'\n')) {
@@ -179,7 +183,11 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(work)
 }
 
-async fn send<B>(stream: UnixStream, method: Method, route: &str, body: B) -> Result<Response<Incoming>>
+fn head(method: Method, route: &str) -> Builder {
+    Request::builder().method(method).uri(format!("/v1/{route}")).header("host", "coppice")
+}
+
+async fn send<B>(stream: UnixStream, head: Builder, body: B) -> Result<Response<Incoming>>
 where
     B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
 {
@@ -187,8 +195,7 @@ where
     let stream = hyper_util::rt::TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
     tokio::spawn(connection);
-    let request = Request::builder().method(method).uri(format!("/v1/{route}")).header("host", "coppice");
-    Ok(sender.send_request(request.header("content-type", "application/json").body(body)?).await?)
+    Ok(sender.send_request(head.header("content-type", "application/json").body(body)?).await?)
 }
 
 /// Fails once the command has ended, which is of no concern to anyone.
@@ -202,5 +209,5 @@ fn send_input(stream: UnixStream, token: u64, mut input: Input) -> Result<()> {
         }
     });
     let body = StreamBody::new(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)));
-    block_on(async { send(stream, Method::PUT, &format!("input/{token}"), body).await.map(drop) })
+    block_on(async { send(stream, head(Method::PUT, &format!("input/{token}")), body).await.map(drop) })
 }

@@ -12,6 +12,7 @@
 //! # }
 //! ```
 
+mod agent;
 pub mod api;
 mod client;
 mod daemon;
@@ -26,7 +27,8 @@ mod settings;
 mod sys;
 
 pub use client::Client;
-pub use coppice_trace::{Commit, Event, Gap, Id, OsText, Output};
+pub use coppice_gateway::Keys;
+pub use coppice_trace::{Commit, Event, Gap, Id, OsText, Output, model};
 pub use daemon::serve;
 pub use doctor::{Finding, examine};
 pub use error::{Error, ErrorKind};

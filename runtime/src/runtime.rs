@@ -4,18 +4,20 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use coppice_checkpoint::Backups;
+use coppice_gateway::{Keys, Network};
 use coppice_sandbox::{Layers, Stack, Watcher};
 use coppice_trace::{Id, Store};
 use jiff::Timestamp;
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex, RwLock};
 use rustix::fs::FallocateFlags;
 
+use crate::agent::{Agent, Answers, Audience};
 use crate::api::{self, Update};
 use crate::live::{Alarm, Door, Drain, Janitor, Live, Pty, Referrals, Warm};
 use crate::operations::Forward;
@@ -31,6 +33,10 @@ pub trait Caller: Sync {
     fn hung_up(&self) -> &Arc<Alarm>;
     /// Asks for a command's input, and returns a pipe that it will come through.
     fn open_input(&self) -> Result<OwnedFd>;
+
+    fn keys(&self) -> Keys {
+        Keys::default()
+    }
 
     fn warn(&self, message: String) {
         self.tell(Update::Warning { message });
@@ -55,6 +61,7 @@ pub struct Slot {
     live: Arc<Mutex<Option<Live>>>,
     /// What others may ask without waiting for that.
     pub glance: Mutex<Glance>,
+    pub audience: Arc<Audience>,
 }
 
 #[derive(Default)]
@@ -66,6 +73,9 @@ pub struct Glance {
     pub terminal: Option<Arc<Pty>>,
     pub door: Option<Arc<Door>>,
     pub ports: Vec<Forward>,
+    pub agent: Option<Arc<Agent>>,
+    /// They are never stored.
+    pub keys: Keys,
     /// The commit that the sandbox started from, which its later steps are worked out against.
     pub origin: Option<Id>,
     last_turn: Option<Instant>,
@@ -78,14 +88,20 @@ pub struct Turn {
 }
 
 impl Turn {
+    pub fn agent(&self) -> Option<Arc<Agent>> {
+        Some(self.live.as_ref()?.agent.as_ref()?.0.clone())
+    }
+
     /// Ends the sandbox that was there.
     pub fn replace(&mut self, live: Option<Live>) {
         let mut glance = self.slot.glance.lock();
         glance.init = live.as_ref().map(Live::init_pid);
         glance.door = live.as_ref().map(|live| live.door.clone());
         glance.origin = live.as_ref().and_then(|live| live.origin);
+        glance.agent = live.as_ref().and_then(|live| Some(live.agent.as_ref()?.0.clone()));
         drop(glance);
         *self.live = live;
+        self.slot.audience.note_change();
     }
 }
 
@@ -112,6 +128,9 @@ pub struct Runtime {
     pub settings: Mutex<Settings>,
     pub stopped: tokio::sync::Notify,
     pub layers: Layers,
+    pub network: Arc<Network>,
+    pub answers: Answers,
+    myself: Weak<Self>,
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     is_stopping: AtomicBool,
     started: Timestamp,
@@ -136,13 +155,18 @@ impl Runtime {
         }
         let settings = Settings::load(&store)?;
         store.set_quota(settings.quota);
-        let runtime = Arc::new(Self {
+        let (watcher, warm, drain) = (Watcher::start()?, Warm::start(&home, janitor.clone())?, Drain::start()?);
+        let (referrals, network) = (Referrals::start()?, Network::start()?);
+        let runtime = Arc::new_cyclic(|myself| Self {
             store: Arc::new(store),
-            watcher: Watcher::start()?,
+            watcher,
             backups: Backups::default(),
-            warm: Warm::start(&home, janitor.clone())?,
-            drain: Drain::start()?,
-            referrals: Referrals::start()?,
+            warm,
+            drain,
+            referrals,
+            network,
+            answers: Answers::default(),
+            myself: myself.clone(),
             janitor,
             applying: Mutex::default(),
             users: RwLock::default(),
@@ -160,6 +184,10 @@ impl Runtime {
         Ok(runtime)
     }
 
+    pub fn shared(&self) -> Arc<Self> {
+        self.myself.upgrade().expect("it is borrowed")
+    }
+
     pub fn slot(&self, name: &str) -> Arc<Slot> {
         self.slots.lock().entry(name.to_owned()).or_default().clone()
     }
@@ -168,12 +196,13 @@ impl Runtime {
         self.slots.lock().iter().map(|(name, slot)| (name.clone(), slot.clone())).collect()
     }
 
-    /// The turn of a branch that has no forwarded port, and has had no client for `time`.
+    /// The turn of a branch that has no forwarded port and no agent at work, and has had no client for `time`.
     pub fn turn_if_unused(&self, slot: &Arc<Slot>, time: Duration) -> Option<Turn> {
         let (live, glance) = (slot.live.try_lock_arc()?, slot.glance.lock());
         let is_unused = glance.ports.is_empty() && glance.last_turn.is_none_or(|last| last.elapsed() >= time);
         drop(glance);
-        is_unused.then(|| Turn { slot: slot.clone(), live })
+        let has_agent = live.iter().flat_map(|live| &live.agent).any(|agent| agent.wires().is_going());
+        (is_unused && !has_agent).then(|| Turn { slot: slot.clone(), live })
     }
 
     /// Whether no branch is running, or waits with a forwarded port.
@@ -254,6 +283,7 @@ impl Runtime {
             }
             turn.replace(None);
         }
+        self.answers.finish();
         self.warm.close();
         self.janitor.finish();
         let _ = std::fs::remove_file(self.home.socket());

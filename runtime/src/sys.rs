@@ -23,6 +23,12 @@ pub fn start_afresh(command: &mut Command) -> &mut Command {
     }
 }
 
+/// After [`start_afresh`], makes the program's input its controlling terminal.
+pub fn take_terminal(command: &mut Command) {
+    // SAFETY: between fork and exec this makes one system call.
+    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
+}
+
 /// Has the allocator keep freed buffers of a few MiB. Faulting them in again would double the cost of a step's pages.
 pub fn keep_buffers() {
     // SAFETY: these calls only set numbers, under the allocator's own lock.

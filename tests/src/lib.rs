@@ -9,19 +9,45 @@
 //!
 //! The executable is the one built beside the tests (`cargo build`), or else `$COPPICE`.
 
+mod model;
 mod process;
 mod rig;
 mod survival;
 mod waiting;
 
 pub use macro_rules_attribute::apply;
+pub use model::{Asked, KEY, Line, Model};
 pub use process::{Finished, Running};
-pub use rig::{Rig, User, column};
+pub use rig::{Rig, User, column, tools};
 pub use waiting::{await_that, eventually, has_ended, wall_clock};
 
 /// Shell text that starts a job which can't be captured, and waits until that is so.
 pub const UNCAPTURABLE: &str =
     "read < <(exec python3 -uc 'import os, time; os.pipe2(os.O_DIRECT); print(); time.sleep(600)');";
+
+/// Like [`scenario`], for one that takes long or in which root is no different. Root runs it as itself only with
+/// `--include-ignored`.
+#[macro_export]
+macro_rules! rootless_scenario {
+    ($(#[$attribute:meta])* fn $name:ident($rig:ident: $type:ty) $body:block) => {
+        $(#[$attribute])*
+        fn $name($rig: $type) $body
+
+        mod $name {
+            #[test]
+            #[ignore = "it runs as an ordinary user"]
+            fn as_caller() {
+                super::$name(&mut $crate::Rig::new($crate::User::caller()));
+            }
+
+            #[test]
+            fn as_ordinary_user() {
+                let caller = $crate::User::caller();
+                super::$name(&mut $crate::Rig::new(if caller.is_root() { $crate::User::ORDINARY } else { caller }));
+            }
+        }
+    };
+}
 
 /// Makes two tests of a function that takes a [`Rig`]: root and other users get different sandboxes.
 #[macro_export]

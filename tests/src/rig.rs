@@ -64,6 +64,7 @@ impl Rig {
         let env = BTreeMap::from([
             ("PATH", format!("{}:/usr/bin:/bin", bin.display()).into()),
             ("LANG", "C.UTF-8".into()),
+            ("OPENAI_API_KEY", crate::KEY.into()),
             ("HOME", home.clone().into()),
             ("COPPICE_HOME", store.clone().into()),
         ]);
@@ -212,6 +213,13 @@ impl Drop for Rig {
         let _ = Command::new("chmod").args(["-R", "u+rwX"]).arg(&self.root).output();
         let _ = Command::new("rm").args(["-rf", "--one-file-system"]).arg(&self.root).output();
     }
+}
+
+/// What `scripts/install-test-programs` has installed, where an ordinary user can reach it.
+pub fn tools() -> String {
+    let folder = format!("/var/tmp/coppice-test-programs-{}", User::caller().uid);
+    assert!(Path::new(&folder).is_dir(), "there is no {folder}: run scripts/test");
+    folder
 }
 
 /// One field of each object, as text.

@@ -54,7 +54,7 @@ impl Rig {
     }
 }
 
-fn dedent(code: &str) -> String {
+pub(crate) fn dedent(code: &str) -> String {
     let lines = || code.lines().filter(|line| !line.trim().is_empty());
     let margin = lines().map(|line| line.len() - line.trim_start().len()).min().unwrap_or(0);
     lines().map(|line| format!("{}\n", &line[margin..])).collect()

@@ -32,7 +32,7 @@ fn ask(address: &str) -> String {
     say(&TcpStream::connect(address).unwrap(), "hello")
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_port_reaches_its_own_branch_through_rollbacks_until_it_is_closed(rig: &Rig) {
     serve(rig, "127.0.0.1");
     rig.run("fork main copy");
@@ -52,7 +52,7 @@ fn a_port_reaches_its_own_branch_through_rollbacks_until_it_is_closed(rig: &Rig)
     rig.try_run("port main 8000 --close").fails(1, &["isn't forwarded"]);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn an_open_connection_outlasts_steps_and_is_closed_in_forks(rig: &Rig) {
     serve(rig, "::1");
     let mut stream = TcpStream::connect(rig.run("port main 8000")).unwrap();
@@ -68,7 +68,7 @@ fn an_open_connection_outlasts_steps_and_is_closed_in_forks(rig: &Rig) {
     assert!(answer == format!("2 {long}"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_step_spares_a_connection_that_waits_to_be_accepted(rig: &Rig) {
     serve(rig, "127.0.0.1");
     rig.exec("main", "kill -STOP %1");
@@ -78,7 +78,7 @@ fn a_step_spares_a_connection_that_waits_to_be_accepted(rig: &Rig) {
     assert_eq!(say(&stream, "waited"), "1 waited");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn the_shell_is_interactive_and_leaves_a_step(rig: &Rig) {
     rig.add_program("typist.py");
     rig.run("new main");
@@ -89,7 +89,7 @@ fn the_shell_is_interactive_and_leaves_a_step(rig: &Rig) {
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "echo $mark; pgrep -c sleep"), "set\n1"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn the_shell_runs_a_script_that_is_piped_in(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.host("printf 'echo one >file\\ncat file\\n' | coppice shell main"), "one");

@@ -17,7 +17,7 @@ fn is_refused_whole(rig: &Rig, path: &str) {
     assert_eq!(rig.host(SNAPSHOT), before);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn every_kind_of_change_is_written(rig: &Rig) {
     branch_with(
         rig,
@@ -30,7 +30,7 @@ fn every_kind_of_change_is_written(rig: &Rig) {
     assert_eq!(rig.host(look), rig.exec("main", look));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn other_files_are_left_alone(rig: &Rig) {
     branch_with(rig, "mkdir old; touch same mine old/f", "rm -r old; echo new >added; touch same ~/outside");
     rig.host("echo edited >mine; touch old/mine");
@@ -41,7 +41,7 @@ fn other_files_are_left_alone(rig: &Rig) {
     assert_eq!(rig.host("cat added; ls old"), "new\nmine");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn any_conflict_stops_the_whole_apply(rig: &Rig) {
     branch_with(rig, "echo 1 | tee edited removed", "echo 2 | tee edited added a-first z-last; rm removed");
     for (path, meddle, undo) in [
@@ -61,7 +61,7 @@ fn any_conflict_stops_the_whole_apply(rig: &Rig) {
     assert_eq!(rig.host("echo *"), "a-first added edited z-last");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_write_that_fails_undoes_those_before_it(rig: &Rig) {
     let script = "cd $DISK; mkdir project; cd project; echo old | tee a z >/dev/null; export COPPICE_HOME=~/store
         coppice new main >&2; coppice exec main 'echo new | tee a z >b; head -c 3M /dev/urandom >m'
@@ -70,14 +70,14 @@ fn a_write_that_fails_undoes_those_before_it(rig: &Rig) {
     rig.host("grep -E '^error: .*(space|full)' ~/error");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_link_that_the_user_put_in_the_way_is_not_followed(rig: &Rig) {
     branch_with(rig, "mkdir folder; echo 1 >folder/file", "echo 2 | tee folder/file folder/new");
     rig.host("mv folder ~; ln -s ~/folder folder");
     is_refused_whole(rig, "folder");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_link_that_the_branch_replaced_is_not_followed(rig: &Rig) {
     branch_with(
         rig,
@@ -88,7 +88,7 @@ fn a_link_that_the_branch_replaced_is_not_followed(rig: &Rig) {
     assert_eq!(rig.host("echo $(cat ~/target/file folder/file file hard)"), "outside inside inside inside");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn it_can_be_used_again_after_further_steps(rig: &Rig) {
     branch_with(rig, "echo 0 >file", "echo 1 | tee file brief handed-over");
     rig.run("apply main");
@@ -100,7 +100,7 @@ fn it_can_be_used_again_after_further_steps(rig: &Rig) {
     assert_eq!(rig.host("echo * $(cat *)"), "file handed-over 2 mine");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn after_a_rollback_it_takes_back_what_was_abandoned(rig: &Rig) {
     branch_with(rig, "echo 0 >file", "echo 1 >file");
     rig.exec("main", "echo 2 | tee file mistake");
@@ -110,7 +110,7 @@ fn after_a_rollback_it_takes_back_what_was_abandoned(rig: &Rig) {
     assert_eq!(rig.host("echo * $(cat *)"), "file 1");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_dry_run_lists_the_changes_and_writes_nothing(rig: &Rig) {
     branch_with(rig, "touch old", "mv old new");
     let before = rig.host(SNAPSHOT);
@@ -120,7 +120,7 @@ fn a_dry_run_lists_the_changes_and_writes_nothing(rig: &Rig) {
     assert_eq!(rig.json("apply main"), planned);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn siblings_can_be_applied_in_turn_and_again(rig: &Rig) {
     rig.run("new main");
     rig.run("fork main try -n 2");
@@ -137,7 +137,7 @@ fn siblings_can_be_applied_in_turn_and_again(rig: &Rig) {
     assert_eq!(rig.host("ls -A"), "x\ny");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_reused_name_does_not_undo_its_predecessor(rig: &Rig) {
     rig.run("new main");
     for feature in ["a", "b"] {

@@ -2,7 +2,7 @@
 
 use coppice_tests::*;
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn an_unknown_revision_is_named(rig: &Rig) {
     rig.run("new main");
     for command in ["log REV", "show REV", "diff REV", "cat REV f", "fork REV x", "rollback main REV", "apply REV"] {
@@ -14,7 +14,7 @@ fn an_unknown_revision_is_named(rig: &Rig) {
     assert_eq!(column(&rig.json("ls"), "name"), ["main"]);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_taken_name_is_refused_and_no_fork_of_the_batch_is_made(rig: &Rig) {
     rig.run("new try-2");
     rig.exec("try-2", "mark=set");
@@ -25,7 +25,7 @@ fn a_taken_name_is_refused_and_no_fork_of_the_batch_is_made(rig: &Rig) {
     assert_eq!(rig.exec("try-2", "echo $mark"), "set");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn an_odd_name_is_refused(rig: &Rig) {
     rig.run("new main");
     for name in ["", "..", "a/b", "a@1", "a b", "a\nb", "-a", &"n".repeat(300)] {
@@ -34,7 +34,7 @@ fn an_odd_name_is_refused(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn wrong_usage_has_status_2(rig: &Rig) {
     rig.run("new main");
     for line in ["frok", "fork main", "fork main x -n 0", "exec main --timeout 0 :", "new x --env =1"] {
@@ -42,7 +42,7 @@ fn wrong_usage_has_status_2(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_missing_path_is_named(rig: &Rig) {
     for option in ["--dir", "--ro", "--hide"] {
         rig.try_run(&format!("new main {option} nowhere")).fails(1, &["nowhere"]);
@@ -52,7 +52,7 @@ fn a_missing_path_is_named(rig: &Rig) {
     assert!(rig.json("ls").is_empty());
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_branch_outlives_its_project_folder(rig: &Rig) {
     rig.write("inner/file", "kept");
     rig.run("new main --dir inner");
@@ -62,7 +62,7 @@ fn a_branch_outlives_its_project_folder(rig: &Rig) {
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "cat file"), "kept"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_store_inside_the_project_is_refused_before_it_is_made(rig: &mut Rig) {
     rig.host("ln -s project ../alias");
     for folder in ["project", "alias"] {
@@ -72,21 +72,21 @@ fn a_store_inside_the_project_is_refused_before_it_is_made(rig: &mut Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_folder_of_other_files_is_not_taken_for_a_store(rig: &Rig) {
     rig.host("mkdir $COPPICE_HOME; touch $COPPICE_HOME/thesis");
     rig.try_run("new main").fails(1, &["thesis"]);
     assert_eq!(rig.host("ls -A $COPPICE_HOME"), "thesis");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_store_on_an_unfit_filesystem_is_refused(rig: &Rig) {
     // ramfs has no extended attributes, which overlayfs needs.
     let said = rig.host_with_disk("-t ramfs none", "coppice new main 2>&1 || echo status $?");
     assert!(said.starts_with("error: ") && said.contains("ramfs") && said.ends_with("status 1"), "{said}");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_full_disk_is_named_and_loses_nothing(rig: &Rig) {
     let script = "coppice new main >&2; coppice exec main 'mark=set; echo first >file'
         cat /dev/zero >$DISK/ballast || truncate -s -3M $DISK/ballast
@@ -98,14 +98,14 @@ fn a_full_disk_is_named_and_loses_nothing(rig: &Rig) {
     rig.host("grep -E '^error: .*(space|full)' ~/error");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_daemon_can_start_on_a_full_disk_to_read_history(rig: &Rig) {
     let script = "coppice new main >&2; coppice exec main 'echo first >file'; coppice daemon stop
         cat /dev/zero >$DISK/ballast || coppice cat main file";
     assert_eq!(rig.host_with_disk("-t tmpfs -o size=48m none", script), "first");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_newer_store_is_refused_and_left_as_it_is(rig: &Rig) {
     rig.run("new main");
     rig.run("daemon stop");
@@ -115,7 +115,7 @@ fn a_newer_store_is_refused_and_left_as_it_is(rig: &Rig) {
     assert_eq!(rig.host(look), before);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn damage_is_found_and_never_served(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "echo precious | tr a-z A-Z >file");

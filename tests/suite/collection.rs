@@ -12,7 +12,7 @@ fn mebibytes_on_disk(rig: &Rig) -> u64 {
     rig.host("du -smc $COPPICE_HOME/{packs,layers} | tail -n 1 | cut -f1").parse().unwrap()
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_small_edit_of_a_big_file_stores_little(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "head -c 30M /dev/urandom >big");
@@ -25,7 +25,7 @@ fn a_small_edit_of_a_big_file_stores_little(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn gc_keeps_what_was_abandoned_recently_and_then_frees_it(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=first");
@@ -49,7 +49,7 @@ fn gc_keeps_what_was_abandoned_recently_and_then_frees_it(rig: &Rig) {
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "echo $mark; ls"), "first"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn gc_keeps_what_a_woken_branch_and_the_next_apply_build_on(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "echo applied >file");
@@ -66,7 +66,7 @@ fn gc_keeps_what_a_woken_branch_and_the_next_apply_build_on(rig: &Rig) {
     rig.run("verify");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn everything_goes_with_the_last_branch_and_can_be_stored_again(rig: &Rig) {
     for _ in 0..2 {
         rig.run("new main");
@@ -79,7 +79,7 @@ fn everything_goes_with_the_last_branch_and_can_be_stored_again(rig: &Rig) {
 }
 
 /// Steps keep bringing back the very contents that `gc` is about to remove.
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn gc_takes_nothing_from_work_that_runs_beside_it(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set");
@@ -111,7 +111,7 @@ fn gc_takes_nothing_from_work_that_runs_beside_it(rig: &Rig) {
     rig.run("verify");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn gc_makes_room_on_a_full_disk(rig: &Rig) {
     let script = "coppice new main; coppice exec main 'mark=set'; coppice fork main big
         coppice exec big 'head -c 15M /dev/urandom >big'; coppice discard big; coppice gc

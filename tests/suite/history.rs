@@ -19,7 +19,7 @@ fn changes(rig: &Rig, revisions: &str) -> Vec<String> {
     lines
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn the_log_is_a_chain_of_typed_events(rig: &Rig) {
     count_to(rig, 2);
     let log = rig.json("log main");
@@ -32,7 +32,7 @@ fn the_log_is_a_chain_of_typed_events(rig: &Rig) {
     assert!(rig.run("log main").starts_with(&format!("commit {}", ids[2])));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_fork_shares_steps_up_to_its_start_and_numbers_on(rig: &Rig) {
     count_to(rig, 3);
     let before = column(&rig.json("log main"), "id");
@@ -44,7 +44,7 @@ fn a_fork_shares_steps_up_to_its_start_and_numbers_on(rig: &Rig) {
     assert_eq!(column(&rig.json("log main"), "id"), before);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_step_is_named_by_branch_number_id_or_prefix(rig: &Rig) {
     count_to(rig, 2);
     let id = rig.id("main@1");
@@ -53,7 +53,7 @@ fn a_step_is_named_by_branch_number_id_or_prefix(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn show_gives_the_command_its_output_and_its_changes(rig: &Rig) {
     count_to(rig, 1);
     rig.try_exec("main", "expr 600 + 66; expr 700 + 77 >&2; echo two >count; false");
@@ -64,7 +64,7 @@ fn show_gives_the_command_its_output_and_its_changes(rig: &Rig) {
     assert_eq!(column(&rig.json("show main"), "stdout"), ["666\n"]);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn diff_lists_net_changes_in_either_direction(rig: &Rig) {
     rig.host("echo 1 | tee edited removed touched");
     rig.run("new main");
@@ -76,7 +76,7 @@ fn diff_lists_net_changes_in_either_direction(rig: &Rig) {
     assert_eq!(rig.run("diff main main"), "");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn git_applies_the_patch(rig: &Rig) {
     rig.host(r"seq 99 >long; printf bare >bare; printf 'a\r\nb\r\n' >dos; echo x | tee gone tool 'a b'; ln -s a link");
     rig.run("new main");
@@ -90,7 +90,7 @@ fn git_applies_the_patch(rig: &Rig) {
     assert_eq!(rig.host(look), rig.exec("main", look));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn cat_gives_exact_bytes_and_refuses_what_is_no_file(rig: &Rig) {
     let bytes: Vec<u8> = (0..700_000).map(|index| (index % 253) as u8).collect();
     rig.write("folder/binary", &bytes);
@@ -102,7 +102,7 @@ fn cat_gives_exact_bytes_and_refuses_what_is_no_file(rig: &Rig) {
     rig.try_run("cat main absent").fails(1, &["absent"]);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_rollback_can_be_undone_by_id(rig: &Rig) {
     count_to(rig, 3);
     let abandoned = rig.id("main");
@@ -116,7 +116,7 @@ fn a_rollback_can_be_undone_by_id(rig: &Rig) {
     assert_eq!(rig.exec("main", "echo ${count-none} $(<count)"), "none 0");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn ls_and_ps_describe_the_branches(rig: &Rig) {
     count_to(rig, 1);
     rig.run("fork main@0 idle");
@@ -128,7 +128,7 @@ fn ls_and_ps_describe_the_branches(rig: &Rig) {
     assert!(rig.run("ps").contains("sleep 1234") && !rig.run("ps idle").contains("sleep"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn discard_ends_the_processes_frees_the_name_and_keeps_the_steps(rig: &Rig) {
     count_to(rig, 1);
     rig.exec("main", "sleep 1234 &");
@@ -143,7 +143,7 @@ fn discard_ends_the_processes_frees_the_name_and_keeps_the_steps(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_busy_branch_can_be_read_forked_and_discarded(rig: &Rig) {
     count_to(rig, 1);
     let client = rig.start_exec("main", "count=busy; echo busy >count; sleep 1234");
@@ -155,7 +155,7 @@ fn a_busy_branch_can_be_read_forked_and_discarded(rig: &Rig) {
     assert_ne!(client.finish().status, 0);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn git_applies_a_patch_that_changes_the_type_of_a_path(rig: &Rig) {
     rig.host("echo text >to-link; ln -s target to-file; mkdir folder; echo inner >folder/file");
     rig.run("new main");

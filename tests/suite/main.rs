@@ -1,6 +1,8 @@
 //! End-to-end tests, one module for each topic. `src/lib.rs` describes the harness.
 
 mod access;
+mod agent_consoles;
+mod agents;
 mod apply;
 mod bad_input;
 mod collection;
@@ -8,13 +10,16 @@ mod confinement;
 mod daemon;
 mod descriptors;
 mod files;
+mod gateway;
 mod hard_links;
 mod history;
 mod incomplete;
 mod limits;
 mod processes;
 mod random_files;
+mod real_agents;
 mod real_programs;
+mod replay;
 mod resources;
 mod self_checks;
 mod self_confined;
@@ -22,4 +27,5 @@ mod servers;
 mod shell;
 mod sleep;
 mod sockets;
+mod steering;
 mod warm;

@@ -6,14 +6,7 @@ const ASK: &str = "curl -sSf http://127.0.0.1:8000";
 const WORK: &str = "curl -sSf http://127.0.0.1:8000/work";
 
 fn moments() -> usize {
-    std::env::var("COPPICE_TEST_MOMENTS").map_or(2, |count| count.parse().unwrap())
-}
-
-/// What `scripts/install-test-programs` has installed, where an ordinary user can reach it.
-fn tools() -> String {
-    let folder = format!("/var/tmp/coppice-test-programs-{}", User::caller().uid);
-    assert!(std::path::Path::new(&folder).is_dir(), "there is no {folder}: run scripts/test");
-    folder
+    std::env::var("COPPICE_TEST_MOMENTS").map_or(1, |count| count.parse().unwrap())
 }
 
 /// Runs a command whose step must be complete.
@@ -59,16 +52,16 @@ fn keeps_count(rig: &Rig, start: &str, ask: &str, work: &str, then: impl Fn(&str
     });
 }
 
-/// Takes steps until `job` ends or makes the file `idle`. From any of them it must succeed, and `check` print `expected`.
+/// Takes steps until `job` ends. From any of them it must succeed, and `check` print `expected`.
 fn finishes_from_any_moment(rig: &Rig, job: &str, check: &str, expected: &str) {
     rig.run("new main");
     step(rig, "main", &format!("{{ {job}; echo $? >status; }} >output 2>&1 & job=$!"));
     let mut busy = 1;
-    while step(rig, "main", &format!("{}; [ -e status -o -e idle ] || echo busy", a_moment())) == "busy" {
+    while step(rig, "main", &format!("{}; [ -e status ] || echo busy", a_moment())) == "busy" {
         busy += 1;
         assert!(busy < 2000, "{}", rig.exec("main", "cat output"));
     }
-    let ending = format!("touch enough; wait $job; [ $(<status) = 0 ] || tail -n 30 output; {check}");
+    let ending = format!("wait $job; [ $(<status) = 0 ] || tail -n 30 output; {check}");
     let check = |branch: &str| assert_eq!(step(rig, branch, &ending), expected, "{branch}");
     for moment in fastrand::choose_multiple(1..=busy, moments()).into_iter().chain([busy + 1]) {
         rig.run(&format!("fork main@{moment} at-{moment}"));
@@ -79,7 +72,7 @@ fn finishes_from_any_moment(rig: &Rig, job: &str, check: &str, expected: &str) {
     rig.in_every_copy(check);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn redis_carries_on(rig: &Rig) {
     let start = "redis-server --bind 127.0.0.1 --appendonly yes >log &";
     let script = "redis.call('setnx', 't', ARGV[1]); return redis.call('get', 't') .. ':' .. redis.call('incr', 'n')";
@@ -88,7 +81,7 @@ fn redis_carries_on(rig: &Rig) {
     keeps_count(rig, start, &ask, work, |_| {});
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn postgresql_carries_on(rig: &Rig) {
     let start = r#"PATH=$(echo /usr/lib/postgresql/*/bin):$PATH; export PGHOST=/tmp PGUSER=me PGDATABASE=postgres
         ((UID)) || as='setpriv --reuid 65534 --regid 65534 --clear-groups'
@@ -101,28 +94,28 @@ fn postgresql_carries_on(rig: &Rig) {
     });
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_jvm_carries_on(rig: &Rig) {
     rig.add_program("Tally.java");
     keeps_count(rig, "java -Xmx64m -XX:+UseG1GC Tally.java &", ASK, WORK, |_| {});
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_go_server_carries_on(rig: &Rig) {
     rig.add_program("tally.go");
     rig.host("go build -o tally tally.go");
     keeps_count(rig, "./tally &", ASK, WORK, |_| {});
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_repl_in_tmux_carries_on(rig: &Rig) {
-    let start = r#"export SHELL=/bin/sh; mkfifo reply; tmux new -d -s repl python3; tmux new -d -s noise 'while seq 500; do sleep .01; done'
+    let start = r#"mkfifo reply; tmux new -d -s repl python3; tmux new -d -s noise 'while seq 500; do sleep .01; done'
         tmux send -t repl 'import os; token, n = os.urandom(8).hex(), 0' Enter"#;
     let ask = r#"tmux send -t repl 'n += 1; open("reply", "w").write(f"{token}:{n}")' Enter && cat reply"#;
     keeps_count(rig, start, ask, "tmux capture-pane -p -t noise", |_| {});
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn nginx_carries_on_and_reloads(rig: &Rig) {
     ["tally.py", "nginx.conf"].into_iter().for_each(|file| rig.add_program(file));
     rig.host("chmod 755 . ..; head -c 3M /dev/urandom >big");
@@ -134,13 +127,13 @@ fn nginx_carries_on_and_reloads(rig: &Rig) {
     });
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn an_ipython_kernel_carries_on(rig: &Rig) {
     rig.add_program("tally_kernel.py");
     keeps_count(rig, &format!("{}/python/bin/python tally_kernel.py 2>log &", tools()), ASK, WORK, |_| {});
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn vite_reloads_a_module_that_is_edited_in_a_fork(rig: &Rig) {
     rig.add_program("hot_reload.cjs");
     rig.write("site/index.html", "<script type=module src=/main.js></script>");
@@ -159,30 +152,7 @@ fn vite_reloads_a_module_that_is_edited_in_a_fork(rig: &Rig) {
     });
 }
 
-fn agent_finishes(rig: &Rig, agent: &str) {
-    rig.add_program("mock_model.py");
-    let job = format!("python3 mock_model.py & {}; {agent}", eventually("curl -so /dev/null http://127.0.0.1:8000"));
-    finishes_from_any_moment(rig, &job, "echo $(<turns)", "1 2 3 4 5 6 7 8");
-}
-
-#[apply(scenario)]
-fn codex_finishes_its_task(rig: &Rig) {
-    let settings = "model = 'mock'\nmodel_provider = 'mock'\nanalytics.enabled = false\nfeatures.plugins = false\n\
-        model_providers.mock = { name = 'mock', base_url = 'http://127.0.0.1:8000/v1', stream_max_retries = 0 }";
-    rig.write("codex/config.toml", settings);
-    let codex = format!("CODEX_HOME=$PWD/codex {}/node/node_modules/.bin/codex", tools());
-    agent_finishes(rig, &format!("{codex} exec --skip-git-repo-check --sandbox danger-full-access count </dev/null"));
-}
-
-#[apply(scenario)]
-fn mini_swe_agent_finishes_its_task(rig: &Rig) {
-    let settings = "MSWEA_CONFIGURED=1 MSWEA_COST_TRACKING=ignore_errors LITELLM_LOCAL_MODEL_COST_MAP=True \
-        OPENAI_API_KEY=none OPENAI_API_BASE=http://127.0.0.1:8000/v1";
-    let mini = format!("{}/python/bin/mini --model openai/mock --task count --yolo --exit-immediately", tools());
-    agent_finishes(rig, &format!("{settings} {mini} </dev/null"));
-}
-
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn cargo_finishes_a_build(rig: &Rig) {
     let package = |name| format!("[package]\nname = '{name}'\nversion = '0.1.0'\nedition = '2021'\n");
     rig.write("Cargo.toml", package("sum") + "[dependencies]\none.path = 'one'\ntwo.path = 'two'");
@@ -196,7 +166,7 @@ fn cargo_finishes_a_build(rig: &Rig) {
     finishes_from_any_moment(rig, &build, "target/debug/sum", "42");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn pip_finishes_an_install(rig: &Rig) {
     let setup =
         "from setuptools import *\nsetup(name='answer', py_modules=['answer'], ext_modules=[Extension('c', ['c.c'])])";

@@ -6,7 +6,7 @@ fn with_timeout(rig: &Rig, command: &str) -> Finished {
     rig.try_arguments(&["exec", "main", "--timeout", "0.5", command])
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn shell_state_is_in_every_copy_and_shared_by_none(rig: &Rig) {
     rig.run("new main");
     let before = rig.exec(
@@ -17,7 +17,7 @@ fn shell_state_is_in_every_copy_and_shared_by_none(rig: &Rig) {
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "state; cd /; map[key]=other"), before, "{branch}"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn status_and_streams_are_the_commands_own(rig: &Rig) {
     rig.run("new main");
     for status in [0, 1, 42, 124, 130, 255] {
@@ -28,7 +28,7 @@ fn status_and_streams_are_the_commands_own(rig: &Rig) {
     assert_eq!(rig.try_exec("main", "sh -c 'kill -KILL $$'").status, 137);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn broken_syntax_leaves_the_shell_as_it_was(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set");
@@ -39,7 +39,7 @@ fn broken_syntax_leaves_the_shell_as_it_was(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_command_reaches_bash_as_it_was_written(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.exec("main", "cat <<'END'\n\ta !! $b \\ é\nEND\necho \"x!y\" # end"), "\ta !! $b \\ é\nx!y");
@@ -47,7 +47,7 @@ fn a_command_reaches_bash_as_it_was_written(rig: &Rig) {
     assert_eq!(rig.exec("main", &format!("long={}; echo ${{#long}}", "x".repeat(100_000))), "100000");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn changing_the_shells_own_settings_does_not_break_later_commands(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set");
@@ -58,7 +58,7 @@ fn changing_the_shells_own_settings_does_not_break_later_commands(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn input_is_empty_unless_piped(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.exec("main", "wc -c"), "0");
@@ -66,7 +66,7 @@ fn input_is_empty_unless_piped(rig: &Rig) {
     assert_eq!(rig.exec("main", "wc -c"), "0", "unread input reached the next command");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn megabytes_of_binary_pass_through_unchanged(rig: &Rig) {
     let mut bytes = vec![0; 6 << 20];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
@@ -75,14 +75,14 @@ fn megabytes_of_binary_pass_through_unchanged(rig: &Rig) {
     assert!(done.status == 0 && done.stdout == bytes, "status {}, {} bytes", done.status, done.stdout.len());
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_command_does_not_wait_for_input_that_it_never_reads(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.start_exec("main", "echo left open").finish().ok(), "left open");
     assert_eq!(rig.start_exec("main", "head -c 3").feed(vec![b'y'; 8 << 20]).finish().ok(), "yyy");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_timeout_ends_the_whole_command_and_nothing_else(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set; sleep 600 & earlier=$!");
@@ -103,7 +103,7 @@ fn a_timeout_ends_the_whole_command_and_nothing_else(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_command_that_times_out_is_still_a_step(rig: &Rig) {
     rig.run("new main");
     let done = rig.try_arguments(&["exec", "main", "--timeout", "2", "echo begun; echo half >work; sleep 100"]);
@@ -111,7 +111,7 @@ fn a_command_that_times_out_is_still_a_step(rig: &Rig) {
     assert_eq!(rig.run("cat main@1 work"), "half");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_noisy_job_runs_on_without_being_heard_in_later_commands(rig: &Rig) {
     rig.run("new main");
     // Each round prints more than a pipe holds.
@@ -123,7 +123,7 @@ fn a_noisy_job_runs_on_without_being_heard_in_later_commands(rig: &Rig) {
     });
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn after_the_shell_ends_the_next_step_has_a_new_one(rig: &Rig) {
     rig.run("new main");
     for (ending, status) in [("exit 3", 3), ("exit", 0), ("exec false", 1), ("kill -KILL $$", 137)] {
@@ -132,14 +132,14 @@ fn after_the_shell_ends_the_next_step_has_a_new_one(rig: &Rig) {
     }
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_step_whose_shell_exited_can_be_forked(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.try_exec("main", "echo kept >file; exit 5").status, 5);
     rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "cat file"), "kept"));
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn killing_the_client_ends_its_command_and_frees_the_branch(rig: &Rig) {
     rig.run("new main");
     let client = rig.start_exec("main", "mark=set; sleep 1234; touch later");
@@ -148,14 +148,14 @@ fn killing_the_client_ends_its_command_and_frees_the_branch(rig: &Rig) {
     assert_eq!(rig.exec("main", "echo $mark; ls; pgrep -x sleep || :"), "set");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_reader_that_leaves_ends_an_endless_command(rig: &Rig) {
     rig.run("new main");
     assert_eq!(rig.host("coppice exec main yes | head -n 1"), "y");
     assert_eq!(rig.exec("main", "pgrep -x yes || echo ended"), "ended");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_timeout_keeps_the_state_of_a_shell_that_is_opening_a_fifo(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set; mkfifo fifo");
@@ -163,14 +163,14 @@ fn a_timeout_keeps_the_state_of_a_shell_that_is_opening_a_fifo(rig: &Rig) {
     assert_eq!(rig.exec("main", "echo $mark"), "set");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn only_background_commands_are_jobs(rig: &Rig) {
     rig.run("new main");
     let job = rig.exec("main", "mkdir logs; sleep 600 & echo $!");
     assert_eq!(rig.exec("main", "jobs -p; kill %1"), job);
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_script_does_what_it_does_under_plain_bash(rig: &Rig) {
     rig.run("new main");
     let scripts = [
@@ -192,14 +192,14 @@ fn a_script_does_what_it_does_under_plain_bash(rig: &Rig) {
     assert!(differing.is_empty(), "each script, then here, then in bash: {differing:?}");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_profile_that_locks_the_prompt_command_does_not_wedge_the_branch(rig: &Rig) {
     rig.run("new main");
     rig.try_exec("main", "readonly PROMPT_COMMAND");
     assert_eq!(rig.exec("main", "echo heard"), "heard");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_command_inherits_three_streams_that_it_can_reopen_and_nothing_else(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", ":");

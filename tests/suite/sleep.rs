@@ -9,7 +9,7 @@ fn state(rig: &Rig, branch: &str) -> String {
     branches.iter().find(|each| each["name"] == branch).unwrap()["state"].as_str().unwrap().to_owned()
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_pause_keeps_the_work_since_the_last_step_and_takes_no_step(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mkfifo go; { sleep .2; echo later >file; echo said; exec cat go; } & job=$!");
@@ -24,7 +24,7 @@ fn a_pause_keeps_the_work_since_the_last_step_and_takes_no_step(rig: &Rig) {
     assert_eq!(rig.json("show main")[0]["background_output"], "said\n");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_pause_runs_no_timeout_down(rig: &Rig) {
     rig.add_program("clocks.py");
     rig.run("new main");
@@ -37,7 +37,7 @@ fn a_pause_runs_no_timeout_down(rig: &Rig) {
     assert_eq!(rig.exec("main", &format!("echo {} >away; mv away go; wait; cat report", resumed - paused)), "on time");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_paused_fork_runs_nothing_and_stays_paused_through_a_rollback(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=one");
@@ -49,7 +49,7 @@ fn a_paused_fork_runs_nothing_and_stays_paused_through_a_rollback(rig: &Rig) {
     assert_eq!(rig.exec("copy", "echo $mark"), "one");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn a_branch_that_cannot_be_captured_refuses_to_pause(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", &format!("{UNCAPTURABLE} job=$!"));
@@ -58,7 +58,7 @@ fn a_branch_that_cannot_be_captured_refuses_to_pause(rig: &Rig) {
     rig.run("pause main");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn only_an_idle_branch_goes_to_disk_and_it_wakes_on_use(rig: &Rig) {
     rig.run("new idle");
     rig.exec("idle", "sleep 600 & job=$!");
@@ -79,7 +79,7 @@ fn only_an_idle_branch_goes_to_disk_and_it_wakes_on_use(rig: &Rig) {
     assert_eq!(state(rig, "uncapturable"), "running");
 }
 
-#[apply(scenario)]
+#[apply(rootless_scenario)]
 fn an_idle_daemon_leaves_and_no_client_notices(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", "mark=set");

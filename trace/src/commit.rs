@@ -22,6 +22,9 @@ pub struct Commit {
     pub processes: Option<Id>,
     /// The pid of the persistent shell in that image.
     pub shell: Option<i32>,
+    /// What it takes to carry on an agent's run, while there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<Id>,
     pub gaps: Vec<Gap>,
     pub events: Vec<Event>,
 }

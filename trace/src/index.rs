@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
+use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::pack::Location;
 use crate::{Id, Result};
@@ -17,10 +20,24 @@ const SCHEMA: &str = "
         id BLOB PRIMARY KEY, parent BLOB, step INTEGER NOT NULL, files BLOB NOT NULL) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS branches (
         name TEXT PRIMARY KEY, tip BLOB NOT NULL, saved BLOB, pending TEXT NOT NULL,
-        paused INTEGER NOT NULL) WITHOUT ROWID;
+        paused INTEGER NOT NULL, orders TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS answers (name BLOB PRIMARY KEY, after BLOB NOT NULL, response TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS abandoned (branch TEXT NOT NULL, tip BLOB NOT NULL, time INTEGER NOT NULL);
     CREATE TABLE IF NOT EXISTS applied (origin BLOB NOT NULL, branch TEXT, id BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;";
+
+/// A value in a column of text.
+pub(crate) struct Json<T>(pub T);
+
+pub(crate) fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("stored types have only string keys")
+}
+
+impl<T: DeserializeOwned> FromSql for Json<T> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+    }
+}
 
 /// With `unix-excl` the log's index is in memory and not in a file, so a store on a full disk still opens.
 pub(crate) fn connect(path: &Path) -> Result<Connection> {

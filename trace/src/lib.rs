@@ -14,9 +14,11 @@ mod error;
 mod event;
 mod id;
 mod index;
+pub mod model;
 mod node;
 mod pack;
 mod refs;
+mod rope;
 mod store;
 mod text;
 
@@ -27,5 +29,6 @@ pub use event::{Event, Output};
 pub use id::Id;
 pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node};
 pub use refs::{Application, Branch, Lineage, Refs};
+pub use rope::{Knot, Rope};
 pub use store::{Objects, Retired, Store, Writer};
 pub use text::OsText;

@@ -2,6 +2,8 @@
 
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 
+use crate::index::{Json, json};
+use crate::model::{Order, Response};
 use crate::{Commit, Error, Event, Id, Result};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +15,14 @@ pub struct Branch {
     /// Events since the tip, which the next step will carry.
     pub pending: Vec<Event>,
     pub is_paused: bool,
+    /// What its agent was told since its last commit.
+    pub orders: Vec<Order>,
+}
+
+impl Branch {
+    pub fn new(name: String, tip: Id) -> Self {
+        Self { name, tip, saved: None, pending: Vec::new(), is_paused: false, orders: Vec::new() }
+    }
 }
 
 /// A commit's place in the graph, without its events.
@@ -48,27 +58,41 @@ impl Refs<'_> {
         Ok(())
     }
 
-    fn branches_where(&self, sql: &str, params: impl Params) -> Result<Vec<Branch>> {
-        let rows = self.rows(sql, params, |row| <(String, Id, Option<Id>, String, bool)>::try_from(row))?;
-        let parse = |(name, tip, saved, pending, is_paused): (_, _, _, String, _)| {
-            let pending = serde_json::from_str(&pending).map_err(|error| Error::malformed("branch", error))?;
-            Ok(Branch { name, tip, saved, pending, is_paused })
-        };
-        rows.into_iter().map(parse).collect()
+    fn branches_where(&self, condition: &str, params: impl Params) -> Result<Vec<Branch>> {
+        let sql = format!("SELECT name, tip, saved, pending, paused, orders FROM branches {condition}");
+        self.rows(&sql, params, |row| {
+            let (name, tip, saved, Json(pending), is_paused, Json(orders)) = row.try_into()?;
+            Ok(Branch { name, tip, saved, pending, is_paused, orders })
+        })
     }
 
     pub fn branches(&self) -> Result<Vec<Branch>> {
-        self.branches_where("SELECT name, tip, saved, pending, paused FROM branches ORDER BY name", [])
+        self.branches_where("ORDER BY name", [])
     }
 
     pub fn branch(&self, name: &str) -> Result<Option<Branch>> {
-        Ok(self.branches_where("SELECT name, tip, saved, pending, paused FROM branches WHERE name = ?", [name])?.pop())
+        Ok(self.branches_where("WHERE name = ?", [name])?.pop())
     }
 
     pub fn set_branch(&self, branch: &Branch) -> Result<()> {
-        let pending = serde_json::to_string(&branch.pending).map_err(|error| Error::malformed("branch", error))?;
-        let row = params![branch.name, branch.tip, branch.saved, pending, branch.is_paused];
-        self.run("REPLACE INTO branches VALUES (?, ?, ?, ?, ?)", row)
+        let Branch { name, tip, saved, pending, is_paused, orders } = branch;
+        let row = params![name, tip, saved, json(pending), is_paused, json(orders)];
+        self.run("REPLACE INTO branches VALUES (?, ?, ?, ?, ?, ?)", row)
+    }
+
+    /// Keeps a model's response that children of the commit `after` caught half delivered, for as long as that commit.
+    pub fn add_answer(&self, name: Id, after: Id, response: &Response) -> Result<()> {
+        self.run("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", params![name, after, json(response)])
+    }
+
+    pub fn answer(&self, name: Id) -> Result<Option<Response>> {
+        let found = self.rows("SELECT response FROM answers WHERE name = ?", [name], |row| row.get(0))?.pop();
+        Ok(found.map(|Json(response)| response))
+    }
+
+    /// Each with the commit that it is kept for.
+    pub fn answers(&self) -> Result<Vec<(Id, Response)>> {
+        self.rows("SELECT after, response FROM answers", [], |row| Ok((row.get(0)?, row.get::<_, Json<_>>(1)?.0)))
     }
 
     pub fn delete_branch(&self, name: &str) -> Result<()> {
@@ -91,6 +115,7 @@ impl Refs<'_> {
     pub fn remove_commits(&self, ids: &[Id]) -> Result<()> {
         ids.iter().try_for_each(|id| self.run("DELETE FROM commits WHERE id = ?", [id]))?;
         self.run("DELETE FROM abandoned WHERE tip NOT IN (SELECT id FROM commits)", [])?;
+        self.run("DELETE FROM answers WHERE after NOT IN (SELECT id FROM commits)", [])?;
         self.run("DELETE FROM applied WHERE id NOT IN (SELECT id FROM commits)", [])
     }
 

@@ -133,6 +133,12 @@ impl<'a> Collector<'a> {
     pub fn finish(mut self, book: &mut Book, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
         let (mut descriptions, mut errors) = (Vec::<Description>::new(), Vec::new());
         let mut sockets = socket::Census::default();
+        // With no process there is nothing at their other ends.
+        let lent = if self.files.is_empty() { &[] } else { self.around.lent };
+        self.holder = 0;
+        let lent =
+            lent.iter().map(|(note, fd)| Ok((note.clone().into(), self.add_open(fd.try_clone_to_owned()?, None)?)));
+        let lent = lent.collect::<Result<_>>().map_err(|error| vec![(0, error)])?;
         // Descriptors in flight inside a socket are added to the end as it is looked at.
         let mut index = 0;
         while let Some(held) = self.held.get(index) {
@@ -185,7 +191,7 @@ impl<'a> Collector<'a> {
             .map_err(|error| vec![(holder, error)])
         };
         let files = self.files.into_iter().map(store).collect::<Result<_, _>>()?;
-        Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions })
+        Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions, lent })
     }
 
     fn describe(&mut self, index: usize, sockets: &mut socket::Census, book: &mut Book) -> Result<Description> {

@@ -49,6 +49,8 @@ pub struct Files {
     pipes: Vec<pipe::Pipe>,
     terminals: BTreeMap<u32, terminal::Terminal>,
     descriptions: Vec<Description>,
+    /// Those that were held from outside: a note, and a place among the descriptions.
+    pub(crate) lent: Vec<(serde_bytes::ByteBuf, usize)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -160,6 +162,7 @@ impl Files {
             .map(|each| each.0)
             .chain(self.listings().map(|each| each.0))
             .chain(self.rulesets().map(|each| each.0))
+            .chain(self.lent.iter().map(|each| each.1))
     }
 
     /// Whether opening these needs the processes to exist.

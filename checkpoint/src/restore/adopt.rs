@@ -35,6 +35,8 @@ pub struct Parked {
     tables: Vec<Option<Table>>,
     /// Each folder that is half read, and the entries that its reader must be given from outside.
     pub listings: Vec<(OwnedFd, Vec<u8>)>,
+    /// What was [lent](crate::Surroundings::lent) to the capture.
+    pub lent: Vec<(Vec<u8>, OwnedFd)>,
 }
 
 impl Parked {
@@ -54,6 +56,8 @@ impl Tracker {
         let timers = image.files.timers().map(|(index, _)| borrow(index)).collect::<Result<_>>()?;
         let listings = image.files.listings().map(|(index, unread)| Ok((borrow(index)?, unread.to_vec())));
         let listings = listings.collect::<Result<_>>()?;
+        let lent = image.files.lent.iter().map(|(note, index)| Ok((note.to_vec(), borrow(*index)?)));
+        let lent = lent.collect::<Result<_>>()?;
         let tables: Vec<_> = stage::tables(image).collect();
         sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PATIENCE))?;
         await_reports(&report, image.living().count())?;
@@ -78,7 +82,7 @@ impl Tracker {
         }
         warden.records.lock().book = book;
         self.loans = loaded.loans();
-        Ok(Parked { loaded, staging, report, dial, timers, tables, listings })
+        Ok(Parked { loaded, staging, report, dial, timers, tables, listings, lent })
     }
 
     /// Starts the clocks and the processes. With `reseed` they are told to draw fresh randomness.

@@ -3,15 +3,15 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use coppice_runtime::Event;
 use coppice_runtime::api::{Shown, Step};
+use coppice_runtime::{Commit, Event};
 use indicatif::HumanBytes;
 
 use super::style::{BAD, HEADING, ID};
-use super::{Out, counted, one_line, patches, printable};
+use super::{Out, counted, one_line, patches, printable, runs};
 
 /// What a person would want to know of an event, if anything.
-fn describe(event: &Event) -> Option<String> {
+fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
     let bare = |files_only: &bool| if *files_only { ", files only" } else { "" };
     Some(match event {
         Event::Created { project, files, bytes } => {
@@ -34,11 +34,11 @@ fn describe(event: &Event) -> Option<String> {
                 counts.iter().filter(|(count, _)| **count > 0).map(|(count, verb)| format!("{count} {verb}")).collect();
             format!("Files: {}", counts.join(", "))
         }
-        _ => return None,
+        _ => runs::describe(event, shorten)?,
     })
 }
 
-fn write_step(out: &mut Out, step: &Step) -> io::Result<()> {
+fn write_step(out: &mut Out, step: &Step, shorten: fn(&str) -> String) -> io::Result<()> {
     let commit = &step.commit;
     out.line(ID, format!("commit {} ({}@{})", step.id, commit.branch, commit.step))?;
     writeln!(
@@ -48,7 +48,7 @@ fn write_step(out: &mut Out, step: &Step) -> io::Result<()> {
     )?;
     commit.gaps.iter().try_for_each(|gap| out.line(BAD, format!("Incomplete: {}", one_line(&gap.to_string()))))?;
     writeln!(out)?;
-    commit.events.iter().filter_map(describe).try_for_each(|text| indented(out, &text))
+    commit.events.iter().filter_map(|event| describe(event, shorten)).try_for_each(|text| indented(out, &text))
 }
 
 fn indented(out: &mut Out, text: &str) -> io::Result<()> {
@@ -60,29 +60,55 @@ pub fn log(out: &mut Out, steps: &[Step]) -> io::Result<()> {
         if index > 0 {
             writeln!(out)?;
         }
-        write_step(out, step)
-    })
+        write_step(out, step, runs::brief)
+    })?;
+    write_totals(out, steps)
+}
+
+/// For each branch that the steps were taken on.
+fn write_totals(out: &mut Out, steps: &[Step]) -> io::Result<()> {
+    let lasts = steps.chunk_by(|a, b| a.commit.branch == b.commit.branch).filter_map(<[_]>::last);
+    for (index, (step, total)) in lasts.rev().filter_map(|step| Some((step, step.branch_tokens?))).enumerate() {
+        let Commit { branch, step, .. } = &step.commit;
+        writeln!(
+            out,
+            "{}{branch}, up to step {step}: {}",
+            if index == 0 { "\n" } else { "" },
+            runs::tokens(&total.usage)
+        )?;
+    }
+    Ok(())
 }
 
 pub fn log_in_brief(out: &mut Out, steps: &[Step]) -> io::Result<()> {
     for step in steps.iter().rev() {
         let events = &step.commit.events;
-        let main = events.iter().rfind(|event| matches!(event, Event::Command { .. })).or(events.first());
-        let subject = main.and_then(describe).unwrap_or_default();
+        let weight = |event: &&Event| match event {
+            Event::Command { .. } | Event::AgentExited { .. } => 3,
+            Event::ToolCall(_) => 2,
+            Event::ModelRequest(_) | Event::Created { .. } => 1,
+            _ => 0,
+        };
+        let subject =
+            events.iter().max_by_key(weight).and_then(|event| describe(event, runs::brief)).unwrap_or_default();
         let subject = subject.split_once('\n').map_or_else(|| subject.clone(), |(first, _)| format!("{first} ..."));
         let failure = events.iter().find_map(|event| match event {
             Event::Outcome { status: status @ 1.., .. } => Some(format!(" (status {status})")),
+            Event::ModelRequest(request) => {
+                Some(format!(" (prefix broken at {})", request.prefix_break.as_ref()?.place))
+            }
             _ => None,
         });
         let notes = failure.unwrap_or_default() + if step.complete { "" } else { " (incomplete)" };
         let (id, notes) = (out.paint(ID, step.id.short()), out.paint(BAD, notes));
-        writeln!(out, "{id} @{} {}{notes}", step.commit.step, one_line(&subject))?;
+        let tokens = step.tokens.map(|tokens| format!("; {}", runs::tokens(&tokens.usage))).unwrap_or_default();
+        writeln!(out, "{id} @{} {}{tokens}{notes}", step.commit.step, one_line(&subject))?;
     }
-    Ok(())
+    write_totals(out, steps)
 }
 
 pub fn show(out: &mut Out, shown: &Shown) -> io::Result<()> {
-    write_step(out, &shown.step)?;
+    write_step(out, &shown.step, str::to_owned)?;
     let programs: String = shown.programs.iter().map(|(pid, name)| format!("{pid} {name}\n")).collect();
     let sections = [
         ("Standard output", &shown.stdout),
@@ -90,7 +116,10 @@ pub fn show(out: &mut Out, shown: &Shown) -> io::Result<()> {
         ("Output of earlier jobs", &shown.background_output),
         ("Processes", &programs),
     ];
-    for (title, text) in sections.into_iter().filter(|(_, text)| !text.is_empty()) {
+    let results = shown.tool_results.iter().map(|(id, text)| (format!("Result of {}", one_line(id)), text));
+    for (title, text) in
+        results.chain(sections.map(|(title, text)| (title.to_owned(), text))).filter(|(_, text)| !text.is_empty())
+    {
         writeln!(out)?;
         out.line(HEADING, format!("{title}:"))?;
         indented(out, text)?;

@@ -2,6 +2,7 @@
 
 mod changes;
 mod history;
+mod runs;
 mod status;
 
 use std::fmt::Display;
@@ -10,6 +11,7 @@ use std::io::{self, IsTerminal, Write};
 use anstyle::Style;
 pub use changes::{applied, name_status, patches, stat};
 pub use history::{log, log_in_brief, show};
+pub use runs::replayed;
 pub use status::*;
 
 pub mod style {

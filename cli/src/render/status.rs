@@ -47,6 +47,7 @@ fn state_of(branch: &Branch) -> &'static str {
         State::Stored => "stored",
         State::Busy => "busy",
         State::Paused => "paused",
+        _ if branch.has_agent => "agent running",
         _ => "running",
     }
 }

@@ -33,6 +33,12 @@ macro_rules! operations {
 operations! {
     "exec" Exec => Executed;
     "shell" Shell => Executed;
+    "attach" Attach => Ended;
+    "detach" Detach => ();
+    "wait" Wait => Ended;
+    "say" Say => Branch;
+    "replay" Replay => Replayed;
+    "body" Body => ();
     "resize" Resize => ();
     "pause" Pause => Branch;
     "resume" Resume => Branch;
@@ -64,6 +70,18 @@ impl Operation for Create {
         self.dir.path().canonicalize().map_or(Ok(()), |project| home.check_apart_from(&project))
     }
 }
+
+impl Operation for Run {
+    const ROUTE: &'static str = "run";
+    type Reply = Ended;
+
+    fn check(&self, home: &crate::Home) -> Result<(), Error> {
+        self.branch.check(home)
+    }
+}
+
+/// The header in which a client sends its [`crate::Keys`], as JSON in base64.
+pub(crate) const KEYS_HEADER: &str = "coppice-keys";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -100,6 +118,10 @@ pub enum Update {
     },
     Warning {
         message: String,
+    },
+    /// The agent's output follows.
+    Attached {
+        has_terminal: bool,
     },
 }
 

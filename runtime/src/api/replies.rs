@@ -1,4 +1,5 @@
-use coppice_trace::{Commit, Id, OsText};
+use coppice_trace::model::Usage;
+use coppice_trace::{Commit, Event, Id, OsText};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -8,14 +9,62 @@ pub struct Step {
     pub id: Id,
     /// False when some process could not be captured; the commit's `gaps` say which and why.
     pub complete: bool,
+    /// Of the model responses since the step before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Tokens>,
+    /// In a log: of this step and the earlier ones that were taken on its branch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch_tokens: Option<Tokens>,
     #[serde(flatten)]
     pub commit: Commit,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tokens {
+    #[serde(flatten)]
+    pub usage: Usage,
+    pub hit_rate: f64,
+}
+
+impl Tokens {
+    pub(crate) fn sum(all: impl IntoIterator<Item = Usage>) -> Option<Self> {
+        let usage = all.into_iter().reduce(|a, b| [a, b].into_iter().sum())?;
+        Some(Self { usage, hit_rate: usage.hit_rate() })
+    }
+}
+
 impl Step {
     pub(crate) fn new(id: Id, commit: Commit) -> Self {
-        Self { id, complete: commit.is_complete(), commit }
+        let usage = |event: &Event| if let Event::ModelResponse(response) = event { response.usage } else { None };
+        let tokens = Tokens::sum(commit.events.iter().filter_map(usage));
+        Self { id, complete: commit.is_complete(), tokens, branch_tokens: None, commit }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ended {
+    /// The agent's, or `None` if the client was detached from it.
+    pub status: Option<i32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Replayed {
+    pub branch: Branch,
+    pub divergences: Vec<Divergence>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The recording's.
+    pub step: u64,
+    /// Such as "message 4" or "the command's output".
+    pub place: String,
+    /// A unified diff.
+    pub diff: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +85,8 @@ pub struct Branch {
     pub time: Timestamp,
     pub state: State,
     pub project: OsText,
+    /// Whether it has an agent that has yet to exit.
+    pub has_agent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +171,8 @@ pub struct Shown {
     pub stdout: String,
     pub stderr: String,
     pub background_output: String,
+    /// The id and text of each that is new in the step's request.
+    pub tool_results: Vec<(String, String)>,
     /// The pid and name of each process in the step's image.
     pub programs: Vec<(i32, String)>,
     /// Against the step before, with patches.

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use coppice_trace::OsText;
+use coppice_trace::model::{Budget, Order};
 use serde::{Deserialize, Serialize};
 
 /// Declares a request: the fields that must be given, then after `..` those that have a default.
@@ -29,7 +30,7 @@ macro_rules! request {
 }
 
 /// Starts a branch on a folder. Paths are absolute.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Create {
@@ -81,7 +82,7 @@ request! {
         command: OsText,
         ..
         timeout_ms: Option<u64>,
-        /// Whether the client will send input. [`crate::Client::exec`] sets this.
+        /// Whether the client will send input. See [`crate::Client::call_with_input`].
         has_input: bool,
     }
 }
@@ -99,6 +100,8 @@ request! {
         files_only: bool,
         /// Gives the processes fresh randomness.
         reseed: bool,
+        /// For the step's agent.
+        orders: Vec<Order>,
     }
 }
 
@@ -120,7 +123,7 @@ request! {
 }
 
 request! {
-    /// Runs a bash of its own on the client's input, and commits a step. See [`crate::Client::shell`].
+    /// Runs a bash of its own on the client's input, and commits a step.
     Shell { branch: String, .. /** With one, the shell is interactive. */ terminal: Option<Terminal>, }
 }
 
@@ -135,7 +138,7 @@ pub struct Size {
 }
 
 request! {
-    /// Tells a branch's interactive shell that its window has changed.
+    /// Tells a branch's interactive shell, or else its agent, that its window has changed.
     Resize { branch: String, size: Size, }
 }
 
@@ -144,7 +147,68 @@ request! {
     Pause { branch: String, }
 }
 
-request! { Resume { branch: String, } }
+request! {
+    /// Lets a paused branch go on. A run whose budget is spent gets as much again.
+    Resume { branch: String, .. /** Replaces those limits, and starts counting afresh. */ budget: Budget, }
+}
+
+request! {
+    /// Starts a branch with an agent, each of whose model requests is a step. If the client hangs up, the agent is ended.
+    Run {
+        branch: Create,
+        program: Vec<OsText>,
+        ..
+        /// The model server's root. By default, each protocol's vendor.
+        upstream: Option<String>,
+        budget: Budget,
+        /// Leaves Anthropic requests that have no cache marks as they are.
+        no_cache_marks: bool,
+        terminal: Option<Size>,
+        /// Returns once the agent has started.
+        detach: bool,
+        /// Whether the client will send input. See [`crate::Client::call_with_input`].
+        has_input: bool,
+    }
+}
+
+request! {
+    /// Sends what a branch's agent has lately printed and prints from now on, until it exits.
+    Attach { branch: String, .. size: Option<Size>, has_input: bool, }
+}
+
+request! {
+    /// Has every [`Run`] and [`Attach`] of a branch return, and leaves the agent running.
+    Detach { branch: String, }
+}
+
+request! {
+    /// Returns when a branch's agent has exited, and fails if its budget is spent first.
+    Wait { branch: String, }
+}
+
+request! {
+    /// Adds a user's message to the next model request of a branch's agent, and keeps it there.
+    Say { branch: String, text: String, }
+}
+
+request! {
+    /// Runs a history again from step 0 in a new branch, on its recorded answers.
+    Replay {
+        rev: String,
+        name: String,
+        ..
+        /// What doesn't count as a difference: `dates`, `durations`, or regular expressions.
+        masks: Vec<String>,
+        keep_going: bool,
+        /// Lets the agent go on with the real model from where the replay ends. Otherwise it is paused there.
+        live: bool,
+    }
+}
+
+request! {
+    /// Sends the bytes of a step's model request, or of the responses that came since the step before, as output.
+    Body { rev: String, .. of_response: bool, }
+}
 
 request! {
     /// Leads a TCP port of the host's loopback to one of a branch's, until it is closed or the daemon stops.

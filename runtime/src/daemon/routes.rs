@@ -9,9 +9,10 @@ use anyhow::Result;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{post, put};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -23,7 +24,7 @@ use super::workers::Workers;
 use crate::api::{self, Line, Operation, Update};
 use crate::live::Alarm;
 use crate::runtime::{Caller, Runtime};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Keys};
 
 const MAX_REQUEST_BYTES: usize = 64 << 20;
 
@@ -39,7 +40,10 @@ struct Shared {
 pub fn router(runtime: Arc<Runtime>, clients: Arc<Clients>) -> Router {
     /// For an operation that may wait long, and so says itself when it uses the store's objects.
     fn add<O: Operation>(router: Router<Shared>, perform: impl Perform<O>) -> Router<Shared> {
-        router.route(&format!("/v1/{}", O::ROUTE), post(move |State(shared), body| handle(shared, body, perform)))
+        router.route(
+            &format!("/v1/{}", O::ROUTE),
+            post(move |State(shared), headers, body| handle(shared, headers, body, perform)),
+        )
     }
     fn add_user<O: Operation>(router: Router<Shared>, perform: impl Perform<O>) -> Router<Shared> {
         add(router, move |runtime: &Runtime, request: O, caller: &dyn Caller| {
@@ -59,6 +63,13 @@ pub fn router(runtime: Arc<Runtime>, clients: Arc<Clients>) -> Router {
     router = add_user(router, Runtime::cat);
     router = add_user(router, Runtime::apply);
     router = add_user(router, Runtime::verify);
+    router = add_user(router, Runtime::body);
+    router = add(router, Runtime::run);
+    router = add(router, Runtime::attach);
+    router = add(router, Runtime::detach);
+    router = add(router, Runtime::wait);
+    router = add(router, Runtime::say);
+    router = add(router, Runtime::replay);
     router = add(router, Runtime::exec);
     router = add(router, Runtime::shell);
     router = add(router, Runtime::resize);
@@ -114,6 +125,7 @@ struct Connection {
     hung_up: Arc<Alarm>,
     shared: Shared,
     token: u64,
+    headers: HeaderMap,
 }
 
 impl Caller for Connection {
@@ -123,6 +135,11 @@ impl Caller for Connection {
 
     fn hung_up(&self) -> &Arc<Alarm> {
         &self.hung_up
+    }
+
+    fn keys(&self) -> Keys {
+        let decoded = self.headers.get(api::KEYS_HEADER).and_then(|keys| BASE64_STANDARD.decode(keys).ok());
+        decoded.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
     }
 
     fn open_input(&self) -> Result<OwnedFd> {
@@ -145,7 +162,7 @@ impl Drop for Parting {
     }
 }
 
-async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: impl Perform<O>) -> Response {
+async fn handle<O: Operation>(shared: Shared, headers: HeaderMap, body: Bytes, perform: impl Perform<O>) -> Response {
     static TOKENS: AtomicU64 = AtomicU64::new(1);
     let (lines, mut received) = mpsc::channel(16);
     let hung_up = Arc::new(Alarm::default());
@@ -153,7 +170,7 @@ async fn handle<O: Operation>(shared: Shared, body: Bytes, perform: impl Perform
     let presence = shared.clients.arrive();
     let started = shared.workers.clone().run(move || {
         let _present = presence;
-        let connection = Connection { lines, hung_up, shared, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
+        let connection = Connection { lines, hung_up, shared, headers, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
         let request =
             serde_json::from_slice(&body).map_err(|error| Error::invalid(format!("malformed request: {error}")));
         let last = match request.and_then(|request| Ok(perform(&connection.shared.runtime, request, &connection)?)) {

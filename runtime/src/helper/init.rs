@@ -1,8 +1,10 @@
-//! Pid 1 of a running sandbox. It reaps orphans and starts shells. When the daemon goes, it goes, and the sandbox
-//! with it.
+//! Pid 1 of a running sandbox. It reaps orphans, and starts shells and agents. When the daemon goes, it goes, and the
+//! sandbox with it.
 
-use std::os::fd::OwnedFd;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -13,29 +15,38 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, WaitOptions};
 
 use super::holder::describe;
-use super::{Channel, FromInit, ToInit};
+use super::{Channel, FromInit, Launch, ToInit};
+use crate::agent::GATEWAY_ADDRESS;
 use crate::sys;
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
 
 pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Result<()> {
-    let children = Children::watch()?;
+    let (children, mut agent) = (Children::watch()?, None::<(i32, OwnedFd)>);
     loop {
-        children.reap_until_readable(channel, |pid, status| match shell.take_if(|shell| *shell == pid) {
-            Some(_) => channel.send(&FromInit::ShellExited(status), &[]),
-            None => Ok(()),
+        children.reap_until_readable(channel, |pid, status| {
+            if let Some((_, pipe)) = agent.take_if(|(agent, _)| *agent == pid) {
+                let _ = rustix::io::write(pipe, &[status as u8]);
+            }
+            shell.take_if(|shell| *shell == pid).map_or(Ok(()), |_| channel.send(&FromInit::ShellExited(status), &[]))
         })?;
         match channel.receive()? {
             None => return Ok(()),
             Some((ToInit::StartShell, files)) => {
                 let started = start_shell(policy, files);
                 shell = started.as_ref().ok().copied();
-                channel.send(
-                    &started.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::ShellStarted),
-                    &[],
-                )?;
+                channel
+                    .send(&started.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::Started), &[])?;
             }
+            Some((ToInit::StartAgent(launch), mut files)) => match (files.pop(), start_agent(policy, launch, files)) {
+                (pipe, Ok((pid, listener))) => {
+                    agent = pipe.map(|pipe| (pid, pipe));
+                    channel.send(&FromInit::Started(pid), &[listener.as_fd()])?;
+                }
+                (_, Err(error)) => channel.send(&FromInit::Failed(describe(&error)), &[])?,
+            },
+            Some((ToInit::Watch(pid), mut files)) => agent = files.pop().map(|pipe| (pid, pipe)),
             Some((ToInit::Signal { pids, signal }, _)) => pids.into_iter().for_each(|pid| sys::kill(pid, signal)),
             Some((ToInit::TellLastPid, _)) => {
                 let pid = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid")?.trim().parse()?;
@@ -46,23 +57,45 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Resu
     }
 }
 
-fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {
-    let [input, output] = <[OwnedFd; 2]>::try_from(files).ok().context("a shell needs its input and output")?;
+fn bash(policy: &Policy) -> PathBuf {
+    let folders = policy.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&**path));
+    let mut places = folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join("bash"));
+    places.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/bash".into())
+}
+
+fn spawn(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::io::Result<i32> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(policy.umask));
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(
         Resource::Nofile,
         Rlimit { current: maximum.map(|most| most.min(OPEN_FILES)), maximum },
     )?;
-    let folders = policy.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&**path));
-    let bash =
-        folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join("bash")).find(|bash| bash.is_file());
-    let mut command = Command::new(bash.unwrap_or_else(|| "/bin/bash".into()));
+    // Without it, tmux and the like fall back on the account's shell, and a service account has none.
+    command.env("SHELL", bash(policy));
+    sys::start_afresh(command.envs(policy.env.iter().map(|(name, value)| (name, &**value))));
+    if has_terminal {
+        sys::take_terminal(command);
+    }
+    Ok(command.current_dir(&policy.project).spawn()?.id() as i32)
+}
+
+fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {
+    let [input, output] = <[OwnedFd; 2]>::try_from(files).ok().context("a shell needs its input and output")?;
+    let mut command = Command::new(bash(policy));
     // Interactive, because only then does a failed expansion or an interrupt leave the shell alive.
     command.arg0("bash").args(["--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"]);
-    command.env_clear().envs(policy.env.iter().map(|(name, value)| (name, &**value))).current_dir(&policy.project);
-    command.stdin(input).stdout(output).stderr(Stdio::null());
-    Ok(sys::start_afresh(&mut command).spawn().context("starting bash")?.id() as i32)
+    spawn(command.env_clear().stdin(input).stdout(output).stderr(Stdio::null()), policy, false).context("starting bash")
+}
+
+fn start_agent(policy: &Policy, launch: Launch, files: Vec<OwnedFd>) -> Result<(i32, TcpListener)> {
+    let [input, output, errors] = <[OwnedFd; 3]>::try_from(files).ok().context("an agent needs its three streams")?;
+    let (program, arguments) = launch.program.split_first().context("an agent needs a program")?;
+    let listener = TcpListener::bind(GATEWAY_ADDRESS).context("opening the gateway")?;
+    let mut command = Command::new(&**program);
+    command.args(arguments.iter().map(|argument| &**argument)).stdin(input).stdout(output).stderr(errors);
+    command.env_clear().envs(launch.env).env("PWD", policy.project.path());
+    let pid = spawn(&mut command, policy, launch.has_terminal).with_context(|| format!("cannot run {program}"))?;
+    Ok((pid, listener))
 }
 
 /// Reaps this process's children as they end.

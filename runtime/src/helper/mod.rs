@@ -25,10 +25,19 @@ pub fn run_helper() -> ! {
 pub enum FromInit {
     Birth(Birth),
     Failed(String),
-    ShellStarted(i32),
+    /// For an agent, with the gateway's listener.
+    Started(i32),
     /// With its status as a shell would report it.
     ShellExited(i32),
     LastPid(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Vec<coppice_trace::OsText>,
+    /// For the variables that the policy doesn't set.
+    pub env: Vec<(String, String)>,
+    pub has_terminal: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +45,10 @@ pub enum ToInit {
     Proceed,
     /// With its input and output.
     StartShell,
+    /// With its three streams, and a pipe as for `Watch`.
+    StartAgent(Launch),
+    /// With a pipe, to which the child's status goes as one byte.
+    Watch(i32),
     Signal {
         pids: Vec<i32>,
         signal: i32,

@@ -101,7 +101,8 @@ impl Live {
 
         let start = Instant::now();
         let deadline = request.timeout_ms.and_then(|timeout| start.checked_add(Duration::from_millis(timeout)));
-        self.events.push(Event::Command { command: request.command.clone(), timeout_ms: request.timeout_ms });
+        let (command, timeout_ms) = (request.command.clone(), request.timeout_ms);
+        self.events.push(Event::Command { command, timeout_ms, interactive: terminal.is_some() });
         shell.begin(has_input, terminal.as_ref().map(|terminal| &*terminal.path));
         // Since when the command is being ended, and why.
         let mut ending: Option<(Instant, Ending)> = None;

@@ -14,8 +14,9 @@ mod shell;
 mod start;
 mod streams;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use alarm::Alarm;
 use anyhow::Result;
@@ -26,8 +27,7 @@ use coppice_trace::{Event, Gap, Id, Writer};
 pub use door::Door;
 use drain::Background;
 pub use drain::Drain;
-use init::Init;
-pub use init::await_exit;
+pub use init::{Init, await_exit};
 pub use janitor::Janitor;
 use limits::Limits;
 pub use limits::{memory_enforcer, pids_enforcer};
@@ -38,7 +38,12 @@ use shell::Shell;
 pub use start::{Origin, Warm};
 pub use streams::Recording;
 
+use crate::agent::{Life, Tether};
+use crate::helper::ToInit;
 use crate::runtime::Runtime;
+
+/// How long init may take to tell of an exit that has happened.
+const EXIT_NEWS: Duration = Duration::from_secs(5);
 
 pub struct Live {
     init: Init,
@@ -57,9 +62,21 @@ pub struct Live {
     /// The tree of the last capture that was committed.
     committed: Id,
     shell: Option<Shell>,
+    pub agent: Option<Tether>,
     background: Background,
     /// What has happened that no step records yet.
     pub events: Vec<Event>,
+}
+
+/// Why a commit is made.
+#[derive(Clone, Copy)]
+pub enum Occasion<'a> {
+    Command(&'a Outcome),
+    /// The agent's earliest that awaits its step.
+    ModelRequest,
+    AgentExit,
+    /// It keeps its parent's step number.
+    Save,
 }
 
 /// The state that a commit names.
@@ -68,6 +85,8 @@ pub struct State {
     pub processes: Option<Id>,
     pub shell: Option<i32>,
     pub gaps: Vec<Gap>,
+    pub agent: Option<Id>,
+    pub agent_events: Vec<Event>,
 }
 
 impl Live {
@@ -81,21 +100,43 @@ impl Live {
     }
 
     /// Captures files and processes at one instant, and hands them to `commit` with the writer that holds them.
+    /// After a save, the sandbox must be ended.
     pub fn capture<T>(
         &mut self,
         runtime: &Runtime,
+        (parent, occasion): (Id, Occasion),
         commit: impl FnOnce(&mut Self, Writer, State) -> Result<T>,
     ) -> Result<T> {
-        let mut writer = runtime.store.writer();
-        let committed =
-            self.read_state(runtime, &mut writer).and_then(|state| Ok((state.files, commit(self, writer, state)?)));
+        let (mut writer, agent) = (runtime.store.writer(), self.agent.as_ref().map(|agent| agent.0.clone()));
+        let mut wires = agent.as_ref().map(|agent| agent.wires());
+        let state =
+            self.read_state(runtime, &wires.as_mut().map(|wires| wires.lend()).unwrap_or_default(), &mut writer);
+        let mut snapshot = wires.zip(agent.as_ref()).map(|(mut wires, agent)| {
+            if let (Ok((_, Some(pids))), Life::Running { pid }) = (&state, wires.life)
+                && !pids.contains(&pid)
+            {
+                wires.notice_exit(EXIT_NEWS);
+            }
+            wires.is_sealed = matches!(occasion, Occasion::Save);
+            wires.snapshot(agent, matches!(occasion, Occasion::ModelRequest))
+        });
+        let committed = state.and_then(|(mut state, _)| {
+            if let Some(snapshot) = &mut snapshot {
+                (state.agent, state.agent_events) = snapshot.store(runtime, parent, &mut writer)?;
+            }
+            Ok((state.files, commit(self, writer, state)?))
+        });
         match committed {
             Ok((files, result)) => {
                 self.committed = files;
                 self.events.clear();
+                if snapshot.is_some_and(|snapshot| snapshot.acknowledge()) {
+                    self.agent = None;
+                }
                 Ok(result)
             }
             Err(error) => {
+                agent.inspect(|agent| agent.change(|wires| wires.is_sealed = false));
                 self.tracker.forget();
                 self.changes.forget(self.committed);
                 Err(error)
@@ -103,7 +144,13 @@ impl Live {
         }
     }
 
-    fn read_state(&mut self, runtime: &Runtime, writer: &mut Writer) -> Result<State> {
+    /// Also gives the pids in the image, if it is whole.
+    fn read_state(
+        &mut self,
+        runtime: &Runtime,
+        lent: &[(Vec<u8>, BorrowedFd)],
+        writer: &mut Writer,
+    ) -> Result<(State, Option<Vec<i32>>)> {
         // The walk starts from init's pid, which must still be init's.
         anyhow::ensure!(self.is_alive(), "the sandbox was killed from outside");
         self.notice_shell_exit()?;
@@ -114,6 +161,7 @@ impl Live {
         let around = Surroundings {
             visitors: &self.door.visitors(),
             pipes: &pipes,
+            lent,
             versioned: &self.layout.versioned(),
             backups: &runtime.backups,
             observed: &Observed(&self.mediator),
@@ -122,18 +170,30 @@ impl Live {
         let read_files = |writer: &mut Writer, Unwatched { mapped, open, is_partial }| {
             Ok(self.changes.capture(writer, Suspects { mapped, open, is_partial }, self.mediator.take_touched())?)
         };
-        Ok(match self.tracker.capture(&around, writer, read_files)? {
-            (Err(gaps), files) => State { files, processes: None, shell: None, gaps },
-            (Ok(image), files) => {
-                let shell = self
-                    .shell
-                    .as_ref()
-                    .map(|shell| shell.pid)
-                    .filter(|shell| image.programs().any(|(pid, _)| pid == *shell));
+        let (image, files) = self.tracker.capture(&around, writer, read_files)?;
+        let state =
+            State { files, processes: None, shell: None, gaps: Vec::new(), agent: None, agent_events: Vec::new() };
+        Ok(match image {
+            Err(gaps) => (State { gaps, ..state }, None),
+            Ok(image) => {
+                let pids: Vec<_> = image.programs().map(|(pid, _)| pid).collect();
+                let shell = self.shell.as_ref().map(|shell| shell.pid).filter(|shell| pids.contains(shell));
                 let processes = (!image.is_empty()).then(|| writer.save(&image)).transpose()?;
-                State { files, processes, shell, gaps: Vec::new() }
+                (State { processes, shell, ..state }, Some(pids))
             }
         })
+    }
+
+    /// Signals the agent's process group.
+    pub fn signal_agent(&self, signal: i32) -> Result<()> {
+        let Some(Life::Running { pid }) = self.agent.as_ref().map(|agent| agent.wires().life) else { return Ok(()) };
+        self.init.send(&ToInit::Signal { pids: vec![-pid], signal }, &[])
+    }
+
+    /// After the agent's exit. What its jobs print from now on is background output.
+    pub fn close_agent(&self) -> Result<()> {
+        let pipes = self.agent.iter().flat_map(|agent| agent.change(|wires| wires.close()));
+        pipes.into_iter().try_for_each(|pipe| self.background.add(pipe))
     }
 
     /// Returns the status if the shell has ended since this was last asked.

@@ -1,6 +1,6 @@
 //! A terminal of the sandbox whose other end the daemon has.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
@@ -11,7 +11,7 @@ use crate::api::Size;
 pub struct Pty {
     pub master: OwnedFd,
     /// Without one that is open, the master would seem hung up.
-    _slave: OwnedFd,
+    pub slave: OwnedFd,
     /// As the sandbox knows it.
     pub path: String,
 }
@@ -24,11 +24,11 @@ impl Pty {
                 .context("opening a terminal")?;
         rustix::pty::unlockpt(&master)?;
         let slave = rustix::pty::ioctl_tiocgptpeer(&master, rustix::pty::OpenptFlags::from_bits_retain(flags.bits()))?;
-        let pty = Self { path: rustix::pty::ptsname(&master, Vec::new())?.into_string()?, master, _slave: slave };
-        pty.resize(size).map(|()| pty)
+        let pty = Self { path: rustix::pty::ptsname(&master, Vec::new())?.into_string()?, master, slave };
+        Self::resize(&pty.master, size).map(|()| pty)
     }
 
-    pub fn resize(&self, Size { rows, columns }: Size) -> Result<()> {
-        Ok(tcsetwinsize(&self.master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
+    pub fn resize(master: impl AsFd, Size { rows, columns }: Size) -> Result<()> {
+        Ok(tcsetwinsize(master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })?)
     }
 }

@@ -49,7 +49,7 @@ impl Shell {
     pub fn start(init: &Init) -> Result<Self> {
         let ((input, orders), (reports, output)) = (std::io::pipe()?, std::io::pipe()?);
         init.send(&ToInit::StartShell, &[input.as_fd(), output.as_fd()])?;
-        let (FromInit::ShellStarted(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        let (FromInit::Started(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
         Self::new(pid, orders.into(), reports.into())
     }
 

@@ -23,7 +23,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    fn add(&mut self, bytes: &[u8]) {
+    pub fn add(&mut self, bytes: &[u8]) {
         let kept = bytes.len().min(RECORDED_BYTES - self.bytes.len());
         self.bytes.extend_from_slice(&bytes[..kept]);
         self.omitted += (bytes.len() - kept) as u64;

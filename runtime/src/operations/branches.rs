@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::Error;
 use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, Rollback, RolledBack, State};
 use crate::live::{Live, Origin};
-use crate::runtime::{Caller, Runtime, progress};
+use crate::runtime::{Caller, Glance, Runtime, progress};
 
 const MAX_FORKS_AT_ONCE: u32 = 4096;
 
@@ -28,6 +28,7 @@ impl Runtime {
         let (id, commit) = self.commit_at(&request.rev)?;
         let action = format!("fork {}", request.rev);
         self.check_restorable(&action, id, &commit, request.files_only)?;
+        let orders = self.orders_for(&request.rev, &commit, request.files_only, request.orders)?;
         // Before as well as after: a taken name's turn may be a long time coming.
         names.iter().try_for_each(|name| self.check_free(name))?;
         let mut turns = names.iter().map(|name| self.turn(name)).collect::<Result<Vec<_>>>()?;
@@ -39,11 +40,19 @@ impl Runtime {
         let pending = vec![Event::Forked { from: id, files_only: request.files_only, reseed: request.reseed }];
         let branches: Vec<_> = names
             .into_iter()
-            .map(|name| Branch { name, tip: id, saved: None, pending: pending.clone(), is_paused: request.paused })
+            .map(|name| Branch {
+                pending: pending.clone(),
+                is_paused: request.paused,
+                orders: orders.clone(),
+                ..Branch::new(name, id)
+            })
             .collect();
         // A fork holds nothing of its own until its first step, which makes this durable too.
         self.store.update_refs_lazily(|refs| branches.iter().try_for_each(|branch| refs.set_branch(branch)))?;
-        turns.iter_mut().zip(started).for_each(|(turn, live)| turn.replace(Some(live)));
+        turns.iter().for_each(|turn| turn.slot.glance.lock().keys = caller.keys());
+        for ((turn, branch), live) in turns.iter_mut().zip(&branches).zip(started) {
+            self.install(turn, branch, live, caller)?;
+        }
         self.warm.note_use(origin);
         branches.iter().map(|branch| self.describe(branch)).collect()
     }
@@ -105,9 +114,13 @@ impl Runtime {
             files_only: request.files_only,
             reseed: request.reseed,
         }];
-        let branch = Branch { tip: id, saved: None, pending, ..former.clone() };
+        let orders = self.orders_for(&request.rev, &commit, request.files_only, Vec::new())?;
+        let branch = Branch { tip: id, saved: None, pending, orders, ..former.clone() };
         self.store.update_refs(|refs| refs.abandon(&former).and_then(|()| refs.set_branch(&branch)))?;
-        turn.replace(live);
+        match live {
+            Some(live) => self.install(&mut turn, &branch, live, caller)?,
+            None => turn.replace(None),
+        }
         self.warm.note_use(origin);
         Ok(RolledBack { branch: self.describe(&branch)?, abandoned: former.tip })
     }
@@ -118,7 +131,7 @@ impl Runtime {
         let branch = self.branch(&request.branch)?;
         // First, since on a full disk it is the sandbox's space that lets the ref be deleted.
         turn.replace(None);
-        turn.slot.glance.lock().ports.clear();
+        *turn.slot.glance.lock() = Glance::default();
         self.with_room(|| {
             self.store.update_refs(|refs| refs.abandon(&branch).and_then(|()| refs.delete_branch(&branch.name)))
         })?;
@@ -143,6 +156,7 @@ impl Runtime {
             time: commit.time,
             state,
             project,
+            has_agent: self.has_agent_in(branch, &commit),
         })
     }
 

@@ -52,7 +52,8 @@ impl Marks<'_> {
                 self.mark(store.refs(|refs| refs.applications(origin))?.iter().map(|applied| applied.id).collect())?;
             }
         }
-        Ok(())
+        let answers = store.refs(|refs| refs.answers())?.into_iter().filter(|(after, _)| self.commits.contains(after));
+        answers.into_iter().try_for_each(|(_, response)| self.objects.content(response.body))
     }
 
     fn mark(&mut self, mut due: Vec<Id>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use coppice_sandbox::{Cgroups, Layout, Policy};
-use coppice_trace::{Branch, Commit, Event, Kind, Meta, Node, OsText, directory, disk};
+use coppice_trace::{Branch, Commit, Event, Id, Kind, Meta, Node, OsText, Writer, directory, disk};
 use jiff::Timestamp;
 
 use super::import;
@@ -21,6 +21,16 @@ const PIDS: std::ops::RangeInclusive<u32> = 4..=4_000_000;
 
 impl Runtime {
     pub fn create(&self, request: Create, caller: &dyn Caller) -> Result<Step> {
+        self.create_with(request, |_| Ok(None), caller)
+    }
+
+    /// `agent` stores the record of one that is to start, and gives the event for that.
+    pub(super) fn create_with(
+        &self,
+        request: Create,
+        agent: impl FnOnce(&mut Writer) -> Result<Option<(Id, Event)>>,
+        caller: &dyn Caller,
+    ) -> Result<Step> {
         self.check_free(&request.name)?;
         let mut turn = self.turn(&request.name)?;
         self.check_free(&request.name)?;
@@ -39,6 +49,8 @@ impl Runtime {
                 files = directory::graft(&mut writer, files, path, node, &meta_for)?;
             }
         }
+        let (agent, started) = agent(&mut writer)?.unzip();
+        let created = Event::Created { project: policy.project.clone(), files: imported.files, bytes: imported.bytes };
         let commit = Commit {
             parents: Vec::new(),
             step: 0,
@@ -48,12 +60,9 @@ impl Runtime {
             files,
             processes: None,
             shell: None,
+            agent,
             gaps: Vec::new(),
-            events: vec![Event::Created {
-                project: policy.project.clone(),
-                files: imported.files,
-                bytes: imported.bytes,
-            }],
+            events: [created].into_iter().chain(started).collect(),
         };
         let id = writer.save(&commit)?;
         writer.commit(|_| Ok(())).context("cannot store the project")?;
@@ -61,9 +70,9 @@ impl Runtime {
         // There is no branch until it is known to start, confined.
         let live = Live::start(self, Origin { id: None, commit: &commit, files_only: false, reseed: false }, caller)
             .with_context(|| format!("cannot start {}", request.name))?;
-        let branch = Branch { name: request.name, tip: id, saved: None, pending: Vec::new(), is_paused: false };
+        let branch = Branch::new(request.name, id);
         self.store.update_refs(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&branch)))?;
-        turn.replace(Some(live));
+        self.install(&mut turn, &branch, live, caller)?;
         Ok(Step::new(id, commit))
     }
 

@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use coppice_trace::{Branch, Commit, Event, Id, Writer};
-use jiff::Timestamp;
+use coppice_trace::Branch;
 
-use super::diff::Comparison;
 use crate::Error;
-use crate::api::{ChangeKind, Exec, Executed, Resize, Shell, Size, Step, Terminal};
-use crate::live::{Ending, Live, Outcome, Pty, State, Wiring};
-use crate::runtime::{Caller, Runtime};
+use crate::api::{Exec, Executed, Resize, Shell, Size, Terminal};
+use crate::live::{Ending, Live, Occasion, Pty, Wiring};
+use crate::runtime::{Caller, Runtime, Slot};
 
 impl Runtime {
     pub fn exec(&self, request: Exec, caller: &dyn Caller) -> Result<Executed> {
@@ -33,8 +31,15 @@ impl Runtime {
 
     pub fn resize(&self, Resize { branch, size }: Resize, _: &dyn Caller) -> Result<()> {
         self.branch(&branch)?;
-        let terminal = self.slot(&branch).glance.lock().terminal.clone();
-        terminal.ok_or_else(|| Error::conflict(format!("{branch} has no interactive shell")))?.resize(size)
+        let slot = self.slot(&branch);
+        let glance = slot.glance.lock();
+        let found = (glance.terminal.clone(), glance.agent.clone());
+        drop(glance);
+        match found {
+            (Some(terminal), _) => Pty::resize(&terminal.master, size),
+            (_, Some(agent)) => agent.wires().console.resize(size),
+            _ => bail!(Error::conflict(format!("{branch} has no terminal"))),
+        }
     }
 
     fn take_step(&self, request: Exec, terminal: Option<Size>, caller: &dyn Caller) -> Result<Executed> {
@@ -46,8 +51,27 @@ impl Runtime {
         if caller.hung_up().has_rung() {
             bail!("the client left while it waited for its turn");
         }
-        let live = self.wake(&mut turn, &branch, caller)?;
+        // A paused run can be looked at and edited before its model is asked again.
+        if !branch.is_paused || !self.has_agent(&branch)? {
+            let live = self.wake(&mut turn, &branch, caller)?;
+            return self.run_command(&slot, &branch, live, &request, terminal, caller);
+        }
+        let live = self.bring_back(&mut turn, &branch, caller)?;
+        let executed = self.run_command(&slot, &branch, live, &request, terminal, caller);
+        // One that can't be captured stays in memory, where its requests wait.
+        let _ = self.put_away(&mut turn, &self.branch(&branch.name)?);
+        executed
+    }
 
+    pub(super) fn run_command(
+        &self,
+        slot: &Slot,
+        branch: &Branch,
+        live: &mut Live,
+        request: &Exec,
+        terminal: Option<Size>,
+        caller: &dyn Caller,
+    ) -> Result<Executed> {
         let terminal = terminal.map(|size| Pty::open(live.init_pid(), size).map(Arc::new)).transpose()?;
         // What a person watches has no limit.
         let output_limit = self.settings.lock().output_limit.filter(|_| terminal.is_none());
@@ -57,36 +81,17 @@ impl Runtime {
             (glance.interrupt, glance.terminal) = (interrupt, terminal);
         };
         show(Some(caller.hung_up().clone()), terminal.clone());
-        let outcome = live.run(&request, Wiring { input, terminal, output_limit }, caller);
+        let outcome = live.run(request, Wiring { input, terminal, output_limit }, caller);
         show(None, None);
         let outcome = outcome.with_context(|| format!("cannot run the command in {}", branch.name))?;
 
-        let in_use = self.users.read();
-        let step = live.capture(self, |live, mut writer, state| {
-            let (id, commit) = self.write_commit(&mut writer, &branch, live, state, Some(&outcome))?;
-            let moved = Branch { tip: id, saved: None, pending: Vec::new(), ..branch.clone() };
-            writer.commit(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&moved)))?;
-            Ok(Step::new(id, commit))
-        });
+        let step = self.commit_step(branch, live, Occasion::Command(&outcome), |warning| caller.warn(warning));
         let step = step.with_context(|| {
             format!(
                 "the command ended with status {}, but its step could not be stored (the next one will hold its work)",
                 outcome.status
             )
         })?;
-        drop(in_use);
-        self.warm.note_step(step.id, &step.commit);
-        for event in &step.commit.events {
-            if let Event::LimitReached { reason } = event {
-                caller.warn(format!("{} {reason}", branch.name));
-            }
-        }
-        for gap in &step.commit.gaps {
-            caller.warn(format!(
-                "{}@{} is incomplete, and can be forked only with --files-only: {gap}",
-                branch.name, step.commit.step
-            ));
-        }
         if let Some(most) = output_limit.filter(|_| outcome.ending == Some(Ending::TooMuchOutput)) {
             let (name, number, most) = (&branch.name, step.commit.step, ByteSize(most));
             let message =
@@ -94,58 +99,5 @@ impl Runtime {
             bail!(Error::failed(message).hint("send its output to a file, or raise `coppice config output-limit`"));
         }
         Ok(Executed { status: outcome.status, step })
-    }
-
-    /// Without an outcome the commit only saves, and keeps its parent's step number.
-    pub(super) fn write_commit(
-        &self,
-        writer: &mut Writer,
-        branch: &Branch,
-        live: &Live,
-        state: State,
-        outcome: Option<&Outcome>,
-    ) -> Result<(Id, Commit)> {
-        let parent = self.store.refs(|refs| refs.lineage(branch.tip))?;
-        let mut events = [&branch.pending[..], &live.events].concat();
-        let event = match outcome {
-            None => Event::Saved,
-            Some(Outcome { status, ending, duration, streams: [stdin, stdout, stderr] }) => Event::Outcome {
-                status: *status,
-                timed_out: *ending == Some(Ending::Timeout),
-                duration_us: duration.as_micros() as u64,
-                stdin: stdin.store(writer)?,
-                stdout: stdout.store(writer)?,
-                stderr: stderr.store(writer)?,
-            },
-        };
-        let command =
-            events.iter().rposition(|event| matches!(event, Event::Command { .. })).filter(|_| outcome.is_some());
-        events.insert(command.map_or(events.len(), |command| command + 1), event);
-        let background = live.take_background_output();
-        if !background.bytes.is_empty() {
-            events.push(Event::BackgroundOutput { output: background.store(writer)? });
-        }
-        let comparison =
-            Comparison { objects: &*writer, policy: &live.policy, layout: &live.layout, with_patches: false };
-        let changes = comparison.between(parent.files, state.files)?;
-        if !changes.is_empty() {
-            let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;
-            let (added, modified, deleted) =
-                (count(ChangeKind::Added), count(ChangeKind::Modified), count(ChangeKind::Deleted));
-            events.push(Event::FilesChanged { added, modified, deleted });
-        }
-        let commit = Commit {
-            parents: vec![branch.tip],
-            step: parent.step + u64::from(outcome.is_some()),
-            branch: branch.name.clone(),
-            time: Timestamp::now(),
-            policy: writer.save(&live.policy)?,
-            files: state.files,
-            processes: state.processes,
-            shell: state.shell,
-            gaps: state.gaps,
-            events,
-        };
-        Ok((writer.save(&commit)?, commit))
     }
 }

@@ -1,5 +1,6 @@
 //! Reads steps and their files.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
 
@@ -9,7 +10,7 @@ use coppice_sandbox::Policy;
 use coppice_trace::{Commit, Event, Id, Kind, Lineage, Node, Objects, Output, directory};
 
 use crate::Error;
-use crate::api::{Cat, Log, Show, Shown, Step, Update};
+use crate::api::{Body, Cat, Log, Show, Shown, Step, Tokens, Update};
 use crate::runtime::{Caller, Runtime};
 
 /// The kernel's limit.
@@ -22,14 +23,38 @@ impl Runtime {
     }
 
     pub fn log(&self, request: Log, _: &dyn Caller) -> Result<Vec<Step>> {
-        let (mut next, mut steps) = (Some(self.resolve(&request.rev)?), Vec::new());
-        while let Some(id) = next.filter(|_| request.limit.is_none_or(|limit| (steps.len() as u64) < limit)) {
+        let (mut next, mut steps) = (Some(self.resolve(&request.rev)?), Vec::<Step>::new());
+        let limit = request.limit.map_or(usize::MAX, |limit| limit as usize);
+        // A run's totals need its earlier steps too.
+        let is_of_run = |step: &Step| step.commit.agent.is_some() || step.tokens.is_some();
+        while let Some(id) = next.filter(|_| steps.len() < limit || steps.last().is_some_and(is_of_run)) {
             let commit: Commit = self.store.load(id)?;
             next = commit.parents.first().copied();
             steps.push(Step::new(id, commit));
         }
         steps.reverse();
-        Ok(steps)
+        let mut totals = HashMap::<_, Option<Tokens>>::new();
+        for step in &mut steps {
+            let total = totals.entry(step.commit.branch.clone()).or_default();
+            *total = Tokens::sum(total.iter().chain(&step.tokens).map(|tokens| tokens.usage));
+            step.branch_tokens = *total;
+        }
+        Ok(steps.split_off(steps.len().saturating_sub(limit)))
+    }
+
+    pub fn body(&self, Body { rev, of_response }: Body, caller: &dyn Caller) -> Result<()> {
+        let read = |event: &Event| match event {
+            Event::ModelRequest(request) if !of_response => Some(request.body.read(&*self.store)),
+            Event::ModelResponse(answer) if of_response => Some(answer.response.body.read(&*self.store)),
+            _ => None,
+        };
+        let bodies = self.commit_at(&rev)?.1.events.iter().filter_map(read).collect::<Result<Vec<_>, _>>()?;
+        if bodies.is_empty() {
+            let error =
+                Error::not_found(format!("{rev} has no model {}", if of_response { "response" } else { "request" }));
+            bail!(error.hint("step N of a run has its Nth request, and the step after it the response"));
+        }
+        Ok(bodies.join(&b'\n').chunks(256 << 10).try_for_each(|chunk| Relay(caller).write_all(chunk))?)
     }
 
     pub fn show(&self, request: Show, _: &dyn Caller) -> Result<Shown> {
@@ -43,8 +68,14 @@ impl Runtime {
                 .try_for_each(|output| output.content.copy_to(&*self.store, &mut bytes))?;
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
-        let stdout = text(|event| if let Event::Outcome { stdout, .. } = event { Some(*stdout) } else { None })?;
-        let stderr = text(|event| if let Event::Outcome { stderr, .. } = event { Some(*stderr) } else { None })?;
+        let (stdout, stderr) =
+            (text(|event| event.outputs().get(1).copied())?, text(|event| event.outputs().get(2).copied())?);
+        let mut tool_results = Vec::new();
+        for event in &commit.events {
+            if let Event::ToolResult { id, output, .. } = event {
+                tool_results.push((id.clone(), String::from_utf8_lossy(&output.read(&*self.store)?).into_owned()));
+            }
+        }
         let background_output =
             text(|event| if let Event::BackgroundOutput { output } = event { Some(*output) } else { None })?;
         let image = commit.processes.map(|image| self.store.load::<Image>(image)).transpose()?;
@@ -53,7 +84,7 @@ impl Runtime {
             Some(parent) => self.changes_since(self.store.refs(|refs| refs.lineage(*parent))?.files, &commit, true)?,
             None => Vec::new(),
         };
-        Ok(Shown { step: Step::new(id, commit), stdout, stderr, background_output, programs, changes })
+        Ok(Shown { step: Step::new(id, commit), stdout, stderr, background_output, tool_results, programs, changes })
     }
 
     pub fn cat(&self, request: Cat, caller: &dyn Caller) -> Result<()> {

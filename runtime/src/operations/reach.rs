@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use anyhow::Result;
 use coppice_checkpoint::Image;
 use coppice_sandbox::Policy;
-use coppice_trace::{Commit, Content, Event, Id, Objects, Store, directory};
+use coppice_trace::{Commit, Content, Event, Id, Knot, Objects, Rope, Store, directory};
+
+use crate::agent::Record;
 
 /// The same bytes can be both a file's and a listing's, so an id alone doesn't say what was walked.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -13,6 +15,7 @@ enum Part {
     Listing(Id),
     PageTable(Id),
     Content(Content),
+    Knot(Id),
 }
 
 pub struct Walker<'a, V> {
@@ -39,6 +42,12 @@ impl<'a, V: Visitor> Walker<'a, V> {
         self.visitor.visit(commit.policy)?;
         self.store.load::<Policy>(commit.policy)?;
         self.events(&commit.events)?;
+        if let Some(id) = commit.agent {
+            self.visitor.visit(id)?;
+            let record: Record = self.store.load(id)?;
+            self.content(record.input)?;
+            record.gateway.ropes().try_for_each(|rope| self.rope(rope))?;
+        }
         if let Some(id) = commit.processes {
             self.visitor.visit(id)?;
             let image: Image = self.store.load(id)?;
@@ -52,7 +61,25 @@ impl<'a, V: Visitor> Walker<'a, V> {
     }
 
     pub fn events(&mut self, events: &[Event]) -> Result<()> {
-        events.iter().flat_map(Event::outputs).try_for_each(|output| self.part(Part::Content(output.content)))
+        events.iter().flat_map(Event::contents).try_for_each(|content| self.content(content))?;
+        events.iter().filter_map(Event::rope).try_for_each(|rope| self.rope(rope))
+    }
+
+    pub fn content(&mut self, content: Content) -> Result<()> {
+        self.part(Part::Content(content))
+    }
+
+    /// From the far end, and so without recursion: a strand has a knot for each message.
+    fn rope(&mut self, rope: Rope) -> Result<()> {
+        let (mut due, mut unknown) = (vec![rope.id], Vec::new());
+        while let Some(id) = due.pop() {
+            if !self.walked.contains_key(&Part::Knot(id)) {
+                due.extend(self.store.load::<Knot>(id).into_iter().flat_map(|knot| knot.before));
+                unknown.push(id);
+            }
+        }
+        unknown.into_iter().rev().for_each(|id| drop(self.part(Part::Knot(id))));
+        self.part(Part::Knot(rope.id))
     }
 
     pub fn tree(&mut self, id: Id) -> Result<()> {
@@ -73,6 +100,15 @@ impl<'a, V: Visitor> Walker<'a, V> {
             Part::Content(content) => {
                 self.visitor.visit(content.id)?;
                 content.chunks(self.store)?.into_iter().try_for_each(|(_, id)| self.visitor.visit(id))
+            }
+            Part::Knot(id) => {
+                self.visitor.visit(id)?;
+                let Knot { before, content } = self.store.load(id)?;
+                before
+                    .into_iter()
+                    .map(Part::Knot)
+                    .chain(content.map(Part::Content))
+                    .try_for_each(|part| self.part(part))
             }
             Part::PageTable(id) => {
                 self.visitor.visit(id)?;

@@ -3,12 +3,23 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use coppice_trace::model::{Budget, Order};
 use coppice_trace::{Branch, Commit, Event, Objects};
 
 use crate::Error;
 use crate::api::{self, Pause, Resume};
-use crate::live::{Live, Origin};
+use crate::live::{Live, Occasion, Origin};
 use crate::runtime::{Caller, Runtime, Slot, Turn};
+
+/// Whether a branch that has no commit of its own yet starts from files alone, and whether it is reseeded.
+pub fn manner_of_start(branch: &Branch) -> (bool, bool) {
+    match branch.pending.first().filter(|_| branch.saved.is_none()) {
+        Some(Event::Forked { files_only, reseed, .. } | Event::RolledBack { files_only, reseed, .. }) => {
+            (*files_only, *reseed)
+        }
+        _ => (false, false),
+    }
+}
 
 impl Runtime {
     pub fn pause(&self, request: Pause, _: &dyn Caller) -> Result<api::Branch> {
@@ -19,10 +30,23 @@ impl Runtime {
     }
 
     pub fn resume(&self, request: Resume, caller: &dyn Caller) -> Result<api::Branch> {
-        let (mut turn, branch) = self.turn_of(&request.branch)?;
-        let resumed = Branch { is_paused: false, ..branch };
-        self.wake(&mut turn, &resumed, caller)?;
-        self.store.update_refs(|refs| refs.set_branch(&resumed)).inspect_err(|_| turn.replace(None))?;
+        let (mut turn, mut branch) = self.turn_of(&request.branch)?;
+        if let Some(Event::Paused { .. }) = branch.pending.last() {
+            branch.pending.push(Event::Resumed);
+        }
+        let has_limits = request.budget != Budget::default();
+        if has_limits {
+            self.check_agent(&branch)?;
+        }
+        let live = self.bring_back(&mut turn, &branch, caller)?;
+        let is_spent = live.agent.as_ref().is_some_and(|agent| agent.wires().gateway.is_budget_spent());
+        let orders = Vec::from_iter((has_limits || is_spent).then_some(Order::Budget(request.budget)));
+        let resumed = self.steer(&turn, Branch { is_paused: false, ..branch.clone() }, orders);
+        if resumed.is_err() && branch.is_paused {
+            turn.replace(None);
+        }
+        let resumed = resumed?;
+        self.let_agent_go(&turn, caller);
         self.describe(&resumed)
     }
 
@@ -41,11 +65,11 @@ impl Runtime {
     pub(crate) fn save(&self, branch: &Branch, live: &mut Live, is_last_chance: bool) -> Result<()> {
         let _in_use = self.users.read();
         let is_last_complete = self.store.load::<Commit>(branch.saved.unwrap_or(branch.tip))?.is_complete();
-        let passed_over = live.capture(self, |live, mut writer, state| {
+        let passed_over = live.capture(self, (branch.tip, Occasion::Save), |live, mut writer, state| {
             if let Some(gap) = state.gaps.first().filter(|_| !is_last_chance) {
                 bail!(Error::conflict(gap.to_string()).hint("it is still running; end that process and try again"));
             }
-            let (id, commit) = self.write_commit(&mut writer, branch, live, state, None)?;
+            let (id, commit) = self.write_commit(&mut writer, branch, live, state, Occasion::Save)?;
             let is_carried = |event: &&Event| !matches!(event, Event::Saved | Event::FilesChanged { .. });
             let pending = commit.events.iter().filter(is_carried).cloned().collect();
             // Processes a little behind are worth more than files a little ahead.
@@ -54,7 +78,7 @@ impl Runtime {
                 refs.add_commit(id, &commit)?;
                 match gap {
                     Some(_) => refs.abandon(&Branch { tip: id, ..branch.clone() }),
-                    None => refs.set_branch(&Branch { saved: Some(id), pending, ..branch.clone() }),
+                    None => refs.set_branch(&Branch { saved: Some(id), pending, orders: Vec::new(), ..branch.clone() }),
                 }
             })?;
             Ok(gap.map(|gap| (gap, id)))
@@ -80,6 +104,16 @@ impl Runtime {
                     .hint(format!("run `coppice resume {}`", branch.name))
             );
         }
+        self.bring_back(turn, branch, caller)
+    }
+
+    /// Even if it is paused, in which case its agent's requests wait.
+    pub(super) fn bring_back<'a>(
+        &self,
+        turn: &'a mut Turn,
+        branch: &Branch,
+        caller: &dyn Caller,
+    ) -> Result<&'a mut Live> {
         if !turn.live.as_ref().is_some_and(Live::is_alive) {
             let _in_use = self.users.read();
             if turn.live.is_some() {
@@ -88,12 +122,7 @@ impl Runtime {
             turn.replace(None);
             let id = branch.saved.unwrap_or(branch.tip);
             let commit: Commit = self.store.load(id)?;
-            let (files_only, reseed) = match branch.pending.first().filter(|_| branch.saved.is_none()) {
-                Some(Event::Forked { files_only, reseed, .. } | Event::RolledBack { files_only, reseed, .. }) => {
-                    (*files_only, *reseed)
-                }
-                _ => (false, false),
-            };
+            let (files_only, reseed) = manner_of_start(branch);
             let origin = Origin { id: Some(id), commit: &commit, files_only, reseed };
             let mut live = Live::start(self, origin, caller).map_err(|error| {
                 let error = Error::from(error.context(format!("cannot bring {} back", branch.name)));
@@ -105,7 +134,7 @@ impl Runtime {
                 caller.warn(format!("{} is back with its files but none of its processes: {gap}", branch.name));
                 live.events.push(Event::ProcessesLost { reason: gap.to_string() });
             }
-            turn.replace(Some(live));
+            self.install(turn, branch, live, caller)?;
         }
         turn.live.as_mut().context("the branch isn't running")
     }

@@ -3,7 +3,7 @@
 mod sweep;
 mod writer;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -24,6 +24,7 @@ const VERSION: u32 = 1;
 const VERSION_PREFIX: &str = "coppice store ";
 /// A pack that has grown past this takes no further writers.
 const FULL_PACK: u64 = 1 << 30;
+const MAX_FOUND: usize = 1 << 16;
 
 /// Somewhere to read objects from. Every read is checked against the id.
 pub trait Objects {
@@ -40,6 +41,9 @@ pub struct Store {
     writing: Mutex<Connection>,
     reading: Mutex<Vec<Connection>>,
     packs: Mutex<Packs>,
+    /// Objects that were lately found. Each step asks about many of the same ones, and SQLite reads its pages again
+    /// after every commit.
+    found: Mutex<HashSet<Id>>,
     /// The bytes of all records, those of writers at work included.
     used: AtomicU64,
     quota: AtomicU64,
@@ -74,6 +78,7 @@ impl Store {
             writing: connection.into(),
             reading: Mutex::default(),
             packs: packs.into(),
+            found: Mutex::default(),
             used: in_use(&known).into(),
             quota: u64::MAX.into(),
         })
@@ -111,7 +116,16 @@ impl Store {
     }
 
     pub fn contains(&self, id: Id) -> Result<bool> {
-        Ok(self.refs(|refs| index::locate(refs.0, id))?.is_some())
+        if self.found.lock().contains(&id) {
+            return Ok(true);
+        }
+        let is_there = self.refs(|refs| index::locate(refs.0, id))?.is_some();
+        let mut found = self.found.lock();
+        if found.len() >= MAX_FOUND {
+            found.clear();
+        }
+        found.extend(is_there.then_some(id));
+        Ok(is_there)
     }
 
     /// Every object with the bytes that it takes, in the order that is quickest to read.

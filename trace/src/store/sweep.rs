@@ -20,6 +20,7 @@ pub struct Retired(Vec<u32>);
 impl Store {
     /// No writer may exist meanwhile, since it may be counting on one of these.
     pub fn remove(&self, ids: &[Id]) -> Result<()> {
+        self.found.lock().clear();
         let mut removed = Vec::new();
         self.update_refs(|refs| {
             ids.iter().try_for_each(|id| index::remove_object(refs.0, *id).map(|location| removed.extend(location)))

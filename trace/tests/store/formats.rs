@@ -4,7 +4,7 @@ use std::fs;
 
 use coppice_trace::directory::{self, Edits};
 use coppice_trace::{Commit, Content, Error, Event, Gap, HardLink, Id, Kind, Meta, Node, Objects, OsText};
-use coppice_trace::{Output, Store, codec};
+use coppice_trace::{Output, Rope, Store, codec};
 
 use crate::{noise, scratch_store};
 
@@ -19,9 +19,10 @@ fn sample_commit() -> Commit {
         files: Id::of(b"files"),
         processes: Some(Id::of(b"processes")),
         shell: Some(2),
+        agent: None,
         gaps: vec![Gap { pid: Some(41), program: "gdb".to_owned(), reason: "is traced".to_owned() }],
         events: vec![
-            Event::Command { command: OsText::from_bytes(*b"ls \xff"), timeout_ms: Some(500) },
+            Event::Command { command: OsText::from_bytes(*b"ls \xff"), timeout_ms: Some(500), interactive: false },
             Event::Outcome {
                 status: 1,
                 timed_out: false,
@@ -77,6 +78,15 @@ fn the_chunk_list_format_and_the_cut_points_are_pinned() {
     let (_folder, store) = scratch_store();
     let content = Content::store(&mut store.writer(), &noise(0, 1 << 20)).unwrap();
     assert_eq!(content.id.to_string(), "775b34587b1413a38878c627af8be0e11137eea76161eaaa7ce80960f4be3057");
+}
+
+#[test]
+fn the_rope_format_is_pinned() {
+    let (_folder, store) = scratch_store();
+    let mut writer = store.writer();
+    let rope = Rope::store(&mut writer, &[vec![b"a", b"", b"bc"], vec![], vec![b"d"]]).unwrap();
+    assert_eq!((rope.size, rope.read(&writer).unwrap()), (4, b"abcd".to_vec()));
+    assert_eq!(rope.id.to_string(), "f9b634e8e82fba879bb311adc775f4399d1694c05730f6eeead7ed589bdb79bc");
 }
 
 #[test]

@@ -97,7 +97,10 @@ impl Prepared {
             init.send(&ToInit::Proceed, &[])?;
         }
         limits.enforce(init.pid, &spawn.policy)?;
+        let lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
+        let agent = runtime.agent_in(commit, files_only)?.map(|record| record.restore(runtime, lent)).transpose()?;
         let live = Live {
+            agent,
             door: Door::new(init.process()),
             origin: id,
             _layers: stack,
@@ -133,6 +136,7 @@ impl Prepared {
 
     pub fn release(self, reseed: bool) -> Result<Live> {
         let Self { mut live, parked, .. } = self;
+        live.agent.iter().try_for_each(|agent| agent.wires().meet(&live.init))?;
         parked.into_iter().try_for_each(|parked| live.tracker.release(parked, reseed))?;
         if let Some(shell) = live.shell.as_mut().filter(|_| reseed) {
             shell.reseed(u32::from_ne_bytes(super::random()?));

@@ -1,0 +1,121 @@
+//! The groups of options that several commands share.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use coppice_runtime::model::{Budget, Order, Reply, ToolCall};
+use coppice_runtime::{OsText, api, parse_duration, parse_size};
+
+#[derive(Args)]
+pub struct Options {
+    /// The project folder
+    #[arg(long, default_value = ".")]
+    dir: PathBuf,
+    /// Set a variable in the branch; NAME alone passes on your own value
+    #[arg(long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(variable))]
+    env: Vec<(String, OsText)>,
+    /// Make a file or folder read-only
+    #[arg(long = "ro", value_name = "PATH")]
+    read_only: Vec<PathBuf>,
+    /// Keep a file or folder from the branch, and out of the store
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// The most memory that the branch, and each of its forks, may use
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The most processes and threads that the branch, and each of its forks, may have
+    #[arg(long, value_name = "N")]
+    pids: Option<u32>,
+}
+
+impl Options {
+    pub fn create(self, name: String) -> Result<api::Create> {
+        let absolute = |paths: Vec<PathBuf>| -> Result<_> {
+            paths.into_iter().map(|path| Ok(std::path::absolute(path)?.into())).collect()
+        };
+        let mut request = api::Create::new(name, self.dir);
+        request.env.extend(self.env);
+        (request.memory, request.pids) = (self.memory, self.pids);
+        (request.read_only, request.hidden) = (absolute(self.read_only)?, absolute(self.hide)?);
+        Ok(request)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Budget")]
+pub struct Limits {
+    /// Pause the run rather than ask the model more often than this
+    #[arg(long, value_name = "N")]
+    max_steps: Option<u64>,
+    /// Pause the run once its calls have taken this many tokens, in and out
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// Pause the run after this long, such as 90s or 2h
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_time: Option<Duration>,
+}
+
+impl Limits {
+    pub fn budget(&self) -> Budget {
+        let time_ms = self.max_time.map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));
+        Budget { steps: self.max_steps, tokens: self.max_tokens, time_ms }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "For a step of a run")]
+pub struct Edits {
+    /// Add a user's message to the request that the agent is waiting on
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    say: Vec<String>,
+    /// Ask this model from here on
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Ask this server from here on
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// Answer that request with this text, and don't ask the model
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    answer: Option<String>,
+    /// Answer it with a call of this tool, such as 'bash={"command":"ls"}'
+    #[arg(long, value_name = "TOOL=ARGUMENTS", value_parser = tool_call)]
+    call: Vec<ToolCall>,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+impl Edits {
+    pub fn orders(self) -> Vec<Order> {
+        let mut orders: Vec<_> = self.say.into_iter().map(|text| Order::Say { text }).collect();
+        orders.extend(self.model.map(|name| Order::Model { name }));
+        orders.extend(self.upstream.map(|url| Order::Upstream { url }));
+        if self.answer.is_some() || !self.call.is_empty() {
+            orders.push(Order::Answer(Reply { text: self.answer.unwrap_or_default(), tool_calls: self.call }));
+        }
+        orders.extend(Some(self.limits.budget()).filter(|budget| *budget != Budget::default()).map(Order::Budget));
+        orders
+    }
+}
+
+/// A free-form tool takes any text, but what starts like JSON is meant to be that.
+fn tool_call(text: &str) -> Result<ToolCall, String> {
+    let (name, arguments) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected TOOL=ARGUMENTS")?;
+    if arguments.trim_start().starts_with('{') {
+        serde_json::from_str::<serde_json::Value>(arguments)
+            .map_err(|error| format!("the arguments are no JSON: {error}"))?;
+    }
+    Ok(ToolCall { id: String::new(), name: name.to_owned(), arguments: arguments.to_owned() })
+}
+
+fn variable(text: OsString) -> Result<(String, OsText), String> {
+    let mut parts = text.as_encoded_bytes().splitn(2, |byte| *byte == b'=');
+    let name = parts.next().and_then(|name| std::str::from_utf8(name).ok()).filter(|name| !name.is_empty());
+    let name = name.ok_or("expected NAME=VALUE")?;
+    let value = parts.next().map(OsText::from_bytes).or_else(|| std::env::var_os(name).map(Into::into));
+    Ok((name.to_owned(), value.ok_or_else(|| format!("expected NAME=VALUE, since {name} isn't set here"))?))
+}

@@ -1,0 +1,119 @@
+//! The events of a run, its tokens, and what a replay found.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use coppice_runtime::Event;
+use coppice_runtime::api::{Replayed, State};
+use coppice_runtime::model::{Budget, Ending, ModelRequest, ModelResponse, Order, Response, Source, Usage};
+use indicatif::{HumanBytes, HumanCount};
+
+use super::style::{BAD, GOOD, HEADING, HUNK};
+use super::{Out, counted, one_line, printable};
+
+const BRIEF_CHARS: usize = 100;
+
+pub fn brief(text: &str) -> String {
+    let line = one_line(text.trim());
+    line.char_indices().nth(BRIEF_CHARS).map_or_else(|| line.clone(), |(end, _)| format!("{}...", &line[..end]))
+}
+
+pub fn tokens(usage: &Usage) -> String {
+    let (input, output) = (counted(usage.input_tokens, "token"), HumanCount(usage.output_tokens));
+    format!("{input} in ({:.1}% cached), {output} out", 100.0 * usage.hit_rate())
+}
+
+fn outcome(response: &Response) -> String {
+    let status = response.status.map(|status| format!("status {status}"));
+    let ending = match &response.ending {
+        Ending::Failed { cause } => Some(cause.clone()),
+        Ending::Abandoned => Some("the agent hung up".to_owned()),
+        _ => None,
+    };
+    Vec::from_iter(status.into_iter().chain(ending)).join(", ")
+}
+
+fn request(request: &ModelRequest) -> String {
+    let ModelRequest { call, model, messages, body, retry_of, prefix_break, .. } = request;
+    let mut text = format!("Request {call}");
+    text.extend(model.iter().map(|model| format!(" to {}", brief(model))));
+    text += &format!(": {}, {}", counted(*messages, "message"), HumanBytes(body.size));
+    text.extend(retry_of.map(|earlier| format!(", the same as request {earlier}")));
+    text.extend(prefix_break.iter().map(|broken| {
+        let (earlier, place, before, after) = (broken.earlier_call, &broken.place, &broken.before, &broken.after);
+        format!(
+            "\n  It breaks the prefix of request {earlier}, at {place}:\n  - {}\n  + {}",
+            one_line(before),
+            one_line(after)
+        )
+    }));
+    text
+}
+
+fn response(answer: &ModelResponse, shorten: fn(&str) -> String) -> String {
+    let mut text = format!("Response {}: {}", answer.call, outcome(&answer.response));
+    text += &match answer.source {
+        Source::Supplied => ", supplied".to_owned(),
+        Source::Replayed => ", from the recording".to_owned(),
+        _ => format!(" after {:.1?}", Duration::from_micros(answer.duration_us)),
+    };
+    text.extend(answer.usage.iter().map(|usage| format!("; {}", tokens(usage))));
+    text.extend(shorten(&answer.text).lines().map(|line| format!("\n  {line}")));
+    text
+}
+
+fn order(order: &Order, shorten: fn(&str) -> String) -> Option<String> {
+    Some(match order {
+        Order::Say { text } => format!("Said: {}", shorten(text)),
+        Order::Model { name } => format!("Model: {name}"),
+        Order::Upstream { url } => format!("Upstream: {url}"),
+        Order::Budget(Budget { steps, tokens, time_ms }) => {
+            let counts = [(steps, "step"), (tokens, "token")]
+                .into_iter()
+                .filter_map(|(most, noun)| Some(counted((*most)?, noun)));
+            let limits: Vec<_> =
+                counts.chain(time_ms.map(|most| format!("{:?}", Duration::from_millis(most)))).collect();
+            format!("Budget: {}", if limits.is_empty() { "as much again".to_owned() } else { limits.join(", ") })
+        }
+        _ => return None,
+    })
+}
+
+/// `shorten` is for what a person or a model wrote.
+pub fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
+    Some(match event {
+        Event::AgentStarted { program, upstream } => {
+            let words: Vec<_> = program.iter().map(ToString::to_string).collect();
+            format!("Agent: {}", shorten(&words.join(" ")))
+                + &upstream.as_ref().map(|url| format!("\nUpstream: {url}")).unwrap_or_default()
+        }
+        Event::AgentExited { status } => format!("The agent exited with status {status}"),
+        Event::ModelRequest(asked) => request(asked),
+        Event::ModelResponse(answer) => response(answer, shorten),
+        Event::ToolCall(call) => format!("Call: {} {}", brief(&call.name), shorten(&call.arguments)),
+        Event::ApiCall { method, path, response, .. } => format!("{method} {}: {}", brief(path), outcome(response)),
+        Event::Steered(given) => order(given, shorten)?,
+        Event::Paused { reason } => format!("Paused: the run {reason}"),
+        _ => return None,
+    })
+}
+
+pub fn replayed(out: &mut Out, Replayed { branch, divergences, .. }: &Replayed) -> io::Result<()> {
+    for divergence in divergences {
+        out.line(HEADING, format!("Step {} differs in {}:", divergence.step, divergence.place))?;
+        for line in divergence.diff.lines().map(printable) {
+            let style = [('-', BAD), ('+', GOOD), ('@', HUNK)].into_iter().find(|(sign, _)| line.starts_with(*sign));
+            out.line(style.map(|(_, style)| style).unwrap_or_default(), line)?;
+        }
+    }
+    let (name, step) = (&branch.name, branch.step);
+    let verdict = if divergences.is_empty() { ", with no difference" } else { "" };
+    writeln!(out, "Replayed {} as {name}{verdict}", counted(step, "step"))?;
+    match branch.state {
+        State::Paused => {
+            writeln!(out, "Its agent is paused; `coppice resume {name}` lets it go on with the real model")
+        }
+        _ if branch.has_agent => writeln!(out, "Its agent goes on with the real model"),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,125 @@
+//! A response that is arriving, or has arrived. Several forks may be reading it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use coppice_trace::model::{Ending, Response};
+use coppice_trace::{Content, Id, Objects, Writer};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::task::AbortHandle;
+
+use crate::http::ResponseHead;
+
+/// Is called, on any thread, when a gateway has something to advance on.
+pub type Bell = Arc<dyn Fn() + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Progress {
+    pub head: Option<ResponseHead>,
+    pub body: Vec<u8>,
+    pub ending: Option<Ending>,
+    pub first_byte: Option<Duration>,
+    pub duration: Duration,
+}
+
+/// Dropping it hangs up on the server.
+pub struct Answer {
+    /// No other answer has it.
+    pub name: Id,
+    asked: Instant,
+    progress: Mutex<Progress>,
+    has_ended: Condvar,
+    bells: Mutex<Vec<Bell>>,
+    pub(crate) fetching: Mutex<Option<AbortHandle>>,
+}
+
+impl Answer {
+    pub(crate) fn new(name: Option<Id>, progress: Progress) -> Arc<Self> {
+        static COUNT: Mutex<u64> = Mutex::new(0);
+        let name = name.unwrap_or_else(|| {
+            let mut count = COUNT.lock();
+            *count += 1;
+            Id::of(format!("{:?} {} {count}", SystemTime::now(), std::process::id()).as_bytes())
+        });
+        let (has_ended, bells, fetching) = Default::default();
+        Arc::new(Self { name, asked: Instant::now(), progress: progress.into(), has_ended, bells, fetching })
+    }
+
+    pub(crate) fn whole(status: u16, kind: &str, body: String) -> Arc<Self> {
+        let headers = vec![("content-type".into(), kind.into()), ("content-length".into(), body.len().to_string())];
+        let (head, ending) = (Some(ResponseHead { status, headers }), Some(Ending::Complete));
+        Self::new(None, Progress { head, body: body.into(), ending, ..Progress::default() })
+    }
+
+    pub(crate) fn failed(cause: String) -> Arc<Self> {
+        Self::new(None, Progress { ending: Some(Ending::Failed { cause }), ..Progress::default() })
+    }
+
+    /// One that the agent abandoned stays silent where it did.
+    pub fn recorded(name: Option<Id>, response: &Response, objects: &impl Objects) -> Result<Arc<Self>> {
+        let head = response.status.map(|status| ResponseHead { status, headers: response.headers.clone() });
+        let ending = Some(response.ending.clone()).filter(|ending| *ending != Ending::Abandoned);
+        Ok(Self::new(name, Progress { head, body: response.body.read(objects)?, ending, ..Progress::default() }))
+    }
+
+    pub(crate) fn tell(&self, bell: &Bell) {
+        self.bells.lock().push(bell.clone());
+    }
+
+    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock()
+    }
+
+    /// As far as it has come.
+    pub(crate) fn so_far(&self) -> Progress {
+        let progress = self.progress().clone();
+        if progress.ending.is_some() { progress } else { Progress { duration: self.asked.elapsed(), ..progress } }
+    }
+
+    pub(crate) fn update(&self, change: impl FnOnce(&mut Progress)) {
+        let mut progress = self.progress();
+        if progress.ending.is_some() {
+            return;
+        }
+        change(&mut progress);
+        progress.duration = self.asked.elapsed();
+        progress.first_byte = progress.first_byte.or((!progress.body.is_empty()).then_some(progress.duration));
+        if progress.ending.is_some() {
+            self.has_ended.notify_all();
+        }
+        drop(progress);
+        self.bells.lock().iter().for_each(|bell| bell());
+    }
+
+    /// Ends it, unless it has ended.
+    pub fn cut(&self, cause: &str) {
+        self.update(|progress| progress.ending = Some(Ending::Failed { cause: cause.to_owned() }));
+    }
+
+    pub fn await_end(&self, patience: Duration) {
+        self.has_ended.wait_while_for(&mut self.progress(), |progress| progress.ending.is_none(), patience);
+    }
+
+    pub fn store(&self, writer: &mut Writer) -> Result<Response> {
+        self.so_far().store(writer)
+    }
+}
+
+impl Progress {
+    pub fn store(&self, writer: &mut Writer) -> Result<Response> {
+        let headers = self.head.iter().flat_map(|head| &head.headers).filter(|(name, _)| name != "set-cookie");
+        Ok(Response {
+            status: self.head.as_ref().map(|head| head.status),
+            headers: headers.cloned().collect(),
+            body: Content::store(writer, &self.body)?,
+            ending: self.ending.clone().unwrap_or(Ending::Abandoned),
+        })
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        self.fetching.get_mut().iter().for_each(AbortHandle::abort);
+    }
+}

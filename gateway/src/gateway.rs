@@ -1,0 +1,257 @@
+//! One agent's gateway: takes its requests, asks for their answers and delivers them.
+
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_trace::Id;
+use coppice_trace::model::{Ending, Order, Source};
+use rustix::event::PollFlags;
+
+use crate::answer::{Answer, Bell};
+use crate::connection::{Connection, Wire};
+use crate::exchange::{Asking, Exchange};
+use crate::http::Refusal;
+use crate::layout::{self, Layout};
+use crate::record::{Entry, Threads};
+use crate::reply;
+use crate::request::Request;
+use crate::steering::Steering;
+use crate::upstream::{Errand, Keys, Network};
+
+/// Further ones wait to be accepted.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HELD_BYTES: usize = 1 << 30;
+/// Requests that are no steps are recorded only while a step has fewer entries than this.
+const MAX_ENTRIES: usize = 1000;
+
+pub struct Gateway {
+    pub(crate) listener: Option<Arc<TcpListener>>,
+    /// Oldest first.
+    pub(crate) connections: Vec<Connection>,
+    pub(crate) steering: Steering,
+    pub(crate) calls: u64,
+    pub(crate) threads: Threads,
+    /// What no commit records yet.
+    pub(crate) journal: Vec<Arc<Entry>>,
+    pub(crate) network: Arc<Network>,
+    pub(crate) bell: Bell,
+    /// With none the gateway is held: it takes requests and asks nobody.
+    pub(crate) keys: Option<Keys>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// A request that waits in a gateway that is held.
+pub struct Unanswered {
+    pub(crate) key: u64,
+    pub(crate) request: Arc<Request>,
+}
+
+impl PartialEq for Unanswered {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.request, &other.request)
+    }
+}
+
+impl Gateway {
+    pub fn listen(&mut self, listener: TcpListener) -> std::io::Result<()> {
+        self.listener.insert(listener.into()).set_nonblocking(true)
+    }
+
+    /// Lets it ask the model with these keys, or with `None` holds it.
+    pub fn set_keys(&mut self, keys: Option<Keys>) {
+        self.steering.allowance.set_running(keys.is_some());
+        self.keys = keys;
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.keys.is_none()
+    }
+
+    pub fn order(&mut self, order: Order) {
+        self.steering.order(order);
+    }
+
+    /// What to poll before advancing again.
+    pub fn interests(&self) -> Vec<(Arc<dyn AsFd + Send + Sync>, PollFlags)> {
+        let listener = self.listener.iter().filter(|_| self.connections.len() < MAX_CONNECTIONS);
+        let listener = listener.map(|listener| (listener.clone() as _, PollFlags::IN));
+        listener.chain(self.connections.iter().map(|each| (each.socket.clone() as _, each.interest()))).collect()
+    }
+
+    /// How long until the budget of time is spent.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.steering.allowance.time_left()
+    }
+
+    pub fn is_budget_spent(&self) -> bool {
+        self.steering.allowance.is_spent().is_some()
+    }
+
+    /// What went wrong that the agent may not show.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    pub(crate) fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.connections.iter().filter_map(|connection| connection.exchange.as_ref())
+    }
+
+    pub fn awaits_step(&self) -> bool {
+        self.exchanges().any(|exchange| exchange.awaits_step)
+    }
+
+    /// Why the run is to pause now. Answers that are paid for come first, unless it is time that has run out.
+    pub fn reason_to_pause(&self) -> Option<String> {
+        let is_stuck =
+            self.exchanges().any(|each| each.call.is_some()) && self.exchanges().all(|each| each.asking.is_none());
+        let is_due = !self.is_held() && (is_stuck || self.time_left() == Some(Duration::ZERO));
+        self.steering.allowance.is_spent().filter(|_| is_due)
+    }
+
+    /// Does all that can be done without waiting.
+    pub fn advance(&mut self) {
+        while self.connections.len() < MAX_CONNECTIONS
+            && let Some(Ok((socket, _))) = self.listener.as_ref().map(|listener| listener.accept())
+        {
+            let key = self.connections.last().map_or(0, |last| last.key + 1);
+            self.connections.push(Connection::new(key, socket, Wire::default()));
+        }
+        loop {
+            self.connections.iter_mut().for_each(Connection::receive);
+            let is_full = self.connections.iter().map(Connection::held_bytes).sum::<usize>() > MAX_HELD_BYTES;
+            (0..self.connections.len()).for_each(|index| self.take_request(index, is_full));
+            self.ask_for_all();
+            let mut finished: Vec<_> = self.connections.iter_mut().filter_map(Connection::deliver).collect();
+            finished.extend(self.connections.extract_if(.., |each| each.is_gone).filter_map(|gone| gone.exchange));
+            // A connection that has become free may have its next request already.
+            if finished.is_empty() {
+                return;
+            }
+            finished.into_iter().for_each(|exchange| self.finish(exchange));
+        }
+    }
+
+    fn take_request(&mut self, index: usize, is_full: bool) {
+        let connection = &mut self.connections[index];
+        let request = match connection.next_request() {
+            Ok(None) if is_full && connection.exchange.is_none() && connection.held_bytes() > 0 => {
+                Err(Refusal(503, format!("requests of more than {} GiB are waiting", MAX_HELD_BYTES >> 30)))
+            }
+            request => request,
+        };
+        match request {
+            Ok(Some(request)) if !connection.is_gone => {
+                self.calls += u64::from(request.protocol.is_some());
+                let call = request.protocol.map(|_| self.calls);
+                let (request, awaits_step) = (request.into(), call.is_some());
+                connection.exchange =
+                    Some(Exchange { request, call, awaits_step, is_restored: false, asking: None, delivered: None });
+            }
+            Ok(_) => {}
+            Err(refusal) => {
+                connection.refuse(&refusal);
+                self.warnings.push(format!("a request of the agent's was refused: {}", refusal.1));
+            }
+        }
+    }
+
+    fn ask_for_all(&mut self) {
+        let Some(keys) = self.keys.clone() else { return };
+        let fork_point =
+            self.exchanges().filter(|each| each.is_restored && !each.awaits_step).filter_map(|each| each.call).max();
+        let mut due: Vec<_> = self
+            .connections
+            .iter_mut()
+            .filter(|each| !each.is_gone)
+            .filter_map(|each| each.exchange.as_mut())
+            .collect();
+        due.retain(|exchange| exchange.asking.is_none());
+        due.sort_by_key(|exchange| (exchange.call != fork_point, exchange.call));
+        for exchange in due {
+            let (request, steering) = (&exchange.request, &mut self.steering);
+            let (mut edited, mut said, mut supplied, mut siblings) = (None, Vec::new(), None, None);
+            if let Some((call, protocol)) = exchange.call.zip(request.protocol) {
+                if steering.allowance.is_spent().is_some() {
+                    continue;
+                }
+                steering.allowance.steps += 1;
+                let course = steering.steer(protocol, &request.body, call, exchange.call == fork_point);
+                supplied = course.supplied.map(|reply| reply::write(protocol, &request.body, &reply));
+                (edited, said) = (course.edited.filter(|_| supplied.is_none()), course.said);
+                siblings = exchange.is_restored.then(|| {
+                    let model: Option<String> =
+                        edited.as_ref().and_then(|body| layout::read(&Layout::of(body).fields, "model"));
+                    let model = model.or_else(|| layout::read(&Layout::of(&request.body).fields, "model"));
+                    Id::of(format!("{:?} {model:?} {}", steering.upstream, request.digest()).as_bytes())
+                });
+            }
+            let (answer, source) = match supplied {
+                Some((kind, body)) => (Answer::whole(200, kind, body), Source::Supplied),
+                None => {
+                    let (body, upstream) =
+                        (edited.as_ref().unwrap_or(&request.body).clone(), steering.upstream.clone());
+                    let errand = Errand { request: request.clone(), body, upstream, keys: keys.clone(), siblings };
+                    (self.network.ask(errand), Source::Upstream)
+                }
+            };
+            answer.tell(&self.bell);
+            exchange.asking = Some(Asking { answer, source, edited, said });
+        }
+    }
+
+    pub(crate) fn note_request(journal: &mut Vec<Arc<Entry>>, exchange: &mut Exchange) {
+        if let (true, Some(call), Some(protocol)) = (exchange.awaits_step, exchange.call, exchange.request.protocol) {
+            journal.push(Entry::Request(call, protocol, exchange.request.body.clone()).into());
+            exchange.awaits_step = false;
+        }
+    }
+
+    fn finish(&mut self, mut exchange: Exchange) {
+        Self::note_request(&mut self.journal, &mut exchange);
+        let entry = exchange.into_entry();
+        if let Entry::Response(outcome) = &entry {
+            if outcome.source == Source::Upstream {
+                self.steering.allowance.tokens = self.steering.allowance.tokens.saturating_add(outcome.tokens);
+            }
+            if let Some(Ending::Failed { cause }) = &outcome.progress.ending {
+                self.warnings.push(format!("model call {} failed: {cause}", outcome.call));
+            }
+        }
+        if self.journal.len() < MAX_ENTRIES || !matches!(entry, Entry::ApiCall(..)) {
+            self.journal.push(entry.into());
+        }
+    }
+
+    /// Hangs up on everyone.
+    pub fn close(&mut self) {
+        self.listener = None;
+        let open = std::mem::take(&mut self.connections).into_iter().filter_map(|connection| connection.exchange);
+        open.for_each(|exchange| self.finish(exchange));
+    }
+
+    /// The requests that have had their steps and have no answer, earliest first.
+    pub fn unanswered(&self) -> Vec<Unanswered> {
+        let mut all: Vec<_> =
+            self.connections.iter().filter_map(|each| Some((each.key, each.exchange.as_ref()?))).collect();
+        all.retain(|(_, exchange)| exchange.asking.is_none() && !exchange.awaits_step);
+        all.sort_by_key(|(_, exchange)| exchange.call);
+        all.into_iter().map(|(key, exchange)| Unanswered { key, request: exchange.request.clone() }).collect()
+    }
+
+    /// Gives a recorded answer. What was `said` for it stays in the conversation, should the run go on live.
+    pub fn answer(&mut self, waiting: &Unanswered, answer: Arc<Answer>, said: Vec<String>) {
+        let connection = self.connections.iter_mut().find(|connection| connection.key == waiting.key);
+        let exchange = connection.and_then(|connection| connection.exchange.as_mut());
+        let Some(exchange) = exchange.filter(|exchange| Arc::ptr_eq(&exchange.request, &waiting.request)) else {
+            return;
+        };
+        if let Some((call, protocol)) = exchange.call.zip(exchange.request.protocol) {
+            said.iter().for_each(|text| self.steering.order(Order::Say { text: text.clone() }));
+            self.steering.steer(protocol, &exchange.request.body, call, true);
+        }
+        exchange.asking = Some(Asking { answer, source: Source::Replayed, edited: None, said });
+        (self.bell)();
+    }
+}

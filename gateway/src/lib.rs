@@ -1,0 +1,29 @@
+//! Stands between an agent and its model: relays the bytes, records them, and makes the edits that a fork asks for.
+//!
+//! A [`Gateway`] is plain data that moves only when it is told to [advance](Gateway::advance). So it can be captured
+//! at the same instant as the agent, and carried on over other sockets. It knows nothing of sandboxes.
+
+#![forbid(unsafe_code)]
+
+mod answer;
+mod connection;
+mod conversation;
+mod exchange;
+mod gateway;
+mod http;
+mod layout;
+mod record;
+mod replay;
+pub mod reply;
+mod request;
+mod snapshot;
+mod steering;
+#[cfg(test)]
+mod tests;
+mod upstream;
+
+pub use answer::{Answer, Bell};
+pub use gateway::{Gateway, Unanswered};
+pub use replay::{Difference, Masks, Match, Recorded, Script};
+pub use snapshot::{Snapshot, State, Stored};
+pub use upstream::{Keys, Network, PLACEHOLDER_KEY, check_upstream};

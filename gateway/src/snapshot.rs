@@ -1,0 +1,186 @@
+//! A gateway at the instant of a step, and back.
+//!
+//! It is kept in two places. The bytes of each connection, whose headers may hold an agent's own login, go with its
+//! socket into the process image, where that agent's memory is anyway. The rest is a [`State`].
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_trace::model::{Order, Source};
+use coppice_trace::{Event, Id, Objects, Rope, Writer, codec};
+use serde::{Deserialize, Serialize};
+
+use crate::answer::{Answer, Bell};
+use crate::connection::{Connection, Wire};
+use crate::exchange::{Asking, Exchange};
+use crate::gateway::Gateway;
+use crate::http::Head;
+use crate::record::{Entry, Threads, store_body};
+use crate::request::Request;
+use crate::steering::Steering;
+use crate::upstream::Network;
+
+/// What goes with a socket.
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Listener,
+    Connection { key: u64, wire: Wire, head: Option<Head> },
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    steering: Steering,
+    calls: u64,
+    threads: Threads,
+    open: Vec<Open>,
+}
+
+/// An exchange that isn't over.
+#[derive(Clone, Serialize, Deserialize)]
+struct Open {
+    connection: u64,
+    body: Rope,
+    call: Option<u64>,
+    awaits_step: bool,
+    /// With none, the request is asked again.
+    begun: Option<Begun>,
+}
+
+/// The agent has the start of an answer, so only the rest of that same one will do.
+#[derive(Clone, Serialize, Deserialize)]
+struct Begun {
+    answer: Id,
+    delivered: usize,
+    source: Source,
+    said: Vec<String>,
+}
+
+impl State {
+    /// Of a gateway that has seen nothing yet.
+    pub fn new(adds_cache_marks: bool, orders: impl IntoIterator<Item = Order>) -> Self {
+        let mut state = Self::default();
+        state.steering.adds_cache_marks = adds_cache_marks;
+        orders.into_iter().for_each(|order| state.steering.order(order));
+        state
+    }
+
+    pub fn ropes(&self) -> impl Iterator<Item = Rope> {
+        self.threads.0.iter().map(|thread| thread.body).chain(self.open.iter().map(|open| open.body))
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.steering.allowance.has_limits()
+    }
+}
+
+/// Cheap to take, so that the agent needn't wait while it is stored.
+pub struct Snapshot {
+    state: State,
+    open: Vec<(u64, Exchange)>,
+    journal: Vec<Arc<Entry>>,
+}
+
+pub struct Stored {
+    pub state: State,
+    pub events: Vec<Event>,
+    /// Those that were half delivered. A restore needs them whole.
+    pub answers: Vec<Arc<Answer>>,
+    entries: usize,
+}
+
+impl Snapshot {
+    pub fn store(self, writer: &mut Writer) -> Result<Stored> {
+        let (Self { mut state, open, journal }, mut events, mut answers) = (self, Vec::new(), Vec::new());
+        for entry in &journal {
+            events.extend(state.threads.events(entry, writer)?);
+        }
+        for (connection, Exchange { request, call, awaits_step, asking, delivered, .. }) in open {
+            let known = state.threads.0.iter().find(|thread| Some(thread.call) == call).map(|thread| thread.body);
+            let body = known.map_or_else(|| store_body(writer, &request.body), Ok)?;
+            // It will be asked again.
+            let is_refunded = call.is_some() && asking.is_some() && delivered.is_none();
+            state.steering.allowance.steps = state.steering.allowance.steps.saturating_sub(is_refunded.into());
+            let begun = asking.zip(delivered).map(|(Asking { answer, source, said, .. }, delivered)| Begun {
+                answer: answers.push_mut(answer).name,
+                delivered,
+                source,
+                said,
+            });
+            state.open.push(Open { connection, body, call, awaits_step, begun });
+        }
+        Ok(Stored { state, events, answers, entries: journal.len() })
+    }
+}
+
+impl Gateway {
+    /// Its sockets, each with a note for [`Gateway::restore`].
+    pub fn lend(&self) -> Vec<(Vec<u8>, BorrowedFd<'_>)> {
+        let connections = self.connections.iter().map(|Connection { key, socket, wire, exchange, .. }| {
+            let head = exchange.as_ref().map(|exchange| exchange.request.head.clone());
+            (Note::Connection { key: *key, wire: wire.clone(), head }, socket.as_fd())
+        });
+        let listener = self.listener.iter().map(|listener| (Note::Listener, listener.as_fd()));
+        listener.chain(connections).map(|(note, fd)| (codec::pack(&note), fd)).collect()
+    }
+
+    /// Call this once the sandbox is captured. With `is_for_request`, that was the step of the earliest request which
+    /// awaited one.
+    pub fn snapshot(&mut self, is_for_request: bool) -> Snapshot {
+        let exchanges = self.connections.iter_mut().filter_map(|connection| connection.exchange.as_mut());
+        if let Some(first) = exchanges.filter(|each| is_for_request && each.awaits_step).min_by_key(|each| each.call) {
+            Self::note_request(&mut self.journal, first);
+            (self.bell)();
+        }
+        self.steering.allowance.set_running(self.keys.is_some());
+        let (steering, threads) = (self.steering.clone(), self.threads.clone());
+        Snapshot {
+            state: State { steering, calls: self.calls, threads, open: Vec::new() },
+            open: self.connections.iter().filter_map(|each| Some((each.key, each.exchange.clone()?))).collect(),
+            journal: self.journal.clone(),
+        }
+    }
+
+    /// Call this once a snapshot is committed. Until then, the next one has its events too.
+    pub fn acknowledge(&mut self, stored: Stored) {
+        self.journal.drain(..stored.entries);
+        self.threads = stored.state.threads;
+    }
+
+    /// A gateway that is held. `find_answer` gives one of [`Stored::answers`] by its name.
+    pub fn restore(
+        State { steering, calls, threads, open }: State,
+        sockets: Vec<(Vec<u8>, OwnedFd)>,
+        (network, bell): (Arc<Network>, Bell),
+        objects: &impl Objects,
+        find_answer: impl Fn(Id) -> Result<Option<Arc<Answer>>>,
+    ) -> Result<Self> {
+        let (listener, connections, journal, keys, warnings) = Default::default();
+        let mut gateway =
+            Self { listener, connections, steering, calls, threads, journal, network, bell, keys, warnings };
+        let mut open: HashMap<_, _> = open.into_iter().map(|open| (open.connection, open)).collect();
+        for (note, socket) in sockets {
+            let Note::Connection { key, wire, head } = codec::unpack("connection", &note)? else {
+                gateway.listen(socket.into())?;
+                continue;
+            };
+            let connection = gateway.connections.push_mut(Connection::new(key, socket.into(), wire));
+            let Some((head, Open { body, call, awaits_step, begun, .. })) = head.zip(open.remove(&key)) else {
+                continue;
+            };
+            let request =
+                Request::new(head, body.read(objects)?.into()).ok().context("a stored request is malformed")?;
+            let (mut asking, delivered) = (None, begun.as_ref().map(|begun| begun.delivered));
+            if let Some(Begun { answer, source, said, .. }) = begun {
+                let lost = || Answer::failed("the rest of its answer was lost when the daemon ended".to_owned());
+                let answer = find_answer(answer)?.unwrap_or_else(lost);
+                answer.tell(&gateway.bell);
+                asking = Some(Asking { answer, source, edited: None, said });
+            }
+            connection.exchange =
+                Some(Exchange { request: request.into(), call, awaits_step, is_restored: true, asking, delivered });
+        }
+        Ok(gateway)
+    }
+}

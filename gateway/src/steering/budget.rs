@@ -1,0 +1,62 @@
+use std::time::{Duration, Instant};
+
+use coppice_trace::model::Budget;
+use serde::{Deserialize, Serialize};
+
+/// A budget, and how much of it is spent.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Allowance {
+    budget: Budget,
+    pub steps: u64,
+    pub tokens: u64,
+    time: Duration,
+    /// None while the run is held.
+    #[serde(skip)]
+    running_since: Option<Instant>,
+}
+
+impl Allowance {
+    pub fn renew(&mut self, Budget { steps, tokens, time_ms }: Budget) {
+        let old = self.budget;
+        let budget =
+            Budget { steps: steps.or(old.steps), tokens: tokens.or(old.tokens), time_ms: time_ms.or(old.time_ms) };
+        *self = Self { budget, running_since: self.running_since.map(|_| Instant::now()), ..Self::default() };
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.budget != Budget::default()
+    }
+
+    /// Adds up the time so far, and says whether more counts.
+    pub fn set_running(&mut self, is_running: bool) {
+        self.time = self.elapsed();
+        self.running_since = is_running.then(Instant::now);
+    }
+
+    /// None while it is held, or has no limit on time.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.running_since
+            .and(self.budget.time_ms)
+            .map(|most| Duration::from_millis(most).saturating_sub(self.elapsed()))
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.time + self.running_since.map(|since| since.elapsed()).unwrap_or_default()
+    }
+
+    /// Why the model may not be asked again.
+    pub fn is_spent(&self) -> Option<String> {
+        match self.budget {
+            Budget { time_ms: Some(most), .. } if self.elapsed() >= Duration::from_millis(most) => {
+                Some(format!("has run for its budget of {:?}", Duration::from_millis(most)))
+            }
+            Budget { steps: Some(most), .. } if self.steps >= most => {
+                Some(format!("has used its budget of steps, {most}"))
+            }
+            Budget { tokens: Some(most), .. } if self.tokens >= most => {
+                Some(format!("has used {} tokens, of a budget of {most}", self.tokens))
+            }
+            _ => None,
+        }
+    }
+}

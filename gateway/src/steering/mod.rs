@@ -1,0 +1,89 @@
+//! What a run was told, and the edits to its requests that follow from that.
+
+mod budget;
+mod marks;
+mod splice;
+
+use budget::Allowance;
+use bytes::Bytes;
+use coppice_trace::model::{Order, Protocol, Reply};
+use serde::{Deserialize, Serialize};
+use splice::Splice;
+
+use crate::layout::{self, Layout};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Steering {
+    pub upstream: Option<String>,
+    pub adds_cache_marks: bool,
+    pub allowance: Allowance,
+    /// The orders that the next request takes.
+    waiting: Vec<Order>,
+    splices: Vec<Splice>,
+    /// Each model that the agent names, with the one to ask.
+    swaps: Vec<(String, String)>,
+    /// From then on a request without tools is a side request, such as for a title, and takes no orders.
+    has_offered_tools: bool,
+}
+
+/// What is to be done about one request.
+pub struct Course {
+    /// To send upstream, unless that is the request as it is.
+    pub edited: Option<Bytes>,
+    pub said: Vec<String>,
+    pub supplied: Option<Reply>,
+}
+
+fn contains(body: &[u8], text: &str) -> bool {
+    memchr::memmem::find(body, text.as_bytes()).is_some()
+}
+
+impl Steering {
+    pub fn order(&mut self, order: Order) {
+        match order {
+            Order::Upstream { url } => self.upstream = Some(url),
+            Order::Budget(budget) => self.allowance.renew(budget),
+            order => self.waiting.push(order),
+        }
+    }
+
+    /// The request that a fork starts at takes the orders, whatever it is for.
+    pub fn steer(&mut self, protocol: Protocol, body: &[u8], call: u64, is_fork_point: bool) -> Course {
+        // Inside a string the quotes would be escaped.
+        let has_tools = contains(body, "\"tools\"");
+        self.has_offered_tools |= has_tools;
+        let takes_orders = is_fork_point || has_tools || !self.has_offered_tools;
+        let orders = if takes_orders { std::mem::take(&mut self.waiting) } else { Vec::new() };
+        let lacks_marks =
+            self.adds_cache_marks && protocol == Protocol::Messages && !contains(body, "\"cache_control\"");
+        let mut course = Course { edited: None, said: Vec::new(), supplied: None };
+        if orders.is_empty() && self.splices.is_empty() && self.swaps.is_empty() && !lacks_marks {
+            return course;
+        }
+
+        let layout = Layout::of(body);
+        let model: Option<String> = layout::read(&layout.fields, "model");
+        for order in orders {
+            match order {
+                Order::Answer(reply) => course.supplied = Some(reply),
+                Order::Say { text } if let Some(splice) = Splice::at_end(&layout, &text, call) => {
+                    self.splices.push(splice)
+                }
+                Order::Model { name } if let Some(model) = &model => {
+                    self.swaps.retain(|(named, _)| named != model);
+                    self.swaps.push((model.clone(), name));
+                }
+                order => self.waiting.push(order),
+            }
+        }
+        course.said = self.splices.iter().filter(|each| each.call == call).map(|each| each.text.clone()).collect();
+        let mut edits = splice::edits(&self.splices, &layout, protocol);
+        let swap = self.swaps.iter().find(|(named, _)| Some(named) == model.as_ref());
+        edits.extend(swap.map(|(_, name)| (layout.span(layout.fields["model"]), serde_json::json!(name).to_string())));
+        if lacks_marks {
+            edits.extend(marks::edits(&layout));
+        }
+        course.edited = (!edits.is_empty()).then(|| layout.edited(edits).into());
+        course
+    }
+}

@@ -1,0 +1,83 @@
+//! The thread that moves an agent's bytes. What needs the branch's turn, it leaves to another.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{Agent, Audience, Wires};
+use crate::runtime::Runtime;
+
+/// How soon to look again whether a slow client has caught up.
+const RETRY: Duration = Duration::from_millis(10);
+
+impl Agent {
+    pub fn start(self: &Arc<Self>, runtime: Arc<Runtime>, branch: String, audience: Arc<Audience>) -> Result<()> {
+        self.wires().console.audience = audience.clone();
+        let agent = self.clone();
+        let pump = move || {
+            while agent.pump(&runtime, &branch, &audience) {}
+            audience.note_change();
+        };
+        Ok(std::thread::Builder::new().name("agent".into()).spawn(pump).map(drop)?)
+    }
+
+    /// One round. Returns whether there are to be more.
+    fn pump(self: &Arc<Self>, runtime: &Arc<Runtime>, branch: &str, audience: &Audience) -> bool {
+        self.bell.silence();
+        let (mut wires, may_read) = (self.wires(), audience.has_room());
+        if wires.is_sealed && !wires.is_gone {
+            drop(wires);
+            let _ = poll(&mut [PollFd::new(&self.bell.0, PollFlags::IN)], None);
+            return true;
+        }
+        if wires.is_gone {
+            return false;
+        }
+        wires.gateway.advance();
+        wires.gateway.take_warnings().into_iter().for_each(|warning| audience.warn(warning));
+        wires.console.send();
+        if may_read {
+            wires.console.relay();
+        }
+        wires.notice_exit(Duration::ZERO);
+        self.has_moved.notify_all();
+        if wires.is_gone {
+            return false;
+        }
+        let is_short_of_threads = self.see_to_duties(&mut wires, runtime, branch).is_err();
+
+        let mut interests = wires.gateway.interests();
+        interests.extend(wires.console.interests(may_read));
+        interests.extend(wires.exit.iter().map(|exit| (exit.clone() as _, PollFlags::IN)));
+        let retry = (!may_read || is_short_of_threads).then_some(RETRY);
+        let patience = retry.or(wires.gateway.time_left().filter(|_| !wires.is_attended && !wires.is_closed));
+        drop(wires);
+        let polled = interests.iter().map(|(fd, flags)| PollFd::from_borrowed_fd(fd.as_fd(), *flags));
+        let mut polled: Vec<_> = polled.chain([PollFd::new(&self.bell.0, PollFlags::IN)]).collect();
+        let _ = poll(&mut polled, patience.and_then(|time| time.try_into().ok()).as_ref());
+        true
+    }
+
+    fn see_to_duties(self: &Arc<Self>, wires: &mut Wires, runtime: &Arc<Runtime>, branch: &str) -> Result<()> {
+        if wires.is_attended || !wires.is_going() || wires.duty().is_none() {
+            return Ok(());
+        }
+        let (agent, runtime, branch) = (self.clone(), runtime.clone(), branch.to_owned());
+        std::thread::Builder::new().name("step".into()).stack_size(32 << 20).spawn(move || {
+            // It fails only once the daemon is stopping.
+            let Ok(mut turn) = runtime.turn(&branch) else { return };
+            if !agent.wires().is_gone
+                && let Err(error) = runtime.attend(&mut turn, &branch)
+            {
+                turn.slot.audience.warn(format!("{error:#}"));
+                turn.slot.audience.note_change();
+            }
+            agent.change(|wires| wires.is_attended = false);
+        })?;
+        wires.is_attended = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! An agent in a commit, and back.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use coppice_gateway::{Gateway, Keys, PLACEHOLDER_KEY};
+use coppice_trace::codec::{self, Encoding, Format};
+use coppice_trace::{Content, Event, Id, OsText, Writer};
+use serde::{Deserialize, Serialize};
+
+use super::console::{End, Traffic};
+use super::{Agent, Bell, Console, GATEWAY_ADDRESS, Tether, Wires};
+use crate::api::Size;
+use crate::helper::{FromInit, Launch, ToInit};
+use crate::live::Init;
+use crate::runtime::Runtime;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub program: Vec<OsText>,
+    pub terminal: Option<Size>,
+    #[serde(flatten)]
+    pub life: Life,
+    /// What it was sent and had no room for.
+    pub input: Content,
+    pub is_input_open: bool,
+    pub gateway: coppice_gateway::State,
+}
+
+impl Format for Record {
+    const NAME: &'static str = "agent";
+    const VERSION: u32 = 1;
+    const ENCODING: Encoding = Encoding::Json;
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "life", rename_all = "snake_case")]
+pub enum Life {
+    /// At step 0.
+    Unborn,
+    Running {
+        pid: i32,
+    },
+    Exited {
+        status: i32,
+    },
+}
+
+/// What goes with each descriptor into the process image.
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Console(End),
+    Gateway(Vec<u8>),
+}
+
+/// An agent at the instant of a capture.
+pub struct Snapshot {
+    agent: Arc<Agent>,
+    gateway: Option<coppice_gateway::Snapshot>,
+    stored: Option<coppice_gateway::Stored>,
+    /// It goes back to the console unless the snapshot is committed.
+    traffic: Option<Traffic>,
+    events: Vec<Event>,
+    life: Life,
+    terminal: Option<Size>,
+    input: (Vec<u8>, bool),
+    is_last: bool,
+}
+
+impl Wires {
+    pub fn lend(&mut self) -> Vec<(Vec<u8>, BorrowedFd<'_>)> {
+        self.console.relay_all();
+        let console = self.console.lend().map(|(end, fd)| (Note::Console(end), fd));
+        let gateway = self.gateway.lend().into_iter().map(|(note, fd)| (Note::Gateway(note), fd));
+        console.chain(gateway).map(|(note, fd)| (codec::pack(&note), fd)).collect()
+    }
+
+    pub fn snapshot(&mut self, agent: &Arc<Agent>, is_for_request: bool) -> Snapshot {
+        Snapshot {
+            agent: agent.clone(),
+            gateway: Some(self.gateway.snapshot(is_for_request)),
+            stored: None,
+            traffic: Some(std::mem::take(&mut self.console.traffic)),
+            events: self.events.clone(),
+            life: self.life,
+            terminal: self.console.terminal,
+            input: (self.console.unsent.clone(), self.console.is_input_open),
+            is_last: self.is_closed,
+        }
+    }
+}
+
+impl Snapshot {
+    /// Returns its record, unless the agent has ended, and its events. The commit's parent is `after`.
+    pub fn store(&mut self, runtime: &Runtime, after: Id, writer: &mut Writer) -> Result<(Option<Id>, Vec<Event>)> {
+        let stored = self.stored.insert(self.gateway.take().context("a snapshot is stored once")?.store(writer)?);
+        stored.answers.drain(..).try_for_each(|answer| runtime.keep_answer(answer, after))?;
+        let mut events = self.events.clone();
+        events.extend(self.traffic.as_ref().map_or(Ok(None), |traffic| traffic.store(writer))?);
+        events.append(&mut stored.events);
+        if let (true, Life::Exited { status }) = (self.is_last, self.life) {
+            events.push(Event::AgentExited { status });
+            return Ok((None, events));
+        }
+        let record = Record {
+            program: self.agent.wires().program.clone(),
+            terminal: self.terminal,
+            life: self.life,
+            input: Content::store(writer, &self.input.0)?,
+            is_input_open: self.input.1,
+            gateway: stored.state.clone(),
+        };
+        Ok((Some(writer.save(&record)?), events))
+    }
+
+    /// Call this once it is committed. Returns whether the agent has ended.
+    pub fn acknowledge(mut self) -> bool {
+        self.traffic = None;
+        let mut wires = self.agent.wires();
+        wires.events.drain(..self.events.len());
+        self.stored.take().into_iter().for_each(|stored| wires.gateway.acknowledge(stored));
+        self.is_last
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        if let Some(earlier) = self.traffic.take() {
+            let traffic = &mut self.agent.wires().console.traffic;
+            let later = std::mem::replace(traffic, earlier);
+            traffic.append(later);
+        }
+    }
+}
+
+impl Record {
+    /// `lent` is what the restore handed back. The agent's gateway is held, and nothing moves until it is started.
+    pub fn restore(self, runtime: &Runtime, lent: Vec<(Vec<u8>, OwnedFd)>) -> Result<Tether> {
+        let (mut console, mut sockets) = (Console::default(), Vec::new());
+        (console.terminal, console.is_input_open) = (self.terminal, self.is_input_open);
+        console.unsent = self.input.read(&*runtime.store)?;
+        for (note, fd) in lent {
+            match codec::unpack("note", &note)? {
+                Note::Console(end) => console.add(end, fd)?,
+                Note::Gateway(note) => sockets.push((note, fd)),
+            }
+        }
+        let bell = Bell::new()?;
+        let ringer = bell.clone();
+        let outside = (runtime.network.clone(), Arc::new(move || ringer.ring()) as _);
+        let gateway =
+            Gateway::restore(self.gateway, sockets, outside, &*runtime.store, |name| runtime.find_answer(name))?;
+        let wires = Wires {
+            gateway,
+            console,
+            life: self.life,
+            program: self.program,
+            exit: None,
+            events: Vec::new(),
+            is_attended: false,
+            is_sealed: false,
+            is_closed: false,
+            is_gone: false,
+        };
+        Ok(Tether(Agent { wires: wires.into(), bell, has_moved: Default::default() }.into()))
+    }
+}
+
+impl Wires {
+    /// Starts the agent if it is unborn, and has init tell of its exit. Restored processes mustn't have run yet.
+    pub fn meet(&mut self, init: &Init) -> Result<()> {
+        let (exit, theirs) = std::io::pipe()?;
+        match self.life {
+            Life::Exited { .. } => return Ok(()),
+            Life::Running { pid } => init.send(&ToInit::Watch(pid), &[theirs.as_fd()])?,
+            Life::Unborn => {
+                let root = format!("http://{GATEWAY_ADDRESS}");
+                let urls = [("OPENAI_BASE_URL", "/v1"), ("OPENAI_API_BASE", "/v1"), ("ANTHROPIC_BASE_URL", "")];
+                let urls = urls.map(|(name, path)| (name.to_owned(), format!("{root}{path}")));
+                let keys = Keys::VARIABLES.map(|name| (name.to_owned(), PLACEHOLDER_KEY.to_owned()));
+                let env = urls.into_iter().chain(keys).collect();
+                let launch =
+                    Launch { program: self.program.clone(), env, has_terminal: self.console.terminal.is_some() };
+                let [input, output, errors] = self.console.open(init.pid)?;
+                init.send(
+                    &ToInit::StartAgent(launch),
+                    &[input.as_fd(), output.as_fd(), errors.as_fd(), theirs.as_fd()],
+                )?;
+                let (FromInit::Started(pid), mut files) = init.next_reply()? else {
+                    bail!("the sandbox spoke out of turn")
+                };
+                self.gateway.listen(files.pop().context("the daemon has run out of descriptors")?.into())?;
+                self.life = Life::Running { pid };
+            }
+        }
+        self.exit = Some(File::from(OwnedFd::from(exit)).into());
+        Ok(())
+    }
+}

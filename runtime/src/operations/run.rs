@@ -1,0 +1,236 @@
+//! Starts agents, steers them, and takes their steps.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use coppice_gateway::check_upstream;
+use coppice_trace::model::{Budget, Order};
+use coppice_trace::{Branch, Commit, Content, Event, Objects, Writer};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::attach::Following;
+use super::sleep::manner_of_start;
+use crate::Error;
+use crate::agent::{Duty, Life, MAX_UNSENT_BYTES, Record};
+use crate::api::{self, Ended, Run, Say};
+use crate::live::{Live, Occasion};
+use crate::runtime::{Caller, Runtime, Turn};
+
+/// Input that comes without so long a gap is part of step 0, so that a fork of any step has it.
+const INPUT_GAP: Duration = Duration::from_millis(30);
+/// A detached run gets no other.
+const LAST_INPUT_GAP: Duration = Duration::from_secs(1);
+
+/// Also tells whether the input has ended.
+fn read_ahead(input: &OwnedFd, gap: Duration) -> Result<(Vec<u8>, bool)> {
+    let mut bytes = Vec::new();
+    while bytes.len() < MAX_UNSENT_BYTES && poll(&mut [PollFd::new(input, PollFlags::IN)], Some(&gap.try_into()?))? == 1
+    {
+        bytes.reserve(64 << 10);
+        if rustix::io::read(input, rustix::buffer::spare_capacity(&mut bytes))? == 0 {
+            return Ok((bytes, true));
+        }
+    }
+    Ok((bytes, false))
+}
+
+fn checked(order: Order) -> Result<Order, Error> {
+    let fault = match &order {
+        Order::Upstream { url } => {
+            return check_upstream(url)
+                .map(|url| Order::Upstream { url })
+                .map_err(|error| Error::invalid(error.to_string()));
+        }
+        Order::Say { text } if text.trim().is_empty() => "the message is empty".to_owned(),
+        Order::Model { name } if name.trim().is_empty() => "the model's name is empty".to_owned(),
+        Order::Answer(reply) if reply.tool_calls.iter().any(|call| call.name.is_empty()) => {
+            "a tool call has no name".to_owned()
+        }
+        _ => return Ok(order),
+    };
+    Err(Error::invalid(fault))
+}
+
+impl Runtime {
+    pub fn run(&self, request: Run, caller: &dyn Caller) -> Result<Ended> {
+        let Run { branch, program, upstream, budget, no_cache_marks, terminal, detach, has_input } = request;
+        if program.first().is_none_or(|name| name.is_empty()) || program.iter().any(|word| word.bytes().contains(&0)) {
+            bail!(Error::invalid("an agent needs a program, and no argument can contain a NUL byte"));
+        }
+        if let Some((name, _)) = branch.env.iter().find(|(_, value)| caller.keys().appear_in(value.bytes())) {
+            let error = Error::invalid(format!("--env {name} would put your key into the sandbox and the store"));
+            bail!(error.hint("leave it out: the agent gets a placeholder, and the gateway adds the key"));
+        }
+        let server = upstream.map(|url| checked(Order::Upstream { url })).transpose()?;
+        let upstream = if let Some(Order::Upstream { url }) = &server { Some(url.clone()) } else { None };
+        self.check_free(&branch.name)?;
+
+        let (name, mut input) = (branch.name.clone(), has_input.then(|| caller.open_input()).transpose()?);
+        let seat = self.slot(&name).audience.join(!detach)?;
+        let store_agent = |writer: &mut Writer| {
+            let piped = input.as_ref().filter(|_| terminal.is_none());
+            let ahead = piped.map(|input| read_ahead(input, if detach { LAST_INPUT_GAP } else { INPUT_GAP }));
+            let (bytes, has_ended) = ahead.transpose()?.unwrap_or((Vec::new(), terminal.is_none()));
+            if detach && !has_ended && terminal.is_none() {
+                caller.warn(format!(
+                    "the input had not ended, and a detached agent gets only its first {} bytes",
+                    bytes.len()
+                ));
+            }
+            input.take_if(|_| has_ended);
+            let record = Record {
+                program: program.clone(),
+                terminal,
+                life: Life::Unborn,
+                input: Content::store(writer, &bytes)?,
+                is_input_open: terminal.is_some() || !has_ended && !detach,
+                gateway: coppice_gateway::State::new(
+                    !no_cache_marks,
+                    server.into_iter().chain([Order::Budget(budget)]),
+                ),
+            };
+            Ok(Some((writer.save(&record)?, Event::AgentStarted { program, upstream })))
+        };
+        let in_use = self.users.read();
+        self.create_with(branch, store_agent, caller)?;
+        drop(in_use);
+        if detach {
+            return Ok(Ended { status: None });
+        }
+        caller.tell(api::Update::Attached { has_terminal: terminal.is_some() });
+        self.follow_agent(Following { name, seat, input, owns_agent: true }, caller)
+    }
+
+    pub fn say(&self, Say { branch, text }: Say, _: &dyn Caller) -> Result<api::Branch> {
+        let order = checked(Order::Say { text })?;
+        let (turn, branch) = self.turn_of(&branch)?;
+        self.check_agent(&branch)?;
+        self.describe(&self.steer(&turn, branch, vec![order])?)
+    }
+
+    /// Stores the branch with the orders, and gives them to its agent if that is running.
+    pub(super) fn steer(&self, turn: &Turn, mut branch: Branch, orders: Vec<Order>) -> Result<Branch> {
+        branch.orders.extend(orders.clone());
+        self.store.update_refs(|refs| refs.set_branch(&branch))?;
+        if let Some(agent) = turn.agent() {
+            agent.change(|wires| orders.into_iter().for_each(|order| wires.order(order)));
+        }
+        Ok(branch)
+    }
+
+    /// The agent that a sandbox has when it starts from a commit.
+    pub(crate) fn agent_in(&self, commit: &Commit, files_only: bool) -> Result<Option<Record>> {
+        Ok(commit.agent.filter(|_| commit.is_complete() && !files_only).map(|id| self.store.load(id)).transpose()?)
+    }
+
+    pub(super) fn has_agent(&self, branch: &Branch) -> Result<bool> {
+        Ok(self.has_agent_in(branch, &self.store.load(branch.tip)?))
+    }
+
+    pub(super) fn has_agent_in(&self, branch: &Branch, tip: &Commit) -> bool {
+        let is_kept =
+            || tip.is_complete() || branch.saved.is_some() || self.slot(&branch.name).glance.lock().agent.is_some();
+        tip.agent.is_some() && !manner_of_start(branch).0 && is_kept()
+    }
+
+    pub(super) fn check_agent(&self, branch: &Branch) -> Result<()> {
+        if !self.has_agent(branch)? {
+            let error = Error::conflict(format!("{} has no agent that is still running", branch.name));
+            bail!(error.hint(format!("fork a step at which it had one; `coppice log {}` lists them", branch.name)));
+        }
+        Ok(())
+    }
+
+    /// The orders for a branch that starts at a commit. It gets the run's budget afresh.
+    pub(super) fn orders_for(
+        &self,
+        rev: &str,
+        commit: &Commit,
+        files_only: bool,
+        given: Vec<Order>,
+    ) -> Result<Vec<Order>> {
+        let mut orders = given.into_iter().map(checked).collect::<Result<Vec<_>, _>>()?;
+        match self.agent_in(commit, files_only)? {
+            Some(record)
+                if record.gateway.has_budget() && !orders.iter().any(|order| matches!(order, Order::Budget(_))) =>
+            {
+                orders.push(Order::Budget(Budget::default()));
+            }
+            None if !orders.is_empty() => {
+                let error = Error::conflict(format!("a fork of {rev} would have no agent to steer"));
+                bail!(error.hint("fork a step of a run from before its agent's exit, and without --files-only"));
+            }
+            _ => {}
+        }
+        Ok(orders)
+    }
+
+    /// Makes a sandbox the branch's, and sets its agent going.
+    pub(super) fn install(&self, turn: &mut Turn, branch: &Branch, live: Live, caller: &dyn Caller) -> Result<()> {
+        turn.replace(Some(live));
+        let Some(agent) = turn.agent() else { return Ok(()) };
+        branch.orders.iter().for_each(|order| agent.wires().order(order.clone()));
+        if !branch.is_paused {
+            self.let_agent_go(turn, caller);
+        }
+        agent.start(self.shared(), branch.name.clone(), turn.slot.audience.clone()).inspect_err(|_| turn.replace(None))
+    }
+
+    pub(super) fn let_agent_go(&self, turn: &Turn, caller: &dyn Caller) {
+        let mut glance = turn.slot.glance.lock();
+        glance.keys = caller.keys().or(&glance.keys);
+        let keys = glance.keys.clone();
+        drop(glance);
+        turn.agent().inspect(|agent| agent.change(|wires| wires.gateway.set_keys(Some(keys))));
+    }
+
+    /// Does all that the branch's agent waits for.
+    pub(crate) fn attend(&self, turn: &mut Turn, name: &str) -> Result<()> {
+        while let Some(agent) = turn.agent() {
+            let wires = agent.wires();
+            let Some(duty) = wires.duty().filter(|_| !wires.gateway.is_held()) else { break };
+            drop(wires);
+            let is_step = matches!(duty, Duty::Step);
+            match self.perform(turn, name, duty) {
+                Err(error) if is_step => {
+                    let Error { message, hint, .. } = error.into();
+                    turn.slot
+                        .audience
+                        .warn(format!("{name} {message}; {}", hint.unwrap_or_else(|| "it is paused".to_owned())));
+                    self.perform(turn, name, Duty::Pause("could not store a step".to_owned()))?;
+                }
+                done => done?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn perform(&self, turn: &mut Turn, name: &str, duty: Duty) -> Result<()> {
+        let (branch, audience) = (self.branch(name)?, turn.slot.audience.clone());
+        let (live, warn) = (turn.live.as_mut().context("the branch isn't running")?, |warning| audience.warn(warning));
+        match duty {
+            Duty::Step => {
+                let step = self.commit_step(&branch, live, Occasion::ModelRequest, warn);
+                step.map(drop).context("could not store a step, whose work the next one will hold")
+            }
+            Duty::LastStep => {
+                live.close_agent()?;
+                let step = self.commit_step(&branch, live, Occasion::AgentExit, warn);
+                step.context("the agent has exited, but its last step could not be stored")?;
+                turn.slot.glance.lock().agent = None;
+                audience.note_change();
+                Ok(())
+            }
+            Duty::Pause(reason) => {
+                live.agent.iter().for_each(|agent| agent.wires().gateway.set_keys(None));
+                audience.note_change();
+                // One that can't be captured stays in memory, where its requests wait.
+                let _ = self.put_away(turn, &Branch { is_paused: true, ..branch });
+                let mut paused = Branch { is_paused: true, ..self.branch(name)? };
+                paused.pending.push(Event::Paused { reason });
+                Ok(self.store.update_refs(|refs| refs.set_branch(&paused))?)
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Agents that know nothing of coppice, one for each protocol, set up as `docs/agents.md` says.
+
+use coppice_tests::*;
+
+use crate::agents::work_of;
+use crate::steering::assert_hint_stays;
+
+fn is_recorded_replayed_and_forked(rig: &Rig, line: &str, last: &[&str], masks: &str) {
+    let model = Model::with_commands(&[&["echo 1 >>work", "echo 2 >>work", "echo wrong >>work"], last].concat());
+    let recorded = model.during(|| rig.try_record(&model, &format!("main {line}")).ok());
+    let steps = rig.json("log main");
+    assert_eq!((work_of(rig, "main"), recorded.len(), steps.len()), ("1 2 wrong".to_owned(), 4, 6));
+    assert!(steps.iter().all(|step| step["complete"] == true) && steps[5]["branch_tokens"]["cached_tokens"] == 240);
+    assert!(rig.events("main", "model_request").iter().all(|request| request["prefix_break"].is_null()));
+    assert_eq!(rig.events("main", "tool_result").len(), 3);
+
+    assert_eq!(model.during(|| rig.run(&format!("replay main again {masks}"))).len(), 0);
+    assert_eq!(work_of(rig, "again"), "1 2 wrong");
+
+    rig.run("daemon stop");
+    assert_eq!(model.during(|| rig.fork_and_wait("main@3 same").ok())[0].body, recorded[2].body);
+    let hinted = model.during(|| rig.fork_and_wait("main@3 hinted --say HINT").ok());
+    assert_hint_stays(&[&recorded[2..3], &hinted].concat());
+    assert_eq!((work_of(rig, "hinted"), hinted.len()), ("1 2 right".to_owned(), 2));
+
+    let call = &rig.events("main", "tool_call")[2];
+    let call = format!(
+        "{}={}",
+        call["name"].as_str().unwrap(),
+        call["arguments"].as_str().unwrap().replace("wrong", "supplied")
+    );
+    rig.try_arguments(&["fork", "main@3", "supplied", "--answer", "Try this.", "--call", &call]).ok();
+    rig.run("wait supplied");
+    assert_eq!(work_of(rig, "supplied"), "1 2 supplied");
+}
+
+#[apply(rootless_scenario)]
+fn mini_swe_agent(rig: &Rig) {
+    let settings =
+        "--env MSWEA_CONFIGURED=1 --env MSWEA_COST_TRACKING=ignore_errors --env LITELLM_LOCAL_MODEL_COST_MAP=True";
+    let line = format!("{settings} -- {}/python/bin/mini -y --exit-immediately -m openai/x -t count", tools());
+    is_recorded_replayed_and_forked(rig, &line, &["echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"], "");
+}
+
+#[apply(rootless_scenario)]
+fn pi(rig: &Rig) {
+    let provider = r#"{"baseUrl": "http://127.0.0.1:26774", "api": "anthropic-messages", "apiKey": "ANTHROPIC_API_KEY", "models": [{"id": "x"}]}"#;
+    rig.host(&format!(
+        r#"mkdir -p ~/.pi/agent; echo '{{"providers": {{"coppice": {provider}}}}}' >~/.pi/agent/models.json"#
+    ));
+    let line =
+        format!("--env PI_OFFLINE=1 -- {}/node/node_modules/.bin/pi --provider coppice --model x -p count", tools());
+    is_recorded_replayed_and_forked(rig, &line, &[], "--mask dates");
+}
+
+#[apply(rootless_scenario)]
+fn codex(rig: &Rig) {
+    let provider =
+        r#"model_providers.coppice={name="coppice",base_url="http://127.0.0.1:26774/v1",env_key="OPENAI_API_KEY"}"#;
+    let codex =
+        format!("{}/node/node_modules/.bin/codex exec --skip-git-repo-check --sandbox danger-full-access", tools());
+    let line = format!("-- {codex} -c model_provider=coppice -c {provider} -m x count");
+    is_recorded_replayed_and_forked(rig, &line, &[], r"--mask dates --mask durations --mask Chunk\sID:\s\w+");
+}

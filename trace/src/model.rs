@@ -1,0 +1,175 @@
+//! What the events of a model call are made of.
+
+use std::iter::Sum;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Content, Rope};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Protocol {
+    #[serde(rename = "openai_chat")]
+    Chat,
+    #[serde(rename = "openai_responses")]
+    Responses,
+    #[serde(rename = "anthropic_messages")]
+    Messages,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelRequest {
+    /// Counts the agent's requests from 1.
+    pub call: u64,
+    pub protocol: Protocol,
+    pub model: Option<String>,
+    pub messages: u64,
+    /// As the agent sent it.
+    pub body: Rope,
+    /// The earlier call that had the same conversation.
+    pub retry_of: Option<u64>,
+    pub prefix_break: Option<PrefixBreak>,
+}
+
+/// Where a request stops being an extension of an earlier one, which costs it the cache from there on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PrefixBreak {
+    pub earlier_call: u64,
+    /// Such as "the tools" or "message 7".
+    pub place: String,
+    /// The text around the first difference.
+    pub before: String,
+    pub after: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelResponse {
+    pub call: u64,
+    pub source: Source,
+    /// The request as it went upstream, if that isn't as the agent sent it.
+    pub sent: Option<Rope>,
+    /// The messages that were first added to this request.
+    pub said: Vec<String>,
+    #[serde(flatten)]
+    pub response: Response,
+    /// What the model wrote, apart from its tool calls.
+    pub text: String,
+    /// By the server's own count.
+    pub usage: Option<Usage>,
+    pub first_byte_us: Option<u64>,
+    pub duration_us: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Source {
+    Upstream,
+    /// Whoever forked the step gave the answer.
+    Supplied,
+    Replayed,
+}
+
+/// An HTTP response, as far as it came.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    pub status: Option<u16>,
+    pub headers: Vec<(String, String)>,
+    pub body: Content,
+    #[serde(flatten)]
+    pub ending: Ending,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "ending", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Ending {
+    Complete,
+    /// The server couldn't be reached, or broke off.
+    Failed {
+        cause: String,
+    },
+    /// The agent hung up first.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// The whole prompt, whether or not it came from the cache.
+    pub input_tokens: u64,
+    pub cached_tokens: u64,
+    pub cache_write_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl Usage {
+    pub fn total_tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
+
+    /// The share of the prompt that came from the cache.
+    pub fn hit_rate(&self) -> f64 {
+        self.cached_tokens as f64 / self.input_tokens.max(1) as f64
+    }
+}
+
+impl Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            input_tokens: a.input_tokens.saturating_add(b.input_tokens),
+            cached_tokens: a.cached_tokens.saturating_add(b.cached_tokens),
+            cache_write_tokens: a.cache_write_tokens.saturating_add(b.cache_write_tokens),
+            output_tokens: a.output_tokens.saturating_add(b.output_tokens),
+        })
+    }
+}
+
+/// What a model answers, in no protocol's words.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    #[serde(default)]
+    pub text: String,
+    #[serde(default)]
+    pub tool_calls: Vec<ToolCall>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ToolCall {
+    /// One is made up for a supplied answer that has none.
+    #[serde(default)]
+    pub id: String,
+    pub name: String,
+    /// JSON, or for a free-form tool any text.
+    pub arguments: String,
+}
+
+/// How far a run may go before it pauses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Budget {
+    /// Model calls.
+    pub steps: Option<u64>,
+    pub tokens: Option<u64>,
+    pub time_ms: Option<u64>,
+}
+
+/// A change to how a run goes on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "order", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Order {
+    /// Adds a user's message to the next request, and keeps it there.
+    Say {
+        text: String,
+    },
+    /// Asks another model, in place of the one that the next request names.
+    Model {
+        name: String,
+    },
+    /// Answers the next request without asking.
+    Answer(Reply),
+    Upstream {
+        url: String,
+    },
+    /// Starts counting afresh. Limits that aren't given stay as they were.
+    Budget(Budget),
+}
