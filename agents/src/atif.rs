@@ -2,7 +2,7 @@
 
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::{Message, ModelCall, Source, ToolCall};
-use coppice_runtime::{Client, Error, Event};
+use coppice_runtime::{Client, Error, Event, Revision};
 use serde_json::{Value, json};
 
 use crate::Cost;
@@ -122,7 +122,7 @@ impl Trajectory<'_> {
 /// The steps up to a revision as an ATIF trajectory: its model calls, and the commands that it was given.
 pub fn export(client: &Client, rev: &str) -> Result<Value, Error> {
     let log = client.call(&api::Log::new(rev))?;
-    let (tip, name) = (&log[log.len() - 1], rev.split('@').next().unwrap_or_default());
+    let (tip, name) = (&log[log.len() - 1], Revision::name_in(rev));
     let mut transcript = api::Transcript::new(tip.id.to_string());
     transcript.with_tokens = true;
     let (mut calls, of_session) = (client.call(&transcript)?, crate::session::model_calls(&log));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use coppice_runtime::api::{self, Patch};
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Error, ErrorKind, Id};
+use coppice_runtime::{Client, Error, ErrorKind, Id, Revision};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -88,7 +88,7 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
         let plan: Vec<_> =
             (1..).zip(strategies.iter().flat_map(|strategy| std::iter::repeat_n(strategy, samples))).collect();
         // The branch may move on meanwhile, but its name carries its permissions and handlers.
-        let source = format!("{}@{}", rev.split('@').next().unwrap_or_default(), step.commit.step);
+        let source = format!("{}@{}", Revision::name_in(rev), step.commit.step);
         job.note_step(step.id, Some(&source));
         job.begin("forks", Some(plan.len()));
         let trials = job.each(&plan, |(number, strategy)| {

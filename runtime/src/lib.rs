@@ -48,6 +48,7 @@ pub use home::Home;
 #[doc(hidden)]
 pub use {
     coppice_gateway::{check_upstream, read_turn},
+    coppice_trace::Revision,
     daemon::{Guest, Visitor, serve},
     doctor::{Finding, Health, examine},
     helper::{HELPER_ARGUMENT, run_helper},

@@ -31,6 +31,11 @@ impl<'a> Revision<'a> {
         Ok(Self { name, step: Some(step.parse().map_err(|_| step)?) })
     }
 
+    /// What stands before the step, whether or not that is a number.
+    pub fn name_in(text: &str) -> &str {
+        text.split_once('@').map_or(text, |(name, _)| name)
+    }
+
     /// The name as an id would have it, if it is long enough to be the start of one.
     pub fn id_prefix(&self) -> Option<String> {
         let is_hex = self.name.bytes().all(|byte| byte.is_ascii_hexdigit());

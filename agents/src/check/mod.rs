@@ -67,6 +67,14 @@ pub struct Score {
     pub output: String,
 }
 
+impl Score {
+    pub(crate) fn ending(&self) -> String {
+        let ending = if self.timed_out { "timed out".to_owned() } else { format!("ended with status {}", self.status) };
+        let last_line = self.output.lines().next_back().map(|line| format!(", after {:?}", brief(line, 300)));
+        ending + &last_line.unwrap_or_default()
+    }
+}
+
 impl Check {
     /// A path under `$CHECKS` that the command spells out, and that isn't there.
     fn missing_from(&self, files: &Path) -> Option<&str> {

@@ -22,7 +22,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::excerpts::brief;
 use crate::{Cost, Score, within};
 
 const USUAL_JOBS: usize = 8;
@@ -116,7 +115,7 @@ struct State {
     progress: (String, u64, Option<u64>),
     checks: usize,
     failed_checks: usize,
-    last_failure: String,
+    last_failure: Option<Score>,
 }
 
 /// As it looks from one of its nodes.
@@ -187,8 +186,8 @@ pub fn perform<T>(
         return Err(error.hint("the same command goes on with it"));
     }
     // Nothing else tells a check that can't run from work that is all wrong.
-    if checks > 1 && failed_checks == checks && !was_begun {
-        job.warn(format!("all {checks} checks failed; the last {last_failure}"));
+    if let Some(last) = last_failure.filter(|_| checks > 1 && failed_checks == checks && !was_begun) {
+        job.warn(format!("all {checks} checks failed; the last {}", last.ending()));
     }
     let outcome = fault.map_or(outcome, Err);
     if outcome.is_ok() && standing.is_finished() {
@@ -237,14 +236,12 @@ impl<'a> Job<'a> {
         (self.listener)(News::Progress { task: format!("{}: {task}", self.ledger.name), done: *done, total: *total });
     }
 
-    pub fn count_check(&self, Score { status, timed_out, output, .. }: &Score) {
+    pub fn count_check(&self, score: &Score) {
         let state = &mut *self.state.lock();
         state.checks += 1;
-        if *status != 0 {
-            let ending = if *timed_out { "timed out".to_owned() } else { format!("ended with status {status}") };
-            let last_line = output.lines().next_back().map(|line| format!(", after {:?}", brief(line, 300)));
-            (state.failed_checks, state.last_failure) =
-                (state.failed_checks + 1, ending + &last_line.unwrap_or_default());
+        if score.status != 0 {
+            state.failed_checks += 1;
+            state.last_failure = Some(score.clone());
         }
     }
 

@@ -8,7 +8,7 @@ use coppice_agents::{
     Bisected, Cost, Ending, Evolved, Explored, Optimized, RolledOut, Score, Standing, StoredJob, Strategy, Supervised,
     Variant,
 };
-use coppice_runtime::{Action, Event};
+use coppice_runtime::{Action, Event, Revision};
 use indicatif::HumanCount;
 
 use super::runs::{brief, tokens};
@@ -116,7 +116,7 @@ pub fn bisected(out: &mut Out, rev: &str, Bisected { first_bad, last_good, probe
     writeln!(out)?;
     history::write_step(out, first_bad, brief)?;
     let is_answer = first_bad.commit.events.iter().any(|event| matches!(event, Event::ModelResponse(_)));
-    let (name, advice) = (rev.split('@').next().unwrap_or(rev), if is_answer { " --say HINT" } else { "" });
+    let (name, advice) = (Revision::name_in(rev), if is_answer { " --say HINT" } else { "" });
     writeln!(out, "\nTo try again from before it: coppice fork {}@{last_good} NAME{advice}", one_line(name))
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use coppice_runtime::api::{self, Change, ChangeKind, Patch, Shown};
 use coppice_runtime::effect::Effect;
-use coppice_runtime::model::{Ending, Message, ModelRequest, Order, ToolCall};
+use coppice_runtime::model::{Message, ModelRequest, Order, ToolCall};
 use coppice_runtime::session::{Sender, StateUpdate};
 use coppice_runtime::{Client, Event, Id};
 use indicatif::{HumanBytes, HumanCount};
@@ -150,11 +150,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
                 }
                 all.extend(described(if prefix_break.is_some() { Kind::Failure } else { Kind::Event }));
             }
-            Event::ModelResponse(answer)
-                if answer.response.ending != Ending::Complete || answer.response.status >= Some(400) =>
-            {
-                all.extend(described(Kind::Failure))
-            }
+            Event::ModelResponse(answer) if !answer.response.is_success() => all.extend(described(Kind::Failure)),
             Event::ModelResponse(answer) => {
                 all.push(block(Kind::Reply, &render::response_heading(answer), &answer.text))
             }

@@ -6,7 +6,7 @@
 mod request;
 mod route;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coppice_sandbox::HostRule;
 use coppice_trace::effect::{Effect, Reversibility, Verdict};
-use coppice_trace::{Decision, Event};
+use coppice_trace::{Decision, Event, OsText};
 use parking_lot::Mutex;
 use request::Request;
 
@@ -40,6 +40,14 @@ pub fn environment(hosts: &[HostRule]) -> impl Iterator<Item = (&'static str, St
     let value =
         move |name: &str| if name.eq_ignore_ascii_case("no_proxy") { own.clone() } else { format!("http://{PROXY}") };
     VARIABLES.into_iter().map(move |name| (name, value(name))).chain([("NODE_USE_ENV_PROXY", "1".to_owned())])
+}
+
+/// What an agent gets in place of these variables. Its gateway is at 127.0.0.1, which the proxy would take for the host.
+pub fn exemption_for_gateway(env: &BTreeMap<String, OsText>) -> impl Iterator<Item = (&String, String)> {
+    let lists = env.iter().filter(|(name, _)| name.eq_ignore_ascii_case("no_proxy"));
+    lists
+        .filter(|(_, direct)| !direct.to_string().split(',').any(|host| host == "127.0.0.1"))
+        .map(|(name, direct)| (name, format!("{direct},127.0.0.1").trim_start_matches(',').to_owned()))
 }
 
 /// Dropping it closes every connection.

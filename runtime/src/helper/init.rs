@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit};
 
 use super::children::Children;
 use super::{Channel, FromInit, Launch, ToInit, describe};
-use crate::sys;
+use crate::{egress, sys};
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;
@@ -65,7 +65,7 @@ pub fn bash(env: &BTreeMap<String, OsText>) -> PathBuf {
     places.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/bash".into())
 }
 
-fn spawn(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::io::Result<i32> {
+fn prepare(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::io::Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(policy.umask));
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(
@@ -83,7 +83,8 @@ fn spawn(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::io:
     }
     // Unlike a project on the host, an image's folder can be deleted.
     let workdir = Some(policy.workdir()).filter(|folder| folder.is_dir()).unwrap_or("/".as_ref());
-    Ok(command.current_dir(workdir).env("PWD", workdir).spawn()?.id() as i32)
+    command.current_dir(workdir).env("PWD", workdir);
+    Ok(())
 }
 
 /// Or its programs couldn't open a pipe or terminal again, as `/dev/stdout` does.
@@ -102,7 +103,8 @@ fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {
     let mut command = Command::new(bash(&policy.env));
     // Interactive, because only then does a failed expansion or an interrupt leave the shell alive.
     command.arg0("bash").args(["--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"]);
-    spawn(command.env_clear().stdin(input).stdout(output).stderr(Stdio::null()), policy, false).context("starting bash")
+    prepare(command.env_clear().stdin(input).stdout(output).stderr(Stdio::null()), policy, false)?;
+    Ok(command.spawn().context("starting bash")?.id() as i32)
 }
 
 fn start_agent(policy: &Policy, launch: Launch, files: Vec<OwnedFd>) -> Result<i32> {
@@ -113,12 +115,7 @@ fn start_agent(policy: &Policy, launch: Launch, files: Vec<OwnedFd>) -> Result<i
     let mut command = Command::new(&**program);
     command.args(arguments.iter().map(|argument| &**argument)).stdin(input).stdout(output).stderr(errors);
     command.env_clear().envs(launch.env);
-    // Its gateway is at this address, which the proxy would take for the host's.
-    let mut policy = policy.clone();
-    for (_, direct) in policy.env.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case("no_proxy")) {
-        if !direct.to_string().split(',').any(|name| name == "127.0.0.1") {
-            *direct = format!("{direct},127.0.0.1").trim_start_matches(',').to_owned().into();
-        }
-    }
-    spawn(&mut command, &policy, launch.has_terminal).with_context(|| format!("cannot run {program}"))
+    prepare(&mut command, policy, launch.has_terminal)?;
+    command.envs(egress::exemption_for_gateway(&policy.env));
+    Ok(command.spawn().with_context(|| format!("cannot run {program}"))?.id() as i32)
 }

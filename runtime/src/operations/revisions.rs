@@ -39,7 +39,7 @@ impl Runtime {
 
     /// The branch by which a revision names its step, if it does.
     pub(super) fn branch_in(&self, rev: &str) -> Result<Option<Branch>> {
-        Ok(self.store.refs(|refs| refs.branch(rev.split('@').next().unwrap_or_default()))?)
+        Ok(self.store.refs(|refs| refs.branch(Revision::name_in(rev)))?)
     }
 
     /// A commit and its first parents, newest first.
