@@ -96,6 +96,7 @@ impl Line {
         let id = format!("call_{}_{}", asked.turn(), asked.number);
         let call = command.map(|command| match asked.body.contains("\"exec_command\"") {
             true => (id, "exec_command", json!({ "cmd": command, "login": false })),
+            false if asked.body.contains(r#""name":"Bash""#) => (id, "Bash", json!({ "command": command })),
             false => (id, "bash", json!({ "command": command })),
         });
         self.reply(asked, "thinking", call);
@@ -104,7 +105,7 @@ impl Line {
     pub(crate) fn reply(&mut self, asked: &Asked, text: &str, call: Call) {
         let (whole, events) = match asked.path.split('?').next().unwrap().rsplit('/').next().unwrap() {
             "completions" => chat(text, call),
-            "messages" => messages(text, call),
+            "messages" => messages(asked.turn(), text, call),
             _ => responses(call),
         };
         if asked.json()["stream"] != true {
@@ -151,10 +152,10 @@ fn chat(text: &str, call: Call) -> (Value, Vec<Value>) {
     (wrap("chat.completion", json!([{ "index": 0, "message": message, "finish_reason": reason }]), &usage), events)
 }
 
-fn messages(text: &str, call: Call) -> (Value, Vec<Value>) {
+/// Claude Code joins replies that have the same id.
+fn messages(id: usize, text: &str, call: Call) -> (Value, Vec<Value>) {
     let usage = json!({ "input_tokens": 10, "cache_creation_input_tokens": 30, "cache_read_input_tokens": 60, "output_tokens": 1 });
-    let mut whole =
-        json!({ "id": "r", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage });
+    let mut whole = json!({ "id": format!("r{id}"), "type": "message", "role": "assistant", "model": "m", "content": [], "usage": usage });
     let mut events = vec![
         json!({ "type": "message_start", "message": whole }),
         json!({ "type": "content_block_start", "index": 0, "content_block": { "type": "text", "text": "" } }),

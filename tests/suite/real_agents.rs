@@ -1,4 +1,4 @@
-//! Agents that know nothing of coppice, one for each protocol, set up as `docs/agents.md` says.
+//! Agents that know nothing of coppice, on each of the protocols, set up as `docs/agents.md` says.
 
 use coppice_tests::*;
 
@@ -65,4 +65,11 @@ fn codex(rig: &Rig) {
         format!("{}/node/node_modules/.bin/codex exec --skip-git-repo-check --sandbox danger-full-access", tools());
     let line = format!("-- {codex} -c model_provider=coppice -c {provider} -m x count");
     is_recorded_replayed_and_forked(rig, &line, &[], r"--mask dates --mask durations --mask Chunk\sID:\s\w+");
+}
+
+#[apply(rootless_scenario)]
+fn claude_code(rig: &Rig) {
+    let claude = format!("{}/node/node_modules/.bin/claude -p count --allowedTools Bash,Edit,Write", tools());
+    let line = format!("--env CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 -- {claude}");
+    is_recorded_replayed_and_forked(rig, &line, &[], "--mask dates");
 }
