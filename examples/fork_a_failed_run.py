@@ -1,6 +1,6 @@
 """Runs an agent. If the check fails afterwards, forks it at ever earlier steps with the failure as a hint.
 
-python fork_a_failed_run.py 'pytest -q' mini -y --exit-immediately -m openai/gpt-5 -t 'Fix the failing test'
+python fork_a_failed_run.py 'pytest -q' claude -p 'Fix the failing test' --allowedTools Bash,Edit,Write
 """
 
 import os

@@ -1,6 +1,6 @@
 use std::fs::{DirBuilder, File};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -36,7 +36,7 @@ impl Home {
         &self.0
     }
 
-    /// Makes the folder, or checks that it is a store already: the daemon deletes things in it.
+    /// Makes the folder, or checks that it is this user's store already: the daemon deletes things in it.
     pub(crate) fn claim(&self) -> Result<()> {
         let shown = self.0.display();
         DirBuilder::new()
@@ -44,6 +44,10 @@ impl Home {
             .mode(0o700)
             .create(&self.0)
             .with_context(|| format!("cannot make the store at {shown}"))?;
+        if self.0.metadata()?.uid() != rustix::process::geteuid().as_raw() {
+            let error = Error::failed(format!("the store {shown} belongs to another user"));
+            bail!(error.hint("make it yours with chown, or set COPPICE_HOME to a folder of your own"));
+        }
         let mut names =
             std::fs::read_dir(&self.0).with_context(|| format!("cannot read the store at {shown}"))?.flatten();
         let is_ours = |name: &str| name.starts_with("daemon.") || ["packs", "format.new", "lost+found"].contains(&name);

@@ -188,6 +188,7 @@ fn a_container_is_told_which_options_it_needs() {
     let rig = ordinary_rig();
     install_without(&rig);
     let container = "mount -t tmpfs none /run; : >/run/.containerenv; mount --bind /dev/null /proc/loadavg
+        mount -t tmpfs none /sys/fs/cgroup
         mkdir -p ~/{lower,upper,work,root}; export COPPICE_HOME=~/root/store
         mount -t overlay none ~/root -o userxattr,lowerdir=$HOME/lower,upperdir=$HOME/upper,workdir=$HOME/work";
     let inside = |features: &str| {
@@ -202,6 +203,17 @@ fn a_container_is_told_which_options_it_needs() {
     masked.fails_for(&["new /proc, /sys and /dev", "store"]);
     masked.says("new /proc, /sys and /dev", &[&["mounting a new /proc"], &options[..]].concat());
     masked.says("store", &["(overlay)", "-v coppice:/store -e COPPICE_HOME=/store"]);
+    masked.says("memory limits", &["docker run --memory"]);
+}
+
+#[test]
+fn a_store_of_another_users_is_not_blamed_on_its_filesystem() {
+    let mut rig = ordinary_rig();
+    rig.env.insert("COPPICE_HOME", "/var/tmp".into());
+    let report = Report::read(&rig.host(Report::SCRIPT));
+    report.fails_for(&["store"]);
+    report.says("store", &["belongs to another user", "chown"]);
+    rig.try_run("ls").fails(1, &["belongs to another user"]);
 }
 
 #[test]
@@ -213,6 +225,20 @@ fn pids_are_refused_where_the_limit_would_be_the_whole_machines() {
     report.says("pid limits", &["--pids is refused", "systemd-run"]);
     report.says("memory limits", &["a watch", "overshoot"]);
     assert!(rig.host("cat ~/said").contains("--pids can't be enforced"));
+}
+
+#[apply(scenario)]
+fn doctor_speaks_of_the_cgroups_of_the_daemon_that_runs(rig: &Rig) {
+    let hide = "mount -t tmpfs none /sys/fs/cgroup";
+    let limits = |report: Report| ["memory limits", "pid limits"].map(|check| report.of(check));
+    let apart = || limits(Report::read(&rig.host_apart("--mount", hide, &format!("trap - EXIT; {}", Report::SCRIPT))));
+    let here = || limits(Report::read(&rig.host(Report::SCRIPT)));
+    let (without, usual) = (apart(), here());
+    rig.run("daemon start");
+    assert_eq!(apart(), usual);
+    rig.run("daemon stop");
+    rig.host_apart("--mount", hide, "trap - EXIT; coppice daemon start");
+    assert_eq!((here(), &rig.json("daemon status")[0]["cgroups"]), (without, &serde_json::json!([])));
 }
 
 #[apply(scenario)]

@@ -12,3 +12,11 @@ fn the_demo_finds_the_one_right_fix_forks_an_agent_and_leaves_nothing_behind(rig
     assert_eq!(rig.host("find . ~ -mindepth 1"), "");
     assert!(!rig.store.exists());
 }
+
+#[apply(rootless_scenario)]
+fn the_demo_runs_where_only_the_store_can_hold_branches(rig: &Rig) {
+    let container = "mkdir -p ~/{lower,upper,work,tmp}; export TMPDIR=~/tmp
+        mount -t overlay none ~/tmp -o userxattr,lowerdir=$HOME/lower,upperdir=$HOME/upper,workdir=$HOME/work";
+    let script = "coppice demo | tail -n 1; find ~/tmp $COPPICE_HOME -mindepth 1";
+    assert_eq!(rig.host_apart("--mount", container, script).trim(), "Done: 3 orders worth 15.");
+}

@@ -7,7 +7,8 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coppice_runtime::{Client, Home, Keys};
+use coppice_runtime::{Client, Home, Keys, api};
+use tempfile::TempDir;
 
 use crate::render::Out;
 
@@ -20,7 +21,9 @@ const FILES: [(&str, &str); 4] = [
 
 pub fn run(executable: &Path) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("coppice-demo-").tempdir().context("making a scratch folder")?;
-    let client = Client::new(Home::at(scratch.path().join("store"))?, executable).with_keys(Keys::default());
+    // In a container the temporary folder can't hold branches, and the user's store is on a volume.
+    let (client, _store) = start_daemon_in(scratch.path(), executable)
+        .or_else(|_| start_daemon_in(Home::from_env()?.path(), executable))?;
     let stories =
         [("shop", shell::tell_the_story as fn(&Client, &Path, &mut Out) -> _), ("again", agent::tell_the_story)];
     let outcome = stories.into_iter().try_for_each(|(folder, tell)| {
@@ -31,4 +34,13 @@ pub fn run(executable: &Path) -> Result<()> {
     });
     client.stop_daemon(|_| Ok(()))?;
     outcome
+}
+
+fn start_daemon_in(folder: &Path, executable: &Path) -> Result<(Client, TempDir)> {
+    // A store takes names that start like this for its own.
+    let make = |()| tempfile::Builder::new().prefix("daemon.demo-").tempdir_in(folder);
+    let store = std::fs::create_dir_all(folder).and_then(make).context("making a scratch store")?;
+    let client = Client::new(Home::at(store.path())?, executable).with_keys(Keys::default());
+    client.call(&api::Status::new())?;
+    Ok((client, store))
 }

@@ -83,6 +83,8 @@ class Agent:
 
 
 def agent_request(agent: Agent) -> Json:
+    if not isinstance(agent, Agent):
+        raise TypeError(f"the agent is an Agent, such as Agent(['python3', 'agent.py']), and not {agent!r}")
     if isinstance(agent.program, str):
         raise TypeError(f"the program is a list of words, such as {agent.program.split()}")
     return {

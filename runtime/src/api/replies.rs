@@ -262,6 +262,9 @@ pub struct Daemon {
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub started: Timestamp,
     pub running_branches: usize,
+    /// The limits that it can enforce by a cgroup, of `memory` and `pids`.
+    #[serde(default)]
+    pub cgroups: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

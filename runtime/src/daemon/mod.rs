@@ -7,7 +7,7 @@ mod workers;
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,11 +58,6 @@ fn start(home: &Home) -> Result<Option<(Arc<Runtime>, UnixListener, File)>> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     home.claim()?;
     let shown = home.path().display();
-    let owner = fs::metadata(home.path())?.uid();
-    if owner != rustix::process::geteuid().as_raw() {
-        let error = Error::failed(format!("the store {shown} belongs to the user with uid {owner}"));
-        return Err(error.hint("set COPPICE_HOME to a folder of your own").into());
-    }
     // Process images hold whatever their programs had in memory.
     fs::set_permissions(home.path(), Permissions::from_mode(0o700))
         .with_context(|| format!("cannot make {shown} private"))?;

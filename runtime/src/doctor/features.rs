@@ -1,12 +1,14 @@
 //! All that coppice asks of a machine. `docs/kernel.md` has the same list.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 use coppice_checkpoint::probes as engine;
-use coppice_sandbox::{Cgroups, probes as sandbox};
+use coppice_sandbox::probes as sandbox;
 
-use crate::Home;
-use crate::live::{memory_enforcer, pids_enforcer};
+use crate::live::{IN_A_CGROUP, MEMORY_WATCH, cgroups, check_pid_max};
 use crate::runtime::{check_filesystem, filesystem_of};
+use crate::{Client, Home, api};
 
 pub struct Feature {
     pub name: &'static str,
@@ -31,6 +33,8 @@ pub const SECCOMP: &str = "seccomp notification";
 pub const USER_NAMESPACES: &str = "user namespaces";
 pub const PID_NAMESPACES: &str = "pid namespaces";
 pub const SYSTEM_FOLDERS: &str = "new /proc, /sys and /dev";
+pub const MEMORY_LIMITS: &str = "memory limits";
+pub const PID_LIMITS: &str = "pid limits";
 pub const STORE: &str = "store";
 const MOUNT_NAMESPACES: &str = "mount namespaces";
 const NETWORK_NAMESPACES: &str = "network namespaces";
@@ -251,17 +255,17 @@ pub const FEATURES: &[Feature] = &[
         fix: "use a kernel with CONFIG_SCHED_DEBUG, or Linux 6.15 or later",
     },
     Feature {
-        name: "memory limits",
+        name: MEMORY_LIMITS,
         needs: &[],
         probe: memory_limits,
         is_required: false,
         lost: "a branch can overshoot --memory for a moment",
-        fix: "start the daemon in a delegated cgroup: `systemd-run --user --scope coppice ls`",
+        fix: IN_A_CGROUP,
     },
     Feature {
-        name: "pid limits",
+        name: PID_LIMITS,
         needs: &[],
-        probe: || Ok(format!("--pids is enforced by {}", pids_enforcer()?)),
+        probe: pid_limits,
         is_required: false,
         lost: "--pids is refused",
         fix: "use Linux 6.14 or later",
@@ -281,10 +285,25 @@ fn privileges() -> Result<String> {
     Ok(if coppice_sandbox::is_rootless() { "" } else { "root needs none" }.to_owned())
 }
 
+/// A daemon that runs may have been started elsewhere, as the fix has it. The next one would have what this process has.
+fn has_cgroup(controller: &str) -> Result<bool> {
+    let start = Instant::now();
+    let client = Client::new(Home::from_env()?, "/proc/self/exe");
+    let client = client.hanging_up_when(move || start.elapsed() > Duration::from_secs(5));
+    let daemon = client.is_daemon_running().then(|| client.call(&api::Status::new()).ok()).flatten();
+    Ok(daemon.map_or_else(cgroups, |daemon| daemon.cgroups).iter().any(|name| name == controller))
+}
+
 fn memory_limits() -> Result<String> {
-    let detail = format!("--memory is enforced by {}", memory_enforcer());
-    ensure!(Cgroups::can_limit_memory(), detail);
-    Ok(detail)
+    ensure!(has_cgroup("memory")?, "--memory is enforced by {MEMORY_WATCH}");
+    Ok("--memory is enforced by a cgroup".to_owned())
+}
+
+fn pid_limits() -> Result<String> {
+    if has_cgroup("pids")? {
+        return Ok("--pids is enforced by a cgroup".to_owned());
+    }
+    check_pid_max().map(|()| "--pids is enforced by the size of its pid namespace".to_owned())
 }
 
 fn store() -> Result<String> {

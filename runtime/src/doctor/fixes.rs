@@ -3,14 +3,16 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::features::{Feature, SECCOMP, STORE, SYSTEM_FOLDERS, USER_NAMESPACES};
+use super::features::{Feature, MEMORY_LIMITS, PID_LIMITS, SECCOMP, STORE, SYSTEM_FOLDERS, USER_NAMESPACES};
 use super::probe::Lack;
 
 const CONTAINER: &str = "this is a container, and those forbid it by default. Start it with these options:\n  \
     docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined \
     --security-opt systempaths=unconfined\n\
     Podman takes unmask=ALL in place of systempaths=unconfined, and label=disable under SELinux";
-const VOLUME: &str = "in a container, keep it on a volume: docker run -v coppice:/store -e COPPICE_HOME=/store";
+const VOLUME: &str = "in a container, keep it on a volume that its user owns: \
+    docker run -v coppice:/store -e COPPICE_HOME=/store";
+const WHOLE: &str = "in a container, limit all its branches together: docker run --memory SIZE --pids-limit N";
 const FILTER: &str = "start coppice outside the seccomp filter that it has inherited; in a systemd unit, remove \
     SystemCallFilter= and RestrictNamespaces=";
 const LISTENER: &str = "coppice has inherited a seccomp filter with a listener, and a process can have only one. \
@@ -25,6 +27,7 @@ pub fn advise(feature: &Feature, lack: &Lack, executable: &Path) -> Vec<String> 
     let may_be_filtered = is_filtered() && (is_refused || lack.was_killed || lack.errno == Some(libc::ENOSYS));
     let (of_a_container, of_a_filter) = match feature.name {
         STORE => (Some(VOLUME), None),
+        MEMORY_LIMITS | PID_LIMITS => (Some(WHOLE), None),
         _ => ((is_refused || may_be_filtered).then_some(CONTAINER), may_be_filtered.then_some(FILTER)),
     };
     let mut own = match feature.name {

@@ -20,28 +20,34 @@ use crate::Error;
 const FASTEST_GROWTH: f64 = 4e9;
 const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
 
-/// What enforces `--memory` on this machine.
-pub fn memory_enforcer() -> &'static str {
-    if Cgroups::can_limit_memory() { "a cgroup" } else { "a watch that kills the largest process" }
+/// What enforces `--memory` without a cgroup.
+pub const MEMORY_WATCH: &str = "a watch that kills the largest process";
+/// A service, since a daemon that is started on demand leaves when it is idle. Only the daemon is to get the signal to
+/// stop, or the branches' processes would end before they are saved.
+pub const IN_A_CGROUP: &str = "run the daemon in a delegated cgroup: `coppice daemon stop; \
+    systemd-run --user -E COPPICE_HOME -E PATH -p KillMode=mixed coppice daemon run`";
+
+/// The controllers that this process can use.
+pub fn cgroups() -> Vec<String> {
+    let all = [("memory", Cgroups::can_limit_memory()), ("pids", Cgroups::can_limit_pids())];
+    all.into_iter().filter(|(_, is_usable)| *is_usable).map(|(name, _)| name.to_owned()).collect()
 }
 
-pub fn pids_enforcer() -> Result<&'static str> {
-    if Cgroups::can_limit_pids() {
-        return Ok("a cgroup");
-    }
+/// Whether the size of a pid namespace can enforce `--pids`.
+pub fn check_pid_max() -> Result<()> {
     // On an older kernel the setting is the whole machine's, so to try it would be to change that.
     if KernelVersion::from_str(&rustix::system::uname().release().to_string_lossy()).map_err(anyhow::Error::msg)?
         < KernelVersion::new(6, 14, 0)
     {
         let error = Error::failed("--pids can't be enforced: it needs a pids cgroup, or else Linux 6.14");
-        bail!(error.hint("start the daemon in a delegated cgroup: `systemd-run --user --scope coppice ls`"));
+        bail!(error.hint(IN_A_CGROUP));
     }
-    Ok("the size of its pid namespace")
+    Ok(())
 }
 
 /// The limit that init must set for itself.
 pub fn pids_from_inside(policy: &Policy) -> Result<Option<u32>> {
-    policy.pids.filter(|_| !Cgroups::can_limit_pids()).map(|most| pids_enforcer().map(|_| most)).transpose()
+    policy.pids.filter(|_| !Cgroups::can_limit_pids()).map(|most| check_pid_max().map(|()| most)).transpose()
 }
 
 pub struct Limits {

@@ -30,7 +30,7 @@ pub use drain::Drain;
 pub use init::{Init, await_exit};
 pub use janitor::Janitor;
 use limits::Limits;
-pub use limits::{memory_enforcer, pids_enforcer};
+pub use limits::{IN_A_CGROUP, MEMORY_WATCH, cgroups, check_pid_max};
 use observed::Observed;
 pub use pty::Pty;
 

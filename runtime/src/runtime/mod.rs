@@ -251,6 +251,7 @@ impl Runtime {
             store: self.home.path().into(),
             started: self.started,
             running_branches: self.slots.lock().values().filter(|slot| slot.glance.lock().init.is_some()).count(),
+            cgroups: crate::live::cgroups(),
         }
     }
 

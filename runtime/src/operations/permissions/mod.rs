@@ -17,7 +17,7 @@ pub(super) use pulled::Grant;
 
 use crate::agent::GATEWAY_ADDRESS;
 use crate::api::{Create, Permissions, ShowPolicy, ShownPolicy};
-use crate::live::{Origin, memory_enforcer, pids_enforcer};
+use crate::live::{MEMORY_WATCH, Origin, check_pid_max};
 use crate::runtime::{Caller, Runtime};
 use crate::supervision::check_hook;
 use crate::{Error, egress};
@@ -150,15 +150,16 @@ fn check_limits(memory: Option<u64>, pids: Option<u32>, caller: &dyn Caller) -> 
             )));
         }
         if !Cgroups::can_limit_memory() {
-            let enforcer = memory_enforcer();
-            caller.warn(format!("with no memory cgroup to use, --memory is enforced by {enforcer}, a moment late"));
+            caller.warn(format!("with no memory cgroup to use, --memory is enforced by {MEMORY_WATCH}, a moment late"));
         }
     }
     if let Some(most) = pids {
         if !PIDS.contains(&most) {
             bail!(Error::invalid(format!("a limit of {most} pids is not from {} to {}", PIDS.start(), PIDS.end())));
         }
-        pids_enforcer()?;
+        if !Cgroups::can_limit_pids() {
+            check_pid_max()?;
+        }
     }
     Ok(())
 }
