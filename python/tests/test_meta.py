@@ -14,6 +14,10 @@ class MetaAgents(Case):
         self.server = self.model(script)
         return meta.Agent(["python3", "-c", AGENT], upstream=self.server.url, model="chosen")
 
+    def test_what_is_no_agent_is_named(self):
+        self.assertRaisesRegex(TypeError, "is an Agent", meta.rollout, "tasks.toml", ["python3"], out="rows")
+        self.assertRaisesRegex(TypeError, "list of words", meta.rollout, "tasks.toml", meta.Agent("a b"), out="rows")
+
     def test_each_is_a_call(self):
         agent = self.agent(lambda text: [bash("true"), bash("touch good" if "HINT" in text else "touch bad")])
         write("hidden/check", "! ls bad")

@@ -225,7 +225,8 @@ fn without_an_upstream_a_request_goes_to_its_vendor_if_it_has_a_key(rig: &mut Ri
     rig.env.insert("HTTPS_PROXY", proxy.url.clone().into());
     rig.write(
         "main.sh",
-        "for path in chat/completions messages responses; do curl -sd {} $OPENAI_BASE_URL/$path; done",
+        "for path in chat/completions messages responses; do curl -sd {} $OPENAI_BASE_URL/$path; done
+        curl -s $OPENAI_BASE_URL/models; curl -sI $ANTHROPIC_BASE_URL/api/hello",
     );
     rig.env.insert("ANTHROPIC_API_KEY", KEY.into());
     rig.try_run("run main -- sh main.sh");
@@ -234,7 +235,8 @@ fn without_an_upstream_a_request_goes_to_its_vendor_if_it_has_a_key(rig: &mut Ri
     rig.try_run("run keyless -- python3 agent.py Go").complains(1, &["OPENAI_API_KEY isn't set"]);
     rig.try_run("agent --model any -p Go").complains(1, &["OPENAI_API_KEY isn't set"]);
     let hosts = Vec::from_iter(proxy.requests().into_iter().map(|asked| asked.path));
-    assert_eq!(hosts, ["api.openai.com:443", "api.anthropic.com:443", "api.openai.com:443"]);
+    let (openai, anthropic) = ("api.openai.com:443", "api.anthropic.com:443");
+    assert_eq!(hosts, [openai, anthropic, openai, openai, anthropic]);
 }
 
 #[apply(rootless_scenario)]

@@ -115,7 +115,10 @@ impl Network {
         answer: &Weak<Answer>,
     ) -> Result<()> {
         let Errand { request, body, upstream, keys, .. } = errand;
-        let vendor = if request.is_for_anthropic() { "https://api.anthropic.com" } else { "https://api.openai.com" };
+        // OpenAI's base URL ends in /v1, so any other path was joined to Anthropic's, as Claude Code's `/api/hello` is.
+        let is_beside_v1 = request.protocol.is_none() && !request.head.path().starts_with("/v1/");
+        let is_for_anthropic = request.is_for_anthropic() || (upstream.is_none() && is_beside_v1);
+        let vendor = if is_for_anthropic { "https://api.anthropic.com" } else { "https://api.openai.com" };
         let root = upstream.as_deref().unwrap_or(vendor);
         let url = Url::parse(&format!("{root}{}", request.head.target))?;
         let mut headers = HeaderMap::new();
@@ -126,8 +129,8 @@ impl Network {
         }
         // The answer is read as well as relayed.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        keys.add_to(&mut headers, request.is_for_anthropic())?;
-        ensure!(upstream.is_some() || Keys::are_in(&headers), Keys::absence(request.is_for_anthropic()));
+        keys.add_to(&mut headers, is_for_anthropic)?;
+        ensure!(upstream.is_some() || Keys::are_in(&headers), Keys::absence(is_for_anthropic));
         let sending = self.client(&url)?.request(request.head.method.parse()?, url).headers(headers).body(body).send();
         let mut response =
             sending.await.map_err(reqwest::Error::without_url).with_context(|| format!("no answer from {root}"))?;
