@@ -138,7 +138,7 @@ const scenes = {
 
   async runs(upstream, markup) {
     coppice("run", "fix", "--upstream", upstream, "--", "python3", "-B", "agent.py");
-    await find("fix@1");
+    await find("fix@1", "fix@2");
     await chosen("fix@1");
     await detailed("User", "work", "Request 1 to m");
     await press("j");
