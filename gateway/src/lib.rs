@@ -23,6 +23,7 @@ mod replay;
 mod reply;
 mod request;
 mod snapshot;
+mod spill;
 mod steering;
 mod supervision;
 #[cfg(test)]

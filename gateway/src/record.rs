@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 use coppice_trace::effect::Reversibility;
-use coppice_trace::model::{ModelRequest, ModelResponse, Protocol, Source};
-use coppice_trace::{Content, Event, Objects, Rope, Writer};
+use coppice_trace::model::{ModelRequest, ModelResponse, Protocol, Response, Source};
+use coppice_trace::{Content, Event, Objects, Pin, Rope, Writer};
 use serde::{Deserialize, Serialize};
 
 use crate::answer::Progress;
@@ -24,6 +24,11 @@ pub enum Entry {
     Response(Outcome),
     ApiCall(Arc<Request>, Progress),
     Event(Event),
+    /// An API call whose response is in the store already.
+    Stored {
+        event: Event,
+        _body: Pin,
+    },
 }
 
 pub struct Outcome {
@@ -38,6 +43,11 @@ pub struct Outcome {
     /// Of its tool calls, if they were decided.
     pub marks: Vec<Reversibility>,
     pub is_withheld: bool,
+}
+
+pub fn api_call(request: &Request, response: Response) -> Event {
+    let (method, path) = (request.head.method.clone(), request.head.path().to_owned());
+    Event::ApiCall { method, path, digest: request.digest(), response, mark: Reversibility::Irreversible }
 }
 
 pub fn store_body(writer: &mut Writer, body: &[u8]) -> Result<Rope> {
@@ -62,14 +72,8 @@ impl Threads {
         Ok(match entry {
             Entry::Request(call, protocol, body) => self.request_events(*call, *protocol, body, writer)?,
             Entry::Response(outcome) => response_events(outcome, writer)?,
-            Entry::Event(event) => vec![event.clone()],
-            Entry::ApiCall(request, progress) => vec![Event::ApiCall {
-                method: request.head.method.clone(),
-                path: request.head.path().to_owned(),
-                digest: request.digest(),
-                response: progress.store(writer)?,
-                mark: Reversibility::Irreversible,
-            }],
+            Entry::Event(event) | Entry::Stored { event, .. } => vec![event.clone()],
+            Entry::ApiCall(request, progress) => vec![api_call(request, progress.store(writer)?)],
         })
     }
 

@@ -118,3 +118,27 @@ fn gc_makes_room_on_a_full_disk(rig: &Rig) {
         ! cat /dev/zero >$DISK/filler; coppice gc --keep 0; coppice exec main 'head -c 4M /dev/urandom >new; echo $mark'";
     assert!(rig.host_with_disk("-t tmpfs -o size=80m tmpfs", script).ends_with("set"));
 }
+
+/// The agent's downloads are written to the store between steps, while `gc` retires the packs that they go to.
+#[apply(rootless_scenario)]
+fn gc_takes_nothing_from_an_agent_that_runs_beside_it(rig: &Rig) {
+    let model = Model::start(|asked, line| line.respond(200, "", &format!("{} ", asked.number).repeat(1 << 19)));
+    let download = "until [ -e enough ]; do curl -sS $OPENAI_BASE_URL/files/1 | cksum; done";
+    rig.run("new keep");
+    rig.try_with(&format!("run agent --detach --upstream {} -- bash -c _", model.url), &[download]).ok();
+    for round in 1..=5 {
+        rig.run("new junk");
+        rig.exec("junk", "head -c 4M /dev/urandom >big");
+        rig.run("discard junk");
+        model.await_requests(2 * round);
+        rig.run("gc --keep 0");
+        rig.exec("keep", &format!("echo {round} >result"));
+    }
+    rig.exec("agent", "touch enough");
+    rig.run("wait agent");
+    rig.run("verify");
+    let sizes = Vec::from_iter(rig.events("agent", "api_call").iter().map(|call| call["body"]["size"].as_u64()));
+    assert!(sizes.len() == model.requests().len() && sizes.iter().all(|size| *size >= Some(1 << 20)), "{sizes:?}");
+    rig.run("daemon stop");
+    assert_eq!(rig.run("cat keep result"), "5");
+}

@@ -110,3 +110,34 @@ fn steps_on_one_branch_take_turns(rig: &Rig) {
     counts.sort();
     assert_eq!(counts, ["1", "2", "3", "4", "5"]);
 }
+
+#[apply(rootless_scenario)]
+fn appends_and_status_calls_never_wait_for_each_other(rig: &Rig) {
+    rig.run("new main");
+    let command = rig.start_exec("main", "head -n 1");
+    rig.await_process("main", "head -n 1");
+    let event = r#"{"branch": "main", "events": [{"type": "observation", "from": "notice", "text": "x"}]}"#;
+    let repeat = |route: &str, body: &str| {
+        let url = format!("http://coppice/v1/{route}?[1-1500]");
+        Running::start(
+            rig.program("curl")
+                .args(["-fsS", "--unix-socket"])
+                .arg(rig.store.join("daemon.sock"))
+                .args(["-d", body, &url]),
+        )
+    };
+    [repeat("append", event), repeat("status", "{}")].into_iter().for_each(|client| _ = client.finish().ok());
+    command.feed(b"done\n".into()).finish().ok();
+    assert_eq!(rig.events("main", "observation").len(), 1500);
+}
+
+#[apply(rootless_scenario)]
+fn responses_that_are_no_steps_do_not_pile_up_in_memory(rig: &Rig) {
+    let model = Model::start(|asked, line| line.respond(200, "", &format!("{:7} ", asked.number).repeat(1 << 19)));
+    let download = "curl -sS $OPENAI_BASE_URL/files/[1-40] | cksum; exec sleep 600";
+    rig.try_with(&format!("run main --detach --upstream {} -- bash -c _", model.url), &[download]).ok();
+    model.await_requests(40);
+    let most: u64 =
+        rig.host(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", rig.daemon_pid())).parse().unwrap();
+    assert!(most < 120 << 10, "160 MiB of responses took the daemon to {most} KiB");
+}

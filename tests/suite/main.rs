@@ -54,6 +54,7 @@ mod sessions;
 mod shell;
 mod sleep;
 mod sockets;
+mod stalled_clients;
 mod steering;
 mod subagents;
 mod supervise;

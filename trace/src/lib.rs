@@ -41,5 +41,5 @@ pub use refs::{Application, Branch, Handler, Lineage, Refs};
 pub use revision::{Revision, fault_in_name};
 pub use rope::{Knot, Rope};
 pub use sources::{KnownImage, Receipt, Terms};
-pub use store::{Checked, Objects, Retired, Store, Writer};
+pub use store::{Checked, InUse, Objects, Pin, Retired, Root, Store, Sweep, Writer};
 pub use text::OsText;

@@ -42,7 +42,7 @@ impl Runtime {
         std::thread::Builder::new().name("answer".into()).spawn(move || {
             kept.await_end(PATIENCE);
             kept.cut("the server took more than an hour");
-            let (_in_use, mut writer) = (runtime.users.read(), runtime.store.writer());
+            let (_in_use, mut writer) = (runtime.store.in_use(), runtime.store.writer());
             let response = kept.store(&mut writer);
             if let Err(error) =
                 response.and_then(|response| Ok(writer.commit(|refs| refs.add_answer(kept.name, after, &response))?))

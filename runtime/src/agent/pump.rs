@@ -41,6 +41,7 @@ impl Agent {
             return true;
         }
         wires.gateway.advance(|kind| supervisor.attends_to(kind));
+        wires.gateway.spill();
         // While a step is being taken these would overtake its events, and a handler would find the step before.
         if !wires.is_attended {
             wires

@@ -20,8 +20,10 @@ pub trait Guest: Send + Sync {
 pub struct Visitor<'a>(pub(super) &'a dyn Caller);
 
 impl Visitor<'_> {
+    /// Waits for a client that is far behind.
     pub fn tell(&self, update: Update) {
         self.0.tell(update);
+        self.0.await_room();
     }
 
     pub fn has_left(&self) -> bool {

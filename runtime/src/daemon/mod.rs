@@ -2,6 +2,7 @@
 
 mod guest;
 mod idle;
+mod outbox;
 mod routes;
 mod workers;
 

@@ -18,14 +18,14 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::mpsc;
 
 use super::guest::{Guest, Visitor};
 use super::idle::Clients;
+use super::outbox::Outbox;
 use super::workers::Workers;
 use crate::api::{self, Line, Operation, Update};
 use crate::live::Alarm;
-use crate::runtime::{Caller, Runtime, Shortcut};
+use crate::runtime::{Caller, Runtime, Teller};
 use crate::{Error, ErrorKind, Keys};
 
 const MAX_REQUEST_BYTES: usize = 64 << 20;
@@ -56,7 +56,7 @@ pub fn router(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, clients: Arc<Clients
     }
     fn add_user<O: Operation>(router: Router<Shared>, perform: impl Perform<O>) -> Router<Shared> {
         add(router, move |runtime: &Runtime, request: O, caller: &dyn Caller| {
-            let _in_use = runtime.users.read();
+            let _in_use = runtime.store.in_use();
             perform(runtime, request, caller)
         })
     }
@@ -65,7 +65,7 @@ pub fn router(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, clients: Arc<Clients
     router = add_user(router, Runtime::fork);
     router = add_user(router, Runtime::rollback);
     router = add_shared(router, |Shared { runtime, guest, .. }, request: api::Discard, caller| {
-        let in_use = runtime.users.read();
+        let in_use = runtime.store.in_use();
         let discarded = runtime.discard(request, caller);
         drop(in_use);
         discarded.inspect(|branch| guest.note_discarded(&branch.name))
@@ -75,10 +75,10 @@ pub fn router(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, clients: Arc<Clients
     router = add_user(router, Runtime::graph);
     router = add_user(router, Runtime::show);
     router = add_user(router, Runtime::diff);
-    router = add_user(router, Runtime::cat);
+    router = add(router, Runtime::cat);
     router = add_user(router, Runtime::apply);
     router = add_user(router, Runtime::verify);
-    router = add_user(router, Runtime::body);
+    router = add(router, Runtime::body);
     router = add_user(router, Runtime::transcript);
     router = add_user(router, Runtime::note);
     router = add_user(router, Runtime::show_policy);
@@ -161,7 +161,7 @@ fn respond(status: StatusCode, body: Body) -> Response {
 }
 
 struct Connection {
-    lines: mpsc::Sender<(StatusCode, Bytes)>,
+    outbox: Outbox,
     hung_up: Arc<Alarm>,
     shared: Shared,
     token: u64,
@@ -170,16 +170,20 @@ struct Connection {
 
 impl Caller for Connection {
     fn tell(&self, update: Update) {
-        let _ = self.lines.blocking_send((StatusCode::OK, encode(&Line::<()>::Update(update))));
+        self.outbox.send((StatusCode::OK, encode(&Line::<()>::Update(update))));
     }
 
     fn hung_up(&self) -> &Arc<Alarm> {
         &self.hung_up
     }
 
-    fn shortcut(&self) -> Shortcut {
-        let lines = self.lines.clone();
-        Box::new(move |update| lines.try_send((StatusCode::OK, encode(&Line::<()>::Update(update.clone())))).is_ok())
+    fn teller(&self) -> Teller {
+        let outbox = self.outbox.clone();
+        Box::new(move |update| outbox.send((StatusCode::OK, encode(&Line::<()>::Update(update)))))
+    }
+
+    fn has_room(&self) -> bool {
+        self.outbox.has_room()
     }
 
     fn keys(&self) -> Keys {
@@ -190,7 +194,7 @@ impl Caller for Connection {
     fn open_input(&self) -> Result<OwnedFd> {
         let (reader, writer) = std::io::pipe()?;
         self.shared.inputs.lock().insert(self.token, writer.into());
-        let _ = self.lines.blocking_send((StatusCode::OK, encode(&Line::<()>::Input { token: self.token })));
+        self.outbox.send((StatusCode::OK, encode(&Line::<()>::Input { token: self.token })));
         Ok(reader.into())
     }
 }
@@ -214,30 +218,31 @@ async fn handle<Q: DeserializeOwned, R: Serialize>(
     perform: impl FnOnce(&Shared, Q, &dyn Caller) -> Result<R> + Send + 'static,
 ) -> Response {
     static TOKENS: AtomicU64 = AtomicU64::new(1);
-    let (lines, mut received) = mpsc::channel(16);
+    let (outbox, mut outgoing) = Outbox::new();
     let hung_up = Arc::new(Alarm::default());
-    let guard = Parting(hung_up.clone(), shared.workers.clone());
-    let presence = shared.clients.arrive();
+    // The client counts as present until both the work is done and its answer is read.
+    let (guard, presence) =
+        ((Parting(hung_up.clone(), shared.workers.clone()), shared.clients.arrive()), shared.clients.arrive());
     let started = shared.workers.clone().run(move || {
         let _present = presence;
-        let connection = Connection { lines, hung_up, shared, headers, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
+        let connection = Connection { outbox, hung_up, shared, headers, token: TOKENS.fetch_add(1, Ordering::Relaxed) };
         let untold = std::mem::take(&mut *connection.shared.runtime.untold.lock());
         untold.into_iter().for_each(|warning| connection.warn(warning));
         let last = answer(&body, |request| Ok(perform(&connection.shared, request, &connection)?));
         connection.shared.inputs.lock().remove(&connection.token);
-        let _ = connection.lines.blocking_send(last);
+        connection.outbox.send(last);
     });
     if let Err(error) = started {
         let error = Error::failed(format!("the daemon cannot start a thread: {error}"));
         return respond(StatusCode::SERVICE_UNAVAILABLE, encode(&Line::<()>::Error(error)).into());
     }
-    let Some((status, first)) = received.recv().await else {
+    let Some((status, first)) = std::future::poll_fn(|context| outgoing.poll_next(context)).await else {
         let error = Error::failed("the daemon hit a fault of its own").hint("daemon.log in the store has the details");
         return respond(StatusCode::INTERNAL_SERVER_ERROR, encode(&Line::<()>::Error(error)).into());
     };
     let rest = futures_util::stream::poll_fn(move |context| {
         let _rings_when_the_client_leaves = &guard;
-        received.poll_recv(context).map(|line| line.map(|(_, bytes)| bytes))
+        outgoing.poll_next(context).map(|line| line.map(|(_, bytes)| bytes))
     });
     let lines = futures_util::stream::iter([first]).chain(rest).map(Ok::<_, std::convert::Infallible>);
     respond(status, Body::from_stream(lines))

@@ -23,6 +23,8 @@ use crate::runtime::Caller;
 /// After being told to end, a command has this long to tidy up, and the shell this long to come back.
 const GRACE: Duration = Duration::from_millis(500);
 const SHELL_GRACE: Duration = Duration::from_secs(3);
+/// How often to look whether a client that is behind has caught up.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// More than the reads that a full terminal takes to empty.
 const TERMINAL_BUFFERS: usize = 32;
 const FILES: [&str; 4] = ["command", "stdin", "stdout", "stderr"];
@@ -134,7 +136,12 @@ impl Live {
             if ending.is_some() || feed.is_connecting() {
                 patience = Some(Duration::from_micros(if ending.is_some() { 20_000 } else { 200 }));
             }
-            let pipes = streams.iter().filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
+            // Output then waits in its pipes, as it would for a pager, while all else goes on.
+            let has_room = caller.has_room();
+            if !has_room {
+                patience = Some(patience.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL));
+            }
+            let pipes = streams.iter().filter(|_| has_room).filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
             let waited = pipes.chain([shell.reports(), self.init.news()]).chain(ending.is_none().then(|| bell.as_fd()));
             let mut polled: Vec<_> =
                 waited.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).chain(feed.awaited()).collect();
@@ -145,7 +152,10 @@ impl Live {
 
             let end = shell.listen().map(|status| (status, false));
             let end = if end.is_some() { end } else { self.init.take_shell_exit()?.map(|status| (status, true)) };
-            streams.iter_mut().try_for_each(|stream| stream.relay(caller))?;
+            // A shell that is to abandon its command can't while it is blocked in a write.
+            if has_room || end.is_some() || ending.is_some() {
+                streams.iter_mut().try_for_each(|stream| stream.relay(caller))?;
+            }
             if let Some(end) = end {
                 break end;
             }

@@ -74,7 +74,7 @@ impl Runtime {
 
     /// The last of what the agent printed up to the branch's last commit.
     fn backlog(&self, branch: &Branch) -> Result<Vec<Update>> {
-        let _in_use = self.users.read();
+        let _in_use = self.store.in_use();
         let (mut updates, mut room, mut events, mut history) =
             (Vec::new(), BACKLOG_BYTES, branch.pending.clone(), self.history(branch.tip));
         while room > 0 {
@@ -112,6 +112,7 @@ impl Runtime {
             let standing = has_changed.then(|| self.standing(&name, caller));
             let news = seat.take_news();
             news.updates.into_iter().for_each(|update| caller.tell(update));
+            caller.await_room();
             match standing.transpose()? {
                 Some(Standing::Exited(status)) => return Ok(Ended { status: Some(status) }),
                 Some(Standing::Paused) if !std::mem::replace(&mut was_paused, true) => {
@@ -195,7 +196,7 @@ impl Runtime {
     }
 
     fn exit_status(&self, branch: &Branch) -> Result<i32> {
-        let _in_use = self.users.read();
+        let _in_use = self.store.in_use();
         for found in self.history(branch.tip) {
             let (_, commit) = found?;
             if let Some(Event::AgentExited { status }) =

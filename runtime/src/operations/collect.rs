@@ -11,9 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use coppice_images::Unpacked;
 use coppice_sandbox::Stack;
-use coppice_trace::{Id, Objects};
+use coppice_trace::{Id, Objects, Root, Sweep};
 use jiff::Timestamp;
-use parking_lot::RwLockWriteGuard;
 
 use super::reach::Walker;
 use crate::api::{Collect, Collected, Sizes};
@@ -40,6 +39,13 @@ impl Marks<'_> {
             self.objects.visitor.insert(branch.policy);
             let origin = self.runtime.slot(&branch.name).glance.lock().origin;
             due.extend([branch.tip].into_iter().chain(branch.saved).chain(origin));
+        }
+        for root in store.pinned() {
+            match root {
+                Root::Commit(id) => due.push(id),
+                Root::Tree(id) => self.objects.tree(id)?,
+                Root::Content(content) => self.objects.content(content)?,
+            }
         }
         self.mark(due)?;
         for known in store.refs(|refs| refs.images())? {
@@ -118,12 +124,12 @@ impl Runtime {
             let unmarked = marks.unmarked_commits()?;
             let batch: Vec<_> = batch.iter().map(|(id, _)| *id).filter(|id| marks.lacks(*id)).collect();
             self.with_room(|| self.store.update_refs(|refs| refs.remove_commits(&unmarked)))?;
-            self.with_room(|| self.store.remove(&batch))?;
-            RwLockWriteGuard::unlock_fair(spell);
+            self.with_room(|| self.store.remove(&spell, &batch))?;
+            drop(spell);
             (commits, objects) = (commits + unmarked.len() as u64, objects + batch.len() as u64);
             progress(objects, Some(doomed.len() as u64));
         }
-        let retired = self.await_spell(caller).and_then(|_spell| Ok(self.store.retire_wasteful_packs()?))?;
+        let retired = self.await_spell(caller).and_then(|spell| Ok(self.store.retire_wasteful_packs(&spell)?))?;
         self.janitor.finish();
         if let Err(error) = self.store.rewrite(retired) {
             caller.warn(format!("a little of the freed space stays in use until the next gc: {error}"));
@@ -135,10 +141,10 @@ impl Runtime {
         Ok(Collected { commits, objects, before, after: self.sizes() })
     }
 
-    fn await_spell(&self, caller: &dyn Caller) -> Result<RwLockWriteGuard<'_, ()>> {
+    fn await_spell(&self, caller: &dyn Caller) -> Result<Sweep<'_>> {
         let mut progress = progress(caller, "waiting for other work");
         loop {
-            if let Some(spell) = self.users.try_write_for(WISH) {
+            if let Some(spell) = self.store.try_sweep(WISH) {
                 return Ok(spell);
             }
             ensure!(!caller.hung_up().has_rung(), "the client left");

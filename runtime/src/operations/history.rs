@@ -8,7 +8,7 @@ use coppice_checkpoint::Image;
 use coppice_gateway::Detail;
 use coppice_sandbox::Policy;
 use coppice_trace::model::ModelCall;
-use coppice_trace::{Commit, Event, Id, Kind, Lineage, Objects, Output, directory};
+use coppice_trace::{Commit, Event, Id, Kind, Lineage, Node, Objects, Output, Root, directory};
 
 use crate::Error;
 use crate::api::{Body, Cat, Log, Note, Show, Shown, Step, Tokens, Transcript, Update};
@@ -79,7 +79,9 @@ impl Runtime {
             Event::ModelResponse(answer) if of_response => Some(answer.response.body.read(&*self.store)),
             _ => None,
         };
+        let in_use = self.store.in_use();
         let bodies = self.commit_at(&rev)?.1.events.iter().filter_map(read).collect::<Result<Vec<_>, _>>()?;
+        drop(in_use);
         if bodies.is_empty() {
             let error =
                 Error::not_found(format!("{rev} has no model {}", if of_response { "response" } else { "request" }));
@@ -130,6 +132,7 @@ impl Runtime {
     }
 
     pub fn cat(&self, request: Cat, caller: &dyn Caller) -> Result<()> {
+        let in_use = self.store.in_use();
         let (id, commit) = self.commit_at(&request.rev)?;
         let policy: Policy = self.store.load(self.policy_at(&request.rev, id)?)?;
         let (rev, path) = (&request.rev, &request.path);
@@ -138,6 +141,10 @@ impl Runtime {
             Some(node) if request.no_follow => (whole, Some(node)),
             _ => directory::follow(&*self.store, commit.files, &whole)?,
         };
+        // The client may read slowly, which mustn't hold up `gc`.
+        let content = node.as_ref().and_then(Node::content);
+        let _pin = content.map(|content| self.store.pin(&in_use, Root::Content(content)));
+        drop(in_use);
         match node.map(|node| node.kind) {
             _ if policy.hides(&resolved) => {
                 bail!(Error::not_found(format!("{path} is hidden from {rev}")))
@@ -163,6 +170,7 @@ struct Relay<'a>(&'a dyn Caller);
 
 impl Write for Relay<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.await_room();
         if self.0.hung_up().has_rung() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }

@@ -111,17 +111,18 @@ impl Runtime {
 
         let (name, mut input) = (branch.name.clone(), has_input.then(|| caller.open_input()).transpose()?);
         let seat = self.slot(&name).audience.join(!detach)?;
+        // Before any lock is taken, since the client decides how long this lasts.
+        let piped = input.as_ref().filter(|_| terminal.is_none());
+        let ahead = piped.map(|input| read_ahead(input, if detach { LAST_INPUT_GAP } else { INPUT_GAP }));
+        let (bytes, has_ended) = ahead.transpose()?.unwrap_or((Vec::new(), terminal.is_none()));
+        if detach && !has_ended && terminal.is_none() {
+            caller.warn(format!(
+                "the input had not ended, and a detached agent gets only its first {} bytes",
+                bytes.len()
+            ));
+        }
+        input.take_if(|_| has_ended);
         let mut store_agent = |writer: &mut Writer| {
-            let piped = input.as_ref().filter(|_| terminal.is_none());
-            let ahead = piped.map(|input| read_ahead(input, if detach { LAST_INPUT_GAP } else { INPUT_GAP }));
-            let (bytes, has_ended) = ahead.transpose()?.unwrap_or((Vec::new(), terminal.is_none()));
-            if detach && !has_ended && terminal.is_none() {
-                caller.warn(format!(
-                    "the input had not ended, and a detached agent gets only its first {} bytes",
-                    bytes.len()
-                ));
-            }
-            input.take_if(|_| has_ended);
             let record = Record {
                 program: program.clone(),
                 terminal,
@@ -136,7 +137,7 @@ impl Runtime {
             };
             Ok((writer.save(&record)?, Event::AgentStarted { program: program.clone(), upstream: upstream.clone() }))
         };
-        let (in_use, agent) = (self.users.read(), NewAgent { store: &mut store_agent, orders });
+        let (in_use, agent) = (self.store.in_use(), NewAgent { store: &mut store_agent, orders });
         match from {
             Some(rev) => self.create_on(&rev, branch, agent, caller)?,
             None => self.create_with(branch, Some(agent), caller)?,

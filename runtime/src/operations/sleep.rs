@@ -73,7 +73,7 @@ impl Runtime {
     /// Puts the work since the last step on disk, without using up a step number. Unless it is the last chance,
     /// that is all of the work or none.
     pub(crate) fn save(&self, branch: &Branch, live: &mut Live, is_last_chance: bool) -> Result<()> {
-        let _in_use = self.users.read();
+        let _in_use = self.store.in_use();
         let is_last_complete = self.store.load::<Commit>(branch.saved.unwrap_or(branch.tip))?.is_complete();
         let passed_over = live.capture(self, (branch.tip, Occasion::Save), true, |live, mut writer, state| {
             if let Some(gap) = state.gaps.first().filter(|_| !is_last_chance) {
@@ -138,7 +138,7 @@ impl Runtime {
         caller: &dyn Caller,
     ) -> Result<&'a mut Live> {
         if !turn.live.as_ref().is_some_and(Live::is_alive) {
-            let _in_use = self.users.read();
+            let _in_use = self.store.in_use();
             if turn.live.is_some() {
                 caller.warn(format!("{} was killed from outside, and is back at its last step", branch.name));
             }

@@ -22,7 +22,7 @@ impl Runtime {
         occasion: Occasion,
         warn: &dyn Fn(String),
     ) -> Result<Step> {
-        let in_use = self.users.read();
+        let in_use = self.store.in_use();
         let step = if !turn.is_replay && self.supervisor(&branch.name, turn.live()?).attends_to(EffectKind::Step) {
             self.commit_reviewed(turn, branch, occasion, warn)?
         } else {

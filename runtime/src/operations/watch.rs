@@ -62,6 +62,7 @@ impl Runtime {
                 if branches.is_empty() || place.is_some_and(|place| starts.get(place) < Some(&notice.cursor)) {
                     may_be_over |= notice.event == Event::Discarded;
                     caller.tell(Update::Notice { notice: notice.into() });
+                    caller.await_room();
                 }
                 Ok(())
             })?;

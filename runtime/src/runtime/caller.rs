@@ -10,11 +10,15 @@ use coppice_gateway::Keys;
 use crate::api::Update;
 use crate::live::Alarm;
 
-/// Tells a caller something from any thread, unless that would have to wait. Returns whether it did.
-pub type Shortcut = Box<dyn Fn(&Update) -> bool + Send>;
+/// The longest between two looks at whether a client has caught up.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Tells a caller something from any thread.
+pub type Teller = Box<dyn Fn(Update) + Send>;
 
 /// Whoever asked for an operation.
 pub trait Caller: Sync {
+    /// Never waits, so a client that stops reading holds up no lock. Whoever has much to tell asks for room first.
     fn tell(&self, update: Update);
     fn hung_up(&self) -> &Arc<Alarm>;
     /// Asks for a command's input, and returns a pipe that it will come through.
@@ -24,8 +28,22 @@ pub trait Caller: Sync {
         Keys::default()
     }
 
-    fn shortcut(&self) -> Shortcut {
-        Box::new(|_| false)
+    fn teller(&self) -> Teller {
+        Box::new(drop)
+    }
+
+    /// Whether it has read enough of what it was told to be told more.
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    /// Returns once it has room or has left. That may be never, so no lock may be held.
+    fn await_room(&self) {
+        let mut interval = Duration::from_millis(1);
+        while !self.has_room() && !self.hung_up().has_rung() {
+            std::thread::sleep(interval);
+            interval = MAX_POLL_INTERVAL.min(2 * interval);
+        }
     }
 
     fn warn(&self, message: String) {
@@ -53,7 +71,7 @@ impl Caller for Nobody {
 pub fn progress(caller: &dyn Caller, task: &'static str) -> impl FnMut(u64, Option<u64>) {
     let mut due = Instant::now() + Duration::from_millis(200);
     move |done, total| {
-        if Instant::now() >= due {
+        if Instant::now() >= due && caller.has_room() {
             caller.tell(Update::Progress { task: task.to_owned(), done, total });
             due = Instant::now() + Duration::from_millis(100);
         }

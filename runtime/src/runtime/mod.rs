@@ -11,14 +11,14 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-pub use caller::{Caller, Nobody, Shortcut, progress};
+pub use caller::{Caller, Nobody, Teller, progress};
 use coppice_checkpoint::Backups;
 use coppice_gateway::Network;
 use coppice_sandbox::{Layers, Policy, Stack, Watcher};
 use coppice_trace::{Commit, Id, Objects, Store};
 pub use filesystem::{check_filesystem, filesystem_of};
 use jiff::Timestamp;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 pub use slot::{Glance, Slot, Turn};
 
@@ -52,8 +52,6 @@ pub struct Runtime {
     pub handlers: Handlers,
     /// Held while `apply` writes to a project folder.
     pub applying: Mutex<()>,
-    /// Shared by all that reads or writes objects or layers. `gc` removes them only while it has this alone.
-    pub users: RwLock<()>,
     pub collecting: Mutex<()>,
     pub settings: Mutex<Settings>,
     pub stopped: tokio::sync::Notify,
@@ -66,6 +64,7 @@ pub struct Runtime {
     /// Warnings from the start, for the first client.
     pub untold: Mutex<Vec<String>>,
     myself: Weak<Self>,
+    /// No other lock is waited for while this is held, so it can be taken under any.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     is_stopping: AtomicBool,
     has_stopped: AtomicBool,
@@ -111,7 +110,6 @@ impl Runtime {
             myself: myself.clone(),
             janitor,
             applying: Mutex::default(),
-            users: RwLock::default(),
             collecting: Mutex::default(),
             settings: settings.into(),
             stopped: tokio::sync::Notify::new(),
@@ -158,7 +156,8 @@ impl Runtime {
     /// Unless someone has it, or has started a branch in it again.
     pub fn forget_slot(&self, name: &str) {
         let mut slots = self.slots.lock();
-        if slots.get(name).is_some_and(|slot| Arc::strong_count(slot) == 1 && slot.glance.lock().init.is_none())
+        let is_empty = |slot: &Slot| slot.glance.try_lock().is_some_and(|glance| glance.init.is_none());
+        if slots.get(name).is_some_and(|slot| Arc::strong_count(slot) == 1 && is_empty(slot))
             && self.branch(name).is_err()
         {
             slots.remove(name);
@@ -250,7 +249,7 @@ impl Runtime {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             store: self.home.path().into(),
             started: self.started,
-            running_branches: self.slots.lock().values().filter(|slot| slot.glance.lock().init.is_some()).count(),
+            running_branches: self.slots().iter().filter(|(_, slot)| slot.glance.lock().init.is_some()).count(),
             cgroups: crate::live::cgroups(),
         }
     }

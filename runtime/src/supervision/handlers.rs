@@ -16,14 +16,14 @@ use super::{LOOK, Patience, check_hook};
 use crate::Error;
 use crate::api::{Decide, Handle, Intent, Release, Update};
 use crate::operations::check_name;
-use crate::runtime::{Caller, Runtime, Shortcut};
+use crate::runtime::{Caller, Runtime, Teller};
 
 struct Line {
     /// No later client of the same name has it.
     number: u64,
-    /// It saves waking the thread that serves the client, for as long as that keeps up.
-    shortcut: Shortcut,
-    questions: Sender<Update>,
+    tell: Teller,
+    /// Dropping it ends the client's call.
+    _open: Sender<()>,
     timeout_ms: Option<u64>,
 }
 
@@ -48,10 +48,7 @@ impl Handlers {
         let line = lines.get(name).ok_or(None)?;
         let mut patience = Patience::new(line.timeout_ms, interrupt);
         self.open.lock().insert(question, (line.number, reply));
-        let update = Update::Question { question, intent: intent.clone().into() };
-        if !(line.shortcut)(&update) {
-            let _ = line.questions.send(update);
-        }
+        (line.tell)(Update::Question { question, intent: intent.clone().into() });
         drop(lines);
         let outcome = loop {
             match patience.next_spell().map(|spell| verdict.recv_timeout(spell)) {
@@ -95,7 +92,7 @@ impl Runtime {
         if branches.is_empty() && !self.store.refs(|refs| refs.has_handler(&name))? {
             bail!(Error::invalid(format!("the handler {name} is new, so it needs a branch")));
         }
-        let ((questions, asked), number) = (mpsc::channel(), self.handlers.count.fetch_add(1, Ordering::Relaxed));
+        let ((_open, closed), number) = (mpsc::channel(), self.handlers.count.fetch_add(1, Ordering::Relaxed));
         let mut lines = self.handlers.lines.lock();
         if lines.contains_key(&name) {
             bail!(Error::conflict(format!("a handler named {name} is connected already")));
@@ -103,14 +100,13 @@ impl Runtime {
         let handler = Handler { name: name.clone(), effects };
         self.store.update_refs(|refs| branches.iter().try_for_each(|branch| refs.add_handler(branch, &handler)))?;
         caller.tell(Update::Handling);
-        lines.insert(name, Line { number, shortcut: caller.shortcut(), questions, timeout_ms });
+        lines.insert(name, Line { number, tell: caller.teller(), _open, timeout_ms });
         drop(lines);
 
         let outcome = loop {
-            match asked.recv_timeout(LOOK) {
+            match closed.recv_timeout(LOOK) {
                 _ if caller.hung_up().has_rung() => break Ok(()),
-                Ok(question) => caller.tell(question),
-                Err(RecvTimeoutError::Disconnected) => break Ok(()),
+                Ok(()) | Err(RecvTimeoutError::Disconnected) => break Ok(()),
                 Err(_) if self.has_stopped() => {
                     break Err(Error::failed("the daemon has stopped")
                         .hint("connect again under the same name")

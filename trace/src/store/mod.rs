@@ -1,6 +1,7 @@
 //! The content-addressed store. Objects become durable first, and refs move last.
 
 mod check;
+mod gc_lock;
 mod rebuild;
 mod sweep;
 mod writer;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use check::Checked;
+use gc_lock::GcLock;
+pub use gc_lock::{InUse, Pin, Root, Sweep};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 pub use sweep::Retired;
@@ -52,6 +55,7 @@ pub struct Store {
     /// The bytes of all records, those of writers at work included.
     used: AtomicU64,
     quota: AtomicU64,
+    gc_lock: GcLock,
     was_rebuilt: bool,
 }
 
@@ -109,6 +113,7 @@ impl Store {
             was_rebuilt: is_new && !known.is_empty(),
             used: in_use(&known).into(),
             quota: u64::MAX.into(),
+            gc_lock: GcLock::default(),
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use rustix::fs::FallocateFlags;
 
-use super::Store;
+use super::{Store, Sweep};
 use crate::pack::Location;
 use crate::{Error, Id, Result, index};
 
@@ -18,8 +18,7 @@ const MOVE_BYTES: u64 = 64 << 20;
 pub struct Retired(Vec<u32>);
 
 impl Store {
-    /// No writer may exist meanwhile, since it may be counting on one of these.
-    pub fn remove(&self, ids: &[Id]) -> Result<()> {
+    pub fn remove(&self, _: &Sweep, ids: &[Id]) -> Result<()> {
         self.found.lock().clear();
         let mut removed = Vec::new();
         self.update_refs(|refs| {
@@ -46,8 +45,8 @@ impl Store {
         Ok(())
     }
 
-    /// Picks the packs that are worth rewriting. No writer may exist meanwhile.
-    pub fn retire_wasteful_packs(&self) -> Result<Retired> {
+    /// Picks the packs that are worth rewriting. With no writer about, every pack that takes writers is in the free list.
+    pub fn retire_wasteful_packs(&self, _: &Sweep) -> Result<Retired> {
         let packs = self.refs(|refs| index::packs(refs.0))?.into_iter();
         let wasteful: Vec<_> = packs.filter(index::Extent::is_wasteful).map(|pack| pack.number).collect();
         self.packs.lock().free.retain(|tail| !wasteful.contains(&tail.number));

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 
-use super::{FULL_PACK, Objects, Store};
+use super::{FULL_PACK, InUse, Objects, Store};
 use crate::codec::{self, Format};
 use crate::pack::{Location, RECORD_HEAD, Tail};
 use crate::{Error, Id, Refs, Result, index};
@@ -16,11 +16,15 @@ pub struct Writer<'a> {
     compressor: Option<zstd::bulk::Compressor<'static>>,
     /// What it has counted against the quota and not committed.
     reserved: u64,
+    /// It counts on the objects that it found stored, and its pack mustn't be retired under it.
+    _in_use: InUse<'a>,
 }
 
 impl Store {
+    /// Waits for a sweep that is under way.
     pub fn writer(&self) -> Writer<'_> {
-        Writer { store: self, tail: None, added: HashMap::new(), compressor: None, reserved: 0 }
+        let _in_use = self.gc_lock.share_again();
+        Writer { store: self, tail: None, added: HashMap::new(), compressor: None, reserved: 0, _in_use }
     }
 }
 

@@ -8,7 +8,7 @@ use rusqlite::Connection;
 
 use crate::formats::sample_commit;
 use crate::writers::commit;
-use crate::{noise, scratch_store};
+use crate::{noise, scratch_store, sweep};
 
 fn edit_pack(folder: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
     let path = folder.join("packs/00000000.pack");
@@ -64,9 +64,12 @@ fn no_wrong_row_makes_the_store_cut_or_free_a_good_object() {
         Connection::open(folder.path().join("index.db")).unwrap().execute(change, []).unwrap();
         let collected = Store::open(folder.path()).and_then(|store| {
             store.check_index()?;
-            store
-                .remove(&Vec::from_iter(store.all_objects()?.into_iter().map(|(id, _)| id).filter(|id| *id != kept)))?;
-            store.rewrite(store.retire_wasteful_packs()?)
+            store.remove(
+                &sweep(&store),
+                &Vec::from_iter(store.all_objects()?.into_iter().map(|(id, _)| id).filter(|id| *id != kept)),
+            )?;
+            let retired = store.retire_wasteful_packs(&sweep(&store))?;
+            store.rewrite(retired)
         });
         assert!(matches!(collected, Err(Error::DamagedIndex(_) | Error::Damaged(_))), "{change}: {collected:?}");
         fs::remove_file(folder.path().join("index.db")).unwrap();
@@ -87,7 +90,7 @@ fn a_rebuilt_index_has_what_follows_holes_and_damage_and_takes_no_file_or_page_f
     page.resize(4096, b' ');
     writer.put(&page).and_then(|_| writer.put_compressed(&named("file"))).unwrap();
     let real = writer.put(&named("real")).unwrap();
-    writer.commit(|_| Ok(())).and_then(|()| store.remove(&[removed])).unwrap();
+    writer.commit(|_| Ok(())).and_then(|()| store.remove(&sweep(&store), &[removed])).unwrap();
     drop(store);
     edit_pack(folder.path(), |bytes| bytes[30_000] ^= 1);
     fs::remove_file(folder.path().join("index.db")).unwrap();

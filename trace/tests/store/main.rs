@@ -9,8 +9,9 @@ mod trees;
 mod writers;
 
 use std::path::Path;
+use std::time::Duration;
 
-use coppice_trace::Store;
+use coppice_trace::{Store, Sweep};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -18,6 +19,10 @@ fn scratch_store() -> (TempDir, Store) {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path()).unwrap();
     (folder, store)
+}
+
+fn sweep(store: &Store) -> Sweep<'_> {
+    store.try_sweep(Duration::ZERO).unwrap()
 }
 
 fn packed_bytes(store: &Path) -> u64 {

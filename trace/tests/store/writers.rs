@@ -1,10 +1,11 @@
 //! A writer's objects appear all at once, or not at all.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use coppice_trace::{Error, Id, Objects, Store};
+use coppice_trace::{Error, Id, Objects, Root, Store};
 
-use crate::{noise, packed_bytes, scratch_store};
+use crate::{noise, packed_bytes, scratch_store, sweep};
 
 /// More than a writer buffers, so that some of it reaches the pack.
 const BULK: usize = 3 << 20;
@@ -28,8 +29,9 @@ fn removed_objects_give_their_space_back_and_the_rest_stay_readable() {
         let new = (0..20).map(|n| noise(round * 20 + n, random.usize(8..20_000)));
         kept.extend(new.map(|bytes| (commit(&store, &bytes), bytes)).collect::<Vec<_>>());
         let doomed: Vec<_> = kept.extract_if(.., |_| random.bool()).map(|(id, _)| id).collect();
-        store.remove(&doomed).unwrap();
-        let (retired, is_done) = (store.retire_wasteful_packs().unwrap(), AtomicBool::new(false));
+        store.remove(&sweep(&store), &doomed).unwrap();
+        let retired = store.retire_wasteful_packs(&sweep(&store)).unwrap();
+        let is_done = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| (store.rewrite(retired), is_done.store(true, Ordering::SeqCst)).0.unwrap());
             while !is_done.load(Ordering::SeqCst) {
@@ -44,6 +46,34 @@ fn removed_objects_give_their_space_back_and_the_rest_stay_readable() {
     drop(store);
     let store = Store::open(folder.path()).unwrap();
     kept.iter().for_each(|(id, bytes)| assert_eq!(store.get(*id).unwrap(), *bytes));
+}
+
+#[test]
+fn a_writer_and_a_sweep_never_meet() {
+    let (_folder, store) = scratch_store();
+    let writer = store.writer();
+    assert!(store.try_sweep(Duration::from_millis(10)).is_none());
+    drop(writer);
+    let (alone, is_over) = (sweep(&store), AtomicBool::new(false));
+    assert!(store.try_in_use().is_none());
+    std::thread::scope(|scope| {
+        let late = scope.spawn(|| (store.writer(), is_over.load(Ordering::SeqCst)).1);
+        std::thread::sleep(Duration::from_millis(20));
+        is_over.store(true, Ordering::SeqCst);
+        drop(alone);
+        assert!(late.join().unwrap());
+    });
+    sweep(&store);
+}
+
+#[test]
+fn a_pin_lasts_until_it_is_dropped_and_holds_up_no_sweep() {
+    let (_folder, store) = scratch_store();
+    let pin = store.pin(&store.in_use(), Root::Tree(Id::of(b"tree")));
+    sweep(&store);
+    assert!(matches!(store.pinned()[..], [Root::Tree(id)] if id == Id::of(b"tree")));
+    drop(pin);
+    assert!(store.pinned().is_empty());
 }
 
 #[test]

@@ -156,7 +156,7 @@ impl Standbys {
         let Some(runtime) = state.runtime.upgrade().filter(|_| is_needed) else { return };
         state.making = Some(key);
         let made = MutexGuard::unlocked(state, || {
-            let _in_use = runtime.users.try_read().context("the store is being swept")?;
+            let _in_use = runtime.store.try_in_use().context("the store is being swept")?;
             runtime.store.refs(|refs| refs.lineage(id))?;
             let commit = runtime.store.load(id)?;
             let origin = Origin { policy, files_only, ..Origin::at(id, &commit) };

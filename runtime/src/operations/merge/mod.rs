@@ -96,7 +96,7 @@ impl Runtime {
                 "only a merge with a base can leave paths out, or later ones would take them for merged"
             ));
         }
-        let (_in_use, (from, theirs)) = (self.users.read(), self.commit_at(&request.from)?);
+        let (_in_use, (from, theirs)) = (self.store.in_use(), self.commit_at(&request.from)?);
         let (live, action) = (turn.live()?, format!("merge {} into {}", request.from, branch.name));
         let policy: Policy = self.store.load(self.policy_of(from)?)?;
         if !policy.has_root_of(&live.policy)

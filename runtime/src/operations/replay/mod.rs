@@ -66,7 +66,7 @@ struct Player<'a> {
 impl Runtime {
     pub fn replay(&self, request: Replay, caller: &dyn Caller) -> Result<Replayed> {
         let masks = Masks::new(&request.masks).map_err(|error| Error::invalid(format!("{error:#}")))?;
-        let in_use = self.users.read();
+        let in_use = self.store.in_use();
 
         let mut history = self.log(Log::new(&request.rev), caller)?;
         let starts_agent =
@@ -111,7 +111,7 @@ impl Runtime {
 
     /// A replay may end before the step at which its recording was narrowed.
     fn narrow_to(&self, turn: &mut Turn, name: &str, policy: Id, caller: &dyn Caller) -> Result<Branch> {
-        let (_in_use, branch) = (self.users.read(), self.branch(name)?);
+        let (_in_use, branch) = (self.store.in_use(), self.branch(name)?);
         let policy = self.shared_policy(branch.policy, policy)?.unwrap_or(policy);
         if policy == branch.policy {
             return Ok(branch);
@@ -214,7 +214,7 @@ impl Player<'_> {
                 self.note(step, differences);
             }
             Act::Restart(policy) => {
-                let (_in_use, commit) = (runtime.users.read(), store.load(branch.tip)?);
+                let (_in_use, commit) = (runtime.store.in_use(), store.load(branch.tip)?);
                 let files_only = policy.is_none() || manner_of_start(&branch).0;
                 let origin =
                     Origin { policy: policy.unwrap_or(branch.policy), files_only, ..Origin::at(branch.tip, &commit) };
@@ -234,7 +234,7 @@ impl Player<'_> {
                 drop(runtime.merge_into(&mut self.turn, &branch, &request, first_made_on, self.caller)?)
             }
             Act::Amend(ref event @ Event::Answered { ref answer, .. }) => {
-                let _in_use = runtime.users.read();
+                let _in_use = runtime.store.in_use();
                 let amendment = runtime.amendment(self.turn.live()?, &store.load(branch.tip)?, &answer.files)?;
                 let write = || amendment.write(self.caller).map(drop);
                 runtime.commit_step(&mut self.turn, &branch, Occasion::Edit(&write, event), &|warning| {
@@ -281,7 +281,7 @@ impl Player<'_> {
                 exit(status)
             }
             (Some(waiting), ..) => {
-                let _in_use = runtime.users.read();
+                let _in_use = runtime.store.in_use();
                 if let Some(answer) = self.script.api_answer(&waiting, &*runtime.store)? {
                     agent.wires().gateway.answer(&waiting, answer, Vec::new());
                     return Ok(());

@@ -1,0 +1,137 @@
+//! Keeps `gc` from removing what is in use. A writer holds this lock shared, and a removal needs it alone.
+//!
+//! It is no `RwLock`, since its guards move between threads, and a holder may take it again while `gc` waits.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Store;
+use crate::{Content, Id};
+
+#[derive(Default)]
+pub(super) struct GcLock {
+    state: Mutex<State>,
+    changed: Condvar,
+    pins: Mutex<Vec<Weak<Root>>>,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    users: usize,
+    /// They become users when the sweep ends, so that the next sweep can't overtake them.
+    waiting: usize,
+    sweeps: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Phase {
+    #[default]
+    Open,
+    SweepWanted,
+    Sweeping,
+}
+
+/// No object or layer is removed while this exists.
+pub struct InUse<'a>(&'a GcLock);
+
+/// The sole use of the store: no [`InUse`] or writer exists meanwhile.
+pub struct Sweep<'a>(&'a GcLock);
+
+/// Something stored that no ref need reach.
+#[derive(Clone, Copy)]
+pub enum Root {
+    Commit(Id),
+    Tree(Id),
+    Content(Content),
+}
+
+/// `gc` keeps its root for as long as it exists, without being held up.
+pub type Pin = Arc<Root>;
+
+impl GcLock {
+    fn share(&self, waits_from: Phase) -> InUse<'_> {
+        let mut state = self.state.lock();
+        if state.phase >= waits_from {
+            let sweeps = state.sweeps;
+            state.waiting += 1;
+            self.changed.wait_while(&mut state, |state| state.sweeps == sweeps);
+        } else {
+            state.users += 1;
+        }
+        InUse(self)
+    }
+
+    /// For a writer, whose maker mostly has the lock already and so would only wait for itself.
+    pub(super) fn share_again(&self) -> InUse<'_> {
+        self.share(Phase::Sweeping)
+    }
+}
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.users -= 1;
+        if state.users == 0 && state.phase == Phase::SweepWanted {
+            self.0.changed.notify_all();
+        }
+    }
+}
+
+impl Drop for Sweep<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.users += std::mem::take(&mut state.waiting);
+        (state.phase, state.sweeps) = (Phase::Open, state.sweeps + 1);
+        self.0.changed.notify_all();
+    }
+}
+
+impl Store {
+    /// For all that reads objects or layers, or stores some that no ref names yet. It lets a sweep that waits go first.
+    pub fn in_use(&self) -> InUse<'_> {
+        self.gc_lock.share(Phase::SweepWanted)
+    }
+
+    /// Like [`Store::in_use`], unless that would have to wait.
+    pub fn try_in_use(&self) -> Option<InUse<'_>> {
+        let mut state = self.gc_lock.state.lock();
+        (state.phase == Phase::Open).then(|| {
+            state.users += 1;
+            InUse(&self.gc_lock)
+        })
+    }
+
+    /// Holds new users up for at most `timeout`, while it waits for the present ones to finish.
+    pub fn try_sweep(&self, timeout: Duration) -> Option<Sweep<'_>> {
+        let mut state = self.gc_lock.state.lock();
+        if state.phase != Phase::Open {
+            return None;
+        }
+        state.phase = Phase::SweepWanted;
+        self.gc_lock.changed.wait_while_for(&mut state, |state| state.users > 0, timeout);
+        let is_alone = state.users == 0;
+        if is_alone {
+            state.phase = Phase::Sweeping;
+        }
+        drop(state);
+        // Dropping it lets in those who waited.
+        Some(Sweep(&self.gc_lock)).filter(|_| is_alone)
+    }
+
+    /// The guard must have been held since the root was stored or found.
+    pub fn pin(&self, _: &InUse, root: Root) -> Pin {
+        let (pin, mut pins) = (Arc::new(root), self.gc_lock.pins.lock());
+        if pins.len() == pins.capacity() {
+            pins.retain(|pin| pin.strong_count() > 0);
+        }
+        pins.push(Arc::downgrade(&pin));
+        pin
+    }
+
+    pub fn pinned(&self) -> Vec<Root> {
+        self.gc_lock.pins.lock().iter().filter_map(Weak::upgrade).map(|pin| *pin).collect()
+    }
+}
