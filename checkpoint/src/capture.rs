@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Gap, Owner, Writer};
@@ -217,7 +217,8 @@ impl Tracker {
             // After every timer, or those would seem to go off early.
             let clocks = Clocks::capture(self.lead);
             let (cpu, confinement) = (Cpu::this().clone(), Default::default());
-            let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes };
+            let taken = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes, taken };
             around.sole_user.into_iter().for_each(|user| image.give_to(user));
             records.book.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
@@ -312,10 +313,6 @@ impl Reader<'_> {
         let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
         let is_connecting = tasks.iter().any(|task| waits::connecting(task, pid).is_some());
         ensure!(!is_connecting, obstacle::passing("was still opening a TCP connection"));
-        // Only root can change it. That is mostly brief, as while `sshd` checks a login.
-        let is_rooted =
-            rustix::process::geteuid().is_root() && std::fs::read_link(format!("/proc/{pid}/root"))? != *"/";
-        ensure!(!is_rooted, obstacle::passing("had changed its root"));
         let mut batch = Batch::new(site);
         let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
         let mut threads = Vec::new();
@@ -346,11 +343,13 @@ impl Reader<'_> {
         let descriptors =
             Descriptor::capture_all(site, tasks, memory.calling_code.first().map_or(0, |code| code.start), files)?;
         let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
+        let root = format!("/proc/{pid}/root");
+        let root = (std::fs::read_link(&root)? != *"/").then(|| files.add_link(&root)).transpose()?;
         let of_leader = (leader != pid).then(|| Stat::read(leader)).transpose()?;
         let kin = Kin::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;
         let terminal = Controlling::capture(files.init, &kin, &stat)?;
-        let life = Life::Running(Box::new(Living { attributes, threads, memory, descriptors, directory, terminal }));
-        Ok(Process { kin, name: self.member.name.clone(), life })
+        let living = Living { attributes, threads, memory, descriptors, directory, terminal, root };
+        Ok(Process { kin, name: self.member.name.clone(), life: Life::Running(Box::new(living)) })
     }
 }
 

@@ -1,8 +1,9 @@
 use std::collections::HashSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
-use coppice_trace::codec::{Encoding, Format};
+use coppice_trace::codec::{self, Encoding, Format};
 use coppice_trace::{Content, Id, Objects, Owner};
 use serde::{Deserialize, Serialize};
 
@@ -28,11 +29,14 @@ pub struct Image {
     pub(crate) confinement: Layers,
     /// Parents come before their children.
     pub(crate) processes: Vec<Process>,
+    /// When it was taken, from the Unix epoch.
+    #[serde(deserialize_with = "codec::since::<2, _, _>")]
+    pub(crate) taken: Duration,
 }
 
 impl Format for Image {
     const NAME: &'static str = "process image";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
     const ENCODING: Encoding = Encoding::Binary(*b"CPim");
 
     fn fault(&self) -> Option<&'static str> {
@@ -41,7 +45,10 @@ impl Format for Image {
                 Backing::Private { file, .. } | Backing::Shared { file, .. } => Some(file),
                 _ => None,
             });
-            mapped.chain([living.directory, living.memory.executable]).all(|file| self.files.has(file))
+            mapped
+                .chain([living.directory, living.memory.executable])
+                .chain(living.root)
+                .all(|file| self.files.has(file))
                 && living.descriptors.iter().all(|descriptor| self.files.has_description(descriptor.description))
         };
         (!self.files.is_closed() || !self.living().all(has_all)).then_some("it refers to a file that it doesn't have")
@@ -70,6 +77,9 @@ pub(crate) struct Living {
     pub descriptors: Vec<Descriptor>,
     pub directory: FileIndex,
     pub terminal: Option<Controlling>,
+    /// Where `chroot` has changed it.
+    #[serde(deserialize_with = "codec::since::<2, _, _>")]
+    pub root: Option<FileIndex>,
 }
 
 impl Process {

@@ -17,6 +17,7 @@ mod freeze;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod generators;
 mod image;
 mod inject;
 mod ipc;

@@ -60,7 +60,7 @@ fn reseeded_forks_draw_other_numbers_and_plain_ones_the_same(rig: &Rig) {
         })
     };
     let [a, b] = draws("", "plain");
-    assert!(a == b && a[2] == "7", "{a:?} {b:?}");
+    assert!(a == b && a[2] == "0", "{a:?} {b:?}");
     for [a, b] in [draws("--reseed", "fresh"), draws("--reseed --paused", "later")] {
         assert!(a[0] != b[0] && a[1] != b[1] && a[2] == "0", "{a:?} {b:?}");
     }

@@ -1,7 +1,9 @@
 //! Every structured object is encoded here, with its version.
 
+use std::cell::Cell;
+
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Error, Result};
 
@@ -67,11 +69,25 @@ pub fn decode<T: Format>(bytes: &[u8]) -> Result<T> {
                 .strip_prefix(&tag)
                 .and_then(<[u8]>::split_first_chunk)
                 .ok_or_else(|| Error::malformed(T::NAME, "it doesn't start with its tag"))?;
-            check_version(T::NAME, u32::from_le_bytes(*version), T::VERSION)?;
-            unpack(T::NAME, body)
+            let version = u32::from_le_bytes(*version);
+            check_version(T::NAME, version, T::VERSION)?;
+            let outer = VERSION_BEING_READ.replace(version);
+            let value = unpack(T::NAME, body);
+            VERSION_BEING_READ.set(outer);
+            value
         }
     }?;
     value.fault().map_or(Ok(value), |fault| Err(Error::malformed(T::NAME, fault)))
+}
+
+// Serde passes no context to a field. What `unpack` reads by itself is always of the newest version.
+thread_local!(static VERSION_BEING_READ: Cell<u32> = const { Cell::new(u32::MAX) });
+
+/// For `deserialize_with`: a field that a binary object has from `VERSION` on. In an earlier one it is the default.
+pub fn since<'de, const VERSION: u32, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> std::result::Result<T, D::Error> {
+    if VERSION_BEING_READ.get() < VERSION { Ok(T::default()) } else { T::deserialize(deserializer) }
 }
 
 pub(crate) fn check_version(what: &'static str, found: u32, known: u32) -> Result<()> {

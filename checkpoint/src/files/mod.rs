@@ -176,6 +176,15 @@ impl Files {
         self.files.iter().filter_map(|file| if let File::Named(named) = file { Some(named.path.path()) } else { None })
     }
 
+    /// Its path, or the one that it had.
+    pub fn last_path(&self, file: FileIndex) -> Option<&Path> {
+        match &self.files[file.0] {
+            File::Named(named) => Some(named.path.path()),
+            File::Nameless(nameless) => Some(nameless.name.path()),
+            File::RemovedFolder => None,
+        }
+    }
+
     /// The unread entries of open folders, each with its place among the descriptions.
     pub fn listings(&self) -> impl Iterator<Item = (usize, &[u8])> {
         self.descriptions.iter().enumerate().filter_map(|(index, description)| match &description.kind {

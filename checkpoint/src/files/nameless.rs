@@ -21,7 +21,7 @@ const MAX_MEMFD_NAME: usize = 249;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Nameless {
-    name: OsText,
+    pub name: OsText,
     pub content: Content,
     meta: Option<Meta>,
     seals: u32,

@@ -82,6 +82,8 @@ pub struct Table {
     pub mapped: BTreeMap<(FileIndex, bool), RawFd>,
     pub report: RawFd,
     pub userfaultfd: Option<RawFd>,
+    /// The folder that is to be its root.
+    pub root: Option<RawFd>,
     /// The Landlock rulesets that its threads are under.
     pub rulesets: BTreeMap<LayerId, RawFd>,
     /// The epolls whose interests this process adds.
@@ -104,6 +106,7 @@ impl Table {
         Self {
             report: next(),
             userfaultfd: blueprint.watches_writes.then(&mut next),
+            root: living.root.map(|_| next()),
             rulesets: rulesets.into_iter().map(|id| (id, next())).collect(),
             mapped: needed.into_iter().map(|file| (file, next())).collect(),
             epolls: held.filter(is_epoll).filter(|epoll| claimed.insert(*epoll)).collect(),
@@ -155,7 +158,7 @@ impl Table {
 
     /// The descriptors that the process has until its tracer closes them.
     pub fn scaffolding(&self) -> impl Iterator<Item = RawFd> {
-        [self.report].into_iter().chain(self.userfaultfd).chain(self.rulesets.values().copied())
+        [self.report].into_iter().chain(self.userfaultfd).chain(self.root).chain(self.rulesets.values().copied())
     }
 
     /// Once memory is mapped: closes what the process never had, and takes its locks.

@@ -12,7 +12,8 @@ use super::Blueprint;
 use super::blueprint::{Plan, join_neighbours};
 use super::pages::{self, PageIndex, PageSet, Segment, Stored};
 use crate::arch::{HUGE_PAGE, PAGE};
-use crate::image::Image;
+use crate::generators;
+use crate::image::{Image, Life};
 use crate::loans::{HostFiles, Loan};
 use crate::probes::KERNEL;
 use crate::sys::ptrace::Tracee;
@@ -63,9 +64,16 @@ impl Loaded {
         relatives: &[Relative],
         is_the_hosts: &dyn Fn(&Path) -> bool,
     ) -> Result<(Self, Refill)> {
-        let image: Image = objects.load(id)?;
+        let mut image: Image = objects.load(id)?;
         image.check_machine()?;
         let pages = load_pages(objects, &image, relatives)?;
+        for (process, pages) in image.processes.iter_mut().zip(&pages) {
+            if let Life::Running(living) = &mut process.life
+                && living.memory.marks.is_none()
+            {
+                living.memory.marks = Some(find_marks(objects, pages)?);
+            }
+        }
         let host_files = HostFiles::behind(&image.files);
         let lend = |file| host_files.lend(file).filter(|loan| is_the_hosts(loan.path.path()));
 
@@ -187,6 +195,24 @@ impl Loaded {
         join_neighbours(&mut dense);
         dense
     }
+}
+
+/// What a step of version 1 didn't note.
+fn find_marks(objects: &impl Objects, pages: &PageIndex) -> Result<Vec<u64>> {
+    let mut marks = Vec::new();
+    for (base, Stored { segment, .. }) in pages {
+        let blobs = segment.blobs().map(|id| objects.get(id)).collect::<coppice_trace::Result<Vec<_>>>()?;
+        for extent in &segment.extents {
+            let [start, length] = [extent.at, extent.count].map(|pages| usize::from(pages) * PAGE as usize);
+            let bytes = blobs[usize::from(extent.blob)].get(start..start + length);
+            generators::find_marks(
+                extent.addresses(*base).start,
+                bytes.context("a blob of pages is too short")?,
+                &mut marks,
+            );
+        }
+    }
+    Ok(marks)
 }
 
 fn count(pages: &[Arc<PageIndex>]) -> usize {

@@ -12,7 +12,7 @@ mod watch;
 use std::ops::Range;
 
 use anyhow::Result;
-use coppice_trace::Id;
+use coppice_trace::{Id, codec};
 use serde::{Deserialize, Serialize};
 
 pub use blueprint::{Blueprint, Placement, Plan, Window};
@@ -43,6 +43,9 @@ pub struct Memory {
     landmarks: [u64; 11],
     #[serde(with = "serde_bytes")]
     auxiliary_vector: Vec<u8>,
+    /// The marks of its [random generators](crate::generators). An image of version 1 doesn't say.
+    #[serde(deserialize_with = "codec::since::<2, _, _>")]
+    pub marks: Option<Vec<u64>>,
 }
 
 impl Memory {
@@ -70,6 +73,7 @@ impl Memory {
             kernel_pages_at: KernelPages::this()?.0.find_in(maps)?,
             landmarks,
             auxiliary_vector: proc::read_bytes(&format!("/proc/{pid}/auxv"))?,
+            marks: None,
         })
     }
 

@@ -32,7 +32,7 @@ impl PageSet {
         }
     }
 
-    fn contains(&self, page: usize) -> bool {
+    pub fn contains(&self, page: usize) -> bool {
         self.0[page / 64] >> (page % 64) & 1 == 1
     }
 
@@ -190,7 +190,7 @@ impl Stored {
         earlier: Option<Self>,
         found: &Findings,
         buffer: &mut Vec<u8>,
-        read: impl Fn(usize, &mut [u8]) -> Result<()>,
+        mut read: impl FnMut(usize, &mut [u8]) -> Result<()>,
         writer: &mut Writer,
     ) -> Result<Option<Self>> {
         if found.written == PageSet::default()

@@ -73,6 +73,12 @@ impl Region {
         self.protection & libc::PROT_EXEC as u8 != 0
     }
 
+    /// Whether the process can write to it, and no other sees that.
+    pub fn is_writable(&self) -> bool {
+        self.protection & libc::PROT_WRITE as u8 != 0
+            && matches!(self.backing, Backing::Anonymous | Backing::Private { .. })
+    }
+
     /// The call that empties it, if its process has asked for that to happen in a child.
     pub fn wipe(&self) -> Option<Call> {
         let arguments = [self.start, self.end - self.start, libc::MADV_DONTNEED_LOCKED as u64];

@@ -4,7 +4,7 @@
 //! reads those notes. Only regions that have pages of their own are registered, since registration slows faults.
 //! On a kernel that lacks either, all of a process's own pages count as written at every step.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -18,6 +18,7 @@ use super::pages::{self, Findings, PageIndex, Stored};
 use super::regions::advice;
 use super::{Backing, Maps, Memory, Region, pagemap};
 use crate::arch::{HUGE_PAGE, PAGE};
+use crate::generators;
 use crate::probes::KERNEL;
 use crate::script::Call;
 use crate::sys::{self, PAGE_IS_FILE, PAGE_IS_GUARD, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
@@ -30,6 +31,8 @@ pub struct Watch {
     contents: File,
     /// The pages as they were when last marked unwritten. Without it, every page counts as written.
     baseline: Option<Arc<PageIndex>>,
+    /// The marks of random generators in those pages.
+    marks: BTreeSet<u64>,
     /// Advice by start address, for the regions that have any.
     advice: Option<HashMap<u64, u16>>,
     maps: Maps,
@@ -50,12 +53,17 @@ impl Watch {
         userfaultfd.iter().try_for_each(sys::enable_write_watching).context("watching for written pages")?;
         let (pagemap, contents) =
             (File::open(format!("/proc/{pid}/pagemap"))?, File::open(format!("/proc/{pid}/mem"))?);
-        Ok(Self { userfaultfd, pagemap, contents, baseline: None, advice: None, maps: Maps::default() })
+        let (marks, maps) = Default::default();
+        Ok(Self { userfaultfd, pagemap, contents, baseline: None, marks, advice: None, maps })
     }
 
     /// False once the process has ended or called `exec`.
     pub fn is_current(&self) -> bool {
         self.pagemap.read_exact_at(&mut [0; 8], 0).is_ok()
+    }
+
+    pub fn contents(&self) -> &File {
+        &self.contents
     }
 
     pub fn forget_pages(&mut self) {
@@ -66,13 +74,20 @@ impl Watch {
         self.advice = None;
     }
 
-    /// Declares that the stopped process has exactly these regions and pages.
-    pub fn start_from(&mut self, regions: &[Region], pages: Arc<PageIndex>, filled: &[Range<u64>]) -> Result<()> {
+    /// Declares that the stopped process has exactly these regions and pages, with these marks in them.
+    pub fn start_from(
+        &mut self,
+        regions: &[Region],
+        pages: Arc<PageIndex>,
+        marks: &[u64],
+        filled: &[Range<u64>],
+    ) -> Result<()> {
         for range in filled {
             self.register(range);
             self.protect(range.clone(), regions[regions.partition_point(|region| region.end <= range.start)].backing)?;
         }
         self.baseline = Some(pages);
+        self.marks = marks.iter().copied().collect();
         self.advice = Some(regions.iter().filter(|region| region.advice != 0).map(|r| (r.start, r.advice)).collect());
         Ok(())
     }
@@ -110,18 +125,25 @@ impl Watch {
         };
         let mut earlier = Arc::unwrap_or_clone(baseline.unwrap_or_default());
         let (mut index, mut buffer) = (PageIndex::new(), Vec::new());
+        self.marks.retain(|mark| {
+            let found = findings.get(&(mark / HUGE_PAGE * HUGE_PAGE));
+            found.is_some_and(|found| found.unchanged.contains((mark % HUGE_PAGE / PAGE) as usize))
+        });
         for (base, found) in findings {
             let read = |page: usize, bytes: &mut [u8]| {
                 let address = base + page as u64 * PAGE;
                 self.contents
                     .read_exact_at(bytes, address)
-                    .with_context(|| format!("reading its memory at {address:#x}"))
+                    .with_context(|| format!("reading its memory at {address:#x}"))?;
+                generators::find_marks(address, bytes, &mut self.marks);
+                Ok(())
             };
             index.extend(
                 Stored::update(earlier.remove(&base), &found, &mut buffer, read, writer)?.map(|new| (base, new)),
             );
         }
         memory.segments = index.iter().map(|(base, stored)| (*base, stored.id)).collect();
+        memory.marks = Some(self.marks.iter().copied().collect());
         self.baseline = Some(Arc::new(index));
         Ok(())
     }

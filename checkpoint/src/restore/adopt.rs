@@ -14,10 +14,12 @@ use crate::capture::Tracker;
 use crate::confinement::Book;
 use crate::files::{self, Table};
 use crate::freeze::{self, Member};
+use crate::generators::{self, Subject};
 use crate::image::Living;
 use crate::inject::{Batch, Site};
 use crate::memory::{Loaded, Region, Watch};
 use crate::script::Call;
+use crate::sys::ptrace::Tracee;
 use crate::timers::Dial;
 use crate::{proc, sys};
 
@@ -71,7 +73,10 @@ impl Tracker {
                 let mut watch =
                     Watch::new(pid, table.userfaultfd.map(|number| files::borrow(pid, number)).transpose()?)?;
                 let filled: Vec<_> = placements[index].iter().map(|placement| placement.target.clone()).collect();
-                watch.start_from(&living.memory.regions, loaded.pages[index].clone(), &filled)?;
+                let (regions, marks) = (&living.memory.regions, living.memory.marks.as_deref().unwrap_or_default());
+                watch.start_from(regions, loaded.pages[index].clone(), marks, &filled)?;
+                let (tracee, memory, files) = (Tracee(pid), watch.contents(), &image.files);
+                Subject { pid: process.kin.pid, tracee, memory, regions, files }.refresh(marks)?;
                 anyhow::Ok(self.watches.insert(pid, watch))
             };
             watch().with_context(|| format!("restoring pid {} ({})", process.kin.pid, process.name))?;
@@ -86,10 +91,11 @@ impl Tracker {
         Ok(Parked { loaded, staging, report, dial, timers, tables, listings, lent })
     }
 
-    /// Starts the clocks and the processes. With `reseed` they are told to draw fresh randomness.
+    /// Starts the clocks and the processes. With `reseed` they are told to seed their other generators anew.
     pub fn release(&mut self, parked: Parked, reseed: bool) -> Result<()> {
         let Parked { loaded, staging, report, dial, timers, tables, .. } = parked;
         let image = loaded.blueprint().image();
+        generators::await_stale_buffers(image);
         self.lead = dial.set(image.clocks)?;
         image.files.timers().zip(&timers).try_for_each(|((_, timer), fd)| timer.arm(fd))?;
         for _ in image.living() {
@@ -161,7 +167,8 @@ fn finish(
         Call::prctl(libc::PR_SET_DUMPABLE, living.attributes.is_dumpable.into()),
     ];
     let closes = table.scaffolding().map(|number| Call::new(libc::SYS_close, [number as u64]));
-    let wipes = regions.iter().filter(|_| reseed).filter_map(Region::wipe);
+    // That is how BoringSSL's and AWS-LC's generators notice a copy.
+    let wipes = regions.iter().filter_map(Region::wipe);
     let tickets: Vec<_> =
         calls.into_iter().chain(closes).chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
     for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {

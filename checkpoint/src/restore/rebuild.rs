@@ -92,7 +92,8 @@ impl Staged {
         for (living, plan) in
             image.processes.iter().zip(&self.plans).filter_map(|(p, plan)| p.living().zip(plan.as_ref()))
         {
-            for key in plan.table.mapped.keys().copied().chain([(living.directory, false)]) {
+            let folders = living.root.into_iter().chain([living.directory]).map(|folder| (folder, false));
+            for key in plan.table.mapped.keys().copied().chain(folders) {
                 if let std::collections::btree_map::Entry::Vacant(entry) = files.entry(key) {
                     entry.insert(image.files.open(
                         &opened,
@@ -243,6 +244,7 @@ impl Nursery<'_> {
         let userfaultfd = plan.table.userfaultfd.map(|_| Watch::open_own()).transpose()?;
         let mut extra = vec![(self.report.as_fd(), plan.table.report)];
         extra.extend(userfaultfd.as_ref().map(AsFd::as_fd).zip(plan.table.userfaultfd));
+        extra.extend(living.root.map(|root| file((root, false))).transpose()?.zip(plan.table.root));
         for (key, number) in &plan.table.mapped {
             extra.push((file(*key)?, *number));
         }

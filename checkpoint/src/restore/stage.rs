@@ -208,8 +208,13 @@ impl ScriptWriter<'_> {
 
         // Only a process with one thread can join a time namespace, so this is as far as it gets ahead of its start.
         let (clocks, path) = (self.lowest_free_number(), script.bytes(b"/proc/1/ns/time_for_children\0"));
-        calls.extend([Call::new(libc::SYS_open, [path]), ready[0]]);
+        calls.push(Call::new(libc::SYS_open, [path]));
+        // Only now, since `/proc` is then out of its reach.
+        if let Some(root) = self.table.root {
+            calls.push(Call::new(libc::SYS_chroot, [script.bytes(format!("/proc/self/fd/{root}\0").as_bytes())]));
+        }
         calls.extend([
+            ready[0],
             Call::new(libc::SYS_read, [report, script.value(0u8), 1]),
             Call::new(libc::SYS_setns, [clocks, libc::CLONE_NEWTIME as u64]),
             Call::new(libc::SYS_close, [clocks]),
