@@ -191,7 +191,13 @@ request! {
 
 request! {
     /// Sends the bytes of a step's model request, or of the responses that came since the step before, as output.
-    Body { rev: String, .. of_response: bool, }
+    Body {
+        rev: String,
+        ..
+        of_response: bool,
+        /// Only this call's. At the step that has its response, its request is as it went upstream, if that differed.
+        call: Option<u64>,
+    }
 }
 
 request! {

@@ -177,6 +177,11 @@ impl Runtime {
             bail!(Error::not_found(format!("{name} was discarded")));
         };
         if self.has_agent(&branch)? && !branch.is_paused {
+            // The agent may have done that itself, as by filling the memory, and would do it again and again.
+            if turn.agent().is_some_and(|agent| agent.wires().is_gone()) {
+                let error = Error::conflict(format!("the sandbox of {name} was killed, with its agent"));
+                bail!(error.hint(format!("`coppice resume {name}` goes on from its last step")));
+            }
             self.wake(&mut turn, &branch, caller)?;
             self.attend(&mut turn, name)?;
         }

@@ -73,15 +73,23 @@ impl Runtime {
         coppice_gateway::transcript(&commits, Detail { after_step, with_tokens }, &*self.store)
     }
 
-    pub fn body(&self, Body { rev, of_response }: Body, caller: &dyn Caller) -> Result<()> {
+    pub fn body(&self, Body { rev, of_response, call }: Body, caller: &dyn Caller) -> Result<()> {
         let read = |event: &Event| match event {
-            Event::ModelRequest(request) if !of_response => Some(request.body.read(&*self.store)),
-            Event::ModelResponse(answer) if of_response => Some(answer.response.body.read(&*self.store)),
+            Event::ModelRequest(request) if !of_response && call.is_none_or(|call| call == request.call) => {
+                Some(request.body.read(&*self.store))
+            }
+            Event::ModelResponse(answer) if of_response && call.is_none_or(|call| call == answer.call) => {
+                Some(answer.response.body.read(&*self.store))
+            }
+            Event::ModelResponse(answer) if call == Some(answer.call) => answer.sent.map(|it| it.read(&*self.store)),
             _ => None,
         };
-        let in_use = self.store.in_use();
-        let bodies = self.commit_at(&rev)?.1.events.iter().filter_map(read).collect::<Result<Vec<_>, _>>()?;
-        drop(in_use);
+        let events = self.commit_at(&rev)?.1.events;
+        let bodies: Result<Vec<_>, _> = match call {
+            Some(_) => events.iter().flat_map(Event::with_undone).rev().find_map(read).into_iter().collect(),
+            None => events.iter().filter_map(read).collect(),
+        };
+        let bodies = bodies?;
         if bodies.is_empty() {
             let error =
                 Error::not_found(format!("{rev} has no model {}", if of_response { "response" } else { "request" }));

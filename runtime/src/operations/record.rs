@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use coppice_trace::{Branch, Event, Id};
 
+use super::sleep::check_not_paused;
 use crate::Error;
 use crate::api::{Append, Record, Step};
 use crate::live::Occasion;
@@ -33,9 +34,14 @@ impl Runtime {
         check_session_events(&events)?;
         let (mut turn, branch) = self.turn_of(&branch)?;
         check_tip(&branch, at)?;
-        self.wake(&mut turn, &branch, caller)?;
-        self.add_events(&mut turn, &branch, events)?;
-        self.commit_step(&mut turn, &branch, Occasion::Events, &|warning| caller.warn(warning))
+        // A run that has paused itself can have a step taken of where it stands.
+        if !self.has_agent(&branch)? {
+            check_not_paused(&branch)?;
+        }
+        self.even_if_paused(&mut turn, &branch, caller, |turn| {
+            self.add_events(turn, &branch, events)?;
+            self.commit_step(turn, &branch, Occasion::Events, &|warning| caller.warn(warning))
+        })
     }
 
     pub fn append(&self, Append { branch, events }: Append, _: &dyn Caller) -> Result<()> {
