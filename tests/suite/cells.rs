@@ -1,7 +1,7 @@
 //! The built-in agent's one tool: a kernel in a branch, one step a cell.
 
 use coppice_tests::{
-    KEY, Model, Rig, apply, await_that, column, keep_their_prefix, rootless_scenario, scenario, tools,
+    KEY, Model, Rig, apply, await_that, column, eventually, keep_their_prefix, rootless_scenario, scenario, tools,
 };
 use serde_json::json;
 
@@ -90,7 +90,12 @@ fn a_cell_is_interrupted_and_one_that_will_not_stop_is_undone(rig: &Rig) {
     let model = Model::playing(&[
         &["setup", "import asyncio, os, subprocess, time\njob = subprocess.Popen(['sleep', '601'])"],
         &["slow", "x = 1; os.system('sleep 602')\ntime.sleep(600)"],
-        &["timeout", "x = 2; await asyncio.sleep(600)", "x = 3; sum(range(10**14))", "x, job.poll()"],
+        &[
+            "timeout",
+            "x = 2; subprocess.Popen('trap \"\" INT; sleep 603', shell=True); await asyncio.sleep(600)",
+            "x = 3; sum(range(10**14))",
+            "x, job.poll()",
+        ],
     ]);
     rig.open_session(&model, "", &[]);
     rig.tell("main", "setup");
@@ -103,6 +108,12 @@ fn a_cell_is_interrupted_and_one_that_will_not_stop_is_undone(rig: &Rig) {
     let results = rig.observed("main", "cell");
     assert!(results[1].contains("KeyboardInterrupt") && results[2].ends_with("interrupted after 1s."), "{results:?}");
     assert!(results[3].contains("It would not stop. Variables"), "{results:?}");
+    assert!(!rig.run("ps main").contains("sleep 603"));
+
+    // The user's own cell ends with its command.
+    let cell = "cell 'try: time.sleep(600)\nfinally: open(\"ended\", \"w\")'";
+    assert_eq!(rig.try_with("exec main --timeout 1 _", &[cell]).status, 124);
+    rig.exec("main", &eventually("[ -e ended ]"));
 }
 
 #[apply(rootless_scenario)]

@@ -63,6 +63,22 @@ fn entries_are_kept_across_sessions_and_can_be_rolled_back(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn no_library_silently_takes_the_place_of_a_skill(rig: &Rig) {
+    rig.write("kit/skills/json/SKILL.md", "Mine.");
+    rig.write("kit/skills/json/__init__.py", "mine = 1");
+    let model = Model::playing(&[&[
+        "go",
+        "from coppice_skills import json; json.mine",
+        "rlm.harness.create('skill', 'csv', 'Mine.', code='mine = 2')",
+    ]]);
+    rig.open_session(&model, "--harness kit", &[]);
+    rig.tell("main", "go");
+    let results = rig.observed("main", "cell");
+    assert!(results[0].ends_with("use `from coppice_skills import json`.\n1"), "{results:?}");
+    assert!(results[1].contains("needs another name") && !rig.project.join("kit/skills/csv").exists(), "{results:?}");
+}
+
+#[apply(rootless_scenario)]
 fn a_refinement_is_planned_in_the_background_and_keeps_the_prefix(rig: &Rig) {
     let latch = Latch::default();
     let plan = r#"say So: {"reason": "Tests were skipped", "edits": [{"how": "update", "kind": "note", "name": "habits", "old": "Be quick.", "text": "Run the tests."}]}"#;

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from .kernel import Kernel
+from .skills import shadow_of
 
 if TYPE_CHECKING:
     from typing import Union
@@ -109,6 +110,8 @@ class Harness(Part):
         return refinement
 
     def create(self, kind: str, name: str, text: str, code: str | None = None) -> Any:
+        if kind == "skill" and (shadow := shadow_of(name)):
+            raise RuntimeError(f"`import {name}` gives {shadow}, so a skill needs another name")
         return self._edit("create", kind=kind, name=name, text=text, code=code)
 
     def update(self, kind: str, name: str, text: str | None = None, code: str | None = None) -> Any:

@@ -18,6 +18,7 @@ from .kernel import Cell, Kernel
 
 # A job that never stops printing mustn't keep a cell from ending.
 DRAIN_SECONDS = 2
+WATCH_SECONDS = 0.05
 
 
 def flush() -> None:
@@ -73,18 +74,34 @@ class Door:
     def attend(self, ticket: str, shell: str, mode: str, code: str) -> None:
         redirect(borrow(shell, 8, os.O_WRONLY | os.O_APPEND), 1, 2)
         if mode == "alone":
-
-            def finish(succeeded: bool) -> None:
-                flush()
-                self.report(ticket, int(not succeeded))
-
-            return self.kernel.submit(Cell(code, None, None, finish))
+            return self.run_alone(ticket, shell, code)
         with open(borrow(shell, 7, os.O_RDONLY), "rb") as told, open(borrow(shell, 9, os.O_WRONLY), "wb") as calls:
             try:
                 self.converse(told, calls, code if mode == "begin" else None)
             finally:
                 self.kernel.link.detach()
         self.report(ticket, 0)
+
+    def run_alone(self, ticket: str, shell: str, code: str) -> None:
+        """For a cell that no session attends to. It is interrupted if its command ends first, as at a timeout."""
+        ended = threading.Event()
+
+        def finish(succeeded: bool) -> None:
+            ended.set()
+            flush()
+            self.report(ticket, int(not succeeded))
+
+        cell = Cell(code, None, None, finish)
+
+        def watch() -> None:
+            while not ended.wait(WATCH_SECONDS) and self.kernel.cell is cell:
+                # The shell has this descriptor only while it is in the function `cell`.
+                if not os.path.lexists(f"/proc/{shell}/fd/8"):
+                    self.kernel.interrupt()
+                    ended.wait(1)
+
+        self.kernel.submit(cell)
+        threading.Thread(target=watch, name="coppice", daemon=True).start()
 
     def converse(self, told: IO[bytes], calls: IO[bytes], code: str | None) -> None:
         kernel, opening = self.kernel, json.loads(told.readline())

@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
@@ -18,6 +19,9 @@ from . import shells, skills
 from .link import Link
 from .loop import Loop, step_out
 from .variables import Variables
+
+# How long the programs of an interrupted cell have to tidy up once the cell has ended.
+GRACE_SECONDS = 0.5
 
 
 class Cell(NamedTuple):
@@ -37,6 +41,14 @@ def children_of(pid: int) -> list[int]:
     return []
 
 
+def start_of(pid: int) -> str | None:
+    """When a process started, which tells it from a later one with its pid. None once it has ended."""
+    with contextlib.suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return None if fields[0] == "Z" else fields[19]
+    return None
+
+
 class Kernel:
     def __init__(self, provide: Callable[[Kernel], dict[str, Any]]) -> None:
         self.link, self.pid = Link(), os.getpid()
@@ -49,6 +61,7 @@ class Kernel:
         self._skills = ""
         self._is_paused = self._is_running = False
         self._older_children: list[int] = []
+        self._interrupted: dict[int, str | None] = {}
         self._older_tasks: set[asyncio.Task[Any]] = set()
 
     def submit(self, cell: Cell) -> None:
@@ -69,10 +82,23 @@ class Kernel:
         processes = [pid for pid in children_of(self.pid) if pid not in self._older_children]
         for pid in processes:
             processes.extend(children_of(pid))
+        self._interrupted = {**self._interrupted, **{pid: start_of(pid) for pid in processes}}
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         for pid in processes:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGINT)
+
+    def _end_interrupted(self) -> None:
+        """Kills those of an interrupted cell's programs that ignore SIGINT, as a shell's background jobs do."""
+        started, self._interrupted, deadline = self._interrupted, {}, time.monotonic() + GRACE_SECONDS
+        while left := [pid for pid, start in started.items() if start and start_of(pid) == start]:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+        for pid in left:
+            left.extend(children_of(pid))
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
     def _on_interrupt(self, *_: object) -> None:
         if self._is_running or os.getpid() != self.pid:
@@ -131,6 +157,7 @@ class Kernel:
             if os.getpid() != self.pid:
                 # The cell forked.
                 os._exit(0)
+            self._end_interrupted()
             if cell.name is not None:
                 self.variables.note_cell(cell.code)
             cell.finish(succeeded)
