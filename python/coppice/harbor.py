@@ -132,9 +132,9 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
         chosen = self._usual_user if chosen is None else str(chosen)
         switch = [] if chosen in (None, "root", "0") else ["bash", "-c", _AS_USER, "bash", chosen]
         folder = posixpath.join(self._workdir, cwd or "")
-        line = apart(command, folder, self._merge_env(env) or {}, [*switch, "bash", "-c"])
+        line, variables = apart(command, folder, self._merge_env(env) or {}, [*switch, "bash", "-c"])
         # Harbor still runs the tests after its agent's time is up, and they need that agent's servers.
-        done = await self.branch.exec(line, timeout=timeout_sec or None, spares_children=True)
+        done = await self.branch.exec(line, input=variables, timeout=timeout_sec or None, spares_children=True)
         if done.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
         stderr = done.refusal.reason if done.refusal else done.stderr

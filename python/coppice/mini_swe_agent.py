@@ -67,10 +67,10 @@ class CoppiceEnvironment:
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         config, seconds = self.config, timeout or self.config.timeout
         env = {name: os.environ[name] for name in config.forward_env if name in os.environ} | config.env
-        command = apart(action.get("command", ""), os.path.join(self._folder, cwd), env, self._interpreter)
+        command, variables = apart(action.get("command", ""), os.path.join(self._folder, cwd), env, self._interpreter)
         if "\0" in command:
             return {"output": "", "returncode": -1, "exception_info": "A command can't contain a NUL byte"}
-        done = self.branch.exec(f"{command} 2>&1", timeout=seconds)
+        done = self.branch.exec(f"{command} 2>&1", input=variables, timeout=seconds)
         result = {"output": done.stdout + done.stderr, "returncode": done.status, "exception_info": ""}
         if done.timed_out:
             return result | {"returncode": -1, "exception_info": f"The command timed out after {seconds:g} seconds"}
