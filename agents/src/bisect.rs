@@ -69,7 +69,7 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
         let stretches = log[good.unwrap_or(0) as usize..].chunk_by(is_same).collect();
         let mut search = Search {
             job,
-            judge: Judge::new(job, check, job.branch("judge"), (rev, log[log.len() - 1].id), &log[0])?,
+            judge: Judge::new(job, check, job.branch("judge"), (rev, log[log.len() - 1].id), &log[0], Vec::new())?,
             stretches,
             scores: BTreeMap::new(),
         };
@@ -93,7 +93,7 @@ impl Search<'_> {
         let scores = self.job.each(places, |place| {
             let step = &self.stretches[*place][0];
             let name = self.job.branch(step.commit.step);
-            let score = self.job.piece((&name, 0), || self.judge.score(self.job, &name, step));
+            let score = self.job.piece((&name, 0), || self.judge.probe(self.job, &name, step));
             self.job.advance(1);
             score
         });

@@ -2,18 +2,19 @@
 
 use std::iter::Sum;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{self, Step};
-use coppice_runtime::model::{ModelResponse, Source, Usage};
+use coppice_runtime::model::{ModelResponse, Order, Source, Usage};
 use coppice_runtime::{ErrorKind, Event, Id};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Score;
-use crate::blame::{Suspect, excuse};
+use crate::blame::{Inquiry, Suspect};
 use crate::check::Judge;
-use crate::job::{Job, Wish};
+use crate::excerpts::brief;
+use crate::job::{Job, Retried, Wish};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -66,7 +67,7 @@ impl Cost {
 pub enum Ending {
     #[non_exhaustive]
     Exited { status: i32 },
-    /// At the end of its budget, or after too many refusals.
+    /// At the end of its budget, after too many refusals, or where it could not go on through its own doing.
     #[non_exhaustive]
     Stopped { reason: String },
 }
@@ -91,16 +92,16 @@ pub fn await_ending(job: &Job, name: &str) -> Result<Ending> {
             job.call_regardless(&api::Pause::new(name));
             bail!(error)
         }
-        Err(error) if error.kind == ErrorKind::Conflict => match job.call(&api::Pause::new(name))?.paused_because {
-            Some(reason) => {
-                // Time runs out between steps, and the work since the last one counts too.
-                if reason.starts_with("has run for") {
-                    job.client.call(&api::Exec::new(name, ": out of time"))?;
-                }
-                Ok(Ending::Stopped { reason })
+        Err(error) if error.kind == ErrorKind::Conflict => {
+            let reason = crate::branch_named(job.client, name)?.and_then(|branch| branch.paused_because);
+            let reason = reason.with_context(|| error.to_string())?;
+            // Time runs out between steps, and the work since the last one counts too. No command takes that step, since
+            // the agent may have stopped the shell or used up its pids.
+            if reason.starts_with("has run for") {
+                job.client.call(&api::Record::new(name, []))?;
             }
-            None => bail!("{error}"),
-        },
+            Ok(Ending::Stopped { reason })
+        }
         Err(error) => bail!("{error}"),
     }
 }
@@ -135,6 +136,18 @@ pub struct Episode<'a> {
     pub parent: Option<Id>,
     /// Whether the user is to have its branch, on whichever node it runs.
     pub comes_home: bool,
+    /// Its model's server, which may have moved since an earlier try.
+    pub upstream: Option<&'a str>,
+}
+
+/// Where a run had got to when the infrastructure failed it. To go on from there keeps what its policy had chosen, and to
+/// sample it anew would favour the choices that meet fewer failures.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Setback {
+    /// The step that holds the model's last answer.
+    answered: Option<Id>,
+    /// If that step has the agent's processes, the time that the run had taken until then.
+    resumable_after_ms: Option<u64>,
 }
 
 /// A run that has ended.
@@ -143,6 +156,8 @@ pub struct Ran<'a> {
     pub job: &'a Job<'a>,
     pub log: &'a [Step],
     pub began: Timestamp,
+    /// Whether the log lacks its last work, which could not be stored.
+    pub is_cut_short: bool,
 }
 
 pub fn milliseconds(from: Timestamp, to: Timestamp) -> u64 {
@@ -152,7 +167,20 @@ pub fn milliseconds(from: Timestamp, to: Timestamp) -> u64 {
 impl Episode<'_> {
     /// So that it is run anew.
     pub fn forget(job: &Job, name: &str) {
-        [format!("{name}.began"), name.to_owned()].iter().for_each(|key| job.ledger.forget(key));
+        let keys = [format!("{name}.began"), name.to_owned()];
+        if keys.iter().any(|key| job.ledger.get::<serde::de::IgnoredAny>(key).is_some()) {
+            let _ = job.ledger.put(&Self::setback_key(name), &Setback::default());
+        }
+        keys.iter().for_each(|key| job.ledger.forget(key));
+    }
+
+    fn setback_key(name: &str) -> String {
+        format!("{name}.setback")
+    }
+
+    /// For a run that is launched again: the step that holds the answers which its last try had.
+    pub fn earlier_answers(job: &Job, name: &str) -> Option<Id> {
+        job.ledger.get::<Setback>(&Self::setback_key(name))?.answered
     }
 
     /// `launch` sets the branch going. `read` takes from the run what else is to be kept of it.
@@ -172,15 +200,18 @@ impl Episode<'_> {
         read: impl Fn(Ran) -> Result<T>,
     ) -> Option<Result<Outcome<T>, String>> {
         let (job, name, began) = (self.job, &self.name, format!("{}.began", self.name));
-        let wish = || match job.ledger.get::<(Timestamp, bool)>(&began).and(job.node_of(name)) {
+        let has_branch =
+            || job.ledger.get::<(Timestamp, bool)>(&began).is_some() || Self::earlier_answers(job, name).is_some();
+        let wish = || match job.node_of(name).filter(|_| has_branch()) {
             Some(earlier) => Wish::At(earlier.node),
             None => self.parent.map_or(Wish::Anywhere, |parent| job.wish_near(parent)),
         };
-        let outcome =
-            job.piece_on_a_node((name, self.rank), wish, |job| match self.attempt(job, &began, &launch, &read) {
+        let outcome = job.piece_on_a_node((name, self.rank), wish, |job| {
+            match self.attempt(job, (&began, is_on_trial), &launch, &read) {
                 Err(error) if is_on_trial && error.is::<Suspect>() => Ok(Err(format!("{error:#}"))),
                 outcome => outcome.map(Ok),
-            });
+            }
+        });
         // Only now, or a kill in between would lose the run.
         if outcome.is_some() && job.ledger.get::<(Timestamp, bool)>(&began).is_some() {
             match (job.node_of(name), self.afterwards) {
@@ -188,10 +219,85 @@ impl Episode<'_> {
                 (Some(node), Afterwards::Pause) => node.call_regardless(&api::Pause::new(name)),
                 _ => {}
             }
-            job.ledger.forget(&began);
+            [began, Self::setback_key(name), self.paid_key()].iter().for_each(|key| job.ledger.forget(key));
         }
         job.advance(1);
         outcome
+    }
+
+    /// The ledger has there the last step that an earlier try paid for, if this one went on from it.
+    fn paid_key(&self) -> String {
+        format!("{}.paid", self.name)
+    }
+
+    fn pay(&self, job: &Job, own: &[Step]) -> Result<()> {
+        let paid = job.ledger.get::<u64>(&self.paid_key());
+        job.spend(Cost::of(&own[own.partition_point(|step| Some(step.commit.step) <= paid)..]))
+    }
+
+    fn note_setback(&self, inquiry: &Inquiry, began: Timestamp) -> Result<()> {
+        let answered = inquiry.last_answer()?.map(|(place, _)| &inquiry.log[place]);
+        let resumable = answered.filter(|step| step.complete && step.commit.agent.is_some());
+        let resumable_after_ms = resumable.map(|step| milliseconds(began, step.commit.time));
+        let setback = Setback { answered: answered.map(|step| step.id), resumable_after_ms };
+        inquiry.job.ledger.put(&Self::setback_key(&self.name), &setback)
+    }
+
+    /// Rolls the branch back to the call that failed. Gives the time at which the run then counts as launched.
+    fn go_back(&self, job: &Job, Setback { answered, resumable_after_ms }: Setback) -> Result<Timestamp> {
+        let is_here = job.node_of(&self.name).is_some_and(|earlier| earlier.node == job.node);
+        let (id, elapsed_ms) = answered.zip(resumable_after_ms).filter(|_| is_here).context("it has no such step")?;
+        let mut rollback = api::Rollback::new(&self.name, id.to_string());
+        rollback.orders.extend(self.upstream.map(|url| Order::Upstream { url: url.to_owned() }));
+        rollback.same_budget = true;
+        let branch = job.call(&rollback)?.branch;
+        if branch.state == api::State::Paused {
+            resume(job, &self.name)?;
+        }
+        job.ledger.put(&self.paid_key(), &branch.step)?;
+        Ok(Timestamp::now() - std::time::Duration::from_millis(elapsed_ms))
+    }
+
+    /// Launches the run, or after a setback has it go on from there if it can.
+    fn start(&self, job: &Job, key: &str, launch: impl Fn(&Job) -> Result<()>) -> Result<(Timestamp, bool)> {
+        let (name, setback) = (&self.name, job.ledger.get::<Setback>(&Self::setback_key(&self.name)));
+        if setback.is_some() || job.ledger.get::<(Timestamp, bool)>(key).is_some() {
+            job.count_retry(Retried::Run, name)?;
+        }
+        job.ledger.forget(key);
+        let began = match setback.and_then(|setback| self.go_back(job, setback).ok()) {
+            Some(began) => began,
+            None => {
+                let began = Timestamp::now();
+                job.ledger.forget(&self.paid_key());
+                job.note_node_of(name)?;
+                launch(job).inspect_err(|_| job.call_regardless(&api::Discard::new(name)))?;
+                began
+            }
+        };
+        job.ledger.put(key, &(began, false)).map(|()| (began, false))
+    }
+
+    /// The inner error is why the run's last work is lost, where the same daemon stores and checks other work.
+    fn await_end(&self, job: &Job) -> Result<Result<Ending>> {
+        let (name, daemon) = (&self.name, job.daemon_start()?);
+        let error = match await_ending(job, name) {
+            Ok(ending) => return Ok(Ok(ending)),
+            Err(error) => error,
+        };
+        let is_same_daemon = || job.daemon_start().is_ok_and(|start| start == daemon);
+        let Some(tip) = job.tip(name).ok().filter(|_| is_same_daemon()) else { return Err(error) };
+        if self.judge.control(job, name, tip.id).is_err() {
+            return Err(error);
+        }
+        // The cause may have passed, as that of a full disk does.
+        if crate::branch_named(job.client, name)?.is_some_and(|branch| branch.paused_because.is_some()) {
+            let _ = resume(job, name);
+        }
+        match await_ending(job, name) {
+            Err(error) if !is_same_daemon() => Err(error),
+            ending => Ok(ending),
+        }
     }
 
     /// Takes over the branch of an earlier try, if that is there. The time that it was paused doesn't count.
@@ -205,8 +311,10 @@ impl Episode<'_> {
         };
         // The daemon was killed, and its last step has no processes.
         if !branch.has_agent && job.tip(&self.name)?.commit.agent.is_some() {
-            job.spend(Cost::of(own(&job.call(&api::Log::new(&self.name))?, &self.name)))?;
-            return Ok(None);
+            let log = job.call(&api::Log::new(&self.name))?;
+            let own = own(&log, &self.name);
+            self.note_setback(&Inquiry { job, log: &log, first: log.len() - own.len(), is_on_trial: false }, began)?;
+            return self.pay(job, own).map(|()| None);
         }
         if branch.has_agent
             && branch.paused_because.is_none()
@@ -222,33 +330,43 @@ impl Episode<'_> {
     fn attempt<T>(
         &self,
         job: &Job,
-        key: &str,
+        (key, is_on_trial): (&str, bool),
         launch: impl Fn(&Job) -> Result<()>,
         read: impl Fn(Ran) -> Result<T>,
     ) -> Result<Outcome<T>> {
         let name = &self.name;
-        let (began, is_paid) = match self.adopt(job, key)? {
-            Some(earlier) => earlier,
-            None => {
-                let fresh = (Timestamp::now(), false);
-                job.ledger.forget(key);
-                job.note_node_of(name)?;
-                launch(job).inspect_err(|_| job.call_regardless(&api::Discard::new(name)))?;
-                job.ledger.put(key, &fresh).map(|()| fresh)?
-            }
+        let (began, is_paid) = self.adopt(job, key)?.map_or_else(|| self.start(job, key, launch), Ok)?;
+        // Once the run is known to count, only its check is tried again, whatever the server does meanwhile.
+        let ended = format!("{name}.ended");
+        let ending = match job.ledger.get(&ended).filter(|_| is_paid) {
+            Some(ending) => Ok(ending),
+            None => self.await_end(job)?,
         };
-        let (ending, log) = (await_ending(job, name)?, job.call(&api::Log::new(name))?);
+        let log = job.call(&api::Log::new(name))?;
         let (own, tip) = (own(&log, name), &log[log.len() - 1]);
-        let cost = Cost::of(own);
         if !is_paid {
-            job.spend(cost)?;
+            self.pay(job, own)?;
+            job.ledger.forget(&ended);
             job.ledger.put(key, &(began, true))?;
         }
-        if let Some(excuse) = excuse(job, &log, log.len() - own.len(), &ending)? {
-            job.ledger.forget(key);
-            return Err(excuse);
+        let inquiry = Inquiry { job, log: &log, first: log.len() - own.len(), is_on_trial };
+        if let (Ok(ending), None) = (&ending, job.ledger.get::<Ending>(&ended)) {
+            if let Some(excuse) = inquiry.excuse(ending)? {
+                self.note_setback(&inquiry, began)?;
+                job.ledger.forget(key);
+                return Err(excuse);
+            }
+            job.ledger.put(&ended, ending)?;
         }
-        let (details, score) = (read(Ran { job, log: &log, began })?, self.judge.score(job, name, tip)?);
+        let details = read(Ran { job, log: &log, began, is_cut_short: ending.is_err() })?;
+        let (score, ending) = match ending {
+            Ok(ending) => (self.judge.score(job, name, tip)?, ending),
+            Err(cause) => {
+                let reason = format!("lost its last work: {}", brief(&format!("{cause:#}"), 400));
+                (self.judge.score_unstored(job, tip, &cause)?, Ending::Stopped { reason })
+            }
+        };
+        let cost = Cost::of(own);
         if self.comes_home {
             job.note_step(tip.id, None);
             job.send_home(name, tip.id)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use coppice_runtime::api::{self, Patch};
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Error, ErrorKind, Id, Revision};
+use coppice_runtime::{Client, Error, ErrorKind, Id, OsText, Revision};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -84,14 +84,16 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
     }
     let identity = json!({ "step": step.id, "strategies": strategies, "samples": samples, "check": check_identity, SERVERS: upstream });
     let (mut trials, job) = perform((client, listener), ("explore", identity), controls, |job| {
-        let judge = Judge::new(job, check, job.branch("judge"), (rev, step.id), &log[0])?;
         let plan: Vec<_> =
             (1..).zip(strategies.iter().flat_map(|strategy| std::iter::repeat_n(strategy, samples))).collect();
         // The branch may move on meanwhile, but its name carries its permissions and handlers.
         let source = format!("{}@{}", Revision::name_in(rev), step.commit.step);
         job.note_step(step.id, Some(&source));
+        let secrets = check.files.iter().cloned().chain(job.outputs().into_iter().map(OsText::from)).collect();
+        let hidden = job.found_by(&source, &job.branch("judge"), secrets)?;
+        let judge = Judge::new(job, check, job.branch("judge"), (&source, step.id), &log[0], hidden.clone())?;
         job.begin("forks", Some(plan.len()));
-        let trials = job.each(&plan, |(number, strategy)| {
+        let trial = |(number, strategy): &(usize, &Strategy)| {
             let name = job.branch(number);
             let episode = Episode {
                 job,
@@ -101,13 +103,16 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
                 afterwards: Afterwards::Keep,
                 parent: Some(step.id),
                 comes_home: true,
+                upstream: strategy.upstream.as_deref().or(upstream.as_deref()),
             };
             let Outcome { rev, ending, score, cost, time_ms, details: [files_changed, insertions, deletions] } =
                 episode.play(
                     |job| {
                         job.bring(step.id)?;
                         let rev = if job.node == 0 { source.clone() } else { step.id.to_string() };
-                        launch(job, request, strategy, api::Fork::new(rev, &name))
+                        let mut fork = api::Fork::new(rev, &name);
+                        fork.permissions.hidden = hidden.clone();
+                        launch(job, request, strategy, fork)
                     },
                     |ran| changes(step.id, ran),
                 )?;
@@ -123,7 +128,12 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
                 insertions,
                 deletions,
             })
-        });
+        };
+        let mut trials = job.each(&plan, trial);
+        if judge.has_new_evidence() {
+            job.extend(plan.len());
+            trials = job.each(&plan, trial);
+        }
         Ok(Vec::from_iter(trials.into_iter().flatten()))
     })?;
     trials.sort_by(|a, b| {
@@ -142,13 +152,7 @@ fn launch(job: &Job, request: &Explore, strategy: &Strategy, mut fork: api::Fork
         Some(Order::Budget(job.budget)),
     ];
     fork.orders = orders.into_iter().flatten().collect();
-    let mut blind = fork.clone();
-    blind.permissions.hidden.extend(request.check.files.clone());
-    // What the branch can't find, it can't read either.
-    let fork = || {
-        job.call(&blind).or_else(|error| if error.kind == ErrorKind::NotFound { job.call(&fork) } else { Err(error) })
-    };
-    Ok(job.anew(&blind.name, fork).map(drop)?)
+    Ok(job.anew(&fork.name, || job.call(&fork)).map(drop)?)
 }
 
 /// Files, insertions and deletions.

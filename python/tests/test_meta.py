@@ -25,6 +25,7 @@ class MetaAgents(Case):
 
         supervised = meta.supervise(".", ["work"], check, agent, rounds=0)
         self.assertEqual((supervised.score.passed, supervised.workers[0].ending.status), (False, 0))
+        self.assertEqual((supervised.job.retried_runs, supervised.job.retried_checks), (0, 0))
         run = coppice.branch(supervised.workers[0].branch)
         found = meta.bisect(run, check)
         self.assertEqual([note.reward for note in run.at(found.last_good + 1).show().notes], [0])

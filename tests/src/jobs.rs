@@ -35,14 +35,18 @@ impl Rig {
     /// Runs `examples/meta/run.py` with the words of `line`.
     #[track_caller]
     pub fn example(&self, line: &str) -> Finished {
+        let finished = self.try_example(line);
+        finished.ok();
+        finished
+    }
+
+    #[track_caller]
+    pub fn try_example(&self, line: &str) -> Finished {
         let mut copy = Command::new("cp");
         Running::start(copy.args(["-r", "--no-preserve=mode", "examples/meta"]).arg(&self.root).current_dir(CHECKOUT))
             .finish()
             .ok();
-        let finished =
-            Running::start(self.program("python3").args(["-B", "../meta/run.py"]).args(line.split(' '))).finish();
-        finished.ok();
-        finished
+        Running::start(self.program("python3").args(["-B", "../meta/run.py"]).args(line.split(' '))).finish()
     }
 
     /// A meta-agent's command on `programs/agent.py`, from the words of `line` in which each `_` stands for the next of `texts`.

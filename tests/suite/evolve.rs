@@ -56,6 +56,19 @@ fn a_real_gain_is_kept_and_the_scorer_stays_unseen(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn a_session_that_spoils_its_request_is_scored_and_cannot_read_the_other_harness(rig: &Rig) {
+    let model = Model::start(|asked, line| match asked.turn() {
+        0 => line.act(asked, "import os; os.system('cat loud/notes/*')"),
+        _ => line.respond(422, "", "no"),
+    });
+    rig.write("loud/notes/style.md", "shout");
+    let done = evolve(rig, &model, "--repeats 1 --alpha 0.5 --try loud --json").object();
+    assert_eq!((&done["pairs"][0]["rewards"], &done["job"]["retried_runs"]), (&json!([0.0, 0.0]), &json!(0)));
+    let results = Vec::from_iter(model.requests().iter().filter(|asked| asked.turn() == 1).map(|asked| asked.last()));
+    assert!(results.len() == 4 && results.iter().all(|result| result.starts_with("cat: ")), "{results:?}");
+}
+
+#[apply(rootless_scenario)]
 fn an_edit_that_only_fits_the_development_tasks_is_dropped(rig: &Rig) {
     let model = model("The answer is apple.");
     let printed = evolve(rig, &model, "--repeats 1 --alpha 0.5").ok();

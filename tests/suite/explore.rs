@@ -58,6 +58,7 @@ fn bisect_searches_any_history(rig: &Rig) {
     bisect("--check", "./typo").complains(1, &["all 6 checks failed", "status 127", "./typo: No such file"]);
     bisect("--good 5 --check", "grep 1 n").fails(1, &["fails at step 5 too"]);
     assert_eq!(column(&rig.json("ls"), "name"), ["main"]);
+    assert!(rig.json("log main").iter().all(|step| step["notes"].is_null()), "a probe is no reward");
 }
 
 #[apply(rootless_scenario)]

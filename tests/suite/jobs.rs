@@ -62,7 +62,7 @@ fn a_failed_model_is_retried_and_reported_and_never_scored(rig: &Rig) {
         (&json!(1.0), 1, 3)
     );
     is_down.store(false, SeqCst);
-    rig.try_job(&model, &line, &[]).ok();
+    assert_eq!(rig.try_job(&model, &line, &[]).object()["job"]["retried_runs"], 1);
     assert_eq!((rig.rows("../rows").len(), model.requests().len()), (2, 4));
 
     let broken = rig.try_run("rollout --prompt go --check true -G 20 -j 1 --retries 0 -- sh /no/agent");
@@ -87,33 +87,6 @@ fn budgets_and_concurrency_are_bounded(rig: &Rig) {
     rig.try_job(&model, &line, &[]).ok();
     assert_eq!((model.requests().len(), most.load(SeqCst)), (8, 2));
     assert!(rig.rows("../rows").iter().all(|row| row["ending"]["type"] == "stopped" && row["reward"] == 1.0));
-}
-
-#[apply(rootless_scenario)]
-fn only_what_is_the_agents_own_doing_is_scored(rig: &Rig) {
-    let model = Model::start(|asked, line| match (asked.turn(), asked.messages()[0]["content"].as_str().unwrap()) {
-        (0, "slow") => line.answer(asked, Some("touch solved; sleep 600")),
-        (0, _) => line.answer(asked, Some("touch solved")),
-        (_, "long") => line.respond(400, "", "This model's maximum context length is 8 tokens"),
-        (_, "unpaid") => line.respond(400, "", "Your credit balance is too low"),
-        (_, "inside") => line.respond(200, "", r#"{"error": {"message": "overloaded"}}"#),
-        _ => {}
-    });
-    let task = |name| json!({ "name": name, "dir": ".", "prompt": name, "check": "ls solved" }).to_string();
-    rig.write("tasks.jsonl", ["slow", "long", "unpaid", "inside", "silent"].map(task).join("\n"));
-    let done = rig
-        .try_job(&model, "rollout tasks.jsonl -G 1 -K 0 --no-token-ids --retries 0 --max-time 6s -o ../rows", &[])
-        .object();
-    let rows = rig.rows("../rows");
-    assert_eq!(
-        (column(&rows, "task").join(" "), column(&rows, "reward").join(" ")),
-        ("slow long".to_owned(), "1.0 1.0".to_owned())
-    );
-    let causes = column(done["job"]["failures"].as_array().unwrap(), "cause").join("\n");
-    assert!(
-        ["credit balance", "overloaded", "waiting for its model"].iter().all(|cause| causes.contains(cause)),
-        "{causes}"
-    );
 }
 
 #[apply(rootless_scenario)]

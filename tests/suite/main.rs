@@ -46,6 +46,7 @@ mod remote;
 mod replay;
 mod resources;
 mod reviews;
+mod rewards;
 mod rollout;
 mod self_checks;
 mod self_confined;

@@ -76,14 +76,11 @@ fn a_replay_ends_as_a_full_rerun_does(rig: &Rig) {
         };
         line.say(json!({ "action": "propose", "edits": [{ "path": path, "new": text }], "fixes": ["1"] }));
     });
-    for (option, recalled) in [("", 2), (" --full-reruns", 0)] {
+    for (option, recalled) in [("", 4), (" --full-reruns", 0)] {
         let line = format!("optimize tasks.toml --workflow flow --meta-model p --rounds 2 --max-tokens 300{option}");
         let done = rig.try_job(&model, &line, &[]).object();
         assert_eq!(column(done["variants"].as_array().unwrap(), "mean_reward"), ["0.0", "null", "1.0"]);
-        assert!(
-            done["variants"][1]["rejection"].to_string().contains("no number")
-                && done["savings"]["recalled_calls"] == recalled
-        );
+        assert!(done["variants"][1]["rewards"] == json!({ "1": 0.0 }) && done["savings"]["recalled_calls"] == recalled);
     }
     // A fork of a replay asks the model.
     let step = rig.json("log optimize-1.1.v2 -n 2")[0]["step"].clone();

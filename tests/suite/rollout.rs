@@ -121,6 +121,9 @@ fn a_sibling_keeps_its_files_at_each_step_and_starts_again_if_the_daemon_is_kill
     assert_eq!(rig.run("cat rollout-1.1.r1.s1 log"), "open");
     rig.try_run("fork rollout-1.1.r1.s1 copy").fails(1, &["keep only its files"]);
     rig.kill_daemon();
-    assert_eq!((&running.finish().object()["job"]["cost"]["calls"], model.requests().len()), (&json!(9), 10));
+    // It is given the two answers that it had, so only the call that was held is made again.
+    let job = &running.finish().object()["job"];
+    assert_eq!([&job["cost"]["calls"], &job["cost"]["recalled_calls"], &job["retried_runs"]], [7, 2, 1]);
+    assert_eq!(model.requests().len(), 8);
     assert_eq!(column(&rig.rows("../rows"), "reward"), ["1.0", "1.0"]);
 }

@@ -10,7 +10,9 @@ fn actions(done: &Value) -> Vec<String> {
 
 #[apply(rootless_scenario)]
 fn two_workers_collide_unless_they_are_supervised(rig: &Rig) {
-    let alone = rig.example("supervise --rounds 0 --json").object();
+    let alone = rig.try_example("supervise --rounds 0 --json");
+    alone.fails(1, &["its workers' files conflict"]);
+    let alone = alone.object();
     assert_eq!(
         (&alone["conflicts"], &alone["score"]["reward"], &alone["branch"]),
         (&json!(["shop.py"]), &json!(0.0), &Value::Null)
@@ -81,14 +83,14 @@ fn failures_of_either_model_are_reported_and_mended_by_the_same_command(rig: &Ri
     let line = "supervise --worker a --worker b -j 1 --interval 1h --meta-model claude-x --check _";
     let first = rig.try_job(&model, line, &["ls a b more"]);
     first.fails(1, &["claude-x gave 3 malformed replies", "unknown variant `fire`"]);
-    assert_eq!((&first.object()["score"]["reward"], model.requests().len()), (&json!(0.0), 5 + 9));
-    assert_eq!(model.requests()[5].path, "/v1/messages");
+    assert_eq!((&first.object()["score"]["reward"], model.requests().len()), (&json!(0.0), 6 + 9));
+    assert_eq!((&*model.requests()[6].path, &first.object()["job"]["retried_runs"]), ("/v1/messages", &json!(1)));
 
     is_mended.store(true, SeqCst);
     let done = rig.try_job(&model, line, &["ls a b more"]).object();
     assert_eq!(
         (&done["score"]["reward"], &done["job"]["name"], model.requests().len()),
-        (&json!(1.0), &json!("supervise-1"), 14 + 4)
+        (&json!(1.0), &json!("supervise-1"), 15 + 4)
     );
 }
 
@@ -111,4 +113,13 @@ fn a_stuck_worker_is_seen_and_each_message_is_kept(rig: &Rig) {
     rig.try_job(&model, "supervise --worker go --meta-model boss --interval 200ms --check true", &[]).ok();
     let last = model.requests().into_iter().rfind(|asked| asked.question().is_none()).unwrap();
     assert_eq!((last.body.matches("Too slow.").count(), last.body.matches("Again.").count()), (1, 2));
+}
+
+#[apply(rootless_scenario)]
+fn the_status_tells_whether_the_merged_work_passes(rig: &Rig) {
+    let model = Model::with_commands(&[]);
+    for (scorer, command, status) in [("--check", "false", 1), ("--score", "echo 0", 1), ("--score", "echo 0.5", 0)] {
+        let finished = rig.try_job(&model, &format!("supervise --worker go --rounds 0 {scorer} _"), &[command]);
+        assert_eq!((finished.status, &finished.object()["branch"].is_string()), (status, &true), "{command}");
+    }
 }

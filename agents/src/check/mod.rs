@@ -1,10 +1,11 @@
 //! Scores a step in a throwaway fork, with files that no agent has seen.
 
 pub mod archive;
+mod verdict;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::{Error, Event, Id, OnConflict, OsText};
 use parking_lot::Mutex;
@@ -12,7 +13,6 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::blame::Suspect;
 use crate::excerpts::{brief, last_words};
 use crate::invalid;
 use crate::job::Job;
@@ -21,6 +21,8 @@ use crate::task::quoted;
 const USUAL_TIMEOUT_MS: u64 = 600_000;
 /// As for `git bisect run`.
 const CANNOT_JUDGE: i32 = 125;
+/// Of a check's output only the end is of use, and the agent's code may print without end.
+const KEPT_OUTPUT_BYTES: usize = 64 << 10;
 /// The agent can't have taken a program from a check that sees only its project, so a missing one is the check's fault,
 /// unless that has put more on the path. The handler runs in a subshell.
 const BLAME_THE_CHECK: &str = r#"trap 'exit 125' USR2; coppice_path=$PATH
@@ -30,7 +32,8 @@ command_not_found_handle() { echo "$1: command not found" >&2; [[ $PATH != "$cop
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Check {
-    /// For bash, in the project. Status 0 is a reward of 1, 125 says that it can't judge, and any other is 0.
+    /// For bash, in the project. Status 0 is a reward of 1, and any other is 0. 125 says that it can't judge,
+    /// which is a reward of 0 too unless it can't judge the untouched task either.
     pub command: String,
     /// With status 0, the reward is the number on the last line of its output.
     pub prints_reward: bool,
@@ -60,7 +63,7 @@ pub struct Score {
     pub reward: f64,
     pub passed: bool,
     pub timed_out: bool,
-    /// The command's.
+    /// The command's, or 125 if the work kept it from judging.
     #[serde(default)]
     pub status: i32,
     /// The end of what the check printed.
@@ -149,6 +152,10 @@ pub struct Judge<'a> {
     is_bare: bool,
     /// Where the files are. No agent could have prepared anything at a path that it couldn't guess.
     folder: Option<String>,
+    /// Beyond what those steps hide.
+    hidden: Vec<OsText>,
+    /// Whether a step was given up on while the check had judged no other.
+    doubts: Mutex<bool>,
 }
 
 impl Drop for Judge<'_> {
@@ -166,11 +173,12 @@ impl<'a> Judge<'a> {
         base: String,
         (rev, id): (&str, Id),
         start: &api::Step,
+        hidden: Vec<OsText>,
     ) -> Result<Self> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let judge = Self { job: *job, check, base, has_base, steps, is_bare, folder };
+        let judge = Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts: Mutex::default() };
         judge.prepare(job, rev).map(|()| judge)
     }
 
@@ -183,7 +191,7 @@ impl<'a> Judge<'a> {
             job.bring(self.steps[0])?;
         }
         let mut fork = api::Fork::new(rev, name);
-        (fork.files_only, fork.paused) = (true, true);
+        (fork.files_only, fork.paused, fork.permissions.hidden) = (true, true, self.hidden.clone());
         let base = Scratch::fork(job, &fork)?;
         let mut rollback = api::Rollback::new(name, self.steps[1].to_string());
         rollback.files_only = self.is_bare;
@@ -198,7 +206,7 @@ impl<'a> Judge<'a> {
         Ok(())
     }
 
-    fn arena<'j>(&self, job: &Job<'j>, name: &str, step: &api::Step) -> Result<Scratch<'j>> {
+    fn arena<'j>(&self, job: &Job<'j>, name: &str, step: &api::Step, is_live: bool) -> Result<Scratch<'j>> {
         self.prepare(job, &self.steps[0].to_string())?;
         let fork = |rev: &str, name: &str, (files_only, paused), has_files: bool| {
             let mut fork = api::Fork::new(rev, name);
@@ -212,7 +220,7 @@ impl<'a> Judge<'a> {
             let refusal = job.client.call(&merge)?.refusal;
             refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
         };
-        let (id, is_live) = (step.id.to_string(), self.check.sees == Sees::Processes);
+        let id = step.id.to_string();
         // A paused agent asks no model.
         let manner = (!is_live, is_live && step.commit.agent.is_some());
         match self.check.sees {
@@ -229,9 +237,16 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// On the node that has the step, which gets a note of its reward. `name` is for the fork.
-    pub fn score(&self, job: &Job, name: &str, step: &api::Step) -> Result<Score> {
-        let arena = self.arena(job, &format!("{name}.check"), step).context("cannot prepare the check")?;
+    /// Runs the check once, and fails if it doesn't judge. With `may_lack_processes`, it runs without those of a step that
+    /// couldn't capture them.
+    fn run(&self, job: &Job, name: &str, step: &api::Step, may_lack_processes: bool) -> Result<Score> {
+        let wants_processes = self.check.sees == Sees::Processes;
+        let gap = step.commit.gaps.first().filter(|_| wants_processes && may_lack_processes);
+        let arena = self.arena(job, &format!("{name}.check"), step, wants_processes && gap.is_none());
+        let arena = arena.context("cannot prepare the check")?;
+        if let Some(gap) = gap {
+            job.warn(format!("the check of {name} has its files and none of its processes: {gap}"));
+        }
         let mut script = String::from(if self.check.sees == Sees::Project { BLAME_THE_CHECK } else { "" });
         script.extend(self.folder.iter().map(|folder| format!("\nexport CHECKS={folder}")));
         // As input, since a command is shown to watchers, gates and handlers.
@@ -250,10 +265,10 @@ impl<'a> Judge<'a> {
         let (mut stdout, mut both) = (Vec::new(), Vec::new());
         let executed = job.client.call_with_input(&exec, std::io::Cursor::new(input), |update| {
             if let Update::Stdout { data } = &update {
-                stdout.extend(data);
+                keep_end(&mut stdout, data);
             }
             if let Update::Stdout { data } | Update::Stderr { data } = update {
-                both.extend(data);
+                keep_end(&mut both, &data);
             }
             Ok(())
         })?;
@@ -262,21 +277,22 @@ impl<'a> Judge<'a> {
         let (output, stdout) = (last_words(&both), last_words(&stdout));
         let last_line = stdout.lines().next_back().unwrap_or_default().trim();
 
-        let reward = match (executed.refusal, executed.status) {
-            (Some(refusal), _) => bail!("the check was refused by {}: {}", refusal.by, refusal.reason),
-            _ if executed.was_interrupted => bail!("the check was interrupted"),
-            (_, CANNOT_JUDGE) => {
-                bail!(Suspect(format!("the check could not judge, and printed {:?}", brief(&output, 400))))
-            }
-            (_, 0) if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))
-                .ok_or_else(|| Suspect(format!("the check's last line is no number: {:?}", brief(last_line, 200))))?,
-            (_, status) => f64::from(status == 0),
+        if let Some(refusal) = executed.refusal {
+            bail!("the check was refused by {}: {}", refusal.by, refusal.reason);
+        }
+        ensure!(!executed.was_interrupted, "the check was interrupted");
+        let reward = match executed.status {
+            CANNOT_JUDGE => bail!("the check could not judge, and printed {:?}", brief(&output, 400)),
+            0 if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))
+                .with_context(|| format!("the check's last line is no number: {:?}", brief(last_line, 200)))?,
+            status => f64::from(status == 0),
         };
-        let event = Event::Scored { by: self.job.ledger.name.clone(), check: self.check.command.clone(), reward };
-        job.call(&api::Note::new(step.id.to_string(), event))?;
         let passed = executed.status == 0 && reward >= self.check.pass_at.unwrap_or(1.0);
-        let score = Score { reward, passed, timed_out, status: executed.status, output };
-        job.count_check(&score);
-        Ok(score)
+        Ok(Score { reward, passed, timed_out, status: executed.status, output })
     }
+}
+
+fn keep_end(kept: &mut Vec<u8>, more: &[u8]) {
+    kept.extend(more);
+    kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT_BYTES));
 }

@@ -187,6 +187,9 @@ pub fn evolve(client: &Client, request: &Evolve, listener: Listener) -> Result<E
         SERVERS: [setup.upstream, meta.upstream],
     });
     let (done, job) = perform((client, listener), ("evolve", identity), controls, |job| {
+        // A run that could read the other side's harness on disk would be no test of its own.
+        let given_at = if let Candidate::Folder(path) = candidate { Some(path.path()) } else { None };
+        given_at.into_iter().chain([harness.folder()]).for_each(|folder| job.hide(folder));
         job.begin("tasks taken in", Some(suite.tasks.len()));
         let stages = job.each(&suite.tasks, |task| {
             job.with_retries(|| suite.stage(job, task, &agent, None)).with_context(|| format!("task {}", task.name))

@@ -42,6 +42,11 @@ impl Job<'_> {
         })
     }
 
+    /// When this node's daemon started. If that changes during some work, its failure is no fault of an agent's.
+    pub fn daemon_start(&self) -> Result<jiff::Timestamp> {
+        Ok(self.call(&api::Status::new())?.started)
+    }
+
     pub fn tip(&self, rev: &str) -> Result<api::Step> {
         let mut log = api::Log::new(rev);
         log.limit = Some(1);

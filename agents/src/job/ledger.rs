@@ -15,6 +15,7 @@ use crate::{Cost, invalid};
 
 const VERSION: u32 = 1;
 const MAX_NAME_BYTES: usize = 20;
+const SPENT: &str = "spent";
 /// A job that is asked for by its name may go on with a server that has moved.
 pub const SERVERS: &str = "servers";
 
@@ -50,12 +51,24 @@ fn read<T: DeserializeOwned>(folder: &Path, key: &str) -> Option<T> {
     serde_json::from_slice(&fs::read(folder.join(format!("{key}.json"))).ok()?).ok()
 }
 
-fn spent_in(folder: &Path) -> Cost {
-    let lines = fs::read_to_string(folder.join("spent.jsonl")).unwrap_or_default();
-    lines.lines().filter_map(|line| serde_json::from_str(line).ok()).sum()
+/// A file with one value of JSON a line. A line that a kill has cut short is passed over.
+pub fn lines_in<T: DeserializeOwned>(path: &Path) -> Vec<T> {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
-fn shelf(client: &Client) -> PathBuf {
+pub fn append_line(path: &Path, value: &impl Serialize) -> Result<()> {
+    let line = format!("{}\n", serde_json::to_string(value)?);
+    let written =
+        OpenOptions::new().create(true).append(true).open(path).and_then(|mut it| it.write_all(line.as_bytes()));
+    written.with_context(|| format!("cannot write to {}", path.display()))
+}
+
+fn spent_in(folder: &Path) -> Cost {
+    lines_in::<Cost>(&folder.join(format!("{SPENT}.jsonl"))).into_iter().sum()
+}
+
+pub fn shelf(client: &Client) -> PathBuf {
     client.home().path().join("jobs")
 }
 
@@ -201,7 +214,14 @@ impl Ledger {
     }
 
     pub fn add_spent(&self, cost: &Cost) -> Result<()> {
-        let mut file = OpenOptions::new().create(true).append(true).open(self.folder.join("spent.jsonl"))?;
-        Ok(file.write_all(format!("{}\n", serde_json::to_string(cost)?).as_bytes())?)
+        self.append(SPENT, cost)
+    }
+
+    pub fn lines<T: DeserializeOwned>(&self, list: &str) -> Vec<T> {
+        lines_in(&self.folder.join(format!("{list}.jsonl")))
+    }
+
+    pub fn append(&self, list: &str, value: &impl Serialize) -> Result<()> {
+        append_line(&self.folder.join(format!("{list}.jsonl")), value)
     }
 }

@@ -3,9 +3,12 @@
 mod calls;
 mod cluster;
 mod ledger;
+mod outputs;
+mod retries;
 mod seats;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -16,7 +19,9 @@ use coppice_runtime::model::Budget;
 use coppice_runtime::{Client, Error, ErrorKind, Id};
 use ledger::Ledger;
 pub use ledger::{SERVERS, StoredJob, folder_of, list_jobs, remove_job};
+pub use outputs::Placeholder;
 use parking_lot::Mutex;
+pub use retries::Retried;
 pub use seats::Wish;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -95,6 +100,12 @@ pub struct Standing {
     /// All that it has spent, on failed attempts and its own model too.
     pub cost: Cost,
     pub failures: Vec<Failure>,
+    /// The runs that were taken up or started again after a failure that was no fault of their policy's.
+    #[serde(default)]
+    pub retried_runs: usize,
+    /// The steps whose check was run again because it hadn't judged.
+    #[serde(default)]
+    pub retried_checks: usize,
     /// Why work was left unstarted.
     pub stopped: Option<String>,
 }
@@ -116,6 +127,10 @@ struct State {
     checks: usize,
     failed_checks: usize,
     last_failure: Option<Score>,
+    /// How many runs kept their checks from judging, and the last of those scores.
+    unjudged: (usize, Option<Score>),
+    /// Paths that no agent may read.
+    outputs: Vec<PathBuf>,
 }
 
 /// As it looks from one of its nodes.
@@ -153,7 +168,8 @@ pub fn perform<T>(
     let nodes = Nodes::new(client, controls.cluster.as_ref(), seats)?;
     let (ledger, was_begun) = Ledger::open(client, kind, identity, controls)?;
     let standing = Standing { name: ledger.name.clone(), cost: ledger.spent(), ..Standing::default() };
-    let state = State { has_results: standing.cost.calls > 0, standing, ..State::default() };
+    let outputs = outputs::usual(client, controls);
+    let state = State { has_results: standing.cost.calls > 0, standing, outputs, ..State::default() };
     let state = Mutex::new(state);
     let job = Job {
         client,
@@ -178,8 +194,9 @@ pub fn perform<T>(
         job.remark(format!("Unfinished work for another request is kept; `coppice jobs --remove {stale}` drops it"));
     }
     let outcome = work(&job).map_err(Error::from);
-    let State { standing, has_results, fault, checks, failed_checks, last_failure, .. } =
+    let State { mut standing, has_results, fault, checks, failed_checks, last_failure, unjudged, .. } =
         std::mem::take(&mut *state.lock());
+    [standing.retried_runs, standing.retried_checks] = retries::counts(&ledger);
     if client.is_cancelled() {
         let error =
             Error::new(ErrorKind::Failed, format!("{} was interrupted, and its agents are paused", ledger.name));
@@ -188,6 +205,12 @@ pub fn perform<T>(
     // Nothing else tells a check that can't run from work that is all wrong.
     if let Some(last) = last_failure.filter(|_| checks > 1 && failed_checks == checks && !was_begun) {
         job.warn(format!("all {checks} checks failed; the last {}", last.ending()));
+    }
+    if let (count, Some(last)) = unjudged {
+        let cause = crate::excerpts::brief(&last.output, 400);
+        job.warn(format!(
+            "{count} of {checks} results kept the check from judging, for a reward of 0; the last: {cause}"
+        ));
     }
     let outcome = fault.map_or(outcome, Err);
     if outcome.is_ok() && standing.is_finished() {
@@ -239,6 +262,9 @@ impl<'a> Job<'a> {
     pub fn count_check(&self, score: &Score) {
         let state = &mut *self.state.lock();
         state.checks += 1;
+        if score.is_unjudged() {
+            state.unjudged = (state.unjudged.0 + 1, Some(score.clone()));
+        }
         if score.status != 0 {
             state.failed_checks += 1;
             state.last_failure = Some(score.clone());

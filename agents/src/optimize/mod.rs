@@ -5,6 +5,7 @@ mod replay;
 mod workflow;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use coppice_runtime::{Client, Error, ErrorKind, OsText, api};
@@ -15,7 +16,7 @@ use serde_json::json;
 pub use workflow::Workflow;
 
 use crate::advisor::Advisor;
-use crate::job::{Job, SERVERS, perform};
+use crate::job::{Job, Placeholder, SERVERS, perform};
 use crate::task::{Stage, Suite};
 use crate::{Agent, Controls, Listener, MetaModel, Standing, Tasks, invalid, within};
 
@@ -137,6 +138,10 @@ pub fn optimize(client: &Client, request: &Optimize, listener: Listener) -> Resu
         if suite.tasks.iter().all(|task| !task.held_out) {
             job.warn("no task is held out, so nothing shows whether the winner is better on other tasks".to_owned());
         }
+        let _placeholder = out.as_ref().map(|out| Placeholder::folder(out.path()));
+        if let Some(out) = out {
+            hide_winner(job, &suite, (&workflow, path.path()), out.path());
+        }
         job.begin("tasks taken in", Some(suite.tasks.len()));
         let overlay = workflow.pack(|_| true)?;
         let stages = job.each(&suite.tasks, |task| {
@@ -168,6 +173,29 @@ pub fn optimize(client: &Client, request: &Optimize, listener: Listener) -> Resu
         })
     })?;
     Ok(Optimized { job, ..done })
+}
+
+/// Keeps an earlier winner in `out` from the agents: the whole folder, unless they work in it, and otherwise its files.
+fn hide_winner(job: &Job, suite: &Suite, (workflow, source): (&Workflow, &Path), out: &Path) {
+    let Ok(out) = out.canonicalize() else { return };
+    let laid_at = |path: &Path| {
+        let mut projects = suite.tasks.iter().map(|task| task.dir.path()).filter(|dir| dir.is_absolute());
+        projects.any(|dir| workflow.files.keys().any(|name| dir.join(name).starts_with(path)))
+    };
+    let is_needed = |path: &Path| laid_at(path) || std::env::home_dir().is_some_and(|home| home.starts_with(path));
+    if source.canonicalize().is_ok_and(|source| source == out) {
+        return;
+    }
+    if is_needed(&out) {
+        workflow
+            .files
+            .keys()
+            .map(|name| out.join(name))
+            .filter(|path| !is_needed(path))
+            .for_each(|path| job.hide(&path));
+    } else {
+        job.hide(&out);
+    }
 }
 
 /// The earliest with the highest mean.

@@ -92,7 +92,7 @@ impl Optimizer<'_> {
             let last = before.last().context("it has steps")?;
             let mut fork = api::Fork::new(last.id.to_string(), name);
             fork.orders = agent.orders().into_iter().chain(recall(last.commit.step)).collect();
-            (fork.paused, fork.same_budget) = (true, true);
+            (fork.paused, fork.same_budget, fork.permissions.hidden) = (true, true, stage.hidden.clone());
             job.anew(name, || job.call(&fork))?;
             let mut merge = api::Merge::new(start.to_string(), name);
             merge.project_only = true;
@@ -105,6 +105,7 @@ impl Optimizer<'_> {
         agent.start(job, name, (start, &stage.task.prompt), |run| {
             run.traced_files = member.workflow.files.keys().map(|path| Self::absolute(stage, path)).collect();
             run.orders.extend(recall(0));
+            run.branch.permissions.hidden = stage.hidden.clone();
         })
     }
 
@@ -116,8 +117,17 @@ impl Optimizer<'_> {
             .and_then(|parent| Some((parent, parent.traces.get(&stage.task.name)?)));
         let is_on_trial = member.variant.parent.is_some() && !stage.task.held_out;
         let (parent, judge, afterwards) = (earlier.map(|(_, trace)| trace.rev), &stage.judge, Afterwards::Pause);
-        let episode =
-            Episode { job: &stage.job, judge, name: name.clone(), rank: 0, afterwards, parent, comes_home: true };
+        let upstream = self.request.agent.upstream.as_deref();
+        let episode = Episode {
+            job: &stage.job,
+            judge,
+            name: name.clone(),
+            rank: 0,
+            afterwards,
+            parent,
+            comes_home: true,
+            upstream,
+        };
         episode.try_out(
             is_on_trial,
             |job| self.launch(job, stage, member, &name, earlier),

@@ -29,10 +29,12 @@ impl Sampler<'_> {
                 struct Choice {
                     turn: usize,
                 }
-                let calls = job.holder_of(root.rev)?.call(&api::Transcript::new(root.rev.to_string()))?;
+                let (holder, rev) = (job.holder_of(root.rev)?, root.rev.to_string());
+                let log = holder.call(&api::Log::new(&rev))?;
+                let calls = trail::turns_among(&holder, &log, holder.call(&api::Transcript::new(rev))?)?;
                 let most = (SHOWN_BYTES / 3 / calls.len()).clamp(80, 2000);
                 let excerpt = |(turn, call)| json!({ "turn": turn, "call": excerpts::of_call(call, most) });
-                let turns = Vec::from_iter((1..).zip(calls.iter().filter(|call| trail::is_turn(call))).map(excerpt));
+                let turns = Vec::from_iter((1..).zip(&calls).map(excerpt));
                 let question =
                     json!({ "task": excerpts::brief(&task.prompt, 4000), "reward": root.score.reward, "turns": turns });
                 advisor.talk(job, CHOOSER).ask(&question, |Choice { turn }| {

@@ -17,10 +17,10 @@ use serde_json::json;
 pub use trail::is_whole;
 
 use crate::advisor::Advisor;
-use crate::job::{SERVERS, perform};
+use crate::job::{Placeholder, SERVERS, perform};
 use crate::server::Server;
 use crate::task::Suite;
-use crate::{Agent, Controls, Listener, MetaModel, Standing, Tasks, invalid, within};
+use crate::{Agent, Controls, Listener, MetaModel, Standing, Task, Tasks, invalid, within};
 
 const MAX_GROUP: usize = 1024;
 
@@ -126,13 +126,19 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
     let (done, job) = perform((client, listener), ("rollout", identity), controls, |job| {
         let server = (!no_token_ids).then(|| Server::new(agent.upstream.as_deref(), false)).transpose()?;
         let sampler = Sampler { job, request, suite: &suite, advisor: advisor.as_ref(), server };
+        let usual = PathBuf::from(format!("{}.jsonl", job.ledger.name));
+        let out = request.out.as_ref().map_or(usual, |out| out.path().to_owned());
+        // A project is taken in once, so a file that is written there later stays out of it.
+        let folder = std::path::absolute(&out)?.parent().and_then(|folder| folder.canonicalize().ok());
+        let is_inside =
+            |task: &Task| task.dir.is_empty() || folder.as_ref().is_some_and(|it| it.starts_with(&task.dir));
+        let _placeholder = (!suite.tasks.iter().all(is_inside)).then(|| Placeholder::file(&out));
+        job.hide_rows(&out)?;
         job.begin("runs", Some(suite.tasks.len() * roots * (1 + siblings)));
         let trees = job.each(&Vec::from_iter(suite.tasks.iter().enumerate()), |(rank, task)| sampler.tree(task, *rank));
-        let out = request
-            .out
-            .as_ref()
-            .map_or_else(|| PathBuf::from(format!("{}.jsonl", job.ledger.name)), |out| out.path().to_owned());
         let (mut draft, mut done) = (BufWriter::new(draft_of(&out)?), RolledOut::default());
+        // A kill would leave it behind.
+        job.hide_rows(draft.get_ref().path())?;
         let is_uniform = |tree: &Vec<Family>| {
             let rewards = Vec::from_iter(tree.iter().flat_map(|family| &family.runs).map(|(_, run)| run.score.reward));
             rewards.windows(2).all(|pair| pair[0] == pair[1])
@@ -145,7 +151,7 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
                 .write(task, &tree, &mut draft, &mut done)
                 .with_context(|| format!("cannot write {}", out.display()))?;
         }
-        if done.turns > 0 && !client.is_cancelled() {
+        if done.roots > 0 && !client.is_cancelled() {
             let draft = draft.into_inner()?;
             draft.as_file().sync_all()?;
             done.out = Some(draft.persist(&out).map(|_| std::path::absolute(out))??.into());

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::trail::Trail;
 use super::{ForkAt, Rollout};
 use crate::advisor::Advisor;
-use crate::episode::{Afterwards, Episode, Outcome, Ran};
+use crate::episode::{Afterwards, Episode, Outcome};
 use crate::job::Job;
 use crate::server::Server;
 use crate::task::{Stage, Suite};
@@ -39,7 +39,8 @@ pub struct Family {
 }
 
 impl Sampler<'_> {
-    fn orders(&self, task: &Task, will_be_forked: bool) -> Vec<Order> {
+    /// For the run `name`, which starts after that step. One that is started again is given the answers that it had.
+    fn orders(&self, task: &Task, (name, after_step): (&str, u64), will_be_forked: bool) -> Vec<Order> {
         let needs_processes = will_be_forked || self.request.keep || task.check.sees == Sees::Processes;
         let wants_entropy = self.request.fork_at == ForkAt::Entropy;
         let mut fields = std::collections::BTreeMap::new();
@@ -54,6 +55,11 @@ impl Sampler<'_> {
         [Order::Settings { fields, protocol: Some(Protocol::Chat) }]
             .into_iter()
             .chain(self.request.agent.orders())
+            .chain(Episode::earlier_answers(self.job, name).map(|rev| Order::Recall {
+                rev,
+                after_step,
+                masks: Vec::new(),
+            }))
             .chain((!needs_processes).then_some(Order::FilesOnlySteps))
             .collect()
     }
@@ -81,9 +87,10 @@ impl Sampler<'_> {
             afterwards,
             parent,
             comes_home: self.request.keep,
+            upstream: self.request.agent.upstream.as_deref(),
         }
-        .play(launch, |Ran { job, log, .. }| {
-            job.ledger.put(&key, &Trail::read(job, log, after_step, self.server.as_ref())?).map(|()| key.clone())
+        .play(launch, |ran| {
+            job.ledger.put(&key, &Trail::read(ran, after_step, self.server.as_ref())?).map(|()| key.clone())
         })
     }
 
@@ -105,7 +112,12 @@ impl Sampler<'_> {
         else {
             return Vec::new();
         };
-        let families = job.each(&Vec::from_iter(1..=*roots), |number| self.family((&stage, rank), *number));
+        let sample = || job.each(&Vec::from_iter(1..=*roots), |number| self.family((&stage, rank), *number));
+        let mut families = sample();
+        if stage.judge.has_new_evidence() {
+            job.extend(size);
+            families = sample();
+        }
         let is_whole = families.iter().all(|family| family.as_ref().is_some_and(|(_, is_whole)| *is_whole));
         let tree: Vec<_> = families.into_iter().flatten().map(|(family, _)| family).collect();
         if is_whole && job.ledger.put(&key, &tree).is_ok() {
@@ -134,21 +146,26 @@ impl Sampler<'_> {
     fn try_family(&self, (stage, rank): (&Stage, usize), number: usize, name: &str) -> Option<(Family, bool, Id)> {
         let (job, wanted, start) = (self.job, self.request.siblings, (stage.start.id, &*stage.task.prompt));
         let root = self.play((stage, rank), name, None, |job| {
-            self.request.agent.start(job, name, start, |run| run.orders = self.orders(stage.task, wanted > 0))
+            self.request.agent.start(job, name, start, |run| {
+                run.orders = self.orders(stage.task, (name, 0), wanted > 0);
+                run.branch.permissions.hidden = stage.hidden.clone();
+            })
         });
         let chosen = root
             .as_ref()
             .and_then(|root| job.piece((&format!("{name}.turn"), rank), || self.choose(stage.task, number, root)));
         let (fork, mut runs) = (chosen.flatten(), Vec::new());
-        if let Some((_, rev)) = fork {
+        if let Some((step, rev)) = fork {
             job.node_of(name).inspect(|node| node.note_step(rev, None));
             runs = job.each(&Vec::from_iter(1..=wanted), |sibling| {
-                let mut request = api::Fork::new(rev.to_string(), format!("{name}.s{sibling}"));
-                (request.orders, request.same_budget) = (self.orders(stage.task, false), true);
+                let name = format!("{name}.s{sibling}");
                 let launch = |job: &Job| {
-                    job.bring(rev).and_then(|()| Ok(job.anew(&request.name, || job.call(&request)).map(drop)?))
+                    let mut request = api::Fork::new(rev.to_string(), &name);
+                    (request.orders, request.same_budget) = (self.orders(stage.task, (&name, step), false), true);
+                    request.permissions.hidden = stage.hidden.clone();
+                    job.bring(rev).and_then(|()| Ok(job.anew(&name, || job.call(&request)).map(drop)?))
                 };
-                Some((Some(*sibling), self.play((stage, rank), &request.name, fork, launch)?))
+                Some((Some(*sibling), self.play((stage, rank), &name, fork, launch)?))
             });
         } else {
             job.advance(wanted);

@@ -5,12 +5,18 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::{ModelCall, Sampled, Source};
+use coppice_runtime::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::blame::is_answer;
+use crate::episode::Ran;
 use crate::invalid;
 use crate::job::Job;
 use crate::server::Server;
+
+/// In the ledger once the server has given token ids, so that no later answer can pass for a server that gives none.
+const HAS_IDS: &str = "has-token-ids";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Trail {
@@ -44,8 +50,20 @@ pub fn is_whole(ids: &[u32], count: Option<u64>) -> bool {
     !ids.is_empty() && count.is_none_or(|count| count == ids.len() as u64)
 }
 
-pub fn is_turn(call: &ModelCall) -> bool {
-    call.response.as_ref().is_some_and(|answer| answer.response.is_success() && answer.source == Source::Upstream)
+/// The calls that the policy answered. An error inside a response is no answer, and is looked for where one can be: in a
+/// response that has nothing else, and in those that end the run.
+pub fn turns_among(job: &Job, log: &[Step], calls: Vec<ModelCall>) -> Result<Vec<ModelCall>> {
+    let mut turns = Vec::new();
+    for call in calls.into_iter().rev() {
+        let (Some(answer), Some(step)) = (&call.response, call.answered_in) else { continue };
+        let is_doubtful = turns.is_empty() || answer.text.is_empty() && call.tool_calls.is_empty();
+        let is_sampled = answer.response.is_success() && answer.source != Source::Supplied;
+        if is_sampled && (!is_doubtful || is_answer(job, &log[step as usize], answer)?) {
+            turns.push(call);
+        }
+    }
+    turns.reverse();
+    Ok(turns)
 }
 
 /// llama-server doesn't send a prompt's ids, but gives what its own template and tokenizer make of the same request.
@@ -64,15 +82,20 @@ fn ask_for_prompt(job: &Job, server: &Server, call: &ModelCall) -> Result<Option
 
 impl Trail {
     /// Of the turns that the steps after `after_step` hold. Without a server, it has no tokens.
-    pub fn read(job: &Job, log: &[Step], after_step: u64, server: Option<&Server>) -> Result<Self> {
+    pub fn read(Ran { job, log, is_cut_short, .. }: Ran, after_step: u64, server: Option<&Server>) -> Result<Self> {
         let (mut transcript, mut trail) = (api::Transcript::new(log[log.len() - 1].id.to_string()), Self::default());
         (transcript.after_step, transcript.with_tokens) = (after_step, true);
         let mut has_ids = false;
-        for call in job.call(&transcript)?.into_iter().filter(is_turn) {
+        for call in turns_among(job, log, job.call(&transcript)?)? {
             let mut sampled = call.sampled.clone().unwrap_or_default();
             if let Some(server) = server.filter(|_| sampled.prompt_ids.is_empty() && !sampled.completion_ids.is_empty())
             {
-                sampled.prompt_ids = ask_for_prompt(job, server, &call)?.unwrap_or_default();
+                sampled.prompt_ids = match ask_for_prompt(job, server, &call) {
+                    // The server rejects this conversation. That costs the turn its tokens, and never the run its reward.
+                    Err(error) if error.downcast_ref().is_some_and(|it: &Error| it.kind == ErrorKind::Conflict) => None,
+                    ids => ids?,
+                }
+                .unwrap_or_default();
             }
             has_ids |= !sampled.prompt_ids.is_empty() && !sampled.logprobs.is_empty();
             let (asked, entropy) = (&log[call.step as usize], sampled.entropy);
@@ -87,10 +110,15 @@ impl Trail {
                 place,
             });
         }
-        if trail.turns.is_empty() && after_step == 0 {
+        if trail.turns.is_empty() && after_step == 0 && !is_cut_short {
             bail!("no model answered the agent, so there is nothing to train on");
         }
-        if server.is_some() && !has_ids && !trail.turns.is_empty() {
+        let had_ids = job.ledger.get::<bool>(HAS_IDS).is_some();
+        if has_ids && !had_ids {
+            // Two runs may write it at once.
+            let _ = job.ledger.put(HAS_IDS, &true);
+        }
+        if server.is_some() && !has_ids && !had_ids && !trail.turns.is_empty() {
             let hint = "they need Chat Completions on vLLM, SGLang or llama-server; --no-token-ids exports each turn's advantage alone";
             bail!(invalid("the model's server gave no token ids with their logprobs").hint(hint));
         }

@@ -22,5 +22,6 @@ mod wording;
 mod worker;
 
 pub use host::host_sessions;
+pub use provider::ping_model;
 pub use requests::*;
 pub use transcript::{export_session, model_calls};

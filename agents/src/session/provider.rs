@@ -4,18 +4,33 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use coppice_runtime::model::Protocol;
-use coppice_runtime::session::Action;
+use coppice_runtime::session::{Action, Sender};
 use coppice_runtime::{Client, Error, ErrorKind, Event, read_turn};
 use serde_json::Value;
 
+use super::conversation::observation;
 use super::{Setup, wording};
-use crate::blame::{has_error, is_overflow};
+use crate::blame::has_error;
 use crate::server::{Answer, Server};
 
 const USUAL_RETRIES: u32 = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LAST_BACKOFF: Duration = Duration::from_secs(60);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
+
+/// How servers say that a conversation has outgrown the model. This only decides whether to compact it.
+const OVERFLOWS: [&str; 5] = ["context", "too long", "too large", "too many tokens", "maximum allowed length"];
+
+fn is_overflow(status: u16, body: &str) -> bool {
+    [400, 413, 422].contains(&status) && OVERFLOWS.iter().any(|words| body.to_lowercase().contains(words))
+}
+
+/// Fails unless a session's model answers a request in the session's own form that has no conversation in it.
+pub fn ping_model(client: &Client, setup: &Setup) -> Result<Action> {
+    let question = observation(Sender::Prompt, "Say OK.".to_owned());
+    let provider = Provider::new(&Setup { retries: Some(0), ..setup.clone() })?;
+    provider.ask(client, ("This is a test of the server.", true), [&question].into_iter(), &|_| {})
+}
 
 /// The conversation has outgrown the model.
 #[derive(Debug, thiserror::Error)]

@@ -6,8 +6,9 @@ use coppice_runtime::model::Order;
 use coppice_runtime::{Action, Error, ErrorKind, Event, Id};
 
 use super::{Crew, Decision, Hand, Phase, digest};
-use crate::blame::excuse;
+use crate::blame::Inquiry;
 use crate::episode::{await_ending, events, responses, resume};
+use crate::job::Retried;
 use crate::{Cost, Ending};
 
 /// The messages that a worker was given during these steps.
@@ -39,9 +40,10 @@ impl Crew<'_> {
             self.read(&dropped.id.to_string())?;
         }
         let start = self.job.tip(&from.to_string())?.commit.step;
-        self.request
-            .agent
-            .start(self.job, &name, (from, prompt), |run| run.orders.extend(message.map(|text| Order::Say { text })))?;
+        self.request.agent.start(self.job, &name, (from, prompt), |run| {
+            run.orders.extend(message.map(|text| Order::Say { text }));
+            run.branch.permissions.hidden = self.stage.hidden.clone();
+        })?;
         self.state.hands[worker] = Hand { phase: Phase::Working, start, failures: 0 };
         self.logs[worker] = self.read(&name)?;
         Ok(())
@@ -134,12 +136,10 @@ impl Crew<'_> {
         let ending = await_ending(job, &name)?;
         self.logs[worker] = self.read(&name)?;
         let own = &self.logs[worker][first..];
-        // Each goes back with the step before it, so those after the last good answer are to be said again.
-        let answered = own
-            .iter()
-            .rposition(|step| responses(std::slice::from_ref(step)).any(|answer| answer.response.is_success()));
-        if let Some(excuse) = excuse(job, &self.logs[worker][first..], 0, &ending)? {
-            let back = answered.unwrap_or(0);
+        let inquiry = Inquiry { job, log: own, first: 0, is_on_trial: false };
+        if let Some(excuse) = inquiry.excuse(&ending)? {
+            // Each goes back with the step before it, so those after the last good answer are to be said again.
+            let back = inquiry.last_answer()?.map_or(0, |(place, _)| place);
             let (step, messages) = (own[back].commit.step, told(&own[back + 1..]).collect());
             let hand = &mut self.state.hands[worker];
             hand.failures += 1;
@@ -149,6 +149,7 @@ impl Crew<'_> {
                 return Ok(());
             }
             job.back_off(hand.failures)?;
+            job.count_retry(Retried::Run, &name)?;
             let step = if own[back].commit.agent.is_some() {
                 step
             } else {

@@ -2,8 +2,10 @@
 
 mod file;
 mod harbor;
+mod hidden;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use coppice_runtime::{Error, Event, HostRule, OsText, api};
@@ -15,8 +17,6 @@ use crate::job::Job;
 use crate::{Agent, Check, invalid};
 
 const MAX_NAME_BYTES: usize = 56;
-/// Each is a mount in every fork. With more, a task's agents are kept only from its own.
-const MAX_HIDDEN_CHECKS: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -84,18 +84,18 @@ pub struct Suite {
     pub tasks: Vec<Task>,
     pub identity: Value,
     /// From every task's agents.
-    hidden: Vec<OsText>,
+    hidden: BTreeSet<PathBuf>,
 }
 
 impl Suite {
     pub fn load(given: &Tasks) -> Result<Self, Error> {
         let (mut tasks, mut hidden) = match given {
-            Tasks::List(tasks) => (tasks.clone(), Vec::new()),
+            Tasks::List(tasks) => (tasks.clone(), BTreeSet::new()),
             Tasks::File(path) => {
                 let tasks = harbor::folder_of(path.path()).map_or_else(|| file::read(path.path()), harbor::read);
                 let tasks = tasks.map_err(|error| invalid(format!("cannot read the tasks in {path}: {error:#}")));
                 // A pipe has no path to hide.
-                (tasks?, Vec::from_iter(path.path().canonicalize().ok().map(OsText::from)))
+                (tasks?, BTreeSet::from_iter(path.path().canonicalize()))
             }
         };
         let (mut names, mut identity) = (HashSet::new(), Vec::new());
@@ -127,10 +127,8 @@ impl Suite {
         if tasks.is_empty() {
             return Err(invalid("there are no tasks"));
         }
-        let checks: BTreeSet<_> =
-            tasks.iter().filter(|task| !task.dir.is_empty()).filter_map(|task| task.check.files.clone()).collect();
-        hidden.extend(checks.iter().filter(|_| checks.len() <= MAX_HIDDEN_CHECKS).cloned());
-        Ok(Self { tasks, identity: identity.into(), hidden })
+        hidden.extend(tasks.iter().filter_map(|task| task.check.files.as_ref()?.path().canonicalize().ok()));
+        Ok(Self { tasks, identity: identity.into(), hidden: hidden::gathered(hidden) })
     }
 
     /// Takes the task's folder in, once for the whole job. `overlay` is an archive of files to lay over it.
@@ -142,8 +140,10 @@ impl Suite {
         };
         task.extras.check_env.iter().try_for_each(|value| harbor::check_given(value, is_given))?;
         let name = job.branch(format!("{}.start", task.name));
+        let (outputs, hidden_key) = (Self::seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
         let (start, project): (api::Step, OsText) = job.once(&name, || {
-            let create = self.first_step(job, task, agent, &name)?;
+            let create = self.first_step(job, (task, &outputs), agent, &name)?;
+            job.ledger.put(&hidden_key, &Vec::from_iter(outputs.iter().cloned().map(OsText::from)))?;
             let mut step = job.anew(&name, || job.call(&create))?;
             let project = step.commit.events.iter().find_map(|event| match event {
                 Event::Created { project, .. } => Some(project.clone()),
@@ -175,11 +175,28 @@ impl Suite {
         let mut job = *job;
         job.budget.time_ms = job.controls.budget.time_ms.or(task.extras.time_ms).or(job.budget.time_ms);
         let judge = job.branch(format!("{}.judge", task.name));
-        let judge = Judge::new(&job, &task.check, judge, (&start.id.to_string(), start.id), &start)?;
-        Ok(Stage { job, name, task, start, project, judge })
+        let (rev, known) = (start.id.to_string(), job.ledger.get::<Vec<OsText>>(&hidden_key).unwrap_or_default());
+        let newer = outputs.into_iter().map(OsText::from).filter(|path| !known.contains(path)).collect();
+        let hidden = job.found_by(&rev, &judge, newer)?;
+        let judge = Judge::new(&job, &task.check, judge, (&rev, start.id), &start, hidden.clone())?;
+        Ok(Stage { job, name, task, start, project, judge, hidden })
     }
 
-    fn first_step(&self, job: &Job, task: &Task, agent: &Agent, name: &str) -> Result<api::Create> {
+    /// Those of the host's paths that the task's branches would have, and can do without.
+    fn seen_by(task: &Task, agent: &Agent, paths: impl IntoIterator<Item = PathBuf>) -> BTreeSet<PathBuf> {
+        // An image has nothing of the host's but the project.
+        let is_on_host = task.image.is_none() && agent.sandbox.image.is_none();
+        let is_seen = |path: &PathBuf| is_on_host || !task.dir.is_empty() && path.starts_with(&task.dir);
+        paths.into_iter().filter(|path| is_seen(path) && !task.dir.path().starts_with(path)).collect()
+    }
+
+    fn first_step(
+        &self,
+        job: &Job,
+        (task, outputs): (&Task, &BTreeSet<PathBuf>),
+        agent: &Agent,
+        name: &str,
+    ) -> Result<api::Create> {
         let mut create = agent.sandbox.clone();
         (create.name, create.dir) = (name.to_owned(), task.dir.clone());
         create.image = task.image.clone().or(create.image);
@@ -197,12 +214,13 @@ impl Suite {
         if permissions.file.is_none() {
             permissions.hosts.get_or_insert_with(|| task.extras.hosts.clone());
         }
-        // An image has nothing of the host's but the project.
-        let is_seen = |path: &&OsText| {
-            create.image.is_none()
-                || !task.dir.is_empty() && path.path().canonicalize().is_ok_and(|path| path.starts_with(&task.dir))
-        };
-        permissions.hidden.extend(self.hidden.iter().chain(&task.check.files).filter(is_seen).cloned());
+        let mut secrets = Self::seen_by(task, agent, self.hidden.iter().cloned());
+        secrets.extend(outputs.iter().cloned());
+        // Where the project lies among the check's files, the daemon refuses to hide them, and says why.
+        let own = task.check.files.iter().filter_map(|files| files.path().canonicalize().ok());
+        secrets.extend(own.filter(|files| task.dir.path().starts_with(files)));
+        let secrets = hidden::beyond(secrets, &permissions.hidden, task.dir.path())?;
+        permissions.hidden.extend(secrets);
         if permissions.file.is_some() && task.extras.memory.is_some() {
             let mut shown = api::ShowPolicy::new();
             shown.of_new = Some(create.clone());
@@ -230,6 +248,8 @@ pub struct Stage<'a> {
     pub start: api::Step,
     pub project: OsText,
     pub judge: Judge<'a>,
+    /// The outputs that have appeared since the start was taken in. Each run must hide them itself.
+    pub hidden: Vec<OsText>,
 }
 
 impl Stage<'_> {

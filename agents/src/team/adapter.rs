@@ -10,7 +10,7 @@ use coppice_runtime::{Error, ErrorKind, Event};
 
 use super::state::{Delivery, name_of};
 use super::{Office, TOOLS_FOLDER};
-use crate::blame::excuse;
+use crate::blame::Inquiry;
 use crate::episode::{await_ending, own, responses, resume};
 use crate::job::Job;
 use crate::{Cause, Cost, Follow, Instruct, Instruction, OpenSession, Setup, branch_named};
@@ -139,7 +139,10 @@ impl Adapter<'_> {
         let ending = (!has_lost_agent).then(|| await_ending(job, &self.branch)).transpose()?;
         let log = job.call(&api::Log::new(&self.branch))?;
         let failure = match ending {
-            Some(ending) => excuse(job, &log, log.len() - own(&log, &self.branch).len(), &ending)?,
+            Some(ending) => {
+                let first = log.len() - own(&log, &self.branch).len();
+                Inquiry { job, log: &log, first, is_on_trial: false }.excuse(&ending)?
+            }
             None => Some(anyhow::anyhow!("its processes were lost")),
         };
         Ok(Ending { failure, cost: Cost::of(&log) })

@@ -93,6 +93,10 @@ impl Office<'_> {
                 }
                 let pause = LAST_BACKOFF.min(FIRST_BACKOFF * 4u32.pow((*failures as u32 - 1).min(8)));
                 self.job.warn(format!("the turn of {} is tried again in {pause:?}: {error:#}", name_of(worker)));
+                let turn = format!("{}-{}", name_of(worker), self.state.lock().members[worker].turns);
+                if let Err(error) = self.job.count_retry(crate::job::Retried::Run, &turn) {
+                    self.job.stop(format!("{error:#}"));
+                }
                 schedule.timers.push(Reverse((Instant::now() + pause, worker, Timer::Retry)));
             }
         }

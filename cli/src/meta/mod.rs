@@ -60,7 +60,13 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             (request.interval_ms, request.rounds) = (interval.map(milliseconds), rounds);
             let done = showing(|listener| agents::supervise(client, &request, listener))?;
             print(format, &[&done], |out, _| jobs::supervised(out, &done))?;
-            status_of(&done.job)
+            status_of(&done.job)?;
+            // A score with no target falls short only by earning nothing.
+            let has_target = !request.check.prints_reward || request.check.pass_at.is_some();
+            let is_good = done.score.is_some_and(|it| it.passed || !has_target && it.status == 0 && it.reward != 0.0);
+            let fault =
+                if done.conflicts.is_empty() { "its check doesn't pass" } else { "its workers' files conflict" };
+            failure_if(!is_good, format!("{} has ended, and {fault}", done.job.name), None)
         }
         MetaCommand::Explore { rev, say, model, samples, upstream, settings, format, check, job } => {
             let or_none =

@@ -144,7 +144,9 @@ pub fn run(client: &Client, given: TeamArguments) -> Result<u8> {
     [request.stagger_ms, request.nudge_ms, request.claim_ms] =
         [given.stagger, given.nudge, given.claim_time].map(milliseconds);
     let done = showing(|listener| agents::team(client, &request, listener))?;
-    print(given.format, &[&done], |out, _| render::status(out, &done.status))?;
+    print(given.format, &[&done], |out, _| {
+        render::status(out, &done.status).and_then(|()| crate::render::jobs::retries(out, &done.job))
+    })?;
     status_of(&done.job)?;
     let has_target = !request.check.prints_reward || request.check.pass_at.is_some();
     failure_if(

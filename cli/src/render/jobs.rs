@@ -43,8 +43,18 @@ pub(super) fn reward(reward: f64) -> String {
     ((reward * 1e3).round() / 1e3).to_string()
 }
 
-fn spent(out: &mut Out, Standing { name, cost: Cost { calls, usage, .. }, .. }: &Standing) -> io::Result<()> {
-    writeln!(out, "{name} made {}: {}", counted(*calls, "model call"), tokens(usage))
+pub fn retries(out: &mut Out, job: &Standing) -> io::Result<()> {
+    if job.retried_runs + job.retried_checks > 0 {
+        let (runs, checks) = (counted(job.retried_runs, "run"), counted(job.retried_checks, "check"));
+        writeln!(out, "{} retried {runs} and {checks}", job.name)?;
+    }
+    Ok(())
+}
+
+fn spent(out: &mut Out, job: &Standing) -> io::Result<()> {
+    let Cost { calls, usage, .. } = &job.cost;
+    writeln!(out, "{} made {}: {}", job.name, counted(*calls, "model call"), tokens(usage))?;
+    retries(out, job)
 }
 
 fn check_output(out: &mut Out, score: &Score) -> io::Result<()> {
@@ -101,10 +111,15 @@ pub fn explored(out: &mut Out, done: &Explored) -> io::Result<()> {
             strategy(&trial.strategy) + &remark.unwrap_or_default(),
         ]
     });
-    out.table(["BRANCH", "REWARD", "CALLS", "TOKENS", "CACHED", "TIME", "DIFF", "STRATEGY"], rows)
+    out.table(["BRANCH", "REWARD", "CALLS", "TOKENS", "CACHED", "TIME", "DIFF", "STRATEGY"], rows)?;
+    retries(out, &done.job)
 }
 
-pub fn bisected(out: &mut Out, rev: &str, Bisected { first_bad, last_good, probes, .. }: &Bisected) -> io::Result<()> {
+pub fn bisected(
+    out: &mut Out,
+    rev: &str,
+    Bisected { first_bad, last_good, probes, job, .. }: &Bisected,
+) -> io::Result<()> {
     let (step, checks) = (first_bad.commit.step, counted(probes.len(), "check"));
     let place = if last_good + 1 == step {
         format!("at step {step}")
@@ -113,6 +128,7 @@ pub fn bisected(out: &mut Out, rev: &str, Bisected { first_bad, last_good, probe
     };
     out.line(HEADING, format!("The check began to fail {place} ({checks})"))?;
     probes.iter().filter(|probe| probe.step == step).try_for_each(|probe| check_output(out, &probe.score))?;
+    retries(out, job)?;
     writeln!(out)?;
     history::write_step(out, first_bad, brief)?;
     let is_answer = first_bad.commit.events.iter().any(|event| matches!(event, Event::ModelResponse(_)));
@@ -173,7 +189,10 @@ pub fn optimized(out: &mut Out, done: &Optimized) -> io::Result<()> {
 }
 
 pub fn rolled_out(out: &mut Out, done: &RolledOut) -> io::Result<()> {
-    let Some(file) = &done.out else { return writeln!(out, "No task has a result, so nothing was written") };
+    let Some(file) = &done.out else {
+        writeln!(out, "No task has a result, so nothing was written")?;
+        return retries(out, &done.job);
+    };
     let (roots, siblings, mean) =
         (counted(done.roots, "root"), counted(done.siblings, "sibling"), reward(done.mean_reward));
     writeln!(out, "Wrote {} to {}", counted(done.rows, "row"), one_line(&file.to_string()))?;

@@ -24,6 +24,10 @@ class Standing(Record):
     name: str
     cost: Cost
     failures: list[Failure]
+    retried_runs: int
+    """The runs that were taken up or started again after a failure that was no fault of their policy's."""
+    retried_checks: int
+    """The steps whose check was run again because it hadn't judged."""
     stopped: str | None
     """Why work was left unstarted."""
 
