@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-
 _READ_VARIABLES = 'set --; while IFS= read -rd \'\' coppice_pair; do set -- "$@" "$coppice_pair"; done'
 
 

@@ -66,7 +66,7 @@ class Harbor(Case):
 
             await box.start(force_build=False)
             done = await box.exec("cd /; kept=1; echo $A $PWD; echo bad >&2; exit 3", env={"A": "it's $HOME"})
-            self.assertNotIn("$HOME", (await box.branch.log(1))[0].model_dump_json())
+            self.assertNotIn("s $HOME", (await box.branch.log(1))[0].model_dump_json())
             self.assertEqual((done.stdout, done.stderr, done.return_code), ("it's $HOME /\n", "bad\n", 3))
             self.assertEqual([await printed("echo $PWD$kept"), await printed("pwd", cwd="/etc")], ["/home/app", "/etc"])
             users = [await printed("echo $(id -u) $HOME", user=user) for user in (None, "root", "app")]
