@@ -9,7 +9,7 @@ use coppice_trace::{Content, Id, Objects, Writer};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
-use crate::http::ResponseHead;
+use crate::http::{Refusal, ResponseHead};
 
 /// Is called, on any thread, when a gateway has something to advance on.
 pub type Bell = Arc<dyn Fn() + Send + Sync>;
@@ -50,6 +50,15 @@ impl Answer {
         let headers = vec![("content-type".into(), kind.into()), ("content-length".into(), body.len().to_string())];
         let (head, ending) = (Some(ResponseHead { status, headers }), Some(Ending::Complete));
         Self::new(None, Progress { head, body: body.into(), ending, ..Progress::default() })
+    }
+
+    /// The gateway's own, in place of the server's.
+    pub(crate) fn refusal(refusal: &Refusal, method: &str) -> Arc<Self> {
+        let body = if method == "HEAD" { Vec::new() } else { refusal.body().into() };
+        Self::new(
+            None,
+            Progress { head: Some(refusal.head()), body, ending: Some(Ending::Complete), ..Progress::default() },
+        )
     }
 
     pub(crate) fn failed(cause: String) -> Arc<Self> {

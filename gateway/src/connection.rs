@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::exchange::Exchange;
 use crate::http::{self, Arrival, Inbox, Refusal};
 use crate::request::Request;
-use crate::supervision::Clearance;
+use crate::screen::Clearance;
 
 /// The most that is read or framed at a time.
 const PORTION: usize = 1 << 20;
@@ -54,6 +54,11 @@ impl Connection {
 
     fn is_free(&self) -> bool {
         self.exchange.is_none() && self.wire.outbox.is_empty()
+    }
+
+    /// Whether the agent has to read before more can be sent.
+    pub fn awaits_reader(&self) -> bool {
+        !self.wire.outbox.is_empty()
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -143,18 +148,20 @@ impl Connection {
             }
             return self.is_gone;
         };
-        if !matches!(asking.clearance, Clearance::Given(_)) {
-            return false;
-        }
+        let (cleared, ending) = match asking.clearance {
+            Clearance::Given(_) => (progress.body.len(), progress.ending.as_ref()),
+            Clearance::Piecemeal { checked: checked @ 1.., .. } => (checked, None),
+            _ => return false,
+        };
         let (framing, is_last) = (head.framing(&request.head), request.head.is_last());
         let done = delivered.get_or_insert_with(|| {
             outbox.extend(head.encode(framing, is_last));
             0
         });
-        let rest = progress.body.get(*done..).unwrap_or_default();
+        let rest = progress.body.get(*done..cleared).unwrap_or_default();
         framing.append(outbox, &rest[..rest.len().min(PORTION)]);
         *done += rest.len().min(PORTION);
-        let Some(ending) = progress.ending.as_ref().filter(|_| rest.len() <= PORTION) else { return false };
+        let Some(ending) = ending.filter(|_| rest.len() <= PORTION) else { return false };
         let is_complete = *ending == Ending::Complete;
         outbox.extend(if is_complete { framing.end() } else { b"" });
         drop(progress);

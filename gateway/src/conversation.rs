@@ -46,7 +46,7 @@ fn text_of(content: &Value) -> String {
     content.as_array().map_or_else(|| string(content), |blocks| blocks.iter().map(text).collect::<Vec<_>>().join("\n"))
 }
 
-pub fn tool_and_arguments(call: &Value) -> (&Value, &Value) {
+fn tool_and_arguments(call: &Value) -> (&Value, &Value) {
     (&call["name"], call.get("arguments").unwrap_or(&call["input"]))
 }
 
@@ -110,6 +110,8 @@ impl Message {
         };
         parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
         parts.extend(message["tool_calls"].as_array().into_iter().flatten().map(part_of));
+        // Codex offers its tools in an item of the conversation.
+        parts.extend(message["tools"].as_array().into_iter().flatten().map(|tool| Part::Text(other(tool))));
         let legacy = Some(&message["function_call"]).filter(|call| call.is_object());
         parts.extend(legacy.map(|call| part_of(&serde_json::json!({ "function": call }))));
         Self { role: role.to_owned(), parts }

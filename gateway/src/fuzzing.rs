@@ -20,6 +20,13 @@ pub fn model_stream(bytes: &[u8]) {
     reply::sampled(bytes);
     for protocol in PROTOCOLS {
         let read = reply::read(protocol, bytes).reply;
+        if let Ok(exact) = reply::read_exactly(protocol, bytes) {
+            let calls = |exact: reply::Exact| Vec::from_iter(exact.calls.into_iter().map(|call| call.call));
+            let delivered = exact.rewritten.as_deref().map_or(bytes, str::as_bytes);
+            let again = reply::read_exactly(protocol, delivered).map(calls);
+            assert_eq!(again.as_ref(), Ok(&calls(exact)), "the agent must get the calls that the gate is asked about");
+        }
+        let _ = reply::check_has_no_output(bytes);
         let refuse = |call| ToolResult { call, text: "no".to_owned(), is_error: true };
         let results: Vec<_> = read.tool_calls.iter().cloned().map(refuse).collect();
         let turn = reply::turn_with_results(protocol, false, bytes, &results, "remark");

@@ -16,11 +16,11 @@ use crate::exchange::{Asking, Exchange};
 use crate::http::Refusal;
 
 use crate::record::{Entry, Threads};
-use crate::reply;
 use crate::request::Request;
+use crate::screen::Clearance;
 use crate::steering::Steering;
-use crate::supervision::{Clearance, Held};
-use crate::upstream::{Errand, Keys, Network};
+use crate::supervision::Held;
+use crate::upstream::{Keys, Network};
 
 /// Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
@@ -46,6 +46,7 @@ pub struct Gateway {
     pub(crate) held: Vec<Held>,
     /// What the journal has gained since the last snapshot, and nobody has taken as news.
     pub(crate) fresh: Vec<Arc<Entry>>,
+    pub(crate) has_told_of_unknown_protocol: bool,
 }
 
 /// A request that waits in a gateway that is held.
@@ -122,7 +123,7 @@ impl Gateway {
             return Some("came from another store, and needs a fork with --upstream to go on".to_owned());
         }
         let is_stuck =
-            self.exchanges().any(|each| each.call.is_some()) && self.exchanges().all(|each| each.asking.is_none());
+            self.exchanges().any(Exchange::takes_tokens) && self.exchanges().all(|each| each.asking.is_none());
         let is_due = !self.is_held() && (is_stuck || self.time_left() == Some(Duration::ZERO));
         self.steering.allowance.is_spent().filter(|_| is_due)
     }
@@ -139,7 +140,7 @@ impl Gateway {
             self.connections.iter_mut().for_each(Connection::receive);
             let is_full = self.connections.iter().map(Connection::held_bytes).sum::<usize>() > MAX_HELD_BYTES;
             (0..self.connections.len()).for_each(|index| self.take_request(index, is_full));
-            self.ask_for_all(|| is_supervised(EffectKind::Step));
+            self.ask_for_all(&is_supervised);
             self.screen(|| is_supervised(EffectKind::ToolCall));
             let mut finished: Vec<_> = self.connections.iter_mut().filter_map(Connection::deliver).collect();
             finished.extend(self.connections.extract_if(.., |each| each.is_gone).filter_map(|gone| gone.exchange));
@@ -182,28 +183,6 @@ impl Gateway {
         }
     }
 
-    /// Nothing leaves for the model from a step that a review may yet undo.
-    fn ask_for_all(&mut self, is_reviewed: impl Fn() -> bool) {
-        let Some(keys) = self.keys.clone().filter(|_| !self.steering.awaits_upstream) else { return };
-        let fork_point =
-            self.exchanges().filter(|each| each.is_restored && !each.awaits_step).filter_map(|each| each.call).max();
-        let mut due: Vec<_> = self
-            .connections
-            .iter_mut()
-            .filter(|each| !each.is_gone)
-            .filter_map(|each| each.exchange.as_mut())
-            .collect();
-        due.retain(|exchange| exchange.asking.is_none() && !(exchange.awaits_step && is_reviewed()));
-        due.sort_by_key(|exchange| (exchange.call != fork_point, exchange.call));
-        for exchange in due {
-            if exchange.call.is_none() || self.steering.allowance.is_spent().is_none() {
-                let asking =
-                    ask(exchange, exchange.call == fork_point, &mut self.steering, (&self.network, &self.store), &keys);
-                exchange.asking.insert(asking).answer.tell(&self.bell);
-            }
-        }
-    }
-
     pub(crate) fn note_request(journal: &mut Vec<Arc<Entry>>, exchange: &mut Exchange) {
         if let (true, Some(call), Some(protocol)) = (exchange.awaits_step, exchange.call, exchange.request.protocol) {
             journal.extend(
@@ -216,6 +195,7 @@ impl Gateway {
 
     fn finish(&mut self, mut exchange: Exchange) {
         Self::note_request(&mut self.journal, &mut exchange);
+        self.steering.allowance.add_tokens(exchange.cost_of_scores());
         self.note(exchange.into_entry(false));
     }
 
@@ -227,9 +207,12 @@ impl Gateway {
                 self.steering.allowance.add_time(outcome.progress.duration);
             }
             if is_recalled || outcome.source == Source::Upstream {
-                self.steering.allowance.tokens = self.steering.allowance.tokens.saturating_add(outcome.tokens);
+                self.steering.allowance.add_tokens(outcome.tokens);
             }
-            if let Some(Ending::Failed { cause }) = &outcome.progress.ending {
+            if let Some(Ending::Failed { cause }) = &outcome.progress.ending
+                && outcome.source != Source::Supplied
+                && !outcome.is_withheld
+            {
                 self.warnings.push(format!("model call {} failed: {cause}", outcome.call));
             }
         }
@@ -282,39 +265,4 @@ impl Gateway {
         });
         (self.bell)();
     }
-}
-
-fn ask(
-    exchange: &Exchange,
-    is_fork_point: bool,
-    steering: &mut Steering,
-    (network, store): (&Arc<Network>, &Store),
-    keys: &Keys,
-) -> Asking {
-    let (request, clearance) = (&exchange.request, Clearance::Unknown);
-    let (mut edited, mut said, mut siblings) = (None, Vec::new(), None);
-    if let Some((call, protocol)) = exchange.call.zip(request.protocol) {
-        steering.allowance.steps += 1;
-        let course = steering.steer(protocol, &request.body, call, is_fork_point);
-        if let Some(reply) = course.supplied {
-            let (kind, body) = reply::write(protocol, &request.body, &reply);
-            return Asking {
-                answer: Answer::whole(200, kind, body),
-                source: Source::Supplied,
-                edited,
-                said: course.said,
-                clearance,
-            };
-        }
-        let body = course.edited.as_ref().unwrap_or(&request.body);
-        // A record that is gone only costs a call.
-        if let Some(Ok(Some(answer))) = steering.recall.as_mut().map(|recall| recall.answer(body, store)) {
-            return Asking { answer, source: Source::Replayed, edited: course.edited, said: course.said, clearance };
-        }
-        (edited, said, siblings) =
-            (course.edited, course.said, exchange.is_restored.then(|| steering.family_of(request)));
-    }
-    let (body, upstream) = (edited.as_ref().unwrap_or(&request.body).clone(), steering.upstream.clone());
-    let answer = network.ask(Errand { request: request.clone(), body, upstream, keys: keys.clone(), siblings });
-    Asking { answer, source: Source::Upstream, edited, said, clearance }
 }

@@ -4,9 +4,12 @@ use std::io::Read;
 use std::ops::Range;
 
 use bytes::Bytes;
+use coppice_trace::model::Response;
 use reqwest::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+
+use crate::route::segments;
 
 const MAX_BODY_BYTES: usize = 128 << 20;
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -33,12 +36,24 @@ impl Refusal {
     }
 
     /// In a shape that the clients of every protocol read.
+    pub fn body(&self) -> String {
+        let kind = if self.0 < 500 { "invalid_request_error" } else { "api_error" };
+        let error = serde_json::json!({ "type": kind, "message": format!("coppice: {}", self.1) });
+        serde_json::json!({ "type": "error", "error": error }).to_string()
+    }
+
+    pub fn head(&self) -> ResponseHead {
+        let reason = self.1.replace(|c: char| c != ' ' && !c.is_ascii_graphic(), "?");
+        let headers = [
+            ("content-type", "application/json".to_owned()),
+            ("content-length", self.body().len().to_string()),
+            (Response::REFUSAL_HEADER, reason),
+        ];
+        ResponseHead { status: self.0, headers: headers.map(|(name, value)| (name.into(), value)).into() }
+    }
+
     pub fn response(&self) -> Vec<u8> {
-        let error = serde_json::json!({ "type": "invalid_request_error", "message": format!("coppice: {}", self.1) });
-        let body = serde_json::json!({ "type": "error", "error": error }).to_string();
-        let headers = [("content-type", "application/json".to_owned()), ("content-length", body.len().to_string())];
-        let head = ResponseHead { status: self.0, headers: headers.map(|(name, value)| (name.into(), value)).into() };
-        [head.encode(Framing::Length, true), body.into_bytes()].concat()
+        [self.head().encode(Framing::Length, true), self.body().into_bytes()].concat()
     }
 }
 
@@ -77,9 +92,9 @@ impl Head {
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
-        // The key goes with every request, so none may leave the upstream's root.
-        let path = self.path().to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
-        if !path.starts_with('/') || path.split(['/', '\\']).any(|part| part == "..") {
+        // No request may take a key out of the upstream's root. Some servers drop what follows a `;` in a segment.
+        let is_parent = |segment: &String| segment.split(';').next() == Some("..");
+        if !self.target.starts_with('/') || segments(self.path()).iter().any(is_parent) {
             return Err(Refusal::malformed("its target must be a plain path"));
         }
         if self.has("upgrade", "websocket") {
@@ -89,7 +104,12 @@ impl Head {
     }
 
     pub fn path(&self) -> &str {
-        self.target.split('?').next().unwrap_or_default()
+        self.target.split(['?', '#']).next().unwrap_or_default()
+    }
+
+    /// The names in its query.
+    pub fn parameters(&self) -> impl Iterator<Item = &str> {
+        self.target.split(['?', '&']).skip(1).filter_map(|parameter| parameter.split('=').next())
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -221,6 +241,24 @@ pub struct ResponseHead {
 impl ResponseHead {
     pub fn length(&self) -> Option<usize> {
         self.headers.iter().find(|(name, _)| name == "content-length")?.1.parse().ok()
+    }
+
+    /// Fails if a client would turn the body into other text than its bytes are in UTF-8.
+    pub fn check_encoding(&self) -> Result<(), String> {
+        // Proxies' error pages are often in Latin-1, which has ASCII's meaning for all that is JSON's own.
+        let known = ["utf-8", "utf8", "us-ascii", "iso-8859-1"];
+        let is_foreign = |charset: &str| !known.contains(&charset.trim_matches([' ', '"']));
+        for (name, value) in &self.headers {
+            let value = value.to_ascii_lowercase();
+            if name == "content-encoding" && !["", "identity"].contains(&&*value) {
+                return Err("the server compressed it, though it was asked not to".to_owned());
+            }
+            let mut charsets = value.split(';').filter_map(|part| part.trim().strip_prefix("charset="));
+            if name == "content-type" && charsets.any(is_foreign) {
+                return Err("its charset isn't UTF-8".to_owned());
+            }
+        }
+        Ok(())
     }
 
     pub fn framing(&self, request: &Head) -> Framing {

@@ -10,6 +10,7 @@
 mod answer;
 mod connection;
 mod conversation;
+mod dispatch;
 mod exchange;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
@@ -22,6 +23,8 @@ mod record;
 mod replay;
 mod reply;
 mod request;
+mod route;
+mod screen;
 mod snapshot;
 mod spill;
 mod steering;
@@ -29,6 +32,7 @@ mod supervision;
 #[cfg(test)]
 mod tests;
 mod transcript;
+mod unstepped;
 mod upstream;
 
 pub use answer::{Answer, Bell};
@@ -38,4 +42,5 @@ pub use reply::{ModelTurn, read_turn};
 pub use snapshot::{Snapshot, State, Stored};
 pub use supervision::Held;
 pub use transcript::{Detail, transcript};
+pub use unstepped::closing_warnings;
 pub use upstream::{Keys, Network, PLACEHOLDER_KEY, check_upstream};

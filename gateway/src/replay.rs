@@ -165,10 +165,11 @@ impl Script {
     /// The answer to a request that is no step, if that is what it is.
     pub fn api_answer(&mut self, waiting: &Unanswered, objects: &impl Objects) -> Result<Option<Arc<Answer>>> {
         let request = &waiting.request;
-        if request.protocol.is_some() {
+        let (route, digest) = ((request.head.method.clone(), request.head.path().to_owned()), request.digest());
+        // What is a step is for the recording to say.
+        if request.protocol.is_some() && self.api_calls.iter().all(|call| call.route != route) {
             return Ok(None);
         }
-        let (route, digest) = ((request.head.method.clone(), request.head.path().to_owned()), request.digest());
         let alike = self.api_calls.iter_mut().filter(|call| call.route == route);
         let Some(call) = alike.min_by_key(|call| (call.digest != digest, call.is_made)) else {
             let error = serde_json::json!({ "error": { "message": "coppice: the recording has no such request" } });

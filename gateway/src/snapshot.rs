@@ -19,8 +19,8 @@ use crate::gateway::Gateway;
 use crate::http::Head;
 use crate::record::{Entry, Threads, store_body};
 use crate::request::Request;
+use crate::screen::Clearance;
 use crate::steering::Steering;
-use crate::supervision::Clearance;
 use crate::upstream::Network;
 
 /// What goes with a socket.
@@ -58,6 +58,9 @@ pub(crate) struct Begun {
     delivered: usize,
     source: Source,
     said: Vec<String>,
+    /// Whether a gate had allowed its calls. If not, a fork that has one must ask it before the rest is delivered.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_allowed: bool,
 }
 
 impl State {
@@ -123,12 +126,14 @@ impl Snapshot {
             if is_refunded && let Some((recall, asking)) = state.steering.recall.as_mut().zip(asking.as_ref()) {
                 recall.take_back(asking.answer.name);
             }
-            let begun = asking.zip(delivered).map(|(Asking { answer, source, said, .. }, delivered)| Begun {
-                answer: answers.push_mut(answer).name,
-                delivered,
-                source,
-                said,
-            });
+            let begun =
+                asking.zip(delivered).map(|(Asking { answer, source, said, clearance, .. }, delivered)| Begun {
+                    answer: answers.push_mut(answer).name,
+                    delivered,
+                    source,
+                    said,
+                    is_allowed: matches!(clearance, Clearance::Given(marks) if !marks.is_empty()),
+                });
             state.open.push(Open {
                 connection,
                 body,
@@ -201,6 +206,7 @@ impl Gateway {
             warnings,
             held,
             fresh,
+            has_told_of_unknown_protocol: false,
         };
         let mut open: HashMap<_, _> = open.into_iter().map(|open| (open.connection, open)).collect();
         for (note, socket) in sockets {
@@ -217,11 +223,12 @@ impl Gateway {
             let request =
                 head.check().and_then(|()| Request::new(head, body)).ok().context("a stored request is malformed")?;
             let (mut asking, delivered) = (None, begun.as_ref().map(|begun| begun.delivered));
-            if let Some(Begun { answer, source, said, .. }) = begun {
+            if let Some(Begun { answer, source, said, is_allowed, .. }) = begun {
                 let lost = || Answer::failed("the rest of its answer was lost when the daemon ended".to_owned());
                 let answer = find_answer(answer)?.unwrap_or_else(lost);
                 answer.tell(&gateway.bell);
-                asking = Some(Asking { answer, source, edited: None, said, clearance: Clearance::Given(Vec::new()) });
+                let clearance = if is_allowed { Clearance::Given(Vec::new()) } else { Clearance::Unknown };
+                asking = Some(Asking { answer, source, edited: None, said, clearance });
             }
             connection.exchange = Some(Exchange {
                 request: request.into(),

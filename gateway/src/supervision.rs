@@ -3,38 +3,30 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use coppice_trace::effect::{Effect, Reversibility, Verdict};
+use coppice_trace::effect::{Effect, Verdict};
 use coppice_trace::model::{ModelResponse, Order, ToolCall};
 use coppice_trace::{Decision, Event, Objects};
 
 use crate::answer::Answer;
 use crate::gateway::Gateway;
+use crate::http::Refusal;
 use crate::record::Entry;
-use crate::reply::{self, ToolResult};
+use crate::reply::{self, Call, ToolResult};
+use crate::screen::{Clearance, WILL_RECUR};
 use crate::snapshot::State;
 
 const BYSTANDER: &str =
     "This call was not run, since another call of the same turn was intercepted. Repeat it if you still need it.";
 
-#[derive(Clone, PartialEq)]
-pub enum Clearance {
-    /// Until the response begins.
-    Unknown,
-    Held,
-    BeingDecided,
-    /// With the marks of its calls, if they were decided.
-    Given(Vec<Reversibility>),
-}
-
 /// A whole response that the agent hasn't seen.
 pub struct Held {
-    answer: Arc<Answer>,
-    calls: Vec<ToolCall>,
+    pub(crate) answer: Arc<Answer>,
+    pub(crate) calls: Vec<Call>,
 }
 
 impl Held {
     pub fn effects(&self) -> impl Iterator<Item = Effect> {
-        self.calls.iter().cloned().map(Effect::from)
+        self.calls.iter().map(|call| call.effect.clone())
     }
 }
 
@@ -48,30 +40,6 @@ fn result_of(call: ToolCall, verdict: &Verdict) -> ToolResult {
 }
 
 impl Gateway {
-    /// Holds the responses that have just begun if `is_gated`, and notes those that are ready to be decided.
-    pub(crate) fn screen(&mut self, is_gated: impl Fn() -> bool) {
-        for exchange in self.connections.iter_mut().filter_map(|connection| connection.exchange.as_mut()) {
-            let Some(asking) = &mut exchange.asking else { continue };
-            let progress = asking.answer.progress();
-            let Some(head) = &progress.head else { continue };
-            if asking.clearance == Clearance::Unknown {
-                let is_held = exchange.call.is_some() && head.status < 300 && is_gated();
-                asking.clearance = if is_held { Clearance::Held } else { Clearance::Given(Vec::new()) };
-            }
-            let is_due = asking.clearance == Clearance::Held && progress.ending.is_some() && !exchange.awaits_step;
-            let Some(protocol) = exchange.request.protocol.filter(|_| is_due) else { continue };
-            if head.headers.iter().any(|(name, value)| name == "content-encoding" && value != "identity") {
-                drop(progress);
-                asking.answer =
-                    Answer::failed("the server compressed its response, so its tool calls can't be read".to_owned());
-                continue;
-            }
-            let calls = reply::read(protocol, &progress.body).reply.tool_calls;
-            asking.clearance = if calls.is_empty() { Clearance::Given(Vec::new()) } else { Clearance::BeingDecided };
-            self.held.extend((!calls.is_empty()).then(|| Held { answer: asking.answer.clone(), calls }));
-        }
-    }
-
     /// Each must be [settled](Gateway::settle).
     pub fn take_held(&mut self) -> Vec<Held> {
         std::mem::take(&mut self.held)
@@ -90,10 +58,15 @@ impl Gateway {
                 Clearance::Given(decisions.iter().map(|decision| decision.mark().unwrap_or_default()).collect());
             return exchange.asking.iter_mut().for_each(|asking| asking.clearance = marks.clone());
         };
+        if exchange.delivered.is_some() {
+            let reason = "a call in it wasn't allowed, and the agent had its start before there was a gate";
+            let withheld = exchange.refuse_response(&Refusal(WILL_RECUR, reason.to_owned()), &mut self.warnings);
+            return withheld.into_iter().chain(events.into_iter().map(Entry::Event)).for_each(|entry| self.note(entry));
+        }
         let results: Vec<_> = held
             .calls
             .iter()
-            .cloned()
+            .map(|call| call.call.clone())
             .zip(&decisions)
             .map(|(call, decision)| result_of(call, &decision.verdict))
             .collect();

@@ -97,6 +97,18 @@ fn for_anthropic_a_message_goes_before_a_system_message_that_ends_the_request() 
 }
 
 #[test]
+fn for_anthropic_a_withheld_turn_follows_the_system_message_that_its_thoughts_are_bound_to() {
+    let (mut steering, turn) = (Steering::default(), br#"{"content":[{"type":"text","text":"turn"}]}"#);
+    steering.rebut((Protocol::Messages, 1), &chat("u1 s"), turn, &[], "undone");
+    steering.order(Order::Say { text: "HINT".to_owned() });
+    for words in ["u1 s", "u1 s a1 t1"] {
+        let request: Value = serde_json::from_str(&sent(&mut steering, Protocol::Messages, &chat(words))).unwrap();
+        let roles = request["messages"].as_array().unwrap()[..5].iter().map(|message| &message["role"]);
+        assert_eq!(Vec::from_iter(roles), ["user", "system", "assistant", "user", "user"]);
+    }
+}
+
+#[test]
 fn a_side_request_takes_no_order() {
     let (mut steering, main) = (Steering::default(), br#"{"tools":[],"messages":[{"role":"user","content":"x"}]}"#);
     sent(&mut steering, Protocol::Chat, main);
@@ -212,6 +224,7 @@ fn a_withheld_turn_goes_back_with_its_thoughts_unchanged() {
         start(0, json!({ "type": "thinking", "thinking": "" })),
         more(0, "thinking_delta", "thinking", "h"),
         more(0, "thinking_delta", "thinking", "m"),
+        json!({ "type": "content_block_delta", "index": 0, "delta": { "type": "thinking_delta", "estimated_tokens": 50 } }),
         more(0, "signature_delta", "signature", "S"),
         start(1, json!({ "type": "text", "text": "" })),
         start(2, json!({ "type": "tool_use", "id": "a", "name": "ls", "input": {} })),

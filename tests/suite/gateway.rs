@@ -166,7 +166,7 @@ fn every_way_to_frame_a_request_works_and_the_rest_is_refused(rig: &Rig) {
                 for part in parts:
                     heard += line.recv(99) if part is None else line.sendall(part) or b''
                 heard += line.makefile('rb').read()
-            print(*(word.decode() for word in re.findall(rb'(?<=HTTP/1.1 )\d+|<.*?>|128 MiB', heard)))
+            print(*(word.decode() for word in re.findall(rb'(?<=HTTP/1.1 )\d+|<.*?>|128 MiB(?=")', heard)))
         start, last = b'POST /v1/responses HTTP/1.1\r\n', b'connection: close\r\n\r\n'
         talk(start + b'transfer-encoding: chunked\r\n' + last + b'1;x=y\r\na\r', b'\n2\r\nbc\r\n0\r\nt: v\r\n\r\n')
         talk(start + b'expect: 100-continue\r\ncontent-length: 1\r\n' + last, None, b'd')
@@ -226,10 +226,13 @@ fn without_an_upstream_a_request_goes_to_its_vendor_if_it_has_a_key(rig: &mut Ri
     rig.write(
         "main.sh",
         "for path in chat/completions messages responses; do curl -sd {} $OPENAI_BASE_URL/$path; done
-        curl -s $OPENAI_BASE_URL/models; curl -sI $ANTHROPIC_BASE_URL/api/hello",
+        curl -s $OPENAI_BASE_URL/models; curl -sI $ANTHROPIC_BASE_URL/api/hello
+        for path in v1beta/models/g:generateContent v1beta/openai/chat/completions; do
+            curl -sd {} -H 'authorization: Bearer own' $ANTHROPIC_BASE_URL/$path
+        done",
     );
     rig.env.insert("ANTHROPIC_API_KEY", KEY.into());
-    rig.try_run("run main -- sh main.sh");
+    assert_eq!(rig.run("run main -- sh main.sh").matches("name its server with --upstream").count(), 2);
     rig.add_program("agent.py");
     rig.env.remove("OPENAI_API_KEY");
     rig.try_run("run keyless -- python3 agent.py Go").complains(1, &["OPENAI_API_KEY isn't set"]);

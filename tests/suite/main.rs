@@ -48,6 +48,7 @@ mod resources;
 mod reviews;
 mod rewards;
 mod rollout;
+mod screening;
 mod self_checks;
 mod self_confined;
 mod servers;

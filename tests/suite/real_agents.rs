@@ -1,6 +1,7 @@
 //! Agents that know nothing of coppice, on each of the protocols, set up as `docs/agents.md` says.
 
 use coppice_tests::*;
+use serde_json::json;
 
 use crate::agents::work_of;
 use crate::gates::JUDGE;
@@ -8,7 +9,11 @@ use crate::steering::assert_hint_stays;
 
 fn is_recorded_replayed_and_forked(rig: &Rig, line: &str, last: &[&str], masks: &str) {
     let model = Model::with_commands(&[&["echo 1 >>work", "echo 2 >>work", "echo wrong >>work"], last].concat());
-    let recorded = model.during(|| rig.try_record(&model, &format!("main {line}")).ok());
+    let recorded = model.during(|| {
+        // Forks inherit the budget, under which all that the agent asks for has to be readable.
+        let run = rig.try_record(&model, &format!("main --max-steps 9 --max-tokens 1000000 {line}"));
+        assert!(run.status == 0 && !run.stderr.contains("warning: the agent's"), "{run}");
+    });
     let steps = rig.json("log main");
     assert_eq!((work_of(rig, "main"), recorded.len(), steps.len()), ("1 2 wrong".to_owned(), 4, 6));
     assert!(steps.iter().all(|step| step["complete"] == true) && steps[5]["branch_tokens"]["cached_tokens"] == 240);
@@ -72,4 +77,29 @@ fn claude_code(rig: &Rig) {
     let claude = format!("{}/node/node_modules/.bin/claude -p count --allowedTools Bash,Edit,Write", tools());
     let line = format!("--env CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 -- {claude}");
     is_recorded_replayed_and_forked(rig, &line, &[], "--mask dates");
+}
+
+#[apply(rootless_scenario)]
+fn gemini_cli_is_refused_under_a_gate_and_never_gets_another_vendors_key(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        let call = json!({ "functionCall": { "name": "run_shell_command", "args": { "command": "touch ran" } } });
+        let part = if asked.number == 0 { call } else { json!({ "text": "done" }) };
+        let reply =
+            json!({ "candidates": [{ "content": { "role": "model", "parts": [part] }, "finishReason": "STOP" }] });
+        line.respond(200, "content-type: text/event-stream\r\n", &format!("data: {reply}\n\n"));
+    });
+    rig.write(".gemini/settings.json", r#"{"security": {"auth": {"selectedType": "gemini-api-key"}}}"#);
+    let settings = "--env GEMINI_API_KEY=own --env GEMINI_CLI_TRUST_WORKSPACE=true";
+    let gemini = format!("{}/gemini/node_modules/.bin/gemini -y -m x -p go", tools());
+    let line = format!("{settings} --env GOOGLE_GEMINI_BASE_URL=http://127.0.0.1:26774 -- {gemini}");
+
+    let gated = rig.try_record(&model, &format!("gated --gate false --max-steps 1 {line}"));
+    gated.complains(1, &["streamGenerateContent was refused", "coppice: this run has a gate"]);
+    assert_eq!(model.requests().len(), 0);
+
+    rig.try_record(&model, &format!("free {line}")).complains(0, &["get no steps"]);
+    rig.run("cat free ran");
+    for Asked { headers, .. } in model.requests() {
+        assert!(headers["x-goog-api-key"] == "own" && !format!("{headers:?}").contains(KEY), "{headers:?}");
+    }
 }

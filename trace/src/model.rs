@@ -108,7 +108,18 @@ pub struct Response {
     pub ending: Ending,
 }
 
+#[doc(hidden)]
 impl Response {
+    /// It has the reason, in a response that the gateway gave in place of the server's.
+    pub const REFUSAL_HEADER: &str = "coppice-refusal";
+}
+
+impl Response {
+    /// Why the gateway refused the request, or the server's response to it.
+    pub fn refusal(&self) -> Option<&str> {
+        self.headers.iter().find(|(name, _)| name == Self::REFUSAL_HEADER).map(|(_, reason)| &**reason)
+    }
+
     pub fn is_success(&self) -> bool {
         self.status.is_some_and(|status| status < 300) && self.ending == Ending::Complete
     }

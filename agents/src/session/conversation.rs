@@ -6,6 +6,7 @@ use std::sync::Arc;
 use coppice_runtime::Event;
 use coppice_runtime::api::Step;
 use coppice_runtime::model::ToolCall;
+use coppice_runtime::model::Usage;
 use coppice_runtime::session::{Action, Evaluation, Goal, GoalState, Observation, Sender, StateUpdate};
 
 use super::Entry;
@@ -71,7 +72,9 @@ impl Conversation {
         let mut bytes = 0;
         for event in self.context().rev() {
             bytes += match event {
-                Event::Action(Action { usage: Some(usage), .. }) => return usage.total_tokens() + bytes as u64 / 4,
+                Event::Action(Action { usage: Some(usage), .. }) if usage.total_tokens() > 0 => {
+                    return usage.total_tokens() + bytes as u64 / 4;
+                }
                 Event::Action(action) => {
                     action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>()
                 }
@@ -80,6 +83,16 @@ impl Conversation {
             };
         }
         (bytes + self.system().map_or(0, str::len)) as u64 / 4
+    }
+
+    /// What the next reply took. It is estimated where the server counts nothing, so that limits hold there too.
+    pub fn cost_of(&self, action: &Action) -> Usage {
+        action.usage.filter(|usage| usage.total_tokens() > 0).unwrap_or_else(|| {
+            let bytes = action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>();
+            let mut usage = Usage::default();
+            (usage.input_tokens, usage.output_tokens) = (self.context_tokens(), bytes as u64 / 4);
+            usage
+        })
     }
 
     pub fn has_read(&self, id: &str) -> bool {

@@ -84,7 +84,7 @@ impl Planner {
                 (self.conversation.system().unwrap_or_default(), self.conversation.context().chain(&aside));
             let action = self.provider.ask(&self.client, (system, true), events, &|_| {})?;
             self.usage = action.usage.into_iter().chain([self.usage]).sum();
-            self.me.spend(action.usage.unwrap_or_default())?;
+            self.me.spend(self.conversation.cost_of(&action))?;
             let planned = object_in::<Proposal>(&action.text).map_err(|fault| anyhow!(fault)).and_then(|proposal| {
                 ensure!(proposal.edits.len() <= MAX_EDITS, "it has more than {MAX_EDITS} edits");
                 let after = proposal.edits.iter().try_fold(before.clone(), |contents, edit| contents.edited(edit))?;

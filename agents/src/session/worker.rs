@@ -224,15 +224,7 @@ impl Worker {
             Progress::Wrote(text) => me.show_draft(text),
             Progress::Waiting(why) => me.show_activity(&why),
         })?;
-        me.spend(action.usage.unwrap_or_else(|| self.estimate(&action))).map(|()| action)
-    }
-
-    /// So that limits hold with a server that counts nothing.
-    fn estimate(&self, action: &Action) -> Usage {
-        let bytes = action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>();
-        let mut usage = Usage::default();
-        (usage.input_tokens, usage.output_tokens) = (self.conversation.context_tokens(), bytes as u64 / 4);
-        usage
+        me.spend(self.conversation.cost_of(&action)).map(|()| action)
     }
 
     fn take_turn(&mut self) -> Result<()> {

@@ -29,7 +29,7 @@ fn outcome(response: &Response) -> String {
     let ending = match &response.ending {
         Ending::Failed { cause } => Some(cause.clone()),
         Ending::Abandoned => Some("the agent hung up".to_owned()),
-        _ => None,
+        _ => response.refusal().map(|reason| format!("refused: {reason}")),
     };
     Vec::from_iter(status.into_iter().chain(ending)).join(", ")
 }

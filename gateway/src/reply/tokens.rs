@@ -4,7 +4,7 @@ use coppice_trace::model::Sampled;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::read::events;
+use super::body::Body;
 
 fn ids(places: [&Value; 2]) -> Option<Vec<u32>> {
     places.into_iter().find_map(|list| Vec::deserialize(list).ok())
@@ -23,7 +23,7 @@ fn entropy(token: &Value) -> f64 {
 pub fn sampled(body: &[u8]) -> Sampled {
     let (mut sampled, mut entropies, mut has_stopped, mut is_llamas_stream) =
         (Sampled::default(), Vec::new(), false, false);
-    for chunk in serde_json::from_slice(body).map_or_else(|_| events(body), |whole: Value| vec![whole]) {
+    for chunk in Body::parse(body).values {
         let mut choices = chunk["choices"].as_array().into_iter().flatten();
         let choice = choices.find(|choice| choice["index"].as_u64().unwrap_or(0) == 0).unwrap_or(&Value::Null);
         if let Some(prompt) =

@@ -3,7 +3,9 @@
 use coppice_trace::model::{Protocol, Reply, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::read::{Reading, events, read};
+use super::body::Body;
+use super::json::absorb;
+use super::read::{Reading, read};
 use crate::conversation::{Message, Part};
 
 pub struct ToolResult {
@@ -18,31 +20,6 @@ pub fn user_message(protocol: Protocol, text: &str) -> String {
         Protocol::Chat => format!(r#"{{"role":"user","content":{text}}}"#),
         Protocol::Messages => format!(r#"{{"role":"user","content":[{{"type":"text","text":{text}}}]}}"#),
         _ => format!(r#"{{"type":"message","role":"user","content":[{{"type":"input_text","text":{text}}}]}}"#),
-    }
-}
-
-/// Adds a piece of a stream to what has come before.
-fn absorb(whole: &mut Value, piece: &Value) {
-    match (whole, piece) {
-        (_, Value::Null) => {}
-        (Value::String(text), Value::String(more)) => text.push_str(more),
-        (Value::Object(fields), Value::Object(more)) => {
-            for (name, piece) in more {
-                let field = fields.entry(name).or_insert(Value::Null);
-                if field.is_null() || *field == "" || !["role", "id", "type", "name", "format"].contains(&&**name) {
-                    absorb(field, piece);
-                }
-            }
-        }
-        (Value::Array(items), Value::Array(more)) => {
-            for piece in more {
-                match items.iter_mut().find(|item| piece["index"].is_u64() && item["index"] == piece["index"]) {
-                    Some(item) => absorb(item, piece),
-                    None => items.push(piece.clone()),
-                }
-            }
-        }
-        (whole, piece) => *whole = piece.clone(),
     }
 }
 
@@ -75,7 +52,10 @@ fn chat(whole: Option<Value>, events: &[Value]) -> Vec<Value> {
 fn messages(whole: Option<Value>, events: &[Value]) -> Vec<Value> {
     let mut blocks = whole.and_then(|whole| whole["content"].as_array().cloned()).unwrap_or_default();
     for event in events {
-        match (event["type"].as_str(), blocks.last_mut()) {
+        match (event["type"].as_str(), event["index"].as_u64().and_then(|index| blocks.get_mut(index as usize))) {
+            (Some("message_start"), _) => {
+                blocks.extend(event["message"]["content"].as_array().into_iter().flatten().cloned());
+            }
             (Some("content_block_start"), _) => blocks.push(event["content_block"].clone()),
             (Some("content_block_delta"), Some(block)) => absorb(block, &event["delta"]),
             _ => {}
@@ -84,7 +64,8 @@ fn messages(whole: Option<Value>, events: &[Value]) -> Vec<Value> {
     for block in blocks.iter_mut().filter_map(Value::as_object_mut) {
         let input = block.remove("partial_json").and_then(|text| serde_json::from_str(text.as_str()?).ok());
         block.extend(input.map(|input| ("input".to_owned(), input)));
-        block.remove("citation");
+        // These are fields of a delta, and the server refuses a block that has one.
+        block.retain(|name, _| name != "citation" && name != "estimated_tokens");
     }
     blocks.retain(|block| block["text"].as_str().is_none_or(|text| !text.trim().is_empty()));
     Vec::from_iter((!blocks.is_empty()).then(|| json!({ "role": "assistant", "content": blocks })))
@@ -101,8 +82,8 @@ fn responses(whole: Option<Value>, events: &[Value], is_stored: bool) -> Vec<Val
 }
 
 fn turn_in(protocol: Protocol, is_stored: bool, response: &[u8]) -> Vec<Value> {
-    let whole = serde_json::from_slice::<Value>(response).ok();
-    let events = if whole.is_some() { Vec::new() } else { events(response) };
+    let Body { values: mut events, is_stream, .. } = Body::tidied(protocol, response);
+    let whole = events.pop_if(|_| !is_stream);
     match protocol {
         Protocol::Chat => chat(whole, &events),
         Protocol::Messages => messages(whole, &events),
@@ -152,7 +133,9 @@ pub fn turn_with_results(
         _ => None,
     };
     let written: Option<Vec<_>> = results.iter().zip(&callers).map(result).collect();
-    let outcome = match written.filter(|_| callers.len() == results.len()) {
+    // Servers refuse a conversation with a call whose arguments don't parse.
+    let are_sound = read(protocol, response).into_calls().all(|call| call.fault.is_none());
+    let outcome = match written.filter(|_| are_sound && callers.len() == results.len()) {
         Some(written) if written.is_empty() => vec![user_message(protocol, remark)],
         Some(blocks) if protocol == Protocol::Messages => {
             vec![json!({ "role": "user", "content": blocks }).to_string()]

@@ -12,7 +12,7 @@ const REMEMBERED_REFUSALS: usize = 256;
 pub struct Allowance {
     budget: Budget,
     pub steps: u64,
-    pub tokens: u64,
+    tokens: u64,
     time: Duration,
     /// The calls that were lately refused, once for each time.
     #[serde(default)]
@@ -32,6 +32,16 @@ impl Allowance {
         self.budget != Budget::default() || self.is_refused_too_often()
     }
 
+    /// Whether it limits calls or tokens, which can be counted only in what can be read.
+    pub fn counts_calls(&self) -> bool {
+        self.budget.steps.is_some() || self.budget.tokens.is_some()
+    }
+
+    /// None if it has no limit on tokens.
+    pub fn tokens_left(&self) -> Option<u64> {
+        self.budget.tokens.map(|most| most.saturating_sub(self.tokens))
+    }
+
     pub fn note_refusal(&mut self, call: u64) {
         self.refused.push(call);
         self.refused.drain(..self.refused.len().saturating_sub(REMEMBERED_REFUSALS));
@@ -45,6 +55,10 @@ impl Allowance {
     pub fn set_running(&mut self, is_running: bool) {
         self.time = self.elapsed();
         self.running_since = is_running.then(Instant::now);
+    }
+
+    pub fn add_tokens(&mut self, tokens: u64) {
+        self.tokens = self.tokens.saturating_add(tokens);
     }
 
     pub fn add_time(&mut self, time: Duration) {

@@ -44,6 +44,7 @@ pub struct Steering {
 }
 
 /// What is to be done about one request.
+#[derive(Default)]
 pub struct Course {
     /// To send upstream, unless that is the request as it is.
     pub edited: Option<Bytes>,
@@ -99,7 +100,7 @@ impl Steering {
         let orders = if takes_orders { std::mem::take(&mut self.waiting) } else { Vec::new() };
         let lacks_marks =
             self.adds_cache_marks && protocol == Protocol::Messages && !contains(body, "\"cache_control\"");
-        let mut course = Course { edited: None, said: Vec::new(), supplied: None };
+        let mut course = Course::default();
         let settings = self.settings.iter().filter(|(of, ..)| of.is_none_or(|of| of == protocol));
         let settings: BTreeMap<_, _> = settings.map(|(_, name, value)| (&**name, value)).collect();
         if orders.is_empty() && settings.is_empty() && self.splices.is_empty() && self.swaps.is_empty() && !lacks_marks

@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use coppice_trace::Id;
 use coppice_trace::model::Protocol;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::conversation::Message;
 use crate::layout::{self, Edit, Layout};
@@ -112,6 +113,11 @@ impl Splice {
         if self.is_turn { self.text.clone() } else { user_message(protocol, &self.text) }
     }
 
+    fn starts_with_the_model(&self) -> bool {
+        let first = || serde_json::Deserializer::from_str(&self.text).into_iter::<&RawValue>().next()?.ok();
+        self.is_turn && first().is_some_and(|first| Message::parse(first).is_the_models())
+    }
+
     pub fn into_turn(self) -> Self {
         Self { is_turn: true, ..self }
     }
@@ -119,10 +125,16 @@ impl Splice {
 
 pub fn edits(splices: &[Splice], layout: &Layout, protocol: Protocol) -> Vec<Edit> {
     let messages = Messages::of(layout);
-    // Anthropic refuses a user's message that follows a system message.
+    // Anthropic refuses a user's message that follows a system message. A turn of the model's must follow it, since its
+    // thoughts are bound to all that came before them.
     let may_precede = |index: &usize| protocol != Protocol::Messages || !messages.at(*index).is_instruction();
+    let mut last_turn_place = None;
     let edit = |splice: &Splice| {
-        let last = (0..splice.place_in(&messages)?).rfind(may_precede)?;
+        let place = splice.place_in(&messages)?;
+        if splice.starts_with_the_model() {
+            last_turn_place = Some(place);
+        }
+        let last = if last_turn_place == Some(place) { place - 1 } else { (0..place).rfind(may_precede)? };
         Some(layout.after(layout.messages[last], format!(",{}", splice.message(protocol))))
     };
     let mut edits: Vec<_> = splices.iter().filter_map(edit).collect();

@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
+use crate::route::Vendor;
+
 /// What the agent has in place of each key.
 pub const PLACEHOLDER_KEY: &str = "coppice-placeholder-key";
 const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "api-key"];
@@ -68,13 +70,15 @@ impl Keys {
     }
 
     /// Puts the vendor's key where the placeholder was, or where it usually goes. An agent's own login is left alone.
-    pub(crate) fn add_to(&self, headers: &mut HeaderMap, is_for_anthropic: bool) -> Result<()> {
+    pub(crate) fn add_to(&self, headers: &mut HeaderMap, vendor: Option<Vendor>) -> Result<()> {
         let is_placeholder = |value: &HeaderValue| value.as_bytes().ends_with(PLACEHOLDER_KEY.as_bytes());
         let mut places: Vec<_> =
             KEY_HEADERS.into_iter().filter(|name| headers.get(*name).is_some_and(is_placeholder)).collect();
         places.iter().for_each(|name| drop(headers.remove(*name)));
+        let is_for_anthropic = vendor == Some(Vendor::Anthropic);
         let key = if is_for_anthropic { &self.anthropic } else { &self.openai };
-        let Some(key) = key.as_ref().filter(|_| !Self::are_in(headers)) else {
+        let has_own_login = Self::are_in(headers) || headers.contains_key("x-goog-api-key");
+        let Some(key) = key.as_ref().filter(|_| vendor.is_some() && !has_own_login) else {
             return Ok(());
         };
         places.extend(places.is_empty().then_some(KEY_HEADERS[usize::from(is_for_anthropic)]));

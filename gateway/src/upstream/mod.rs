@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use coppice_trace::Id;
-use coppice_trace::model::Ending;
+use coppice_trace::model::{Ending, Response};
 pub use keys::{Keys, PLACEHOLDER_KEY};
 use parking_lot::Mutex;
 use reqwest::header::{ACCEPT_ENCODING, HeaderMap, HeaderName, HeaderValue, SERVER};
@@ -21,6 +21,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::answer::{Answer, Progress};
 use crate::http::{ResponseHead, is_hop_by_hop};
 use crate::request::Request;
+use crate::route::Vendor;
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 /// After this long, siblings go without the first one's cache entry.
@@ -36,6 +37,16 @@ pub fn check_upstream(text: &str) -> Result<String> {
     );
     let root = url.as_str().trim_end_matches('/');
     Ok(root.strip_suffix("/v1").filter(|_| url.path() != "/").unwrap_or(root).to_owned())
+}
+
+/// The server that a request goes to. A vendor gets only what is in its own API, since any other request may hold
+/// a prompt or a login that was meant for someone else.
+pub(crate) fn root_for<'a>(request: &Request, upstream: Option<&'a str>) -> Result<&'a str> {
+    let vendors = request.route.vendor.filter(|_| !request.route.has_prefix).map(|vendor| match vendor {
+        Vendor::OpenAi => "https://api.openai.com",
+        Vendor::Anthropic => "https://api.anthropic.com",
+    });
+    upstream.or(vendors).context("it is in neither OpenAI's nor Anthropic's API; name its server with --upstream")
 }
 
 /// Whether the prefix that some forks share is in the server's cache. Whoever is putting it there holds the lock.
@@ -115,11 +126,7 @@ impl Network {
         answer: &Weak<Answer>,
     ) -> Result<()> {
         let Errand { request, body, upstream, keys, .. } = errand;
-        // OpenAI's base URL ends in /v1, so any other path was joined to Anthropic's, as Claude Code's `/api/hello` is.
-        let is_beside_v1 = request.protocol.is_none() && !request.head.path().starts_with("/v1/");
-        let is_for_anthropic = request.is_for_anthropic() || (upstream.is_none() && is_beside_v1);
-        let vendor = if is_for_anthropic { "https://api.anthropic.com" } else { "https://api.openai.com" };
-        let root = upstream.as_deref().unwrap_or(vendor);
+        let root = root_for(&request, upstream.as_deref())?;
         let url = Url::parse(&format!("{root}{}", request.head.target))?;
         let mut headers = HeaderMap::new();
         for (name, value) in &request.head.headers {
@@ -129,19 +136,20 @@ impl Network {
         }
         // The answer is read as well as relayed.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        keys.add_to(&mut headers, is_for_anthropic)?;
+        keys.add_to(&mut headers, request.route.vendor)?;
+        let is_for_anthropic = request.route.vendor == Some(Vendor::Anthropic);
         ensure!(upstream.is_some() || Keys::are_in(&headers), Keys::absence(is_for_anthropic));
         let sending = self.client(&url)?.request(request.head.method.parse()?, url).headers(headers).body(body).send();
         let mut response =
             sending.await.map_err(reqwest::Error::without_url).with_context(|| format!("no answer from {root}"))?;
 
         let update = |change: &dyn Fn(&mut Progress)| answer.upgrade().iter().for_each(|answer| answer.update(change));
-        let headers =
-            response.headers().iter().filter(|(name, _)| !is_hop_by_hop(name.as_str())).map(|(name, value)| {
-                let mut value = value.as_bytes().to_vec();
-                keys.blot_out(&mut value);
-                (name.to_string(), String::from_utf8_lossy(&value).into_owned())
-            });
+        let is_relayed = |name: &str| !is_hop_by_hop(name) && name != Response::REFUSAL_HEADER;
+        let headers = response.headers().iter().filter(|(name, _)| is_relayed(name.as_str())).map(|(name, value)| {
+            let mut value = value.as_bytes().to_vec();
+            keys.blot_out(&mut value);
+            (name.to_string(), String::from_utf8_lossy(&value).into_owned())
+        });
         let head = ResponseHead { status: response.status().as_u16(), headers: headers.collect() };
         update(&|progress| progress.head = Some(head.clone()));
         // There a prefix belongs to one slot, and a sibling that finds the slot busy starts from nothing in another.

@@ -114,7 +114,12 @@ impl Runtime {
             news.updates.into_iter().for_each(|update| caller.tell(update));
             caller.await_room();
             match standing.transpose()? {
-                Some(Standing::Exited(status)) => return Ok(Ended { status: Some(status) }),
+                Some(Standing::Exited(status)) => {
+                    if !owns_agent {
+                        self.closing_warnings(&name).into_iter().for_each(|warning| caller.warn(warning));
+                    }
+                    return Ok(Ended { status: Some(status) });
+                }
                 Some(Standing::Paused) if !std::mem::replace(&mut was_paused, true) => {
                     caller.warn(format!("{name} is paused until `coppice resume {name}`"));
                 }
@@ -198,6 +203,13 @@ impl Runtime {
             }
             _ => Ok(Standing::Paused),
         }
+    }
+
+    /// For a client that may have come too late to hear them from the gateway.
+    fn closing_warnings(&self, name: &str) -> Vec<String> {
+        let _in_use = self.store.in_use();
+        let commits = self.branch(name).into_iter().flat_map(|branch| self.history(branch.tip)).map_while(Result::ok);
+        coppice_gateway::closing_warnings(commits.flat_map(|(_, commit)| commit.events.into_iter().rev()))
     }
 
     fn exit_status(&self, branch: &Branch) -> Result<i32> {
