@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+pub mod stub;
+
 use std::arch::x86_64::__cpuid_count;
 
 use bytemuck::{Pod, Zeroable};

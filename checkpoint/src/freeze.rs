@@ -95,9 +95,11 @@ pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     })
 }
 
-/// Parents come before their children. Those in `stopped` are so already. `told` hears of each thread that
-/// has been told to stop.
-pub fn freeze(init: i32, stopped: Vec<Member>, told: &dyn Fn(i32)) -> Vec<Member> {
+/// Attaches to a thread and tells it to stop.
+type Seize<'a> = &'a dyn Fn(Tracee) -> std::io::Result<()>;
+
+/// Parents come before their children. Those in `stopped` are so already.
+pub fn freeze(init: i32, stopped: Vec<Member>, seize: Seize) -> Vec<Member> {
     let mut members: Vec<Member> = Vec::new();
     let mut stopped: HashMap<_, _> = stopped.into_iter().map(|member| (member.host_pid, member)).collect();
     let mut seen = HashSet::new();
@@ -119,7 +121,7 @@ pub fn freeze(init: i32, stopped: Vec<Member>, told: &dyn Fn(i32)) -> Vec<Member
         };
         for child in threads.into_iter().flat_map(proc::children).filter(|child| seen.insert(*child)) {
             let known = stopped.remove(&child).map(|member| Member { host_parent: parent, ..member });
-            members.extend(known.or_else(|| stop_process(child, parent, told)));
+            members.extend(known.or_else(|| stop_process(child, parent, seize)));
             is_quiet = false;
         }
         next += 1;
@@ -132,9 +134,9 @@ fn has_ended(status: &Fields) -> bool {
 }
 
 /// `None` if the process is gone.
-fn stop_process(host_pid: i32, host_parent: i32, told: &dyn Fn(i32)) -> Option<Member> {
+fn stop_process(host_pid: i32, host_parent: i32, seize: Seize) -> Option<Member> {
     let mut tasks = Vec::new();
-    let trouble = stop_threads(host_pid, &mut tasks, told).err();
+    let trouble = stop_threads(host_pid, &mut tasks, seize).err();
     let ended;
     let status = match tasks.first() {
         Some(leader) if leader.tracee.0 == host_pid => &leader.status,
@@ -147,7 +149,7 @@ fn stop_process(host_pid: i32, host_parent: i32, told: &dyn Fn(i32)) -> Option<M
     Some(Member { host_pid, pid, name, host_parent, tasks, trouble })
 }
 
-fn stop_threads(pid: i32, tasks: &mut Vec<Task>, told: &dyn Fn(i32)) -> Result<()> {
+fn stop_threads(pid: i32, tasks: &mut Vec<Task>, seize: Seize) -> Result<()> {
     let mut seen = HashSet::new();
     loop {
         let mut stopping = Vec::new();
@@ -155,7 +157,7 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>, told: &dyn Fn(i32)) -> Result<(
         for tid in proc::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
             let tracee = Tracee(tid);
             let sleeper = waits::observe(tid);
-            match tracee.seize().and_then(|()| tracee.interrupt()).map(|()| told(tid)) {
+            match seize(tracee) {
                 Ok(()) => stopping.push((tracee, sleeper)),
                 Err(error) => match proc::status(tid) {
                     Ok(status) if !has_ended(&status) => {
@@ -191,7 +193,7 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>, told: &dyn Fn(i32)) -> Result<(
 }
 
 /// `None` if the thread ended instead.
-fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Task>> {
+pub fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Task>> {
     let stopped_by = loop {
         match next_stop(tracee) {
             Some(Stop::Interrupted { by_job_control }) => break by_job_control,

@@ -165,7 +165,7 @@ impl Image {
         self.files.listings().next().is_some()
     }
 
-    /// The files and folders that its processes have descriptors for.
+    /// The files that its processes have descriptors for, or shared maps of.
     pub fn open_paths(&self) -> impl Iterator<Item = &std::path::Path> {
         self.files.open_paths()
     }

@@ -32,6 +32,7 @@ mod process;
 mod restore;
 mod script;
 mod signals;
+mod stubs;
 mod sys;
 mod thread;
 mod timers;
@@ -48,8 +49,14 @@ pub use namespaces::Namespaces;
 pub use observations::Observations;
 pub use proc::{Running, children, cpu_time, running};
 pub use restore::{Handover, Outside, Parked, Rebuilt, Scaffolding, Staged};
+pub use stubs::patch_sigaction;
 pub use sys::{Forked, fork_init, fork_sibling};
 pub use warden::{Referral, Warden};
 
 /// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.
 pub const USERFAULTFD_PASS: u64 = 0x636f_7070_6963_6521;
+
+/// The fifth argument of a signal stub's calls. It keeps `rt_sigaction` from the mediator, and makes `restart_syscall`
+/// a question: whether a signal interrupts the call whose number is the sixth argument. Stored steps hold stubs, so
+/// neither can change.
+pub const STUB_PASS: u64 = 0x636f_7070_7374_7562;

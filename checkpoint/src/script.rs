@@ -35,9 +35,14 @@ impl Call {
         Self::new(STOP.into(), [0, signal as u64])
     }
 
-    /// Lets it through a sandbox's filters. No call that needs this has six arguments.
+    /// Lets it through a sandbox's filters. The pass is the sixth argument. `mmap` needs that, so it has the pass's
+    /// high word above its descriptor, where the kernel doesn't look.
     pub fn with_pass(mut self, pass: u64) -> Self {
-        self.arguments[5] = pass;
+        const LOW: u64 = u32::MAX as u64;
+        match self.number.into() {
+            libc::SYS_mmap => self.arguments[4] = pass & !LOW | self.arguments[4] & LOW,
+            _ => self.arguments[5] = pass,
+        }
         self
     }
 

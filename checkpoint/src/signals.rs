@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::STUB_PASS;
 use crate::freeze::Task;
 use crate::inject::Batch;
 use crate::proc::Fields;
@@ -12,9 +13,9 @@ use crate::sys::ptrace::Siginfo;
 const MASK_BYTES: u64 = 8;
 
 /// The kernel's `sigaction`: handler, flags, restorer and mask.
-type Action = [u64; 4];
+pub type Action = [u64; 4];
 
-/// The actions that differ from the default, by signal.
+/// The actions that differ from the default, by signal. They are as the kernel has them, wrapped by a stub or not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Handlers(Vec<(u64, Action)>);
 
@@ -27,7 +28,10 @@ impl Handlers {
         // Only for `SIGCHLD` do flags matter without a handler.
         let changed = changed(&task.status)? | 1 << (libc::SIGCHLD - 1);
         let ask = |signal| {
-            (signal, batch.ask::<Action>(|old| Call::new(libc::SYS_rt_sigaction, [signal, 0, old, MASK_BYTES])))
+            (
+                signal,
+                batch.ask::<Action>(|old| Call::new(libc::SYS_rt_sigaction, [signal, 0, old, MASK_BYTES, STUB_PASS])),
+            )
         };
         let slots: Vec<_> = catchable().filter(|signal| changed >> (signal - 1) & 1 == 1).map(ask).collect();
         Ok(|batch: &Batch| {
@@ -41,7 +45,7 @@ impl Handlers {
         let reset =
             catchable().filter(|signal| inherited >> (signal - 1) & 1 == 1).map(|signal| (signal, Action::default()));
         for (signal, action) in reset.chain(self.0.iter().copied()) {
-            calls.push(Call::new(libc::SYS_rt_sigaction, [signal, script.value(action), 0, MASK_BYTES]));
+            calls.push(Call::new(libc::SYS_rt_sigaction, [signal, script.value(action), 0, MASK_BYTES, STUB_PASS]));
         }
     }
 }

@@ -2,19 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::confinement::Book;
 use crate::files::HeldFolders;
 use crate::freeze::{self, Member, Task};
 use crate::inject::Site;
-use crate::memory::Maps;
+use crate::memory::{Maps, remap};
+use crate::sys::ptrace::Tracee;
 use crate::waits::{Wait, Waits};
-use crate::{obstacle, proc, thread};
+use crate::{obstacle, proc, stubs, thread};
 
 /// `ERESTARTNOINTR`, which [`Referral::restart`] answers with.
 const RESTART: i64 = -513;
@@ -38,6 +39,8 @@ pub struct Warden {
     /// Held for as long as the sandbox is stopped.
     pub(crate) records: Mutex<Records>,
     lobby: Mutex<Lobby>,
+    /// A thread can have one tracer. A freeze takes this to attach to one, and a diversion shares it while it has one.
+    attaching: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -63,15 +66,25 @@ pub(crate) struct Settled {
 
 impl Warden {
     pub fn new(init: i32, root: OwnedFd, pass: u64) -> Arc<Self> {
-        Arc::new(Self { init, root, pass, records: Mutex::default(), lobby: Mutex::default() })
+        Arc::new(Self {
+            init,
+            root,
+            pass,
+            records: Mutex::default(),
+            lobby: Mutex::default(),
+            attaching: RwLock::default(),
+        })
     }
 
     pub(crate) fn freeze(&self, records: &mut Records, stopped: Vec<Member>) -> Vec<Member> {
         records.waits.begin_freeze();
-        let members = freeze::freeze(self.init, stopped, &|thread| {
+        let members = freeze::freeze(self.init, stopped, &|tracee| {
+            let _attaching = self.attaching.write();
+            tracee.seize().and_then(|()| tracee.interrupt())?;
             let mut lobby = self.lobby.lock();
-            lobby.stopping.insert(thread);
-            lobby.waiting.remove(&thread).into_iter().for_each(Referral::restart);
+            lobby.stopping.insert(tracee.0);
+            lobby.waiting.remove(&tracee.0).into_iter().for_each(Referral::restart);
+            Ok(())
         });
         self.lobby.lock().stopping.clear();
         members
@@ -99,6 +112,52 @@ impl Warden {
         });
     }
 
+    /// Has an `rt_sigaction` go through a signal stub. Only its caller is stopped, and no step is waited for: that could
+    /// be waiting for the caller's parent to leave `vfork`. Call this on a thread that ends afterwards.
+    pub fn set_action(&self, call: Box<dyn Referral>) {
+        let (tracee, _attaching) = (Tracee(call.thread()), self.attaching.read());
+        if self.lobby.lock().stopping.contains(&tracee.0) {
+            return call.restart();
+        }
+        // A debugger has it.
+        if tracee.seize().and_then(|()| tracee.interrupt()).is_err() {
+            return call.go_on();
+        }
+        call.restart();
+        if let Ok(Some(mut task)) = freeze::await_stop(tracee, None)
+            && task.registers.syscall() == Some(libc::SYS_rt_sigaction)
+            && task.registers.result() == RESTART
+        {
+            // This fails only if the thread was killed.
+            let _ = stubs::divert(&mut task, self.pass);
+        }
+    }
+
+    /// Makes every read-only shared map of a file again, and calls `renewed`. The call, which is about to change the
+    /// file, is then made again. Call this on a thread that ends afterwards.
+    pub fn renew_maps(&self, call: Box<dyn Referral>, path: &Path, renewed: impl FnOnce()) {
+        let work = |processes: &mut [(Member, Option<Site>)], _, _: &mut Book| {
+            for (member, site) in processes {
+                if let Some(site) = site {
+                    // A process that may no longer open the file keeps the map that it has.
+                    let _ = remap::renew_maps(site, &mut member.tasks, path);
+                }
+            }
+            renewed();
+            Ok(None)
+        };
+        self.attend(call, |_| {}, work);
+    }
+
+    /// Makes an `mmap` with a new descriptor for its file. Call this on a thread that ends afterwards.
+    pub fn map_afresh(&self, call: Box<dyn Referral>, path: &Path) {
+        let work = |processes: &mut [(Member, Option<Site>)], (process, thread): (usize, usize), _: &mut Book| {
+            let (member, site) = &mut processes[process];
+            remap::map_afresh(site.as_ref().context("it can't run calls")?, &mut member.tasks, thread, path).map(Some)
+        };
+        self.attend(call, |_| {}, work);
+    }
+
     /// Calls `replace`, which puts new folders in the place of these, and moves all that holds them over. The call is
     /// then made again. Call this on a thread that ends afterwards.
     pub fn replace_folders(&self, call: Box<dyn Referral>, folders: &[PathBuf], replace: impl FnOnce() -> Result<()>) {
@@ -112,6 +171,7 @@ impl Warden {
                     Ok(held)
                 };
                 let held = processes.iter().map(find).collect::<Result<Vec<_>>>()?;
+                HeldFolders::check_locks(&held)?;
                 let replaced = replace();
                 for ((member, site), held) in processes.iter_mut().zip(held) {
                     site.iter().for_each(|site| _ = held.open_again(site, &mut member.tasks));

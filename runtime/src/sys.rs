@@ -13,7 +13,8 @@ pub fn start_afresh(command: &mut Command) -> &mut Command {
         command.pre_exec(|| {
             let (default_action, no_signals) = ([0u64; 4], 0u64);
             for signal in 1..=64 {
-                libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0, size_of::<u64>());
+                let pass = coppice_checkpoint::STUB_PASS;
+                libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0, size_of::<u64>(), pass);
             }
             libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &no_signals, 0, size_of::<u64>());
             if libc::setsid() == -1

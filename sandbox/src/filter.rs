@@ -14,10 +14,13 @@ use crate::sys;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     /// A filter can't read `clone3`'s flags, so only a call with this secret as its third argument goes through.
-    /// As the sixth, it keeps a call by which a thread confines itself from the mediator.
+    /// As the sixth, it keeps a call by which a thread confines itself from the mediator. Its high word, above
+    /// the descriptor, does that for `mmap`.
     pub pass: u64,
     /// Likewise for `userfaultfd`, as its second argument.
     pub userfaultfd_pass: u64,
+    /// The fifth argument of a signal stub's calls.
+    pub stub_pass: u64,
     /// `stat` calls from this code go to the mediator.
     pub aliased_code: Vec<Range<u64>>,
     /// Whether the layers have hard links, which a first write would split.
@@ -34,6 +37,8 @@ const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const X32_BIT: u32 = 0x4000_0000;
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
+pub(crate) const SYS_FUTEX_WAITV: c_long = 449;
+pub(crate) const SYS_FUTEX_WAIT: c_long = 455;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_DROPPABLE: u32 = 8;
@@ -80,6 +85,9 @@ const MEDIATED: &[c_long] = &[
     SYS_renameat2,
     SYS_link,
     SYS_linkat,
+    SYS_creat,
+    SYS_openat2,
+    SYS_truncate,
     SYS_chroot,
     SYS_inotify_add_watch,
     SYS_mlock,
@@ -95,9 +103,6 @@ pub(crate) const STATS: [c_long; 5] = [SYS_stat, SYS_lstat, SYS_fstat, SYS_newfs
 pub(crate) const FILE_CHANGES: &[c_long] = &[
     SYS_unlink,
     SYS_unlinkat,
-    SYS_creat,
-    SYS_openat2,
-    SYS_truncate,
     SYS_chmod,
     SYS_fchmod,
     SYS_fchmodat,
@@ -115,6 +120,23 @@ pub(crate) const FILE_CHANGES: &[c_long] = &[
     SYS_removexattr,
     SYS_lremovexattr,
     SYS_fremovexattr,
+];
+
+pub(crate) const WRITING: c_int = O_WRONLY | O_RDWR | O_TRUNC;
+/// Calls that wait on the descriptor that is their first argument, unless a signal comes.
+pub(crate) const INTERRUPTIBLE_TRANSFERS: [c_long; 12] = [
+    SYS_read,
+    SYS_readv,
+    SYS_pread64,
+    SYS_preadv,
+    SYS_preadv2,
+    SYS_write,
+    SYS_writev,
+    SYS_pwritev2,
+    SYS_vmsplice,
+    SYS_accept,
+    SYS_accept4,
+    SYS_connect,
 ];
 
 /// Each call with the arguments that are uids, and those that are gids.
@@ -198,6 +220,18 @@ fn program(rules: &Rules) -> Code {
         [half(Word::Low(argument), pass), half(Word::High(argument), pass >> 32), allow()].concat()
     };
     let with_pass = |number, argument, pass| on(number, &[unless_passed(argument, pass, fail(ENOSYS))]);
+    let opening = |number, flags| {
+        // Neither way of making a new file can write to an old one.
+        let is_new = [
+            when(BPF_JSET, (O_TMPFILE & !O_DIRECTORY) as u32, allow()),
+            when(BPF_JSET, O_CREAT as u32, when(BPF_JSET, O_EXCL as u32, allow())),
+        ];
+        on(number, &[load(Word::Low(flags)), is_new.concat(), when(BPF_JSET, WRITING as u32, mediate())])
+    };
+    let from_stub = |then| {
+        let high = [load(Word::High(4)), when(BPF_JEQ, (rules.stub_pass >> 32) as u32, then)].concat();
+        [load(Word::Low(4)), when(BPF_JEQ, rules.stub_pass as u32, high)].concat()
+    };
     let confining = || unless_passed(5, rules.pass, mediate());
     let unless_protocol =
         |protocol: c_int| [load(Word::Low(2)), when(BPF_JEQ, protocol as u32, fail(EPROTONOSUPPORT)), allow()].concat();
@@ -211,16 +245,18 @@ fn program(rules: &Rules) -> Code {
         on(
             SYS_mmap,
             &[
+                load(Word::High(4)),
+                when(BPF_JEQ, (rules.pass >> 32) as u32, allow()),
                 load(Word::Low(3)),
                 when(BPF_JSET, LASTING_FLAGS, mediate()),
                 when(BPF_JSET, MAP_ANONYMOUS as u32, allow()),
-                when(
-                    BPF_JSET,
-                    MAP_SHARED as u32,
-                    [load(Word::Low(2)), when(BPF_JSET, PROT_WRITE as u32, mediate())].concat(),
-                ),
+                when(BPF_JSET, MAP_SHARED as u32, mediate()),
             ],
         ),
+        opening(SYS_openat, 2),
+        opening(SYS_open, 1),
+        on(SYS_rt_sigaction, &[from_stub(allow()), mediate()]),
+        on(SYS_restart_syscall, &[from_stub(mediate())]),
         on(SYS_madvise, &[load(Word::Low(2)), among(LASTING_ADVICE, mediate()), no_guards.unwrap_or_default()]),
         with_flags(SYS_clone, 0, NEW_NAMESPACES as u32, fail(EPERM)),
         // A restore sets the clocks last. Its calls take a capability that no program in a sandbox has.
@@ -266,8 +302,6 @@ fn program(rules: &Rules) -> Code {
         }
     }
     if rules.has_hard_links {
-        let writes = (O_WRONLY | O_RDWR | O_TRUNC) as u32;
-        parts.extend([with_flags(SYS_open, 1, writes, mediate()), with_flags(SYS_openat, 2, writes, mediate())]);
         parts.push(among(FILE_CHANGES.iter().copied(), mediate()));
     }
     if !rules.aliased_code.is_empty() {

@@ -35,7 +35,7 @@ pub use filter::Rules;
 pub use hosts::HostRule;
 pub use landlord::Landlord;
 pub use layout::Layout;
-pub use mediator::{Alias, HeldFolders, Matter, Mediator, Referred};
+pub use mediator::{Alias, HeldFolders, Matter, Mediator, Referred, StaleMaps};
 pub use policy::{Image, Policy};
 pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless};
 pub use room::{Room, check_store};

@@ -25,8 +25,9 @@ impl Rig {
         self.subject_survives("./subject");
     }
 
+    /// The same for a subject that this command starts.
     #[track_caller]
-    fn subject_survives(&self, start: &str) {
+    pub fn subject_survives(&self, start: &str) {
         self.run("new main");
         let ready = eventually("[ -s /tmp/ready -o -s /tmp/verdict ]");
         let launch = format!("{{ {start} || echo status $? >>/tmp/verdict; }} >/tmp/output 2>&1 &");

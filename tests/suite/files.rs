@@ -220,6 +220,22 @@ fn a_folder_is_renamed_under_those_who_work_in_it(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn a_folder_that_is_read_or_locked_is_renamed_unless_entries_would_be_lost(rig: &Rig) {
+    rig.host("mkdir read locked long; touch read/{a,b,c} long/a-name-that-takes-room-{1..1000}");
+    let check = "
+        reader, lock = os.scandir('read'), os.open('locked', os.O_RDONLY)
+        first = next(reader).name
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename('read', 'read-moved'); os.rename('locked', 'locked-moved')
+        same(sorted([first, *(entry.name for entry in reader)]), ['a', 'b', 'c'])
+        same(subprocess.call(['flock', '-n', 'locked-moved', 'true']), 1)
+        try: os.rename('long', 'long-moved')
+        except OSError as error: same(error.errno, errno.EXDEV)
+        same(len(list(long)), 999)";
+    rig.python_survives("long = os.scandir('long'); next(long)", check);
+}
+
+#[apply(scenario)]
 fn a_changed_root_bounds_a_process_and_is_never_dropped(rig: &Rig) {
     rig.host("mkdir -p jail/tmp/old jail/second jail/inner; touch jail/tmp/old/file; ln -s /tmp jail/link");
     rig.run("new main");

@@ -58,6 +58,29 @@ fn landlock_rules_hold_and_follow_their_folders(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn landlock_rules_alone_decide_whether_an_old_folder_is_renamed(rig: &Rig) {
+    rig.host("mkdir -p allowed/old forbidden/old; touch {allowed,forbidden}/old/file");
+    let setup = "
+        MAKE_FOLDER = 1 << 7
+        rules = ruleset(MAKE_FOLDER)
+        same(call(445, rules, 1, struct.pack('=Qi', MAKE_FOLDER, os.open('allowed', os.O_PATH)), 0), 0)
+        restrict(rules)";
+    let check = "
+        same([call(82, b'%s/old' % folder, b'%s/new' % folder) for folder in (b'allowed', b'forbidden')], [0, -13])
+        same([os.listdir('allowed/new'), os.listdir('forbidden/old')], [['file']] * 2)";
+    survives(rig, setup, check);
+}
+
+#[apply(scenario)]
+fn a_filter_against_mmap_leaves_a_map_following_its_file(rig: &Rig) {
+    rig.write("file", "old");
+    let setup = "
+        view = mmap.mmap(os.open('file', os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        same(seccomp({9: ERRNO | 12}), 0)";
+    survives(rig, setup, "os.write(os.open('file', os.O_WRONLY), b'new'); same(view[:], b'new')");
+}
+
+#[apply(scenario)]
 fn processes_that_are_confining_themselves_during_steps_lose_nothing(rig: &Rig) {
     rig.add_program("confine.py");
     let confining = "from confine import *\nwhile not os.path.exists('enough'):\n  if not os.fork():\n    \

@@ -109,18 +109,22 @@ fn instruction(code: u32, if_so: u8, if_not: u8, value: u32) -> u64 {
     u64::from(code) | u64::from(if_so) << 16 | u64::from(if_not) << 24 | u64::from(value) << 32
 }
 
-const PREAMBLE_LENGTH: usize = 11;
+const PREAMBLE_LENGTH: usize = 14;
 
 fn preamble(id: LayerId, pass: u64) -> [u64; PREAMBLE_LENGTH] {
     const NUMBER: u32 = 0;
+    const ABOVE_DESCRIPTOR: u32 = 52;
     const LAST_ARGUMENT: u32 = 56;
     let load = |offset| instruction(libc::BPF_LD | libc::BPF_ABS, 0, 0, offset);
     let compare = |value, if_so, if_not| instruction(libc::BPF_JMP | libc::BPF_JEQ, if_so, if_not, value);
     let verdict = |action| instruction(libc::BPF_RET, 0, 0, action);
     [
-        // It is a step's stop that makes a sleeping thread call this.
+        // It is a step's stop that makes a sleeping thread call this. A signal stub asks its question with it too.
         load(NUMBER),
-        compare(libc::SYS_restart_syscall as u32, 7, 0),
+        compare(libc::SYS_restart_syscall as u32, 10, 0),
+        compare(libc::SYS_mmap as u32, 0, 2),
+        load(ABOVE_DESCRIPTOR),
+        compare((pass >> 32) as u32, 7, 8),
         load(LAST_ARGUMENT),
         compare(pass as u32, 0, 6),
         load(LAST_ARGUMENT + 4),

@@ -1,11 +1,13 @@
 //! Folders that are held: as a working directory, or open and perhaps half read.
 
+use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rustix::fs::SeekFrom;
 
+use super::locks::{self, Lock};
 use crate::freeze::Task;
 use crate::inject::{Batch, Site};
 use crate::proc::{self, Fields};
@@ -24,8 +26,16 @@ pub fn unread_entries(folder: &OwnedFd, position: u64) -> Result<Vec<u8>> {
 /// What one process holds of some folders and all that is under them.
 pub struct HeldFolders {
     directory: Option<PathBuf>,
-    /// Each with its flags.
-    open: Vec<(RawFd, PathBuf, i32)>,
+    open: Vec<OpenFolder>,
+}
+
+struct OpenFolder {
+    number: RawFd,
+    path: PathBuf,
+    flags: i32,
+    /// Whether it has been read to its end.
+    is_read: bool,
+    locks: Vec<Lock>,
 }
 
 impl HeldFolders {
@@ -39,14 +49,23 @@ impl HeldFolders {
         for number in proc::numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default() {
             let Some(path) = held(&format!("fd/{number}")) else { continue };
             let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
-            ensure!(
-                info.text("pos")? == "0" && info.text("lock").is_err(),
-                "{} is being read, or is locked",
-                path.display()
-            );
-            open.push((number, path, info.radix("flags", 8)? as i32));
+            let position = info.number("pos")?;
+            let is_half_read = position != 0 && !unread_entries(&super::borrow(pid, number)?, position)?.is_empty();
+            ensure!(!is_half_read, "{} is being read", path.display());
+            let (flags, locks) = (info.radix("flags", 8)? as i32, locks::capture(&info)?);
+            open.push(OpenFolder { number, path, flags, is_read: position != 0, locks });
         }
         Ok(Self { directory: held("cwd"), open })
+    }
+
+    /// Fails if several descriptors share an exclusive lock, since each is opened again by itself.
+    pub fn check_locks(all: &[Self]) -> Result<()> {
+        let mut locked = HashSet::new();
+        for folder in all.iter().flat_map(|held| &held.open) {
+            let is_shared = folder.locks.iter().any(Lock::is_exclusive) && !locked.insert(&folder.path);
+            ensure!(!is_shared, "{} is locked", folder.path.display());
+        }
+        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -63,13 +82,21 @@ impl HeldFolders {
         };
         self.directory.iter().try_for_each(|path| call(libc::SYS_chdir, path, 0).map(drop))?;
         let mut placing = Batch::new(site);
-        for (number, path, flags) in &self.open {
+        for OpenFolder { number, path, flags, locks, .. } in &self.open {
             let new = call(libc::SYS_open, path, *flags)?;
             placing
                 .on_thread(0)
                 .call(Call::new(libc::SYS_dup3, [new, *number as u64, (flags & libc::O_CLOEXEC) as u64]));
             placing.call(Call::new(libc::SYS_close, [new]));
+            for lock in locks {
+                let call = lock.restore(*number, placing.script());
+                placing.call(call);
+            }
         }
-        placing.run(tasks)
+        placing.run(tasks)?;
+        for folder in self.open.iter().filter(|folder| folder.is_read) {
+            sys::read_entries(&super::borrow(tasks[0].tracee.0, folder.number)?)?;
+        }
+        Ok(())
     }
 }

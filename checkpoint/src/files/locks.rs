@@ -1,5 +1,8 @@
 //! `flock`, POSIX and open-file-description locks.
 
+use std::os::fd::RawFd;
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +44,27 @@ pub fn capture(info: &Fields) -> Result<Vec<Lock>> {
     info.all("lock").map(parse).collect()
 }
 
+/// A process's POSIX locks on a file, each with the descriptor through which it was taken.
+pub fn of_process_on(pid: i32, path: &Path) -> Result<Vec<(RawFd, Lock)>> {
+    let mut locks = Vec::new();
+    for number in proc::numbers_in(&format!("/proc/{pid}/fd"))? {
+        let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
+        // It may be open under another name, and taking a lock that is held changes nothing.
+        let has_other_names =
+            || rustix::fs::stat(format!("/proc/{pid}/fd/{number}")).is_ok_and(|its| its.st_nlink != 1);
+        if std::fs::read_link(format!("/proc/{pid}/fd/{number}"))? == path || has_other_names() {
+            let own = capture(&info)?.into_iter().filter(|lock| matches!(lock.kind, Kind::Process));
+            locks.extend(own.map(|lock| (number, lock)));
+        }
+    }
+    Ok(locks)
+}
+
 impl Lock {
+    pub fn is_exclusive(&self) -> bool {
+        self.is_exclusive
+    }
+
     /// The process must close no other descriptor of the file afterwards: that would drop its POSIX locks.
     pub fn restore(&self, number: i32, script: &mut Script) -> Call {
         let command = match self.kind {

@@ -5,7 +5,7 @@ mod epoll;
 mod events;
 mod folders;
 mod inotify;
-mod locks;
+pub(crate) mod locks;
 mod named;
 mod nameless;
 mod numbers;
@@ -166,10 +166,14 @@ impl Files {
     }
 
     pub fn open_paths(&self) -> impl Iterator<Item = &Path> {
-        self.descriptions.iter().filter_map(|description| match &description.kind {
+        let open = self.descriptions.iter().filter_map(|description| match &description.kind {
             Kind::File { file, .. } if let File::Named(named) = &self.files[file.0] => Some(named.path.path()),
             _ => None,
-        })
+        });
+        open.chain(self.files.iter().filter_map(|file| match file {
+            File::Named(named) if named.is_mapped_shared => Some(named.path.path()),
+            _ => None,
+        }))
     }
 
     pub fn named_paths(&self) -> impl Iterator<Item = &Path> {

@@ -94,12 +94,9 @@ impl Named {
         self.backup.map(|(_, content)| content)
     }
 
-    pub fn backed_up(mut self, root: BorrowedFd, around: &Surroundings, writer: &mut Writer) -> Result<Self> {
+    pub fn backed_up(self, root: BorrowedFd, around: &Surroundings, writer: &mut Writer) -> Result<Self> {
         let path = self.path.path();
         let is_versioned = around.versioned.iter().any(|folder| path.starts_with(folder));
-        // The C library maps its locale data this way, and no program writes that.
-        let is_locale_data = ["locale-archive", "gconv-modules.cache"].iter().any(|name| path.ends_with(name));
-        self.is_mapped_shared &= !path.starts_with("/usr") || is_versioned && !is_locale_data;
         if let Some(pid) =
             path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()?.parse::<i32>().ok())
         {
@@ -139,10 +136,6 @@ impl Named {
             && Version::at(&self.path).map(|version| version.stamp) != Some(recorded)
         {
             return Nameless::standing_in_for(&self.path, content).restore(outside).map(Some);
-        }
-        // Copy up before mapping: a map of the lower file never sees later writes. Read-only paths refuse.
-        if self.is_mapped_shared {
-            let _ = super::open(&self.path, OFlags::WRONLY);
         }
         Ok(None)
     }

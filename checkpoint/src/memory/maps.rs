@@ -43,6 +43,12 @@ impl Mapping {
         self.name.bytes() == name.as_bytes()
     }
 
+    pub fn is_libc_code(&self) -> bool {
+        let name = self.name.path().file_name().unwrap_or_default().as_encoded_bytes();
+        self.protection & libc::PROT_EXEC as u8 != 0
+            && ["libc.so", "libc-2", "ld-musl"].iter().any(|start| name.starts_with(start.as_bytes()))
+    }
+
     pub fn link(&self, pid: i32) -> String {
         format!("/proc/{pid}/map_files/{:x}-{:x}", self.range.start, self.range.end)
     }
@@ -57,14 +63,19 @@ impl Mapping {
 
 impl Maps {
     pub fn read(pid: i32) -> Result<Self> {
-        let text = proc::read_bytes(&format!("/proc/{pid}/maps"))?;
+        let mut maps = Self::parse(&proc::read_bytes(&format!("/proc/{pid}/maps"))?)?;
+        // A line feed in a name is escaped, and a backslash isn't.
+        for mapping in maps.0.iter_mut().filter(|mapping| mapping.name.bytes().contains(&b'\\')) {
+            mapping.name = std::fs::read_link(mapping.link(pid))?.into();
+        }
+        Ok(maps)
+    }
+
+    /// Leaves names as the kernel has escaped them.
+    pub fn parse(text: &[u8]) -> Result<Self> {
         let mut mappings = Vec::new();
         for line in text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
-            let mut mapping = parse(line).with_context(|| format!("unexpected mapping: {}", line.escape_ascii()))?;
-            // A line feed in a name is escaped, and a backslash isn't.
-            if mapping.name.bytes().contains(&b'\\') {
-                mapping.name = std::fs::read_link(mapping.link(pid))?.into();
-            }
+            let mapping = parse(line).with_context(|| format!("unexpected mapping: {}", line.escape_ascii()))?;
             if !mapping.is_named("[vsyscall]") {
                 mappings.push(mapping);
             }
@@ -79,12 +90,8 @@ impl Maps {
 
     pub fn calling_code(&self, program_start: u64) -> Vec<Range<u64>> {
         let code = || self.0.iter().filter(|mapping| mapping.protection & libc::PROT_EXEC as u8 != 0);
-        let is_libc = |mapping: &&Mapping| {
-            let name = mapping.name.path().file_name().unwrap_or_default().as_encoded_bytes();
-            ["libc.so", "libc-2", "ld-musl"].iter().any(|start| name.starts_with(start.as_bytes()))
-        };
         let program = code().filter(|mapping| mapping.range.contains(&program_start));
-        code().filter(is_libc).chain(program).map(|mapping| mapping.range.clone()).collect()
+        code().filter(|mapping| mapping.is_libc_code()).chain(program).map(|mapping| mapping.range.clone()).collect()
     }
 
     /// The advice of each mapping. This walks every page of the process, so it is read only when it may have changed.

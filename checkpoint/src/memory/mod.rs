@@ -7,6 +7,7 @@ mod maps;
 pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod regions;
+pub(crate) mod remap;
 mod watch;
 
 use std::ops::Range;

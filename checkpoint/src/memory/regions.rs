@@ -132,7 +132,6 @@ pub fn remap(from: u64, to: u64, length: u64) -> Call {
 pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: &mut Vec<Call>) {
     const WRITABLE: u8 = (libc::PROT_READ | libc::PROT_WRITE) as u8;
     const MADV_GUARD_INSTALL: u64 = 102;
-    const SYS_MSEAL: libc::c_long = 462;
     let mut placements = from.placements.iter().peekable();
     for region in regions {
         while placements.next_if(|placement| placement.target.end <= region.start).is_some() {}
@@ -169,18 +168,25 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
         if protection != region.protection {
             calls.push(Call::new(libc::SYS_mprotect, [start, length, region.protection.into()]));
         }
-        let advise = |advice: i32| Call::new(libc::SYS_madvise, [start, length, advice as u64]);
-        let follow_ups = [
-            (advice::DONT_FORK, advise(libc::MADV_DONTFORK)),
-            (advice::WIPE_ON_FORK, advise(libc::MADV_WIPEONFORK)),
-            (advice::DONT_DUMP, advise(libc::MADV_DONTDUMP)),
-            (advice::HUGE, advise(libc::MADV_HUGEPAGE).may_fail()),
-            (advice::NOT_HUGE, advise(libc::MADV_NOHUGEPAGE).may_fail()),
-            (advice::LOCKED, Call::new(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()])),
-            (advice::SEALED, Call::new(SYS_MSEAL, [start, length])),
-        ];
-        calls.extend(follow_ups.iter().filter(|(bit, _)| region.advice & bit != 0).map(|(_, call)| call));
+        calls.extend(advise(region.range(), region.advice));
     }
+}
+
+/// The calls that give a new mapping this advice.
+pub fn advise(range: Range<u64>, bits: u16) -> impl Iterator<Item = Call> {
+    const SYS_MSEAL: libc::c_long = 462;
+    let (start, length) = (range.start, range.end - range.start);
+    let advise = |advice: i32| Call::new(libc::SYS_madvise, [start, length, advice as u64]);
+    let follow_ups = [
+        (advice::DONT_FORK, advise(libc::MADV_DONTFORK)),
+        (advice::WIPE_ON_FORK, advise(libc::MADV_WIPEONFORK)),
+        (advice::DONT_DUMP, advise(libc::MADV_DONTDUMP)),
+        (advice::HUGE, advise(libc::MADV_HUGEPAGE).may_fail()),
+        (advice::NOT_HUGE, advise(libc::MADV_NOHUGEPAGE).may_fail()),
+        (advice::LOCKED, Call::new(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()])),
+        (advice::SEALED, Call::new(SYS_MSEAL, [start, length])),
+    ];
+    follow_ups.into_iter().filter(move |(bit, _)| bits & bit != 0).map(|(_, call)| call)
 }
 
 fn map(region: &Region, protection: u8, from: &Source) -> Call {

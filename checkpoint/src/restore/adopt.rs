@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::sockopt::{self, Timeout};
@@ -105,6 +106,19 @@ impl Tracker {
             await_reports(&report, image.living().map(|living| living.threads.len()).sum())?;
             let (warden, records) = (&self.warden, &mut *self.warden.records.lock());
             let mut members = warden.freeze(records, Vec::new());
+            // A first thread that had exited does so again, and reports nothing.
+            let has_no_leader = |living: &Living, pid| living.threads.first().is_some_and(|thread| thread.tid != pid);
+            let leaderless =
+                image.processes.iter().filter(|it| it.living().is_some_and(|living| has_no_leader(living, it.kin.pid)));
+            let (leaderless, start) = (Vec::from_iter(leaderless.map(|process| process.kin.pid)), Instant::now());
+            let is_early = |member: &Member| {
+                leaderless.contains(&member.pid) && member.tasks.iter().any(|task| task.tracee.0 == member.host_pid)
+            };
+            while members.iter().any(is_early) && start.elapsed() < PATIENCE {
+                members.retain(|member| !is_early(member));
+                std::thread::sleep(Duration::from_millis(1));
+                members = warden.freeze(records, members);
+            }
             // Children first, since a parent waits for its stopped ones.
             for (process, table) in image.processes.iter().zip(&tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };

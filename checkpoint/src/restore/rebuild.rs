@@ -3,7 +3,7 @@
 //! Until the files are open all of the processes share init's descriptor table. So the tree grows while init
 //! opens files, and a file can refer to any process.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
@@ -88,19 +88,14 @@ impl Staged {
         let rulesets = image.confinement.rulesets().map(|(id, ruleset)| Ok((id, ruleset.restore(self.pass)?)));
         let rulesets = rulesets.collect::<Result<_>>()?;
         let _segments = image.segments.iter().map(|segment| segment.restore(outside)).collect::<Result<_>>()?;
+        let mapped = self.plans.iter().flatten().flat_map(|plan| plan.table.mapped.keys().copied());
+        let folders = image.living().flat_map(|living| living.root.into_iter().chain([living.directory]));
+        let needed: BTreeSet<_> = mapped.chain(folders.map(|folder| (folder, false))).collect();
         let mut files = BTreeMap::new();
-        for (living, plan) in
-            image.processes.iter().zip(&self.plans).filter_map(|(p, plan)| p.living().zip(plan.as_ref()))
-        {
-            let folders = living.root.into_iter().chain([living.directory]).map(|folder| (folder, false));
-            for key in plan.table.mapped.keys().copied().chain(folders) {
-                if let std::collections::btree_map::Entry::Vacant(entry) = files.entry(key) {
-                    entry.insert(image.files.open(
-                        &opened,
-                        key.0,
-                        if key.1 { OFlags::RDWR } else { OFlags::RDONLY },
-                    )?);
-                }
+        // Those for writing come first. That copies them up, and a map of the lower file would miss the writes.
+        for (is_writable, flags) in [(true, OFlags::RDWR), (false, OFlags::RDONLY)] {
+            for key in needed.iter().filter(|key| key.1 == is_writable) {
+                files.insert(*key, image.files.open(&opened, key.0, flags)?);
             }
         }
         let held =

@@ -64,6 +64,11 @@ impl Tracee {
         self.command(libc::PTRACE_CONT, 0, signal as u64)
     }
 
+    /// Resumes it until it enters or leaves a system call, where it stops with `SIGTRAP`.
+    pub fn resume_until_call(self) -> io::Result<()> {
+        self.command(libc::PTRACE_SYSCALL, 0, 0)
+    }
+
     pub fn detach(self) -> io::Result<()> {
         self.command(libc::PTRACE_DETACH, 0, 0)
     }

@@ -48,7 +48,8 @@ impl Post {
 
 pub struct Status {
     pub pid: i32,
-    pub has_no_new_privileges: bool,
+    pub threads: u32,
+    pub has_handlers: bool,
     uid: u32,
     gid: u32,
     groups: Vec<Gid>,
@@ -100,12 +101,20 @@ impl<'a> Caller<'a> {
         let last = |name| Ok::<u32, anyhow::Error>(field(name)?.rsplit('\t').next().unwrap_or_default().parse()?);
         Ok(Status {
             pid: last("Tgid:")? as i32,
-            has_no_new_privileges: last("NoNewPrivs:")? == 1,
+            threads: last("Threads:")?,
+            has_handlers: u64::from_str_radix(field("SigCgt:")?, 16)? != 0,
             uid: last("Uid:")?,
             gid: last("Gid:")?,
             groups: field("Groups:")?.split(' ').filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect(),
             capabilities: CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?, 16)?),
         })
+    }
+
+    /// Its folder under the host's `/proc`.
+    pub fn folder(&self) -> Result<OwnedFd> {
+        let folder = self.post.open(self.call.pid.to_string(), OFlags::PATH)?;
+        ensure!(sys::is_waiting(self.listener, self.call.id), "the caller is gone");
+        Ok(folder)
     }
 
     /// Runs `work` with the caller's permissions on files, and no more.
@@ -133,6 +142,29 @@ impl<'a> Caller<'a> {
         let remote = RemoteIoVec { base: address as usize, len: bytes.len() };
         ensure!(process_vm_writev(self.pid(), &[IoSlice::new(bytes)], &[remote])? == bytes.len(), "a short write");
         Ok(())
+    }
+
+    pub fn read<T: bytemuck::Pod>(&self, address: u64) -> Result<T> {
+        let (mut value, remote) = (T::zeroed(), RemoteIoVec { base: address as usize, len: size_of::<T>() });
+        let count =
+            process_vm_readv(self.pid(), &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut value))], &[remote])?;
+        ensure!(count == remote.len, "a short read");
+        Ok(value)
+    }
+
+    pub fn is_opening(&self) -> bool {
+        matches!(self.number(), libc::SYS_open | libc::SYS_openat | libc::SYS_openat2 | libc::SYS_creat)
+    }
+
+    /// The flags of a call that opens a file.
+    pub fn open_flags(&self) -> Result<i32> {
+        let arguments = self.call.data.args;
+        Ok(match self.number() {
+            libc::SYS_open => arguments[1] as i32,
+            libc::SYS_openat => arguments[2] as i32,
+            libc::SYS_openat2 => self.read(arguments[2])?,
+            _ => libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC,
+        })
     }
 
     fn pid(&self) -> Pid {
@@ -230,11 +262,21 @@ impl<'a> Caller<'a> {
 
     pub fn subject(&self) -> Result<OwnedFd> {
         let (route, follow) = self.subject_route()?;
-        route.into_file(follow)
+        match route.own_descriptor().filter(|_| follow) {
+            Some(number) => self.descriptor(number),
+            None => route.into_file(follow),
+        }
     }
 }
 
 impl Route {
+    /// The caller's descriptor that the path names, if it does.
+    fn own_descriptor(&self) -> Option<i32> {
+        let is_table =
+            ["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"].map(Path::new).contains(&self.path.parent()?);
+        self.path.file_name().filter(|_| is_table)?.to_str()?.parse().ok().filter(|number| *number >= 0)
+    }
+
     pub fn into_file(self, follow: bool) -> Result<OwnedFd> {
         if self.path.as_os_str().is_empty() {
             self.start.context("no file is named")

@@ -13,7 +13,7 @@ use super::{Caller, Reply};
 use crate::sys;
 
 /// Device and inode number.
-type Identity = (u64, u64);
+pub type Identity = (u64, u64);
 
 /// For calls from `code`, the file `real` is to look like `apparent`.
 pub struct Alias {

@@ -1,5 +1,6 @@
 //! Keeps hard links linked. Overlayfs copies up one name alone, so before a first change all are moved up together.
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ pub const TEMPORARY: &str = ".coppice-moving";
 pub struct Links {
     layers: Vec<Arc<Vec<Vec<OsText>>>>,
     /// Built on first use. For each name, its group in the topmost layer that has it.
-    groups: Option<HashMap<PathBuf, usize>>,
+    groups: OnceCell<HashMap<PathBuf, usize>>,
     joined: HashSet<usize>,
 }
 
@@ -30,30 +31,50 @@ pub fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Resul
 
 impl Links {
     pub fn new(stack: &Stack) -> Self {
-        Self { layers: stack.hard_links(), groups: None, joined: HashSet::new() }
+        Self { layers: stack.hard_links(), groups: OnceCell::new(), joined: HashSet::new() }
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Vec<OsText>> {
+        self.layers.iter().flat_map(|layer| layer.iter())
+    }
+
+    fn group_of(&self, path: &Path) -> Option<usize> {
+        let groups = self.groups.get_or_init(|| {
+            let mut groups = HashMap::new();
+            for (index, names) in self.all().enumerate() {
+                names.iter().for_each(|name| _ = groups.entry(name.path().to_owned()).or_insert(index));
+            }
+            groups
+        });
+        groups.get(path).copied()
+    }
+
+    /// Whether a lower layer has `path` as one of several names of a file.
+    pub fn has(&self, path: &Path) -> bool {
+        self.group_of(path).is_some()
     }
 
     /// Does nothing unless `path` is one of several names of a file in a lower layer. A failure here, such as a
     /// read-only path or a full disk, is about to fail the caller's own call as well.
     pub fn join(&mut self, path: &Path) {
-        let all = || self.layers.iter().flat_map(|layer| layer.iter());
-        let groups = self.groups.get_or_insert_with(|| {
-            let mut groups = HashMap::new();
-            for (index, names) in all().enumerate() {
-                names.iter().for_each(|name| _ = groups.entry(name.path().to_owned()).or_insert(index));
-            }
-            groups
-        });
-        let Some(group) = groups.get(path).copied().filter(|group| !self.joined.contains(group)) else { return };
+        let Some(group) = self.group_of(path).filter(|group| !self.joined.contains(group)) else { return };
         let Ok(metadata) = path.symlink_metadata() else { return };
         let is_same_file = |other: &&Path| {
             *other != path
                 && other.symlink_metadata().is_ok_and(|its| (its.dev(), its.ino()) == (metadata.dev(), metadata.ino()))
         };
-        let others: Vec<_> = all().nth(group).into_iter().flatten().map(OsText::path).filter(is_same_file).collect();
-        if !others.is_empty() && set_times(path, &metadata).is_ok() {
+        let others: Vec<_> =
+            self.all().nth(group).into_iter().flatten().map(OsText::path).filter(is_same_file).collect();
+        if others.is_empty() {
+            return;
+        }
+        // One name is copied up and the rest are replaced. A descriptor follows only the first kind.
+        let held: HashSet<_> = super::held().map(|(_, target)| target).collect();
+        let names = || [path].into_iter().chain(others.iter().copied());
+        let kept = names().find(|name| held.contains(*name)).unwrap_or(path);
+        if set_times(kept, &metadata).is_ok() {
+            names().filter(|name| *name != kept).for_each(|name| _ = relink(kept, name));
             self.joined.insert(group);
-            others.into_iter().for_each(|other| _ = relink(path, other));
         }
     }
 }

@@ -22,6 +22,11 @@ impl Listings {
         self.0.iter_mut().find(|(known, _)| sys::is_same_open_file(known, folder)).map(|(_, rest)| rest)
     }
 
+    /// The folders that have entries to come.
+    pub fn folders(&self) -> impl Iterator<Item = &OwnedFd> {
+        self.0.iter().filter(|(_, rest)| !rest.is_empty()).map(|(folder, _)| folder)
+    }
+
     pub fn answer(&mut self, caller: &Caller) -> Result<Reply> {
         let [number, buffer, room, ..] = caller.call.data.args;
         let rest = self.rest_of(&caller.borrow(number as i32)?).context("it is another folder")?;

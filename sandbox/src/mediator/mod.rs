@@ -1,19 +1,24 @@
 //! Answers the system calls that the filter sends out of a sandbox.
 //!
 //! In a fork every file is in a lower layer. Left to itself, overlayfs would then refuse to rename a folder, split
-//! hard links on the first write, and give files new inode numbers. The mediator hides those differences, and notes
-//! a few facts that a step needs. It enforces nothing: a call that it can't make sense of goes on to the kernel.
+//! hard links on the first write, leave shared maps on the file as it was, and give files new inode numbers. The
+//! mediator hides those differences, and notes a few facts that a step needs. It enforces nothing: a call that it can't
+//! make sense of goes on to the kernel.
 
 mod caller;
 mod identity;
 mod links;
 mod listings;
+mod maps;
 mod referral;
 mod rename;
+mod signals;
 mod strangers;
+mod uppers;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,20 +30,23 @@ pub use identity::Alias;
 use identity::Views;
 use links::Links;
 use listings::Listings;
+use maps::SharedMaps;
+pub use maps::StaleMaps;
 use parking_lot::{Mutex, RwLock};
 pub use referral::{Matter, Referred};
 pub use rename::HeldFolders;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use uppers::Uppers;
 
-use crate::{Layout, Stack, filter, sys};
+use crate::{Layout, Room, Stack, filter, sys};
 
 #[derive(Default)]
 pub struct Mediator {
     advisers: Mutex<HashSet<i32>>,
     touched: Mutex<HashSet<PathBuf>>,
     watched: Mutex<HashMap<u64, Vec<PathBuf>>>,
-    has_seen_landlock: AtomicBool,
+    is_restored: AtomicBool,
     has_pretended: AtomicBool,
     views: RwLock<Views>,
     listings: Mutex<Listings>,
@@ -66,7 +74,7 @@ impl Mediator {
     pub fn start(
         listener: OwnedFd,
         root: OwnedFd,
-        layout: Arc<Layout>,
+        room: &Room,
         stack: &Stack,
         held: Vec<PathBuf>,
         refer: impl Fn(Referred, Matter) + Send + 'static,
@@ -74,15 +82,15 @@ impl Mediator {
         let mediator = Arc::new(Self::default());
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
         let mut links = Links::new(stack);
-        let serve = move || {
-            let prepared = Post::take_up(root).map(|post| {
+        let (layout, uppers) = (room.layout().clone(), Uppers::of(room)?);
+        let serve = move || match Post::take_up(root) {
+            Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
-                Server { mediator: shared, listener: listener.into(), layout, post, links, refer: Box::new(refer) }
-            });
-            match prepared {
-                Ok(server) => drop((ready.send(Ok(())), server.serve())),
-                Err(error) => drop(ready.send(Err(error))),
+                let maps = SharedMaps::default();
+                let _ = ready.send(Ok(()));
+                Server { mediator: shared, layout, uppers, links, maps }.serve(&post, listener.into(), refer);
             }
+            Err(error) => drop(ready.send(Err(error))),
         };
         std::thread::Builder::new().name("mediator".into()).stack_size(16 << 20).spawn(serve)?;
         is_ready.recv()?.context("starting the mediator")?;
@@ -117,9 +125,9 @@ impl Mediator {
         }
     }
 
-    /// Some process has put Landlock rules on itself.
-    pub fn note_landlock(&self) {
-        self.has_seen_landlock.store(true, Ordering::SeqCst);
+    /// The restored processes have their memory, so later calls are the programs' own.
+    pub fn note_restored(&self) {
+        self.is_restored.store(true, Ordering::SeqCst);
     }
 
     /// Each open folder with the entries that its reader is to be given.
@@ -141,48 +149,51 @@ impl Mediator {
     }
 }
 
-/// Whether any process of the sandbox has a working directory, root or descriptor that `is_wanted`, which is given its
-/// link under `/proc` and where that leads.
-fn is_held(is_wanted: impl Fn(&Path, &Path) -> bool) -> bool {
+/// Each working directory, root and descriptor of the sandbox's processes: its link under `/proc`, and where that leads.
+fn held() -> impl Iterator<Item = (PathBuf, PathBuf)> {
     let listing = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_process = |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
-    let links_of = |process: PathBuf| listing(process.join("fd")).chain([process.join("cwd"), process.join("root")]);
+    let links_of =
+        move |process: PathBuf| listing(process.join("fd")).chain([process.join("cwd"), process.join("root")]);
     listing("/proc".into())
         .filter(is_process)
         .flat_map(links_of)
-        .any(|link| link.read_link().is_ok_and(|target| is_wanted(&link, &target)))
+        .filter_map(|link| link.read_link().ok().map(|target| (link, target)))
+}
+
+fn is_held(is_wanted: impl Fn(&Path, &Path) -> bool) -> bool {
+    held().any(|(link, target)| is_wanted(&link, &target))
 }
 
 struct Server {
     mediator: Arc<Mediator>,
-    listener: Arc<OwnedFd>,
-    refer: Box<dyn Fn(Referred, Matter)>,
     layout: Arc<Layout>,
-    post: Post,
+    uppers: Uppers,
     links: Links,
+    maps: SharedMaps,
 }
 
 impl Server {
-    fn serve(mut self) {
-        let _ = sys::wake_in_step(&self.listener);
+    fn serve(mut self, post: &Post, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Matter)) {
+        let _ = sys::wake_in_step(&listener);
         loop {
-            let mut polled = [PollFd::new(&self.listener, PollFlags::IN)];
+            let mut polled = [PollFd::new(&listener, PollFlags::IN)];
             match poll(&mut polled, None) {
                 Err(Errno::INTR) => continue,
                 Ok(_) if polled[0].revents().contains(PollFlags::IN) => {}
                 _ => return,
             }
             // A caller that was interrupted has withdrawn its call.
-            let Ok(call) = sys::receive_notification(&self.listener) else { continue };
-            match self.answer(&call).unwrap_or(Reply::GoOn) {
-                Reply::Refer(matter) => (self.refer)(Referred { listener: self.listener.clone(), call }, matter),
-                answer => reply(&self.listener, &call, answer),
+            let Ok(call) = sys::receive_notification(&listener) else { continue };
+            match self.answer(post, &listener, &call).unwrap_or(Reply::GoOn) {
+                Reply::Refer(matter) => refer(Referred { listener: listener.clone(), call }, matter),
+                answer => reply(&listener, &call, answer),
             }
         }
     }
 
-    fn answer(&mut self, call: &libc::seccomp_notif) -> Result<Reply> {
-        let caller = Caller::new(&self.post, &self.listener, call);
+    fn answer(&mut self, post: &Post, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
+        let caller = Caller::new(post, listener, call);
         if let Some(root) = self.layout.sole_user.filter(|user| user.uid == 0)
             && let Some((reply, is_pretence)) = strangers::answer(&caller, root)?
         {
@@ -192,30 +203,40 @@ impl Server {
         match i64::from(call.data.nr) {
             number if filter::STATS.contains(&number) => return identity::answer(&caller, &self.mediator.views.read()),
             libc::SYS_rename | libc::SYS_renameat | libc::SYS_renameat2 => {
-                let has_seen_landlock = self.mediator.has_seen_landlock.load(Ordering::SeqCst);
-                return rename::answer(&caller, &self.layout, &mut self.links, has_seen_landlock);
+                return rename::answer(
+                    &caller,
+                    &self.layout,
+                    &mut self.links,
+                    &self.uppers,
+                    &self.mediator.listings.lock(),
+                );
             }
-            libc::SYS_chroot => self.post.has_seen_chroot.set(true),
+            libc::SYS_chroot => post.has_seen_chroot.set(true),
             libc::SYS_getdents64 => return self.mediator.listings.lock().answer(&caller),
             libc::SYS_inotify_add_watch => {
                 let file = caller.subject()?;
-                self.mediator.note_watched(rustix::fs::fstat(&file)?.st_ino, self.post.path_of(&file)?);
+                let path = post.path_of(&file)?;
+                // The watch would stay behind on a name that a later join replaces.
+                self.links.join(&path);
+                self.mediator.note_watched(path.symlink_metadata()?.ino(), path);
             }
             libc::SYS_mmap
                 if call.data.args[3] as i32 & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED =>
             {
-                if call.data.args[3] as u32 & filter::LASTING_FLAGS != 0 {
-                    self.mediator.advisers.lock().insert(caller.status()?.pid);
-                }
-                self.mediator.touched.lock().insert(self.post.path_of(&caller.subject()?)?);
+                return self.map_shared(&caller);
             }
-            libc::SYS_landlock_restrict_self => {
-                self.mediator.note_landlock();
-                return Ok(Reply::Refer(Matter::Confining));
+            libc::SYS_rt_sigaction => return signals::answer_action(&caller),
+            libc::SYS_restart_syscall => {
+                let data = libc::seccomp_data { nr: call.data.args[5] as i32, ..call.data };
+                let interrupted = libc::seccomp_notif { data, ..*call };
+                let answer = signals::is_interruptible(&Caller::new(post, listener, &interrupted));
+                return Ok(Reply::Done(Ok(answer.unwrap_or(false).into())));
             }
-            libc::SYS_seccomp | libc::SYS_prctl | libc::SYS_landlock_create_ruleset | libc::SYS_landlock_add_rule => {
-                return Ok(Reply::Refer(Matter::Confining));
-            }
+            libc::SYS_seccomp
+            | libc::SYS_prctl
+            | libc::SYS_landlock_create_ruleset
+            | libc::SYS_landlock_add_rule
+            | libc::SYS_landlock_restrict_self => return Ok(Reply::Refer(Matter::Confining)),
             libc::SYS_mmap
             | libc::SYS_madvise
             | libc::SYS_mlock
@@ -224,22 +245,49 @@ impl Server {
             | libc::SYS_mlockall
             | libc::SYS_munlockall
             | filter::SYS_MSEAL => _ = self.mediator.advisers.lock().insert(caller.status()?.pid),
-            number => {
-                let file = caller.subject()?;
-                let (stat, is_link) = (rustix::fs::fstat(&file)?, matches!(number, libc::SYS_link | libc::SYS_linkat));
-                if is_link {
-                    self.mediator.touched.lock().insert(self.post.path_of(&file)?);
-                }
-                match disk::file_type(&stat).is_file() {
-                    true if stat.st_nlink > 1 => self.links.join(&self.post.path_of(&file)?),
-                    true if is_link && crate::is_rootless() => {
-                        let path = self.post.path_of(&file)?;
-                        drop(file);
-                        links::settle_number(&path)?;
-                    }
-                    _ => {}
-                }
-            }
+            libc::SYS_openat2 if caller.open_flags()? & filter::WRITING == 0 => {}
+            _ => return self.change_file(&caller),
+        }
+        Ok(Reply::GoOn)
+    }
+
+    fn map_shared(&mut self, caller: &Caller) -> Result<Reply> {
+        let [_, _, _, flags, number, _] = caller.call.data.args;
+        if flags as u32 & filter::LASTING_FLAGS != 0 {
+            self.mediator.advisers.lock().insert(caller.status()?.pid);
+        }
+        let file = caller.borrow(number as i32)?;
+        let is_restoring = !self.mediator.is_restored.load(Ordering::SeqCst);
+        if maps::is_read_only(&file)? {
+            return self.maps.answer(caller, &file, (&self.uppers, &mut self.links), is_restoring);
+        }
+        // Whatever its protection, since `mprotect` can change that.
+        self.mediator.touched.lock().insert(caller.post.path_of(&file)?);
+        Ok(Reply::GoOn)
+    }
+
+    /// Answers a call that opens a file for writing, or changes its names or attributes.
+    fn change_file(&mut self, caller: &Caller) -> Result<Reply> {
+        let file = caller.subject()?;
+        let stat = rustix::fs::fstat(&file)?;
+        let is_link = matches!(caller.number(), libc::SYS_link | libc::SYS_linkat);
+        if is_link {
+            self.mediator.touched.lock().insert(caller.post.path_of(&file)?);
+        }
+        if !disk::file_type(&stat).is_file() {
+            return Ok(Reply::GoOn);
+        }
+        if stat.st_nlink > 1 {
+            self.links.join(&caller.post.path_of(&file)?);
+        }
+        let is_removal = matches!(caller.number(), libc::SYS_unlink | libc::SYS_unlinkat);
+        if !is_removal && let Some(matter) = self.maps.before_change(caller, &file, &stat)? {
+            return Ok(Reply::Refer(matter));
+        }
+        if is_link && stat.st_nlink <= 1 && crate::is_rootless() {
+            let path = caller.post.path_of(&file)?;
+            drop(file);
+            links::settle_number(&path)?;
         }
         Ok(Reply::GoOn)
     }

@@ -1,16 +1,24 @@
-//! Calls that can be answered only while the whole sandbox is stopped, which is for someone else to do.
+//! Calls that can be answered only while their caller or the whole sandbox is stopped, which is for someone else to do.
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::{HeldFolders, Reply};
+use super::{HeldFolders, Reply, StaleMaps};
 
 pub enum Matter {
     /// A seccomp or Landlock call, which must be noted and so made on the thread's behalf.
     Confining,
     Renaming(HeldFolders),
+    /// An `rt_sigaction` that must go through a signal stub. With it comes the process's folder under `/proc`, if that
+    /// has one thread and no handler, and is setting an action.
+    SettingAction(Option<OwnedFd>),
+    /// An `mmap` of this file, through a descriptor that may be from before it was copied up.
+    Mapping(PathBuf),
+    /// A call that is about to change a file that may be mapped.
+    Changing(StaleMaps),
 }
 
 /// A call that waits. Dropping it fails the call.
@@ -22,6 +30,15 @@ pub struct Referred {
 impl Referred {
     pub fn thread(&self) -> i32 {
         self.call.pid as i32
+    }
+
+    /// Where the call returns to.
+    pub fn site(&self) -> u64 {
+        self.call.data.instruction_pointer
+    }
+
+    pub fn arguments(&self) -> [u64; 6] {
+        self.call.data.args
     }
 
     pub fn restart(self) {

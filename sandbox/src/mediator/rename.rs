@@ -1,6 +1,7 @@
 //! Renames folders of the lower layers, which overlayfs refuses with `EXDEV` unless root mounted it.
 //!
-//! Such a folder is first replaced by one in the upper layer, into which all of its files are moved.
+//! Such a folder is first replaced by one in the upper layer, into which all of its files are moved. The rename
+//! itself is left to the kernel, so the caller's own rights and Landlock rules decide it.
 
 use std::ffi::OsString;
 use std::fs;
@@ -10,11 +11,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{MAX_DEPTH, disk};
-use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
+use rustix::fs::{Access, AtFlags, CWD, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::caller::{Post, Route};
 use super::links::{self, Links, TEMPORARY};
+use super::listings::Listings;
+use super::uppers::{Layer, Uppers};
 use super::{Caller, Matter, Reply};
 use crate::Layout;
 
@@ -32,12 +35,26 @@ impl Side {
         Ok(Self { folder: route.open(parent, true)?, name: name.to_owned() })
     }
 
+    fn exists(&self) -> bool {
+        rustix::fs::statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+    }
+
+    fn is_writable(&self) -> bool {
+        rustix::fs::accessat(&self.folder, ".", Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+    }
+
     fn mount(&self) -> Result<u64> {
         Ok(rustix::fs::statx(&self.folder, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
     }
 }
 
-pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_landlock: bool) -> Result<Reply> {
+pub fn answer(
+    caller: &Caller,
+    layout: &Layout,
+    links: &mut Links,
+    uppers: &Uppers,
+    listings: &Listings,
+) -> Result<Reply> {
     let places =
         if caller.number() == libc::SYS_rename { [(None, 0), (None, 1)] } else { [(Some(0), 1), (Some(2), 3)] };
     let flags = if caller.number() == libc::SYS_renameat2 { caller.call.data.args[4] as u32 } else { 0 };
@@ -65,28 +82,34 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     if folders.iter().any(|folder| layout.has_mount_within(folder)) {
         return Ok(Reply::Done(Err(Errno::XDEV)));
     }
-    // A rename that we make wouldn't be held to the caller's own Landlock rules.
-    let status = caller.status()?;
-    if has_seen_landlock && status.has_no_new_privileges {
+    let mut lower = Vec::new();
+    for folder in folders {
+        if matches!(uppers.layer_of(&folder)?, Some(Layer::Lower | Layer::CopiedUp)) {
+            lower.push(folder);
+        }
+    }
+    let folders = lower;
+    if folders.is_empty() {
         return Ok(Reply::GoOn);
     }
 
+    // Nothing is copied for a rename that is sure to fail.
     let [from, to] = places.map(|(folder, path)| caller.route(folder, Some(path)));
     let (from, to) = (from?, to?);
-    let (from, to) = caller.with_its_rights(&status, || anyhow::Ok((Side::find(&from)?, Side::find(&to)?)))??;
-    let rename = || {
-        caller.with_its_rights(&status, || {
-            rustix::fs::renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags).map(|()| 0)
-        })
+    let may_succeed = || {
+        let (from, to) = (Side::find(&from)?, Side::find(&to)?);
+        let is_in_the_way = flags.contains(RenameFlags::NOREPLACE) && to.exists();
+        anyhow::Ok(from.mount()? == to.mount()? && from.is_writable() && to.is_writable() && !is_in_the_way)
     };
-    let outcome = rename()?;
-
-    if outcome != Err(Errno::XDEV) || from.mount()? != to.mount()? {
-        return Ok(Reply::Done(outcome));
+    if !caller.with_its_rights(&caller.status()?, may_succeed)?? {
+        return Ok(Reply::GoOn);
     }
     let is_there = |target: &Path| folders.iter().any(|folder| target.starts_with(folder));
     if caller.post.has_seen_chroot.get() && super::is_held(|link, target| link.ends_with("root") && is_there(target)) {
-        return Ok(Reply::Done(outcome));
+        return Ok(Reply::GoOn);
+    }
+    if listings.folders().any(|folder| caller.post.path_of(folder).is_ok_and(|path| is_there(&path))) {
+        return Ok(Reply::GoOn);
     }
     // A process that works in a folder there, or has one open, must be moved to the new one.
     let is_held = super::is_held(|link, target| is_there(target) && link.is_dir());
@@ -97,7 +120,7 @@ pub fn answer(caller: &Caller, layout: &Layout, links: &mut Links, has_seen_land
     }
     Ok(match is_held {
         true => Reply::Refer(Matter::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into() })),
-        false => Reply::Done(rename()?),
+        false => Reply::GoOn,
     })
 }
 

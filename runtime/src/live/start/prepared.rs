@@ -50,6 +50,7 @@ impl Prepared {
         let rules = Rules {
             pass: holder.pass,
             userfaultfd_pass: coppice_checkpoint::USERFAULTFD_PASS,
+            stub_pass: coppice_checkpoint::STUB_PASS,
             aliased_code: image.map(|image| image.code_of_file_holders()).unwrap_or_default(),
             has_hard_links: stack.has_hard_links(),
             has_listings: image.is_some_and(Image::has_unread_entries),
@@ -73,10 +74,7 @@ impl Prepared {
         let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
         let warden = Warden::new(init.pid, root.try_clone()?, holder.pass);
         let refer = referrals::refer_to(warden.clone(), runtime.outside.clone());
-        let mediator = Mediator::start(listener, root.try_clone()?, room.layout().clone(), &stack, held, refer)?;
-        if image.is_some_and(Image::has_landlock_rules) {
-            mediator.note_landlock();
-        }
+        let mediator = Mediator::start(listener, root.try_clone()?, &room, &stack, held, refer)?;
         init.send(&ToInit::Proceed, &[])?;
 
         let (background, mut shell_pipes) = (Background::new(runtime.drain.clone()), Vec::new());
@@ -106,6 +104,7 @@ impl Prepared {
             mediator.set_listings(std::mem::take(&mut parked.listings));
             init.send(&ToInit::Proceed, &[])?;
         }
+        mediator.note_restored();
         limits.enforce(init.pid, &spawn.policy)?;
         let lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
         let agent = runtime.agent_in(origin)?.map(|record| record.restore(runtime, lent)).transpose()?;

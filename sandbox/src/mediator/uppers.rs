@@ -1,0 +1,54 @@
+//! Tells from a sandbox's upper layers whether a file has been copied up, which the overlay itself doesn't show.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use crate::layout::Area;
+use crate::room::Folders;
+use crate::{Layout, Room};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layer {
+    Lower,
+    /// For a folder, this means that it is merged with a lower one.
+    CopiedUp,
+    /// Made in the upper layer, or copied up from a file with several names, which overlayfs doesn't mark.
+    Upper,
+}
+
+pub struct Uppers {
+    layout: Arc<Layout>,
+    room: OwnedFd,
+}
+
+impl Uppers {
+    pub fn of(room: &Room) -> Result<Self> {
+        Ok(Self { layout: room.layout().clone(), room: File::open(room.folder())?.into() })
+    }
+
+    /// Where the file at this path of the sandbox is. `None` unless that is in an overlay that can be written.
+    pub fn layer_of(&self, path: &Path) -> Result<Option<Layer>> {
+        let index = self.layout.area_of(path);
+        let (upper, root) = match &self.layout.areas[index] {
+            (_, Area::Own) => (None, Path::new("/")),
+            (root, Area::Host(volume)) if volume.is_writable => (Some(index), root.path()),
+            _ => return Ok(None),
+        };
+        let place = Folders(Path::new("")).upper(upper).join(path.strip_prefix(root)?);
+        let (flags, resolve) = (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let file = match rustix::fs::openat2(&self.room, place, flags, Mode::empty(), resolve) {
+            Err(Errno::NOENT) => return Ok(Some(Layer::Lower)),
+            opened => opened?,
+        };
+        Ok(Some(match rustix::fs::fgetxattr(file, "user.overlay.origin", &mut [0u8; 0]) {
+            Err(Errno::NODATA) => Layer::Upper,
+            found => found.map(|_| Layer::CopiedUp)?,
+        }))
+    }
+}
