@@ -89,7 +89,13 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
         // The branch may move on meanwhile, but its name carries its permissions and handlers.
         let source = format!("{}@{}", Revision::name_in(rev), step.commit.step);
         job.note_step(step.id, Some(&source));
-        let secrets = check.files.iter().cloned().chain(job.outputs().into_iter().map(OsText::from)).collect();
+        // What the project holds is part of the run, which would be disturbed to find it unreadable.
+        let mut show = api::ShowPolicy::new();
+        show.rev = Some(source.clone());
+        let project = job.call(&show)?.policy.project;
+        let outputs =
+            job.outputs().into_iter().filter(|path| !path.starts_with(&project) && !project.path().starts_with(path));
+        let secrets = check.files.iter().cloned().chain(outputs.map(OsText::from)).collect();
         let hidden = job.found_by(&source, &job.branch("judge"), secrets)?;
         let judge = Judge::new(job, check, job.branch("judge"), (&source, step.id), &log[0], hidden.clone())?;
         job.begin("forks", Some(plan.len()));

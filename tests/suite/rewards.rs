@@ -32,13 +32,19 @@ fn a_failure_that_the_conversation_provokes_is_scored_in_roots_and_siblings(rig:
         (0, _) => line.answer(asked, Some("touch tried")),
         (_, "inside") => line.respond(200, "", r#"{"error": {"message": "overloaded"}}"#),
         (_, "cut") => line.cut(),
+        (_, "unreadable") => line.respond(200, "", r#"{"choices": [{"message": {"content": "\ud800"}}]}"#),
         (_, status) => line.respond(status.parse().unwrap(), "", "Your credit balance is too low"),
     });
-    write_tasks(rig, ("score", "ls tried && echo 0.5"), &["400", "413", "422", "429", "500", "inside", "cut"]);
+    write_tasks(
+        rig,
+        ("score", "ls tried && echo 0.5"),
+        &["400", "413", "422", "429", "500", "inside", "cut", "unreadable"],
+    );
     let done = rig.try_job(&model, &format!("{ROLLOUT} tasks.jsonl -G 1 -K 1"), &[]).object();
-    assert_eq!((troubles(&done), rewards(rig)), (json!([[], 0, 0]), ["0.5"; 14].join(" ")));
+    assert_eq!((troubles(&done), rewards(rig)), (json!([[], 0, 0]), ["0.5"; 16].join(" ")));
     // An error is no turn, even with a status of 200.
-    assert_eq!(done["turns"], 14);
+    let mut rows = rig.rows("../rows").into_iter().filter(|row| row["task"] != "unreadable");
+    assert!(rows.all(|row| row["turns"].as_array().unwrap().len() == 1));
 }
 
 #[apply(rootless_scenario)]

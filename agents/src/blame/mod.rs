@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use coppice_runtime::Event;
 use coppice_runtime::api::{self, Step};
-use coppice_runtime::model::{self, ModelResponse, Order};
+use coppice_runtime::model::{self, ModelResponse, Order, Source};
 use probe::{Probe, Request, Symptom};
 use serde_json::Value;
 
@@ -115,9 +115,13 @@ impl<'a> Inquiry<'a> {
 
     fn failed_call(&self) -> Result<Option<FailedCall<'a>>> {
         let Some((place, last)) = self.responses().next() else { return Ok(None) };
+        // Where the gateway has refused the server's response, that one tells how the server did.
+        let mut of_call = self.responses().take_while(|(_, answer)| answer.call == last.call);
+        let (place, last) = of_call.find(|(_, answer)| answer.source != Source::Supplied).unwrap_or((place, last));
         let (body, response) = (body_of(self.job, &self.log[place], last.call, true)?, &last.response);
         let symptom = match (&response.ending, response.status) {
             (_, Some(status @ 300..)) => Symptom::Status(status),
+            _ if last.withheld && is_sound(&body) => return Ok(None),
             (model::Ending::Abandoned, _) => Symptom::Stall(Duration::from_micros(last.duration_us)),
             _ if !response.is_success() => Symptom::NoResponse,
             _ if is_sound(&body) => return Ok(None),

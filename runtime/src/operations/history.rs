@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use coppice_checkpoint::Image;
 use coppice_gateway::Detail;
 use coppice_sandbox::Policy;
-use coppice_trace::model::ModelCall;
+use coppice_trace::model::{ModelCall, Source};
 use coppice_trace::{Commit, Event, Id, Kind, Lineage, Node, Objects, Output, Root, directory};
 
 use crate::Error;
@@ -86,7 +86,13 @@ impl Runtime {
         };
         let events = self.commit_at(&rev)?.1.events;
         let bodies: Result<Vec<_>, _> = match call {
-            Some(_) => events.iter().flat_map(Event::with_undone).rev().find_map(read).into_iter().collect(),
+            // The server's response comes before one that the gateway put in its place.
+            Some(_) => {
+                let is_supplied =
+                    |event: &&Event| matches!(event, Event::ModelResponse(it) if it.source == Source::Supplied);
+                let newest = || events.iter().flat_map(Event::with_undone).rev();
+                newest().filter(|event| !is_supplied(event)).chain(newest()).find_map(read).into_iter().collect()
+            }
             None => events.iter().filter_map(read).collect(),
         };
         let bodies = bodies?;
