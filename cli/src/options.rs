@@ -60,10 +60,10 @@ impl Options {
 #[derive(Args)]
 #[command(next_help_heading = "Permissions, which forks inherit and can only narrow")]
 pub struct Permissions {
-    /// Make a file or folder read-only
+    /// Make a file or folder read-only; one in the home folder, which is private, is shown
     #[arg(long = "ro", value_name = "PATH")]
     read_only: Vec<PathBuf>,
-    /// Leave a file or folder writable; if it is in the project, the rest of that is read-only
+    /// Leave a file or folder writable, and show it; if it is in the project, the rest of that is read-only
     #[arg(long = "rw", value_name = "PATH")]
     writable: Vec<PathBuf>,
     /// Keep a file or folder from the branch, and out of the store

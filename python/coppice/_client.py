@@ -16,6 +16,7 @@ from ._streams import Watch
 from ._wire import Json, Wire, os_text
 
 _PASSED_ON = re.compile("PATH|HOME|USER|TERM|LANG|LANGUAGE|LC_.*")
+_PRIVATE = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
 
 
 def _inherited() -> Json:
@@ -38,6 +39,7 @@ def _create(
         "inherited": _inherited(),
         "image": image_request(image),
         "home": os_text(Path.home()),
+        "private": [os_text(os.environ[name]) for name in _PRIVATE if name in os.environ],
         "umask": int(umask, 8),
         "permissions": permissions(policy),
     }

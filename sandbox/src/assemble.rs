@@ -5,17 +5,17 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use coppice_trace::{OsText, disk};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, OpenTreeFlags, UnmountFlags, mount, unmount};
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{Area, Layout, Volume};
+use crate::layout::{Area, Layout};
 use crate::mounts::{self, attach, attach_read_only, copy_of, handle, mount_overlay, relative};
 use crate::room::{self, Folders, Room};
-use crate::{Stack, sys};
+use crate::{Overlay, Stack, sys};
 
 /// Where a sandbox finds what the daemon hands it.
 pub const CONTROL_FOLDER: &str = "/dev/coppice";
@@ -39,7 +39,7 @@ const HOST_CONTROLS: [&str; 12] = [
 /// What an init needs in order to enter a room, besides its namespaces.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
-    pub layout: Layout,
+    layout: Layout,
     folder: OsText,
     /// Topmost first.
     layers: Vec<OsText>,
@@ -90,22 +90,50 @@ fn make_sure_of(root: impl AsFd + Copy, path: &Path) -> Result<bool> {
     }
 }
 
+/// What an init has once it is in its room.
+pub struct Entered {
+    pub settings: Settings,
+    /// The layout as it was mounted.
+    pub layout: Layout,
+    /// The places in the entry's layout of the areas that weren't, as for [`Room::leave_out`].
+    pub left_out: Vec<usize>,
+    /// Each comes before any that it stands on.
+    pub overlays: Vec<Overlay>,
+}
+
 /// The caller must have one thread, and be the first process of a new pid namespace.
-pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Settings> {
+pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
     mounts::join(namespaces)?;
     let folders = Folders(entry.folder.path());
-    let layers = entry.layers.iter().map(|layer| handle(layer.path())).collect::<Result<Vec<_>>>()?;
+    let mut layers = entry.layers.iter().map(|layer| handle(layer.path())).collect::<Result<Vec<_>>>()?;
+    if !entry.layout.skeleton.is_empty() {
+        layers.push(handle(&folders.skeleton())?);
+    }
     let own = [handle(&folders.upper(None))?, handle(&folders.work(None))?];
     mount_overlay(&folders.stage("own"), &layers, Some(own)).context("mounting the branch's files")?;
-    let assembly = Assembly { layout: &entry.layout, own: handle(&folders.stage("own"))?, folders, layers };
+    layers.truncate(entry.layers.len());
+
+    let own = handle(&folders.stage("own"))?;
+    let mut assembly =
+        Assembly { layout: &entry.layout, own, folders, layers, volumes: Vec::new(), overlays: Vec::new() };
+    for (index, volume) in entry.layout.volumes.iter().enumerate() {
+        let mounted = match assembly.mount_volume(index) {
+            Err(_) if entry.layout.is_dispensable(index) => None,
+            mounted => Some(mounted.with_context(|| format!("mounting {} in the sandbox", volume.path))?),
+        };
+        assembly.volumes.push(mounted);
+    }
+    let mut left_out = Vec::new();
     for (index, (path, _)) in entry.layout.areas.iter().enumerate() {
-        match assembly.mount_area(index) {
-            Err(_) if room::is_dispensable(&entry.layout, index) => {}
-            mounted => mounted.with_context(|| format!("mounting {path} in the sandbox"))?,
+        if !assembly.mount_area(index).with_context(|| format!("mounting {path} in the sandbox"))? {
+            left_out.push(index);
         }
     }
+    let (layout, root) = (entry.layout.without(&left_out), handle(&assembly.folders.stage("root"))?);
+    for path in &layout.bound {
+        assembly.bind_file(&root, path.path()).with_context(|| format!("mounting {path} in the sandbox"))?;
+    }
 
-    let root = handle(&assembly.folders.stage("root"))?;
     let settings = Settings(inside(&root, Path::new("/proc/sys"))?);
     settings.set("net/ipv4/ip_unprivileged_port_start", "0")?;
     let controls = if rustix::process::geteuid().is_root() { &HOST_CONTROLS[..] } else { &[] };
@@ -116,13 +144,14 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Settings> {
                 .with_context(|| format!("making {} read-only", path.display()))?,
         }
     }
-    restrict_writes(&root, &entry.layout)?;
+    restrict_writes(&root, &layout)?;
 
     rustix::process::fchdir(&root)?;
     rustix::process::pivot_root(".", ".").context("changing the root")?;
     unmount(".", UnmountFlags::DETACH).context("letting go of the host's mounts")?;
     std::env::set_current_dir("/")?;
-    Ok(settings)
+    assembly.overlays.reverse();
+    Ok(Entered { settings, layout, left_out, overlays: assembly.overlays })
 }
 
 fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {
@@ -137,7 +166,7 @@ fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {
             Some(copy) => attach(copy?, inside(root, path)?),
             // Mount by mount, since /proc and the terminals must stay writable.
             None if path.parent().is_none() => {
-                layout.mount_points().try_for_each(|point| Ok(sys::make_read_only(inside(root, point)?, false)?))
+                layout.captured_mounts().try_for_each(|point| Ok(sys::make_read_only(inside(root, point)?, false)?))
             }
             None if !make_sure_of(root, path)? => Ok(()),
             None => attach_read_only(inside(root, path)?, inside(root, path)?),
@@ -147,40 +176,95 @@ fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {
     Ok(())
 }
 
+/// `None` where a step has deleted the path, or has put a file or a link on the way to it.
+fn inside_if_there(root: impl AsFd, path: &Path) -> Result<Option<OwnedFd>> {
+    match inside(root, path) {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+        found => Ok(Some(found?)),
+    }
+}
+
+fn type_of(file: &OwnedFd) -> Result<FileType> {
+    Ok(disk::file_type(&rustix::fs::fstat(file)?))
+}
+
 struct Assembly<'a> {
     layout: &'a Layout,
     folders: Folders<'a>,
     layers: Vec<OwnedFd>,
     own: OwnedFd,
+    /// The root of each that could be mounted.
+    volumes: Vec<Option<OwnedFd>>,
+    overlays: Vec<Overlay>,
 }
 
 impl Assembly<'_> {
-    fn mount_area(&self, index: usize) -> Result<()> {
+    /// Returns false if there is nothing to mount, or nowhere to mount it.
+    fn mount_area(&self, index: usize) -> Result<bool> {
         let (path, area) = &self.layout.areas[index];
         let (path, prepared) = (path.path(), self.folders.prepared(index));
         let root = handle(&self.folders.stage("root"))?;
-        if *area == Area::Hidden && !make_sure_of(&root, path)? {
-            return Ok(());
-        }
-        let target = inside(root, path)?;
         match area {
-            Area::Own => return attach(copy_of(inside(&self.own, path)?, OpenTreeFlags::empty())?, target),
+            Area::Own => attach(copy_of(inside(&self.own, path)?, OpenTreeFlags::empty())?, inside(root, path)?)?,
+            Area::Host(volume) => return self.mount_host(&root, path, *volume),
+            Area::Hidden if !make_sure_of(&root, path)? => {}
             Area::Hidden => {
-                let is_folder = disk::file_type(&rustix::fs::fstat(&target)?).is_dir();
-                return attach_read_only(handle(&prepared.join(if is_folder { "folder" } else { "file" }))?, target);
+                let target = inside(root, path)?;
+                let blank = prepared.join(if type_of(&target)?.is_dir() { "folder" } else { "file" });
+                attach_read_only(handle(&blank)?, target)?;
             }
-            Area::Host(volume) if volume.is_writable => self.mount_writable(index, path, *volume)?,
-            Area::System if path == Path::new("/proc") => {
-                mount("proc", &prepared, "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)?;
+            Area::System => {
+                if path == Path::new("/proc") {
+                    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+                    mount("proc", &prepared, "proc", flags, None)?;
+                }
+                attach(handle(&prepared)?, inside(root, path)?)?;
             }
-            Area::Host(_) | Area::System => {}
         }
-        attach(handle(&prepared)?, target)
+        Ok(true)
     }
 
-    fn mount_writable(&self, index: usize, path: &Path, volume: Volume) -> Result<()> {
-        let prepared = self.folders.prepared(index);
-        let mut lower = Vec::new();
+    fn mount_host(&self, root: &OwnedFd, path: &Path, index: usize) -> Result<bool> {
+        let Some(volume) = &self.volumes[index] else { return Ok(false) };
+        let part = Path::new("/").join(path.strip_prefix(&self.layout.volumes[index].path)?);
+        match (inside_if_there(volume, &part)?, inside_if_there(root, path)?) {
+            (Some(source), Some(target)) if type_of(&source)? == type_of(&target)? => {
+                attach(copy_of(source, OpenTreeFlags::empty())?, target).map(|()| true)
+            }
+            _ if self.layout.is_part_of_volume(path) || self.layout.is_dispensable(index) => Ok(false),
+            _ => bail!("the step has no folder there"),
+        }
+    }
+
+    /// Only a regular file is ever bound, and that leads to no program of the host's.
+    fn bind_file(&self, root: &OwnedFd, path: &Path) -> Result<()> {
+        let is_covered = self.layers.iter().any(|layer| !matches!(inside(layer, path), Err(Errno::NOENT)));
+        if let (Ok(source), Some(target)) = (inside(handle("/".as_ref())?, path), inside_if_there(root, path)?)
+            && !is_covered
+            && type_of(&source)?.is_file()
+        {
+            attach_read_only(source, target)?;
+        }
+        Ok(())
+    }
+
+    /// Gives its root.
+    fn mount_volume(&mut self, index: usize) -> Result<OwnedFd> {
+        let (volume, place) = (&self.layout.volumes[index], self.folders.volume(index));
+        if !volume.is_writable || volume.holds_store {
+            // This fails where the room could mount nothing.
+            self.overlays.extend(Some(Overlay::at(&place)?).filter(|_| !volume.is_copied));
+        }
+        if volume.is_writable {
+            self.mount_writable(index)?;
+            self.overlays.extend(Some(Overlay::at(&place)?).filter(|_| !volume.is_copied));
+        }
+        handle(&place)
+    }
+
+    fn mount_writable(&self, index: usize) -> Result<()> {
+        let (volume, place) = (&self.layout.volumes[index], self.folders.volume(index));
+        let (path, mut lower) = (volume.path.path(), Vec::new());
         for layer in &self.layers {
             match inside(layer, path) {
                 Err(Errno::NOENT) => {}
@@ -195,9 +279,9 @@ impl Assembly<'_> {
         };
         disk::write_meta(&upper, &disk::read_meta(&model, &rustix::fs::fstat(&model)?)?)?;
         match volume.holds_store {
-            true => lower.push(handle(&prepared)?),
-            false => lower.extend(room::host_layers(&self.folders, path, volume)?),
+            true => lower.push(handle(&place)?),
+            false => lower.extend(room::host_layers(&self.folders, volume)?),
         }
-        mount_overlay(&prepared, &lower, Some([upper, handle(&self.folders.work(Some(index)))?]))
+        mount_overlay(&place, &lower, Some([upper, handle(&self.folders.work(Some(index)))?]))
     }
 }

@@ -28,7 +28,7 @@ pub(crate) fn restrict(layout: &Layout) -> Result<()> {
         .scope(Scope::from_all(ABI::V6))?
         .create()?
         .set_compatibility(CompatLevel::HardRequirement);
-    let writable = layout.mount_points().chain(layout.access.writable.iter().map(|path| path.path()));
+    let writable = layout.captured_mounts().chain(layout.access.writable.iter().map(|path| path.path()));
     for path in writable.filter(|path| !layout.access.is_read_only(path) && path.exists()) {
         let rights = if path.is_dir() {
             writes & !(AccessFs::MakeChar | AccessFs::MakeBlock)

@@ -1,77 +1,99 @@
-//! The layer over the host's folders that has a whiteout for each secret and a folder for each mount.
+//! The layers that a room makes for itself: the mask over the host's folders, which has a whiteout for each secret
+//! and a folder for each mount, and the skeleton under the steps, which has the mount points in private folders.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coppice_trace::disk;
+use coppice_trace::{OsText, disk};
 use rustix::fs::{CWD, FileType, Mode};
 
 use crate::layout::{Area, Layout};
+use crate::mounts::relative;
 use crate::room::Folders;
 
-/// A larger file in a copied folder is left out.
-const MAX_COPIED_BYTES: u64 = 8 << 20;
+/// A folder in which entries are made at the host's paths.
+struct Mirror {
+    root: PathBuf,
+    /// Those that are to look like the host's.
+    made: Vec<PathBuf>,
+}
 
-/// Makes a folder and its parents in the mask, looking like the host's.
-fn mirror(folders: &Folders, path: &Path, mirrored: &mut Vec<PathBuf>) -> Result<()> {
-    if !mirrored.iter().rev().any(|known| known == path) && !folders.mask(path).is_dir() {
-        path.parent().map_or(Ok(()), |parent| mirror(folders, parent, mirrored))?;
-        fs::create_dir(folders.mask(path).components().as_path())?;
-        mirrored.push(path.to_owned());
+impl Mirror {
+    fn place(&self, path: &Path) -> PathBuf {
+        self.root.join(relative(path)).components().collect()
     }
-    Ok(())
+
+    /// Makes a folder and its parents.
+    fn folder(&mut self, path: &Path) -> Result<()> {
+        if !self.made.iter().rev().any(|known| known == path) && !self.place(path).is_dir() {
+            path.parent().map_or(Ok(()), |parent| self.folder(parent))?;
+            fs::create_dir(self.place(path))?;
+            self.made.push(path.to_owned());
+        }
+        Ok(())
+    }
+
+    /// Makes an entry that is empty and can't be opened, unless there is one. A device is a whiteout.
+    fn blank(&mut self, path: &Path, kind: FileType) -> Result<()> {
+        path.parent().map_or(Ok(()), |parent| self.folder(parent))?;
+        let made = match kind {
+            FileType::Directory => rustix::fs::mkdir(self.place(path), Mode::empty()),
+            kind => rustix::fs::mknodat(CWD, self.place(path), kind, Mode::empty(), 0),
+        };
+        Ok(made.or_else(|errno| if errno == rustix::io::Errno::EXIST { Ok(()) } else { Err(errno) })?)
+    }
+
+    fn copy(&mut self, path: &Path) -> Result<()> {
+        let (Ok(metadata), Err(_)) = (path.symlink_metadata(), self.place(path).symlink_metadata()) else {
+            return Ok(());
+        };
+        self.folder(if metadata.is_dir() { path } else { path.parent().unwrap_or(path) })?;
+        if metadata.is_symlink() {
+            symlink(fs::read_link(path)?, self.place(path))?;
+        } else if metadata.is_file() && fs::copy(path, self.place(path)).is_ok() {
+            self.made.push(path.to_owned());
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<()> {
+        for path in &self.made {
+            if let Ok(stat) = rustix::fs::stat(path) {
+                disk::write_meta_at(CWD, self.place(path).as_os_str(), &disk::basic_meta(&stat), true)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn build(layout: &Layout, folders: &Folders) -> Result<()> {
-    let mut mirrored = Vec::new();
-    let is_shown = |path: &Path| path.parent().is_some_and(|parent| layout.shows_host(parent));
+    let mut mask = Mirror { root: folders.mask("/".as_ref()), made: Vec::new() };
     for (path, area) in &layout.areas {
-        if matches!(area, Area::Own | Area::Host(_) | Area::System) {
-            mirror(folders, path.path(), &mut mirrored)?;
+        let is_a_file = matches!(area, Area::Host(_)) && path.path().is_file();
+        if *area != Area::Hidden && !is_a_file {
+            mask.folder(path.path())?;
         }
     }
-    for (path, parent) in layout
-        .masked
-        .iter()
-        .map(|path| path.path())
-        .filter(|path| is_shown(path))
-        .filter_map(|p| Some((p, p.parent()?)))
-    {
-        let is_mounted_over = layout.areas.iter().any(|(root, area)| root.path() == path && *area == Area::Hidden);
-        let is_there = || mirrored.last().is_some_and(|last| last == parent) || parent.is_dir();
-        if is_mounted_over || !layout.has_mount_within(path) && is_there() {
-            mirror(folders, parent, &mut mirrored)?;
-            let (place, private) = (folders.mask(path), Mode::empty());
-            let made = match is_mounted_over {
-                false => rustix::fs::mknodat(CWD, &place, FileType::CharacterDevice, private, 0),
-                true if path.is_dir() => rustix::fs::mkdir(&place, private),
-                true => rustix::fs::mknodat(CWD, &place, FileType::RegularFile, private, 0),
-            };
-            made.or_else(|errno| if errno == rustix::io::Errno::EXIST { Ok(()) } else { Err(errno) })?;
+    layout.volumes.iter().try_for_each(|volume| mask.folder(volume.path.path()))?;
+    for path in layout.masked.iter().map(OsText::path) {
+        let Some(parent) = path.parent().filter(|parent| layout.shows_host(parent)) else { continue };
+        if layout.area_of(path) == (path, Area::Hidden) {
+            mask.blank(path, if path.is_dir() { FileType::Directory } else { FileType::RegularFile })?;
+        } else if !layout.has_mount_within(path) && parent.is_dir() {
+            mask.blank(path, FileType::CharacterDevice)?;
         }
     }
-    let copied = layout.areas.iter().filter(|(_, area)| matches!(area, Area::Host(volume) if volume.is_copied));
-    let entries =
-        copied.flat_map(|(path, _)| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
-    for path in entries.chain(layout.mounted_files.iter().map(|path| path.path().to_owned())) {
-        if let (Ok(metadata), Err(_)) = (path.symlink_metadata(), folders.mask(&path).symlink_metadata()) {
-            mirror(folders, if metadata.is_dir() { &path } else { path.parent().unwrap_or(&path) }, &mut mirrored)?;
-            if metadata.is_symlink() {
-                symlink(fs::read_link(&path)?, folders.mask(&path))?;
-            } else if metadata.is_file()
-                && metadata.len() <= MAX_COPIED_BYTES
-                && fs::copy(&path, folders.mask(&path)).is_ok()
-            {
-                mirrored.push(path);
-            }
-        }
+    layout.copied.iter().try_for_each(|path| mask.copy(path))?;
+    layout.bound.iter().try_for_each(|path| mask.blank(path.path(), FileType::RegularFile))?;
+    mask.finish()
+}
+
+pub fn build_skeleton(layout: &Layout, folders: &Folders) -> Result<()> {
+    let mut skeleton = Mirror { root: folders.skeleton(), made: Vec::new() };
+    for path in layout.skeleton.iter().map(OsText::path) {
+        if path.is_file() { skeleton.blank(path, FileType::RegularFile) } else { skeleton.folder(path) }?;
     }
-    for path in mirrored {
-        if let Ok(stat) = rustix::fs::stat(&path) {
-            disk::write_meta_at(CWD, folders.mask(&path).as_os_str(), &disk::basic_meta(&stat), true)?;
-        }
-    }
-    Ok(())
+    skeleton.finish()
 }

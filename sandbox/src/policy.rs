@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use coppice_trace::codec::{Encoding, Format};
@@ -7,50 +7,7 @@ use coppice_trace::{Id, OsText, Owner, disk};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, HostRule};
-
-/// Where programs keep credentials, under a home folder.
-pub(crate) const CREDENTIALS: &[&str] = &[
-    ".ssh",
-    ".gnupg",
-    ".aws",
-    ".azure",
-    ".kube",
-    ".oci",
-    ".netrc",
-    ".git-credentials",
-    ".npmrc",
-    ".pypirc",
-    ".pgpass",
-    ".my.cnf",
-    ".vault-token",
-    ".password-store",
-    ".mozilla",
-    ".bash_history",
-    ".zsh_history",
-    ".claude.json",
-    ".cargo/credentials",
-    ".cargo/credentials.toml",
-    ".docker/config.json",
-    ".gem/credentials",
-    ".terraform.d/credentials.tfrc.json",
-    ".claude/.credentials.json",
-    ".codex/auth.json",
-    ".cache/huggingface/token",
-    ".cache/huggingface/stored_tokens",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/glab-cli",
-    ".config/git/credentials",
-    ".config/rclone",
-    ".config/op",
-    ".config/chromium",
-    ".config/google-chrome",
-    ".local/share/keyrings",
-    ".local/share/coppice",
-];
-const SYSTEM_CREDENTIALS: &[&str] =
-    &["/etc/ssl/private", "/etc/ssh/ssh_host_rsa_key", "/etc/ssh/ssh_host_ecdsa_key", "/etc/ssh/ssh_host_ed25519_key"];
+use crate::{Access, HostRule, View, Visibility, credentials_in};
 
 /// What a branch may see and do. Every fork inherits it. Paths are absolute, and free of symbolic links.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -64,6 +21,9 @@ pub struct Policy {
     pub volumes: Vec<OsText>,
     pub access: Access,
     pub hidden: Vec<OsText>,
+    /// None on an image. Otherwise a policy without one, as of format 1, shows all but the usual credentials.
+    #[serde(default)]
+    pub view: Option<View>,
     pub hosts: Vec<HostRule>,
     /// In bytes.
     pub memory: Option<u64>,
@@ -117,7 +77,8 @@ impl Image {
 #[doc(hidden)]
 impl Format for Policy {
     const NAME: &'static str = "policy";
-    const VERSION: u32 = 1;
+    // A reader of version 1 would pass over the view, and show the whole home folder.
+    const VERSION: u32 = 2;
     const ENCODING: Encoding = Encoding::Json;
 }
 
@@ -141,31 +102,23 @@ impl Policy {
         self.image.as_ref().map(|image| image.files) == other.image.as_ref().map(|image| image.files)
     }
 
-    /// The usual credential locations of every user, whether or not they exist yet, and where links to them lead.
-    pub fn credentials(&self) -> Vec<PathBuf> {
+    /// Which of the host's files it sees, apart from the stores and the hidden paths.
+    pub fn visibility(&self) -> Visibility {
+        if let Some(view) = &self.view {
+            return view.visibility();
+        }
         let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
         let others = std::fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path());
         let own = self.home.iter().map(|home| home.path().to_owned());
-        let mut homes: Vec<_> = own.chain(account).chain(others).chain(["/root".into()]).collect();
-        homes.retain(|home| home.is_dir());
-        homes.sort();
-        homes.dedup();
-        let named = homes.iter().flat_map(|home| CREDENTIALS.iter().map(|name| home.join(name)));
-        let (mut paths, mut folders) = (Vec::new(), HashMap::new());
-        for path in named.chain(SYSTEM_CREDENTIALS.iter().map(PathBuf::from)) {
-            // Where its folder is missing too, it is the first missing folder that must never show.
-            let resolve = |path: &Path| {
-                let folder = folders.entry(path.parent()?.to_owned()).or_insert_with_key(|key| key.canonicalize().ok());
-                Some(folder.as_ref()?.join(path.file_name()?))
-            };
-            paths.extend(path.ancestors().find_map(resolve));
-            paths.extend(path.is_symlink().then(|| path.canonicalize().ok()).flatten());
+        let homes = own.chain(account).chain(others).chain(["/root".into()]).filter(|home| home.is_dir());
+        let mut visibility = Visibility::default();
+        for path in credentials_in(&Vec::from_iter(homes.collect::<BTreeSet<PathBuf>>()), &[]) {
+            // Someone who works inside such a folder means to show it.
+            if !self.project.path().starts_with(&path) {
+                visibility.make_private(path);
+            }
         }
-        // Someone who works inside such a folder means to show it.
-        paths.retain(|path| !self.project.path().starts_with(path) && !path.starts_with("/dev"));
-        paths.sort();
-        paths.dedup();
-        paths
+        visibility
     }
 
     /// Whether a branch is barred from changing this path.
@@ -193,7 +146,16 @@ impl Policy {
         let mut hidden = both(&self.hidden, &other.hidden);
         hidden.sort_by(|a, b| a.path().cmp(b.path()));
         hidden.dedup_by(|inner, outer| inner.path().starts_with(outer));
+        let view = match (&self.view, &other.view) {
+            _ if self.image.is_some() => None,
+            (own, None) => own.clone(),
+            (own, Some(theirs)) => Some(View {
+                copied: own.iter().flat_map(|own| own.copied.clone()).collect(),
+                ..self.visibility().shared_with(&theirs.visibility())
+            }),
+        };
         Self {
+            view,
             access: self.access.shared_with(&other.access),
             hidden,
             hosts: hosts.collect::<BTreeSet<_>>().into_iter().collect(),

@@ -35,11 +35,21 @@ impl Folders<'_> {
         self.stage(index.to_string())
     }
 
+    /// Where the volume with this index is mounted.
+    pub fn volume(&self, index: usize) -> PathBuf {
+        self.stage(format!("volume-{index}"))
+    }
+
+    /// It isn't on the stage, since an overlay keeps its files' device and inode numbers only on one filesystem.
+    pub fn skeleton(&self) -> PathBuf {
+        self.0.join("skeleton")
+    }
+
     pub fn mask(&self, path: &Path) -> PathBuf {
         self.stage("mask").join(relative(path))
     }
 
-    /// For the area with this index; none is for the sandbox's own overlay.
+    /// For the volume with this index; none is for the sandbox's own overlay.
     pub fn upper(&self, index: Option<usize>) -> PathBuf {
         self.0.join(index.map_or("upper".to_owned(), |index| format!("upper-{index}")))
     }
@@ -84,10 +94,12 @@ impl Room {
             rustix::system::sethostname(HOSTNAME.as_bytes())?;
             start_loopback()?;
             let folders = Folders(&folder);
-            if layout.areas.iter().any(|(_, area)| matches!(area, Area::Host(_))) {
+            if !layout.volumes.is_empty() {
                 mask::build(&layout, &folders).context("masking the host's folders")?;
+                mask::build_skeleton(&layout, &folders).context("making the private folders")?;
             }
             prepare_areas(&layout, &folders)?;
+            prepare_volumes(&layout, &folders)?;
             let namespaces = current_namespaces()?;
             let control = File::open(folders.stage("control"))?.into();
             Ok((Self { layout, folder, namespaces, control }, inside()?))
@@ -96,6 +108,13 @@ impl Room {
 
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
+    }
+
+    /// Takes in what [`crate::Entered`] says, so that writes are looked for where they now go.
+    pub fn leave_out(&mut self, areas: &[usize]) {
+        if !areas.is_empty() {
+            self.layout = Arc::new(self.layout.without(areas));
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -134,9 +153,9 @@ pub fn check_store(folder: &Path) -> Result<()> {
 }
 
 /// The layers of a volume that don't depend on the step, topmost first.
-pub(crate) fn host_layers(folders: &Folders, path: &Path, volume: Volume) -> Result<Vec<OwnedFd>> {
-    let below = if volume.is_copied { folders.stage("empty") } else { path.to_owned() };
-    Ok(vec![handle(&folders.mask(path))?, handle(&below)?])
+pub(crate) fn host_layers(folders: &Folders, volume: &Volume) -> Result<Vec<OwnedFd>> {
+    let below = if volume.is_copied { folders.stage("empty") } else { volume.path.path().to_owned() };
+    Ok(vec![handle(&folders.mask(volume.path.path()))?, handle(&below)?])
 }
 
 fn prepare_areas(layout: &Layout, folders: &Folders) -> Result<()> {
@@ -148,14 +167,6 @@ fn prepare_areas(layout: &Layout, folders: &Folders) -> Result<()> {
         let prepare = || -> Result<()> {
             fs::create_dir(&prepared)?;
             match area {
-                Area::Host(volume) => {
-                    if !volume.is_writable || volume.holds_store {
-                        mount_overlay(&prepared, &host_layers(folders, path, *volume)?, None)?;
-                    }
-                    if volume.is_writable {
-                        [folders.upper(Some(index)), folders.work(Some(index))].iter().try_for_each(fs::create_dir)?;
-                    }
-                }
                 Area::System if path == Path::new("/sys") => {
                     mount("sysfs", &prepared, "sysfs", special | MountFlags::NODEV | MountFlags::RDONLY, None)?;
                 }
@@ -168,19 +179,30 @@ fn prepare_areas(layout: &Layout, folders: &Folders) -> Result<()> {
             }
             Ok(())
         };
-        match prepare() {
-            // Overlayfs refuses some filesystems, such as FAT. Those stay empty.
-            Err(_) if is_dispensable(layout, index) => {}
-            prepared => prepared.with_context(|| format!("preparing {} for the sandbox", path.display()))?,
+        if matches!(area, Area::System | Area::Hidden) {
+            prepare().with_context(|| format!("preparing {} for the sandbox", path.display()))?;
         }
     }
     Ok(())
 }
 
-/// Whether an area is some mount of the host that nothing else in the layout stands on.
-pub(crate) fn is_dispensable(layout: &Layout, index: usize) -> bool {
-    let (path, area) = &layout.areas[index];
-    let is_essential = ["/usr", "/etc", "/bin", "/lib"].iter().any(|folder| Path::new(folder).starts_with(path));
-    let is_a_base = layout.areas.get(index + 1).is_some_and(|(next, _)| next.path().starts_with(path));
-    matches!(area, Area::Host(_)) && !is_essential && !is_a_base && Some(path) != layout.home.as_ref()
+fn prepare_volumes(layout: &Layout, folders: &Folders) -> Result<()> {
+    for (index, volume) in layout.volumes.iter().enumerate() {
+        let prepare = || -> Result<()> {
+            fs::create_dir(folders.volume(index))?;
+            if volume.is_writable {
+                [folders.upper(Some(index)), folders.work(Some(index))].iter().try_for_each(fs::create_dir)?;
+            }
+            if !volume.is_writable || volume.holds_store {
+                mount_overlay(&folders.volume(index), &host_layers(folders, volume)?, None)?;
+            }
+            Ok(())
+        };
+        match prepare() {
+            // Overlayfs refuses some filesystems, such as FAT. Those stay empty.
+            Err(_) if layout.is_dispensable(index) => {}
+            prepared => prepared.with_context(|| format!("preparing {} for the sandbox", volume.path))?,
+        }
+    }
+    Ok(())
 }

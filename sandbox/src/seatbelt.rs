@@ -5,8 +5,10 @@
 
 use std::path::Path;
 
+use coppice_trace::OsText;
+
 use crate::Policy;
-use crate::policy::CREDENTIALS;
+use crate::credentials::CREDENTIALS;
 
 const OPENING: &str = r#"; Made by coppice, and never run on macOS. It confines a program. Recording and forking need Linux.
 ; sandbox-exec -D PROJECT="$(pwd -P)" -D HOME="$HOME" -D TMP="$(cd "$TMPDIR" && pwd -P)" -f THIS_FILE PROGRAM
@@ -19,6 +21,11 @@ const OPENING: &str = r#"; Made by coppice, and never run on macOS. It confines 
 (allow file-write-data file-ioctl (literal "/dev/null" "/dev/tty" "/dev/ptmx") (regex #"^/dev/(ttys|fd/)[0-9]+$"))
 ; Writes reach the real folders, so the home folder takes none.
 (allow file-write* (subpath (param "PROJECT")) (subpath (param "TMP")))"#;
+
+/// A path can still be resolved through a private folder, since that takes only its metadata.
+const PRIVATE: &str = r#"(deny file-read* (subpath "/Users") (subpath "/private/var/root") (subpath (param "HOME")))
+(allow file-read-metadata (subpath "/Users") (subpath (param "HOME")))
+(allow file-read* (subpath (param "PROJECT")) (subpath (param "TMP")))"#;
 
 fn quoted(path: &Path) -> String {
     format!("\"{}\"", path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
@@ -43,6 +50,19 @@ impl Policy {
     pub fn seatbelt(&self) -> (String, Vec<String>) {
         let (mut lines, mut gaps, project) = (vec![OPENING.to_owned()], Vec::new(), self.project.path());
         let rule = |rule: &str, filter: &str, path: &Path| format!("({rule} ({filter} {}))", self.on_a_mac(path));
+        if let Some(view) = &self.view {
+            lines.push(PRIVATE.to_owned());
+            let (visibility, home) = (view.visibility(), self.home.as_ref().map(OsText::path));
+            let shown_home = home.filter(|home| !visibility.is_private(home));
+            lines.extend(shown_home.map(|home| rule("allow file-read*", "subpath", home)));
+            // What this host has outside the home folder is no guide to a Mac.
+            let is_inside =
+                |path: &Path| home.into_iter().chain([project]).any(|up| path != up && path.starts_with(up));
+            for (path, is_private) in view.rules().filter(|(path, _)| is_inside(path) && path != project) {
+                lines.push(rule(if is_private { "deny file-read*" } else { "allow file-read*" }, "subpath", &path));
+            }
+            gaps.push("it has no copy of git's and other tools' settings; set GIT_CONFIG_GLOBAL=/dev/null".to_owned());
+        }
         lines.extend(self.volumes.iter().map(|path| rule("allow file-write*", "subpath", path.path())));
         let at_the_project = [(project, self.access.is_read_only(project))];
         let (inside, outside): (Vec<_>, Vec<_>) =
@@ -61,7 +81,11 @@ impl Policy {
                 .into_iter()
                 .map(|folder| rule("deny file-write-unlink", "literal", folder)),
         );
-        let secrets = CREDENTIALS.iter().chain(&["Library/Keychains"]);
+        let shown = self.view.iter().flat_map(|view| &view.shown);
+        let is_asked_for = |name: &str| {
+            self.home.iter().any(|home| shown.clone().any(|path| path.path().starts_with(home.path().join(name))))
+        };
+        let secrets = CREDENTIALS.iter().chain(&["Library/Keychains"]).filter(|name| !is_asked_for(name));
         lines.extend(
             secrets.map(|name| format!("(deny file-read* file-write* (subpath {}))", under("HOME", Path::new(name)))),
         );

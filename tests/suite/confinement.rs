@@ -73,7 +73,7 @@ fn only_the_listed_variables_are_passed_in(rig: &mut Rig) {
 #[apply(scenario)]
 fn credentials_are_hidden_even_if_they_appear_later(rig: &Rig) {
     rig.host("cd; mkdir -p .ssh .config/gh; echo dummy | tee .ssh/key .netrc .config/gh/hosts.yml .config/editor");
-    rig.run("new main");
+    rig.host("coppice new main --rw ~");
     rig.host("mkdir ~/.aws; echo dummy >~/.aws/credentials");
     assert_eq!(rig.exec("main", "grep -rls dummy ~ | sed \"s|$HOME||\""), "/.config/editor");
     is_refused_everywhere(rig, &["cd; grep -rs dummy .ssh .netrc .config/gh .aws | grep dummy"]);
@@ -87,11 +87,11 @@ fn the_store_is_out_of_reach(rig: &Rig) {
 }
 
 #[apply(scenario)]
-fn by_default_the_store_is_hidden_inside_a_visible_home(rig: &mut Rig) {
+fn the_usual_store_is_hidden_inside_a_visible_home(rig: &mut Rig) {
     rig.env.remove("COPPICE_HOME");
     rig.host("mkdir -p ~/src/app ~/.local/share/tool; echo data >~/.local/share/tool/file");
     (rig.project, rig.store) = (rig.home.join("src/app"), rig.home.join(".local/share/coppice"));
-    rig.run("new main");
+    rig.host("coppice new main --rw ~");
     assert!(rig.store.join("format").exists());
     rig.exec("main", "echo more >>~/.local/share/tool/file");
     is_refused_everywhere(rig, &["cat ~/.local/share/coppice/format"]);
@@ -117,7 +117,7 @@ fn the_hosts_servers_and_processes_are_out_of_reach(rig: &Rig) {
     for command in &commands {
         rig.host(command);
     }
-    rig.run("new main");
+    rig.host("coppice new main --rw ~");
     is_refused_everywhere(rig, &commands.each_ref().map(String::as_str));
     assert_eq!(rig.exec("fork", "tail -n +3 /proc/net/dev | grep -v ' lo:' | wc -l"), "0");
 }

@@ -43,8 +43,7 @@ fn pip_npm_cargo_and_git_work_in_a_fork(rig: &Rig) {
         (cd crate; PATH={tools}/rust/bin CARGO_HTTP_CAINFO=$cert CARGO_REGISTRIES_TEST_INDEX=sparse+$url/index/ cargo fetch -q)
         git -c http.sslCAInfo=$cert clone -q $url/tiny.git secure; git clone -q http://registry.test/tiny.git plain
         cat site/tiny.py node_modules/tiny/index.js ~/.cargo/registry/src/*/tiny-1.0.0/src/lib.rs secure/file plain/file"#, tools = tools()));
-    let script =
-        "coppice new main --allow-host registry.test >&2; coppice fork main fork >&2; coppice exec fork 'bash fetch'";
+    let script = "coppice new main --allow-host registry.test --ro ~/served >&2; coppice fork main fork >&2; coppice exec fork 'bash fetch'";
     assert_eq!(with_registry(rig, script), "from pip\nfrom npm\nfrom cargo\nfrom git\nfrom git");
     let connections = rig.events("fork", "connection");
     assert!(connections.iter().all(|each| each["host"] == "registry.test" && each["reversibility"] == "irreversible"));

@@ -178,9 +178,12 @@ fn a_policy_file_reads_the_same_however_it_is_saved(rig: &Rig) {
 fn a_policy_compiles_to_a_seatbelt_profile(rig: &Rig) {
     lay_out(rig);
     rig.write("a\")(allow", "");
+    rig.host("mkdir -p ~/.cargo/registry");
     let compiled = rig.try_run("policy --seatbelt --rw src --ro src/locked --hide a\")(allow --allow-host localhost:5432 --allow-host pypi.org");
     let rules = [
         "(deny default)",
+        r#"(deny file-read* (subpath "/Users") (subpath "/private/var/root") (subpath (param "HOME")))"#,
+        r#"(allow file-read* (subpath (string-append (param "HOME") "/.cargo/registry")))"#,
         r#"(deny file-write* (subpath (param "PROJECT")))"#,
         r#"(allow file-write* (subpath (string-append (param "PROJECT") "/src")))"#,
         r#"(deny file-write* (subpath (string-append (param "PROJECT") "/src/locked")))"#,

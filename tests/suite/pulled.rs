@@ -175,3 +175,22 @@ fn a_process_of_a_second_user_needs_root() {
     there.run("pull ../remote main");
     there.try_run("fork main try").fails(1, &["ran as uid 1234", "--files-only"]);
 }
+
+#[apply(rootless_scenario)]
+fn its_policy_shows_no_more_of_the_home_folder_than_the_puller_does(rig: &Rig) {
+    let other = neighbour(rig);
+    rig.host("mkdir ~/Documents; echo secret >~/Documents/a; ln -s ~/Documents link; coppice new main");
+    let documents = rig.home.join("Documents");
+    push_with_policy(rig, "unbounded", |policy| policy.view = None);
+    push_with_policy(rig, "homeless", |policy| (policy.view, policy.home) = (Some(Default::default()), None));
+    push_with_policy(rig, "shown", |policy| policy.view.as_mut().unwrap().shown.push(documents.clone().into()));
+    push_with_policy(rig, "path", |policy| drop(policy.env.insert("PYTHONPATH".into(), documents.clone().into())));
+    for name in ["unbounded", "homeless", "shown", "path"] {
+        other.run(&format!("pull ../remote {name}"));
+        other.try_exec(name, "cat ~/Documents/a").complains(1, &["No such file"]);
+    }
+    other.run("pull ../remote unbounded linked --ro link");
+    other.try_exec("linked", "cat link/a").complains(1, &["No such file"]);
+    other.host("coppice pull ../remote unbounded whole --rw ~");
+    assert_eq!(other.exec("whole", "cat link/a"), "secret");
+}

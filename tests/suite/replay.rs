@@ -52,7 +52,7 @@ fn ids_and_metadata_are_no_differences_but_another_ending_is(rig: &Rig) {
     let code = "
         work([{**user('x'), 'id': TOKEN}], metadata={'user': TOKEN}, headers={'x-request-id': TOKEN})
         exec(open(os.environ['ENDING']).read())";
-    let ending = rig.home.join("ending");
+    let ending = rig.root.join("ending");
     let replay = |name: &str, code: &str| {
         std::fs::write(&ending, code).unwrap();
         rig.run("daemon stop");

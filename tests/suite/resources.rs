@@ -205,7 +205,7 @@ fn a_step_outlives_an_upgrade_of_a_library_that_it_maps(rig: &Rig) {
     };
     build(1);
     rig.write("ask.py", "import ctypes, os, sys\nlib = ctypes.CDLL(os.path.expanduser('~/lib.so'))\nfor _ in sys.stdin: print(lib.version(), flush=True)");
-    rig.run("new main");
+    rig.host("coppice new main --ro ~/lib.so");
     rig.exec("main", "coproc python3 ask.py; ask() { echo >&${COPROC[1]}; read -ru $COPROC && echo $REPLY; }; ask");
     rig.run("daemon stop");
     build(2);
@@ -214,11 +214,11 @@ fn a_step_outlives_an_upgrade_of_a_library_that_it_maps(rig: &Rig) {
 
 #[apply(scenario)]
 fn watches_on_different_filesystems_are_told_apart(rig: &Rig) {
-    rig.host("mkdir ~/{0..99}");
+    rig.host("mkdir -p ~/.pyenv/{0..99}");
     let setup = "
         import ctypes, glob
         libc, by_inode = ctypes.CDLL(None), {}
-        for path in glob.glob(os.path.expanduser('~/*')) + glob.glob('/usr/share/*/') + ['/dev/pts', '/dev', '/sys', '/proc']:
+        for path in glob.glob(os.path.expanduser('~/.pyenv/*')) + glob.glob('/usr/share/*/') + ['/dev/pts', '/dev', '/sys', '/proc']:
             by_inode.setdefault(os.stat(path).st_ino, {})[os.stat(path).st_dev] = path
         paths = [path for each in by_inode.values() if len(each) > 1 for path in each.values()]
         assert len(paths) > 1

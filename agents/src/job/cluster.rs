@@ -230,7 +230,13 @@ impl<'a> Job<'a> {
             bail!(invalid(format!("{rev} has the handler {handler}, which can't follow it to other nodes")));
         }
         let policy = shown.policy;
-        (permissions.hosts, permissions.writable) = (Some(policy.hosts), policy.volumes);
+        // Named again, since a node shows unasked only what its own `PATH` leads to.
+        let paths = policy.view.iter().flat_map(|view| &view.shown).cloned();
+        (permissions.read_only, permissions.writable) = paths
+            .filter(|path| !path.path().starts_with(&policy.project) && !policy.hides(path.path()))
+            .partition(|path| policy.protects(path.path()));
+        permissions.writable.extend(policy.volumes);
+        permissions.hosts = Some(policy.hosts);
         (permissions.gates, permissions.reviews) = (policy.gates, policy.reviews);
         // Its warning of secrets was given once, for the whole job.
         self.client.call(&api::Push::new(rev, self.remote()?))?;

@@ -198,7 +198,7 @@ impl Suite {
         name: &str,
     ) -> Result<api::Create> {
         let mut create = agent.sandbox.clone();
-        (create.name, create.dir) = (name.to_owned(), task.dir.clone());
+        (create.name, create.dir, create.program) = (name.to_owned(), task.dir.clone(), agent.program.clone());
         create.image = task.image.clone().or(create.image);
         match &mut create.image {
             None if task.dir.is_empty() => bail!(invalid("it has neither a folder nor an image")),

@@ -25,8 +25,14 @@ pub struct Create {
     pub inherited: BTreeMap<String, OsText>,
     #[serde(default)]
     pub image: Option<Image>,
-    /// The folder whose credentials are hidden and whose changes are captured.
+    /// It is private but for what programs need, and its changes are captured.
     pub home: Option<OsText>,
+    /// Further folders that are private in that way, such as `XDG_CONFIG_HOME`.
+    #[serde(default)]
+    pub private: Vec<OsText>,
+    /// An agent that will be run in it, with its arguments, so that its install is shown. `run` fills this in.
+    #[serde(default)]
+    pub program: Vec<OsText>,
     pub umask: Option<u32>,
     #[serde(default)]
     pub permissions: Permissions,
@@ -110,6 +116,11 @@ impl Create {
             inherited: inherited(),
             image: None,
             home: std::env::home_dir().map(Into::into),
+            private: ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"]
+                .iter()
+                .filter_map(|name| Some(std::env::var_os(name)?.into()))
+                .collect(),
+            program: Vec::new(),
             umask,
             permissions: Permissions::default(),
         }

@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, bail};
 use coppice_checkpoint::{Handover, HeldFile, Outside, Staged};
-use coppice_sandbox::{Entry, Policy, Rules, Settings};
+use coppice_sandbox::{Entered, Entry, Policy, Rules, Settings};
 use coppice_trace::Content;
 use serde::{Deserialize, Serialize};
 
+use super::channel::MAX_FILES;
 use super::{Channel, FromInit, ToInit, describe, init};
 
 /// Asks a holder for an init. With it go the init's channel, the report socket, and the namespaces.
@@ -25,8 +26,10 @@ pub struct Spawn {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Birth {
-    /// With the seccomp listener and the root folder. Init waits for `Proceed`.
-    Confined,
+    /// With some of the overlays on the host's files. It says of each whether it is read-only.
+    Overlays(Vec<bool>),
+    /// With the seccomp listener and the root folder, and the areas that weren't mounted. Init waits for `Proceed`.
+    Confined(Vec<usize>),
     /// With the file to fill. Init waits for `Proceed`.
     Fill(Content),
     /// With the outside end of a restored pipe.
@@ -81,16 +84,21 @@ fn set_up(
 ) -> Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(c"coppice-init")?;
-    let mut daemon = Daemon { channel, settings: coppice_sandbox::enter(&spawn.entry, &namespaces)? };
-    drop(namespaces);
+    let Entered { settings, layout, left_out, overlays } = coppice_sandbox::enter(&spawn.entry, &namespaces)?;
+    for some in overlays.chunks(MAX_FILES) {
+        let (are_read_only, files): (_, Vec<_>) = some.iter().map(|each| (each.is_read_only, each.as_fd())).unzip();
+        channel.send(&FromInit::Birth(Birth::Overlays(are_read_only)), &files)?;
+    }
+    drop((namespaces, overlays));
+    let mut daemon = Daemon { channel, settings };
     if let Some(most) = spawn.pids {
         // The kernel gives out pids from this one onwards, and comes round to it again.
         const LOWEST_REUSED: u32 = 300;
         daemon.settings.set("kernel/pid_max", &(LOWEST_REUSED + most).to_string())?;
         daemon.settings.set("kernel/ns_last_pid", &LOWEST_REUSED.to_string())?;
     }
-    let listener = coppice_sandbox::confine(&spawn.entry.layout, &spawn.rules)?;
-    channel.send(&FromInit::Birth(Birth::Confined), &[listener.as_fd(), File::open("/")?.as_fd()])?;
+    let listener = coppice_sandbox::confine(&layout, &spawn.rules)?;
+    channel.send(&FromInit::Birth(Birth::Confined(left_out)), &[listener.as_fd(), File::open("/")?.as_fd()])?;
     drop(listener);
     daemon.await_go_ahead()?;
 

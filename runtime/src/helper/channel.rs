@@ -12,7 +12,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_FILES: usize = 8;
+pub const MAX_FILES: usize = 32;
 
 /// Messages with descriptors, between processes of this executable.
 pub struct Channel(UnixStream);

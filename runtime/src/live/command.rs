@@ -71,6 +71,7 @@ impl Live {
         announce: &dyn Fn(&Event),
     ) -> Result<Outcome> {
         self.notice_shell_exit()?;
+        self.init.look_at_the_host_afresh()?;
         let mut shell = match self.shell.take() {
             Some(shell) => shell,
             None => Shell::start(&self.init)

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use coppice_sandbox::Overlay;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -15,6 +16,8 @@ use crate::helper::{Channel, FromInit, ToInit};
 pub struct Init {
     /// As the host numbers it.
     pub pid: i32,
+    /// Those that have the host under them.
+    pub overlays: Vec<Overlay>,
     process: Arc<OwnedFd>,
     channel: Channel,
     shell_exit: Mutex<Option<i32>>,
@@ -33,7 +36,13 @@ pub fn await_exit(process: &OwnedFd) {
 
 impl Init {
     pub fn new((pid, process): (i32, OwnedFd), channel: Channel, folder: PathBuf, janitor: Janitor) -> Self {
-        Self { pid, process: Arc::new(process), channel, shell_exit: Mutex::default(), folder, janitor }
+        let (overlays, shell_exit) = Default::default();
+        Self { pid, overlays, process: Arc::new(process), channel, shell_exit, folder, janitor }
+    }
+
+    /// From now on, each name that no process holds leads to what the host has at present.
+    pub fn look_at_the_host_afresh(&self) -> Result<()> {
+        self.overlays.iter().try_for_each(Overlay::forget_names)
     }
 
     /// Its pidfd.
@@ -95,6 +104,8 @@ impl Init {
 
 impl Drop for Init {
     fn drop(&mut self) {
+        // Or this thread might be the last to hold them, and wait for them to be taken down.
+        self.overlays.clear();
         let _ = pidfd_send_signal(&self.process, Signal::KILL);
         self.janitor.remove(std::mem::take(&mut self.folder), Some(self.process.clone()));
     }

@@ -57,7 +57,7 @@ impl Runtime {
             check_hook(undo, "undo action")?;
         }
         check_session_events(&request.events)?;
-        let (mut turn, branch) = self.turn_of(&request.branch)?;
+        let (mut turn, mut branch) = self.turn_of(&request.branch)?;
         check_tip(&branch, request.at)?;
 
         if caller.hung_up().has_rung() {
@@ -66,6 +66,9 @@ impl Runtime {
         // A paused run can be looked at and edited before its model is asked again.
         if !self.has_agent(&branch)? {
             check_not_paused(&branch)?;
+        }
+        if turn.agent().is_none() && self.put_away_if_behind(&mut turn, &branch)? {
+            branch = self.branch(&branch.name)?;
         }
         self.even_if_paused(&mut turn, &branch, caller, |turn| {
             self.gate_command(turn, &branch, request, terminal, caller)

@@ -1,12 +1,11 @@
 //! Takes a project folder into the store.
 
-use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
-use coppice_sandbox::Policy;
+use coppice_sandbox::{Policy, Visibility};
 use coppice_trace::{Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory, disk};
 use rustix::fs::CWD;
 
@@ -22,16 +21,16 @@ pub struct Imported {
 struct Importer<'a, 'store> {
     writer: &'a mut Writer<'store>,
     policy: &'a Policy,
-    credentials: HashSet<PathBuf>,
+    visibility: &'a Visibility,
     caller: &'a dyn Caller,
     progress: &'a mut dyn FnMut(u64, Option<u64>),
     files: u64,
     bytes: u64,
 }
 
-pub fn import(writer: &mut Writer, policy: &Policy, caller: &dyn Caller) -> Result<Imported> {
-    let (credentials, mut progress) = (policy.credentials().into_iter().collect(), progress(caller, "taking in files"));
-    let mut importer = Importer { writer, policy, credentials, caller, progress: &mut progress, files: 0, bytes: 0 };
+pub fn import(writer: &mut Writer, policy: &Policy, visibility: &Visibility, caller: &dyn Caller) -> Result<Imported> {
+    let mut progress = progress(caller, "taking in files");
+    let mut importer = Importer { writer, policy, visibility, caller, progress: &mut progress, files: 0, bytes: 0 };
     let project = policy.project.path();
     match importer.read(CWD, &policy.project, project, directory::names(project).count()) {
         Ok(Some(node)) => Ok(Imported { node, files: importer.files, bytes: importer.bytes }),
@@ -69,9 +68,8 @@ impl Importer<'_, '_> {
         if self.caller.hung_up().has_rung() {
             return Err(std::io::Error::from(ErrorKind::Interrupted).into());
         }
-        let Some(stat) = disk::stat(parent, name)?.filter(|_| !self.credentials.contains(path)) else {
-            return Ok(None);
-        };
+        let is_private = self.visibility.is_private(path) && !self.visibility.shows_within(path);
+        let Some(stat) = disk::stat(parent, name)?.filter(|_| !is_private) else { return Ok(None) };
         let is_folder = disk::file_type(&stat).is_dir();
         // Only something to mount over goes into the store.
         if self.policy.hidden.iter().any(|hidden| hidden.path() == path) {

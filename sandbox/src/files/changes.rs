@@ -16,7 +16,7 @@ use crate::room::{Folders, Room};
 /// A file changed this recently could change again within the same tick of the filesystem's clock.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-/// Names an upper layer: that of the host area with this index, or else the sandbox's own.
+/// Names an upper layer: that of the volume with this index, or else the sandbox's own.
 type Upper = Option<usize>;
 /// Size and change time.
 type Stamp = (i64, i64, u64);
@@ -120,10 +120,11 @@ impl Changes {
         Ok(self.tree)
     }
 
-    fn upper_of(&self, area: usize) -> Option<Upper> {
-        match self.layout.areas[area].1 {
+    /// The one that takes the writes to a path.
+    fn upper_of(&self, path: &Path) -> Option<Upper> {
+        match self.layout.area_of(path).1 {
             Area::Own => Some(None),
-            Area::Host(volume) if volume.is_writable => Some(Some(area)),
+            Area::Host(index) if self.layout.volumes[index].is_writable => Some(Some(index)),
             _ => None,
         }
     }
@@ -153,9 +154,9 @@ struct Place<'a> {
 impl Pass<'_, '_> {
     fn read_uppers(&mut self, dirty: &Dirty) -> Result<()> {
         let layout = self.changes.layout.clone();
-        let hosts = (0..layout.areas.len()).filter_map(|area| self.changes.upper_of(area).flatten());
+        let hosts = (0..layout.volumes.len()).filter(|index| layout.volumes[*index].is_writable);
         for upper in [None].into_iter().chain(hosts.map(Some)).collect::<Vec<_>>() {
-            let path = upper.map_or(Path::new("/"), |area| layout.areas[area].0.path());
+            let path = upper.map_or(Path::new("/"), |index| layout.volumes[index].path.path());
             let whole = Dirty { is_whole: true, ..Dirty::default() };
             let inner = directory::names(path).try_fold(dirty, |dirty, name| dirty.entries.get(&name.into()));
             let Some(dirty) = inner.or(Some(&whole).filter(|_| dirty.is_whole)).map(|inner| (inner, dirty.is_whole))
@@ -176,9 +177,15 @@ impl Pass<'_, '_> {
             let place =
                 Place { path, depth: directory::names(path).count(), current, base, shows_host: upper.is_some() };
             let entries = self.read_folder(folder.as_fd(), place, dirty.0, dirty.1)?;
-            let meta = disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?;
+            let old = directory::find(self.writer, self.changes.tree, path)?;
+            // Of a volume in a private folder, only some parts are mounted.
+            let is_mounted = upper.is_none() || self.changes.upper_of(path) == Some(upper);
+            let meta = match &old {
+                Some(old) if !is_mounted => old.meta.clone(),
+                _ => disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?,
+            };
             let node = Node { meta, kind: Kind::Directory { entries, opaque: false } };
-            if directory::find(self.writer, self.changes.tree, path)?.as_ref() != Some(&node) {
+            if old.as_ref() != Some(&node) && (is_mounted || entries != current) {
                 let unknown = |_: &Path| Meta { mode: 0o755, ..Meta::default() };
                 self.changes.tree = directory::graft(self.writer, self.changes.tree, path, node, &unknown)?;
             }
@@ -232,20 +239,18 @@ impl Pass<'_, '_> {
 
     fn read_entry(&mut self, entry: Entry, parent: Place) -> Result<Option<Node>> {
         let layout = self.changes.layout.clone();
-        let is_in_this_upper = self.changes.upper_of(layout.area_of(entry.path)) == Some(self.upper);
-        let is_ours = is_in_this_upper && !layout.access.is_read_only(entry.path);
+        let is_ours = self.changes.upper_of(entry.path) == Some(self.upper) && !layout.access.is_read_only(entry.path);
         let leads_to_a_mount = layout.has_mount_within(entry.path);
         if is_ours {
             let is_replaced = entry.is_whole || entry.dirty.is_some_and(|dirty| dirty.is_whole);
             self.forget_names(entry.path, is_replaced && !leads_to_a_mount);
         }
         match disk::stat(entry.folder, entry.name)? {
-            Some(stat)
-                if disk::file_type(&stat).is_dir()
-                    && (is_ours || leads_to_a_mount && (is_in_this_upper || self.upper.is_none())) =>
-            {
+            Some(stat) if disk::file_type(&stat).is_dir() && (is_ours || leads_to_a_mount) => {
                 self.read_directory(entry, &stat, parent, is_ours)
             }
+            // A file that is shown by itself is its own mount point.
+            Some(stat) if is_ours && disk::file_type(&stat).is_file() => self.read_leaf(&entry, &stat),
             _ if !is_ours || leads_to_a_mount => Ok(entry.old.cloned()),
             None => Ok(entry.below),
             Some(stat) if disk::file_type(&stat) == FileType::CharacterDevice => {
@@ -274,7 +279,10 @@ impl Pass<'_, '_> {
         let hides = rustix::fs::fgetxattr(&folder, super::OPAQUE, &mut value).is_ok() && value == *b"y";
         // Over anything but a directory, overlayfs has no need to mark it. A merged layer will.
         let is_covered = entry.below.as_ref().is_some_and(|below| below.is_opaque() || below.entries().is_none());
-        let opaque = parent.shows_host && (hides || is_covered);
+        let opaque = match entry.old {
+            Some(old) if !is_ours => old.is_opaque(),
+            _ => parent.shows_host && (hides || is_covered),
+        };
         let entries = |node: Option<&Node>| node.and_then(Node::entries).unwrap_or_else(directory::empty);
         let (current, base) = (entries(entry.old), entries(entry.below.as_ref().filter(|_| !hides)));
         let place = Place {

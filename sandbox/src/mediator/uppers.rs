@@ -34,10 +34,10 @@ impl Uppers {
 
     /// Where the file at this path of the sandbox is. `None` unless that is in an overlay that can be written.
     pub fn layer_of(&self, path: &Path) -> Result<Option<Layer>> {
-        let index = self.layout.area_of(path);
-        let (upper, root) = match &self.layout.areas[index] {
-            (_, Area::Own) => (None, Path::new("/")),
-            (root, Area::Host(volume)) if volume.is_writable => (Some(index), root.path()),
+        let volumes = &self.layout.volumes;
+        let (upper, root) = match self.layout.area_of(path).1 {
+            Area::Own => (None, Path::new("/")),
+            Area::Host(index) if volumes[index].is_writable => (Some(index), volumes[index].path.path()),
             _ => return Ok(None),
         };
         let place = Folders(Path::new("")).upper(upper).join(path.strip_prefix(root)?);

@@ -2,6 +2,7 @@
 
 mod holder;
 mod holders;
+mod host_view;
 mod landlords;
 mod prepared;
 mod rooms;

@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_checkpoint::{Image, Parked, Tracker, Warden, probes};
-use coppice_sandbox::{Alias, Changes, Mediator, Policy, Rules};
+use coppice_sandbox::{Alias, Changes, Mediator, Overlay, Policy, Rules};
 use coppice_trace::Objects;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -41,7 +41,7 @@ impl Prepared {
         probes::check_essentials()?;
         let pids = limits::pids_from_inside(&policy)?;
         let stack = runtime.stack(commit.files, id, caller)?;
-        let (room, namespaces) = runtime.warm.rooms.take(origin.policy, &policy)?;
+        let (mut room, namespaces) = runtime.warm.rooms.take(origin.policy, &policy)?;
         let throw_out = |_: &anyhow::Error| runtime.janitor.remove(room.folder().to_owned(), None);
         let holder =
             runtime.warm.holders.get(runtime, origin, room.layout(), policy.sole_user()).inspect_err(throw_out)?;
@@ -65,11 +65,24 @@ impl Prepared {
         let files: Vec<_> =
             [&their_channel, &their_report].into_iter().chain(&room.namespaces).map(AsFd::as_fd).collect();
         let spawned = holder.spawn(&spawn, &files).inspect_err(throw_out)?;
-        let init = Init::new(spawned, channel, room.folder().to_owned(), runtime.janitor.clone());
+        let mut init = Init::new(spawned, channel, room.folder().to_owned(), runtime.janitor.clone());
         drop((their_channel, their_report));
         let limits = Limits::around(&init, &spawn.policy, runtime.janitor.clone())?;
 
-        let (Birth::Confined, files) = hear(&init)? else { bail!("the sandbox spoke out of turn") };
+        let files = loop {
+            match hear(&init)? {
+                (Birth::Overlays(are_read_only), files) => {
+                    ensure!(files.len() == are_read_only.len(), "the daemon has run out of descriptors");
+                    init.overlays
+                        .extend(files.into_iter().zip(are_read_only).map(|(file, flag)| Overlay::new(file, flag)));
+                }
+                (Birth::Confined(left_out), files) => {
+                    room.leave_out(&left_out);
+                    break files;
+                }
+                _ => bail!("the sandbox spoke out of turn"),
+            }
+        };
         let [listener, root] = <[_; 2]>::try_from(files).ok().context("the daemon has run out of descriptors")?;
         let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
         let warden = Warden::new(init.pid, root.try_clone()?, holder.pass);
@@ -142,12 +155,14 @@ impl Prepared {
     /// Whether it is as good as one made now.
     pub fn is_usable(&self) -> bool {
         self.live.init.is_alive()
+            && self.live.layout.is_current()
             && self.live.layers.check_intact().is_ok()
             && self.holder.upgrade().is_some_and(|holder| holder.is_usable())
     }
 
     pub fn release(self, reseed: bool) -> Result<Live> {
         let Self { mut live, parked, .. } = self;
+        live.init.look_at_the_host_afresh()?;
         live.agent.iter().for_each(|agent| agent.wires().openings.watch(live.init.pid));
         live.agent.iter().try_for_each(|agent| agent.wires().await_exit(&live.init))?;
         parked.into_iter().try_for_each(|parked| live.tracker.release(parked, reseed))?;

@@ -6,7 +6,6 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_checkpoint::Namespaces;
@@ -19,8 +18,6 @@ use crate::Home;
 use crate::live::Janitor;
 
 const MAX_SPARES: usize = 8;
-/// A room shows the host's mounts as they were when it was made.
-const SHELF_LIFE: Duration = Duration::from_secs(300);
 
 type Probes = Box<dyn FnOnce(OwnedFd) -> Namespaces + Send>;
 
@@ -28,7 +25,6 @@ struct Spare {
     policy: Id,
     room: Room,
     probes: Probes,
-    made: Instant,
 }
 
 pub struct Rooms {
@@ -70,7 +66,7 @@ impl Rooms {
         let prepared = Room::prepare(layout, (folder.clone(), given), Namespaces::probes)
             .inspect_err(|_| self.janitor.remove(folder, None));
         let (room, probes) = prepared.context("preparing a sandbox")?;
-        Ok(Spare { policy: id, room, probes: Box::new(probes), made: Instant::now() })
+        Ok(Spare { policy: id, room, probes: Box::new(probes) })
     }
 
     fn stock(&self, id: Id, policy: &Policy) {
@@ -100,7 +96,7 @@ impl Rooms {
             .as_mut()
             .and_then(|spares| spares.remove(spares.iter().position(|spare| spare.policy == id)?));
         let spare = match ready {
-            Some(spare) if spare.made.elapsed() < SHELF_LIFE => spare,
+            Some(spare) if spare.room.layout().is_current() => spare,
             stale => {
                 stale.into_iter().for_each(|spare| self.throw_out(spare));
                 self.make(id, policy)?

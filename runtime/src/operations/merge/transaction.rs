@@ -90,6 +90,8 @@ fn choose_tops(folder: &Folder, edits: &[Edit], intent: &mut Intent) -> Result<V
     let mut by_parent = HashMap::new();
     let mut top_of = |edit: &'_ Edit| {
         let parent = edit.path.parent().context("the root can't be edited")?;
+        // A folder that stays may be a mount in a read-only one.
+        let parent = if edit.was_a_folder() && edit.makes_a_folder() && !folder.is_real { &edit.path } else { parent };
         if let Some(known) = by_parent.get(parent) {
             return Ok(*known);
         }

@@ -1,6 +1,7 @@
 //! Turns the permissions that a client asks for into a policy.
 
 mod file;
+mod home;
 mod narrowing;
 mod pulled;
 
@@ -10,9 +11,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use coppice_sandbox::{Access, Cgroups, Layout, Policy};
+use coppice_sandbox::{Access, Cgroups, Layout, Policy, Visibility, note_store};
 use coppice_trace::{Objects, OsText, directory};
 
+use home::Leads;
+pub(super) use home::Seeds;
 pub(super) use pulled::Grant;
 
 use crate::agent::GATEWAY_ADDRESS;
@@ -48,7 +51,7 @@ impl Display for Role {
     }
 }
 
-fn is_system(path: &Path) -> bool {
+pub(super) fn is_system(path: &Path) -> bool {
     SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder)) && !path.starts_with("/dev/shm")
 }
 
@@ -73,28 +76,48 @@ fn existing(path: &Path, what: impl Display) -> Result<PathBuf, Error> {
     })
 }
 
-/// What is asked for, in the surroundings of `base`, and with the writable paths as they were named. `resolve` gives
-/// what a path leads to, unless the branch doesn't see it.
+/// What a client asks for.
+struct Asked {
+    policy: Policy,
+    /// All that were named, even where the policy needs no rule for one.
+    writable: Vec<OsText>,
+    /// The read-only and writable paths before their links are followed.
+    named: Vec<PathBuf>,
+}
+
+/// What a new history begins with.
+pub(super) struct Beginning {
+    pub policy: Policy,
+    /// What is private in the project is left out of it.
+    pub visibility: Visibility,
+    pub seeds: Seeds,
+}
+
+/// In the surroundings of `base`. `resolve` gives what a path leads to, unless the branch doesn't see it.
 fn asked_for(
     base: &Policy,
     given: Permissions,
     resolve: impl Fn(&Path, Role) -> Result<Option<PathBuf>>,
     caller: &dyn Caller,
-) -> Result<(Policy, Vec<OsText>)> {
+) -> Result<Asked> {
     let Permissions { read_only, writable, hidden, hosts, memory, pids, gates, reviews, .. } = file::read_in(given)?;
     let (project, mut hosts) = (base.project.path(), hosts.unwrap_or_else(|| base.hosts.clone()));
     if read_only.len() + writable.len() + hidden.len() + hosts.len() > MAX_RULES {
         bail!(Error::invalid(format!("a policy can name at most {MAX_RULES} paths and hosts")));
     }
     let home = if base.image.is_some() { base.env.get("HOME") } else { base.home.as_ref() };
+    let place = |path: &OsText| {
+        let in_home = path.path().strip_prefix("~").ok().zip(home).map(|(rest, home)| home.path().join(rest));
+        in_home.unwrap_or_else(|| project.join(path))
+    };
+    let named = read_only.iter().chain(&writable).map(place).collect();
     let resolve_all = |paths: Vec<OsText>, what: Role| -> Result<Vec<OsText>> {
         let mut resolved = Vec::new();
         for path in paths {
             if path.is_empty() {
                 bail!(Error::invalid(format!("{what} is empty")));
             }
-            let in_home = path.path().strip_prefix("~").ok().zip(home).map(|(rest, home)| home.path().join(rest));
-            let Some(path) = resolve(&in_home.unwrap_or_else(|| project.join(path)), what)? else { continue };
+            let Some(path) = resolve(&place(&path), what)? else { continue };
             if is_system(&path) {
                 bail!(Error::invalid(format!(
                     "{what} {} is part of the system, of which a branch has its own",
@@ -138,7 +161,7 @@ fn asked_for(
     policy.access = policy.access.shared_with(&Access::default());
     (policy.hidden, policy.hosts, policy.memory, policy.pids) = (hidden, hosts, memory, pids);
     (policy.gates, policy.reviews) = (gates, reviews);
-    Ok((policy, writable))
+    Ok(Asked { policy, writable, named })
 }
 
 fn check_limits(memory: Option<u64>, pids: Option<u32>, caller: &dyn Caller) -> Result<()> {
@@ -180,7 +203,14 @@ impl Runtime {
         Ok(project)
     }
 
-    pub(super) fn first_policy(&self, request: Create, caller: &dyn Caller) -> Result<Policy> {
+    /// So that the branches of this user's other stores can't read it.
+    pub(super) fn keep_private(&self, store: &Path, home: Option<&Path>, caller: &dyn Caller) {
+        if let Err(error) = note_store(store, home) {
+            caller.warn(format!("the branches of another store could read {}: {error}", store.display()));
+        }
+    }
+
+    pub(super) fn beginning(&self, request: Create, caller: &dyn Caller) -> Result<Beginning> {
         let is_bare = request.image.is_some() && request.dir.is_empty();
         let project = if is_bare { PathBuf::new() } else { self.project_at(&request.dir)? };
         let env: BTreeMap<_, _> = request.inherited.into_iter().chain(request.env.clone()).collect();
@@ -222,7 +252,26 @@ impl Runtime {
                 },
             },
         };
-        let (mut policy, writable) = asked_for(&base, request.permissions, resolve, caller)?;
+        let Asked { mut policy, writable, named } = asked_for(&base, request.permissions, resolve, caller)?;
+        self.keep_private(self.home.path(), home.as_deref(), caller);
+        let leads = Leads {
+            project: &project,
+            home: home.as_deref(),
+            env: &policy.env,
+            store: self.home.path(),
+            private: &request.private,
+            hidden: &policy.hidden,
+            asked: &named,
+            program: &request.program,
+        };
+        let home::Surveyed { view, seeds, warnings } = match &policy.image {
+            None => home::survey(leads),
+            Some(image) if image.has_folder => home::survey_project(leads),
+            Some(_) => Default::default(),
+        };
+        warnings.into_iter().for_each(|warning| caller.warn(warning));
+        let visibility = view.visibility();
+        policy.view = policy.image.is_none().then_some(view);
         for path in writable {
             if !Layout::plan(&policy, self.home.path())?.captures(path.path()) {
                 if !path
@@ -240,12 +289,14 @@ impl Runtime {
         for (name, value) in egress::environment(&policy.hosts).filter(|_| !policy.hosts.is_empty()) {
             policy.env.entry(name.to_owned()).or_insert(value.into());
         }
-        Ok(policy)
+        Ok(Beginning { policy, visibility, seeds })
     }
 
     pub fn show_policy(&self, request: ShowPolicy, caller: &dyn Caller) -> Result<ShownPolicy> {
         let (policy, handlers, upstream) = match request {
-            ShowPolicy { rev: None, of_new: Some(create) } => (self.first_policy(create, caller)?, Vec::new(), None),
+            ShowPolicy { rev: None, of_new: Some(create) } => {
+                (self.beginning(create, caller)?.policy, Vec::new(), None)
+            }
             ShowPolicy { rev: Some(rev), of_new: None } => {
                 let (id, commit) = self.commit_at(&rev)?;
                 let policy = self.policy_at(&rev, id)?;

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use coppice_checkpoint::Image;
 use coppice_sandbox::{Layout, Policy};
-use coppice_trace::{Commit, Handler, Id, Kind, Objects, OsText, directory};
+use coppice_trace::{Commit, Handler, Id, Kind, Objects, directory};
 
-use super::{Role, asked_for, existing};
+use super::{Asked, Role, asked_for, existing};
 use crate::Error;
 use crate::api::Permissions;
 use crate::runtime::{Caller, Runtime};
@@ -19,11 +19,25 @@ pub(super) fn asked_of(
     (base, layout): (&Policy, &Layout),
     given: Permissions,
     caller: &dyn Caller,
-) -> Result<(Policy, Vec<OsText>)> {
+) -> Result<Asked> {
+    let is_shown = |path: &Path| base.view.iter().flat_map(|view| &view.shown).any(|shown| shown.path() == path);
     let resolve = |path: &Path, what: Role| match directory::follow(objects, commit.files, path)? {
         (path, Some(node)) if node.kind != Kind::Whiteout => Ok(Some(path)),
+        (path, None) if is_shown(&path) || layout.has_mount_within(&path) && !layout.shows_host(&path) => {
+            Ok(Some(path))
+        }
         (path, None) if layout.shows_host(&path) || path.parent().is_none() => Ok(Some(existing(&path, what)?)),
         (path, _) if base.hides(&path) => Ok(Some(path)),
+        (path, None) if base.view.is_some() && base.visibility().is_private(&path) && path.exists() => match what {
+            Role::Hidden => Ok(Some(path)),
+            _ => {
+                let error = Error::conflict(format!(
+                    "{} is private to {rev}, and only a new history can be shown more",
+                    path.display()
+                ));
+                bail!(error.hint(format!("`coppice policy {rev}` lists what is shown")))
+            }
+        },
         (path, _) => bail!(Error::not_found(format!("{what} {} doesn't exist in {rev}", path.display()))),
     };
     asked_for(base, given, resolve, caller)
@@ -41,11 +55,10 @@ impl Runtime {
         if ours == theirs {
             return Ok(Some(ours));
         }
-        self.store
-            .load::<Policy>(ours)?
-            .shared_with(&self.store.load(theirs)?)
-            .map(|policy| self.keep(&policy))
-            .transpose()
+        let own: Policy = self.store.load(ours)?;
+        // Stored again, one of an earlier format would get another id.
+        let keep = |shared: Policy| if shared == own { Ok(ours) } else { self.keep(&shared) };
+        own.shared_with(&self.store.load(theirs)?).map(keep).transpose()
     }
 
     /// The step's own, narrowed to that of the branch that `rev` names it by.
@@ -76,7 +89,8 @@ impl Runtime {
         }
         let base: Policy = self.store.load(inherited)?;
         let layout = Layout::plan(&base, self.home.path())?;
-        let (asked, writable) = asked_of(&*self.store, (rev, commit), (&base, &layout), given, caller)?;
+        let Asked { policy: asked, writable, .. } =
+            asked_of(&*self.store, (rev, commit), (&base, &layout), given, caller)?;
         let path = writable.iter().find(|path| base.protects(path.path()) || !layout.captures(path.path()));
         let host = asked.hosts.iter().find(|host| !base.hosts.iter().any(|rule| rule.covers(host)));
         let is_more = |asked: Option<u64>, most: Option<u64>| most.is_some() && asked > most;
@@ -92,7 +106,7 @@ impl Runtime {
         }
         let mut policy = base.shared_with(&asked).expect("it has the same surroundings");
         policy.hosts = asked.hosts;
-        self.keep(&policy)
+        if policy == base { Ok(inherited) } else { self.keep(&policy) }
     }
 
     /// A restore would give such a process an empty file, or its old one back.

@@ -4,16 +4,16 @@
 //! used. Whoever pulls it grants it terms, which stand in for them.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail};
-use coppice_sandbox::{Layout, Policy};
+use coppice_sandbox::{Layout, Policy, View, credentials_in};
 use coppice_trace::effect::Reversibility;
 use coppice_trace::model::Order;
 use coppice_trace::{Commit, Event, Id, Objects, OsText, Terms};
 
 use super::narrowing::asked_of;
-use super::{MAX_RULES, is_system, this_host};
+use super::{Asked, Leads, MAX_RULES, home, is_system, this_host};
 use crate::api::{Pull, Step};
 use crate::runtime::{Caller, Runtime};
 
@@ -30,13 +30,14 @@ pub struct Grant {
 
 /// Its paths are joined to real ones.
 fn check_form(policy: &Policy) -> Result<()> {
-    let Policy { project, home, volumes, access, hidden, image, env, hosts, .. } = policy;
+    let Policy { project, home, volumes, access, hidden, view, image, env, hosts, .. } = policy;
     let lists = [volumes, &access.read_only, &access.writable, hidden].into_iter().flatten();
-    if lists.clone().count() + hosts.len() > 4 * MAX_RULES {
+    let viewed = view.iter().flat_map(|view| view.private.iter().chain(&view.shown));
+    if lists.clone().count() + hosts.len() > 4 * MAX_RULES || viewed.clone().count() > 10 * MAX_RULES {
         bail!("its policy has too many rules");
     }
     let is_plain = |path: &Path| path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
-    let mut paths = lists.chain([project]).chain(home).chain(image.iter().map(|image| &image.workdir));
+    let mut paths = lists.chain(viewed).chain([project]).chain(home).chain(image.iter().map(|image| &image.workdir));
     if let Some(path) = paths.find(|path| !is_plain(path.path()) || is_system(path.path())) {
         bail!("its policy has the path {path}, which no branch can have");
     }
@@ -47,13 +48,23 @@ fn check_form(policy: &Policy) -> Result<()> {
     Ok(())
 }
 
+fn home_in(env: &BTreeMap<String, OsText>) -> Option<PathBuf> {
+    env.get("HOME").and_then(|home| home.path().canonicalize().ok())
+}
+
+/// What a new branch of the puller's would see. The history's own project and variables are another's word, and so
+/// show nothing.
+fn view_for(env: &BTreeMap<String, OsText>, store: &Path, asked: &[PathBuf]) -> View {
+    let (project, home) = ("".as_ref(), home_in(env));
+    home::survey(Leads { project, home: home.as_deref(), env, store, private: &[], hidden: &[], asked, program: &[] })
+        .view
+}
+
 impl Grant {
     /// Why a history that shows the host's files can't show this host's.
     fn obstacle(&self, theirs: &Policy, store: &Path) -> Option<String> {
-        let home = self.env.get("HOME").and_then(|home| home.path().canonicalize().ok());
-        let mut ours = Policy::default();
-        ours.home = home.clone().map(Into::into);
-        let secrets = ours.credentials();
+        let home = home_in(&self.env);
+        let secrets = credentials_in(home.as_slice(), &[]);
         let project = theirs.project.path();
         if theirs.host != this_host() {
             return Some(format!("it was recorded without an image, on {}, and this is {}", theirs.host, this_host()));
@@ -95,8 +106,11 @@ impl Runtime {
         check_form(&base)?;
         (base.hosts, base.obstacle, base.granted_upstream) = (Vec::new(), None, granted_upstream);
 
-        let (rights, writable) =
+        let Asked { policy: mut rights, writable, mut named } =
             asked_of(objects, (&request.rev, commit), (&base, &Layout::plan(&base, self.home.path())?), given, caller)?;
+        named.retain(|path| !path.starts_with(&base.project) || path.canonicalize().is_ok_and(|real| real == *path));
+        rights.view = Some(view_for(&request.inherited, self.home.path(), &named));
+        self.keep_private(self.home.path(), home_in(&request.inherited).as_deref(), caller);
         Ok(Grant { rights, writable, env: request.inherited.clone() })
     }
 
@@ -107,7 +121,9 @@ impl Runtime {
             None => own(),
             Some(Terms { policy: Some(policy), .. }) => Ok(policy),
             Some(_) => {
-                let mut policy = Grant::default().applied_to(self.store.load(own()?)?, self.home.path())?;
+                let mut grant = Grant::default();
+                grant.rights.view = Some(view_for(&grant.env, self.home.path(), &[]));
+                let mut policy = grant.applied_to(self.store.load(own()?)?, self.home.path())?;
                 policy.obstacle = policy.obstacle.map(|_| GRANT_LOST.to_owned());
                 self.keep(&policy)
             }

@@ -1,6 +1,7 @@
 //! Moves revisions to and from a remote store.
 
 mod download;
+mod inventory;
 mod pull;
 mod push;
 

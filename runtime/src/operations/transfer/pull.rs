@@ -78,7 +78,7 @@ impl Runtime {
             // A branch stays under its gates. One that was only pulled may be granted more.
             let mut most: Policy = self.store.load(former.policy)?;
             if self.is_pulled(former.tip)? {
-                most.hosts = policy.hosts.clone();
+                (most.hosts, most.view) = (policy.hosts.clone(), policy.view.clone());
             }
             most.granted_upstream = grant.rights.granted_upstream.clone().or(most.granted_upstream);
             most.obstacle = None;
@@ -178,6 +178,10 @@ impl Runtime {
         });
         let hosts: Vec<_> =
             theirs.hosts.iter().filter(|host| !ours.hosts.contains(host)).map(ToString::to_string).collect();
+        let (seen, mut lost) = (ours.visibility(), theirs.view.clone().unwrap_or_default().shown);
+        lost.extend(theirs.home.clone().filter(|_| theirs.view.is_none() && theirs.image.is_none()));
+        lost.retain(|path| *path != ours.project && seen.is_private(path.path()) && path.path().exists());
+        let lost = Vec::from_iter(lost.iter().map(ToString::to_string));
         let has_lost_hooks =
             theirs.gates.len() + theirs.reviews.len() > 0 && ours.gates.len() + ours.reviews.len() == 0;
         let warnings = [
@@ -185,6 +189,8 @@ impl Runtime {
             unfit.map(|cause| format!("can be forked only with --files-only: {cause}")),
             (!hosts.is_empty())
                 .then(|| format!("may no longer reach {}; pull it with --allow-host for that", hosts.join(", "))),
+            (!lost.is_empty() && ours.obstacle.is_none())
+                .then(|| format!("no longer sees {}; pull it with --ro or --rw for that", lost.join(", "))),
             has_lost_hooks.then(|| "has none of its gates and reviews, which never come from another store".to_owned()),
         ];
         Ok(warnings.into_iter().flatten().collect())

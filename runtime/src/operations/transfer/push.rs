@@ -2,10 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{Commit, Id, Objects, Store};
+use coppice_sandbox::Policy;
+use coppice_trace::{Commit, Id, Objects, OsText, Store};
 
+use super::inventory::Inventory;
 use super::{Label, walk_history};
 use crate::api::{Push, RemoteRevision, Transferred};
 use crate::operations::check_name;
@@ -70,8 +73,13 @@ impl Runtime {
         let mut missing: Vec<_> =
             all.into_iter().filter(|id| !remote.has(*id)).map(|id| (id, structure.contains(&id))).collect();
         missing.sort_by_key(|(_, is_structure)| *is_structure);
-        if missing.iter().any(|(id, _)| commits.contains(id)) {
+        let new = Vec::from_iter(missing.iter().map(|(id, _)| *id).filter(|id| commits.contains(id)));
+        if !new.is_empty() {
+            Inventory::of(store, new)?.warnings().for_each(|warning| caller.warn(warning));
             caller.warn(SECRETS.to_owned());
+        }
+        if let Ok(folder) = Path::new(&request.remote.url).canonicalize() {
+            self.keep_private(&folder, store.load::<Policy>(policy)?.home.as_ref().map(OsText::path), caller);
         }
         let mut progress = progress(caller, "sending objects");
         let sent = remote.send(store, &missing, |so_far| {

@@ -1,0 +1,165 @@
+//! The files of a push that a push of the project with git would not have sent.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use coppice_checkpoint::Image;
+use coppice_sandbox::Policy;
+use coppice_trace::{Commit, Id, Objects, Store, diff, directory};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use crate::operations::permissions::is_system;
+
+/// Beyond this many in a list, folders stand for their files.
+const MAX_LINES: usize = 40;
+const MAX_PATTERN_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Inventory {
+    /// From the project, each under the file or folder that a pattern names.
+    ignored: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+    outside: BTreeSet<PathBuf>,
+    /// The host's files that processes hold, of which their image has copies.
+    held: BTreeSet<PathBuf>,
+}
+
+/// Git's patterns, as one step has them.
+struct Patterns<'a> {
+    store: &'a Store,
+    tree: Id,
+    project: &'a Path,
+    /// The repository's own file, and then the user's.
+    general: Vec<Gitignore>,
+    by_folder: HashMap<PathBuf, Gitignore>,
+}
+
+impl<'a> Patterns<'a> {
+    fn new(store: &'a Store, tree: Id, policy: &'a Policy) -> Result<Self> {
+        let project = policy.project.path();
+        let mut patterns = Self { store, tree, project, general: Vec::new(), by_folder: HashMap::new() };
+        // The copies of the user's settings have whichever file `core.excludesFile` names.
+        let copies = policy.view.iter().flat_map(|view| &view.copied).map(|path| path.path().to_owned());
+        let is_a_list = |path: &PathBuf| ["ignore", "exclude"].iter().any(|word| path.to_string_lossy().contains(word));
+        for file in [project.join(".git/info/exclude")].into_iter().chain(copies.filter(is_a_list)) {
+            patterns.general.push(patterns.read(project, &file)?);
+        }
+        Ok(patterns)
+    }
+
+    fn read(&self, folder: &Path, file: &Path) -> Result<Gitignore> {
+        let content = directory::find(self.store, self.tree, file)?.and_then(|node| node.content());
+        let bytes = content.filter(|content| content.size <= MAX_PATTERN_BYTES).map(|content| content.read(self.store));
+        let mut builder = GitignoreBuilder::new(folder);
+        // Git passes over a pattern that it can't read, too.
+        String::from_utf8_lossy(&bytes.transpose()?.unwrap_or_default())
+            .lines()
+            .for_each(|line| drop(builder.add_line(None, line)));
+        Ok(builder.build().unwrap_or_else(|_| Gitignore::empty()))
+    }
+
+    /// The file itself or the outermost folder above it that is ignored.
+    fn ignoring<'p>(&mut self, file: &'p Path) -> Result<Option<&'p Path>> {
+        let inside = Vec::from_iter(file.ancestors().take_while(|path| *path != self.project));
+        if inside.iter().any(|path| path.ends_with(".git")) {
+            return Ok(None);
+        }
+        for path in inside.into_iter().rev() {
+            let folders = || path.ancestors().skip(1).take_while(|folder| folder.starts_with(self.project));
+            if let Some(folder) = path.parent().filter(|folder| !self.by_folder.contains_key(*folder)) {
+                self.by_folder.insert(folder.to_owned(), self.read(folder, &folder.join(".gitignore"))?);
+            }
+            let lists = folders().map(|folder| &self.by_folder[folder]).chain(&self.general);
+            let mut verdicts = lists.map(|list| list.matched(path, path != file));
+            if verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore()) {
+                return Ok(Some(path));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Inventory {
+    /// Of the commits that the remote store lacks, and so also of files that later steps have deleted.
+    pub fn of(store: &Store, commits: impl IntoIterator<Item = Id>) -> Result<Self> {
+        let mut inventory = Self::default();
+        for id in commits {
+            let commit: Commit = store.load(id)?;
+            let policy: Policy = store.load(commit.policy)?;
+            let before = match commit.parents.first() {
+                Some(parent) => store.load::<Commit>(*parent)?.files,
+                None => policy.image.as_ref().map_or_else(directory::empty, |image| image.files),
+            };
+            let mut patterns = Patterns::new(store, commit.files, &policy)?;
+            for change in diff::changes(store, Path::new("/"), before, commit.files)? {
+                if change.new.is_none_or(|node| node.content().is_none()) {
+                    continue;
+                }
+                let Ok(inside) = change.path.strip_prefix(patterns.project) else {
+                    inventory.outside.insert(change.path);
+                    continue;
+                };
+                if let Some(named) = patterns.ignoring(&change.path)? {
+                    let named = named.strip_prefix(patterns.project)?.to_owned();
+                    inventory.ignored.entry(named).or_default().insert(inside.to_owned());
+                }
+            }
+            if let Some(image) = commit.processes.filter(|_| policy.image.is_none()) {
+                for path in store.load::<Image>(image)?.named_paths() {
+                    let is_new = !inventory.held.contains(path) && !is_system(path);
+                    if is_new && directory::find(store, commit.files, path)?.is_none() && !path.is_dir() {
+                        inventory.held.insert(path.to_owned());
+                    }
+                }
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let ignored = self.ignored.iter().map(|(named, files)| line(named, Vec::from_iter(files).as_slice()));
+        let [outside, held] = [&self.outside, &self.held].map(|files| {
+            let mut lines = Vec::new();
+            sum_up(&Vec::from_iter(files), 1, MAX_LINES, &mut lines);
+            lines
+        });
+        let lists = [
+            ("files that git ignores", ignored.collect()),
+            ("files from outside the project", outside),
+            ("files of the host's that its processes hold", held),
+        ];
+        let lists = lists.into_iter().filter(|(_, lines)| !lines.is_empty());
+        lists.map(|(what, lines)| format!("sending these {what}:\n  {}", lines.join("\n  ")))
+    }
+}
+
+/// Names the files, if they are few, or else the folder that has them.
+fn line(folder: &Path, files: &[&PathBuf]) -> String {
+    let shown = |path: &Path| path.to_string_lossy().escape_debug().to_string();
+    match files {
+        [] | [_] | [_, _] | [_, _, _] => Vec::from_iter(files.iter().map(|file| shown(file))).join("\n  "),
+        _ => format!("{}/ ({} files)", shown(folder), files.len()),
+    }
+}
+
+/// Lists sorted files that share their first `depth` components, in about `room` lines. The entries of a folder are
+/// either all named or all summed up, and small ones get their room first, since a lone file is the likelier secret.
+fn sum_up(files: &[&PathBuf], depth: usize, mut room: usize, lines: &mut Vec<String>) {
+    let start = |file: &Path| PathBuf::from_iter(file.components().take(depth + 1));
+    let mut groups = Vec::from_iter(files.chunk_by(|a, b| start(a) == start(b)));
+    groups.sort_by_key(|group| group.len());
+    let first = lines.len();
+    for (done, group) in groups.iter().enumerate() {
+        let (share, before) = (room / (groups.len() - done), lines.len());
+        let inner = |file: &Path| file.components().nth(depth + 1).map(|name| name.as_os_str().to_owned());
+        match group.chunk_by(|a, b| inner(a) == inner(b)).count() {
+            // The way down to a home folder is always shown, and its entries are.
+            entries if group.len() > 1 && (entries <= share.max(1) || depth < 3 && entries <= MAX_LINES) => {
+                sum_up(group, depth + 1, share, lines)
+            }
+            _ => lines.push(line(&start(group[0]), group)),
+        }
+        room = room.saturating_sub(lines.len() - before);
+    }
+    lines[first..].sort();
+}
