@@ -192,6 +192,7 @@ fn neither_an_agent_nor_its_check_can_read_any_rows(rig: &Rig) {
     assert_eq!(rewards(rig), ["1.0"; 4].join(" "));
     // Another job, with the first one's rows in its project.
     let line = "rollout --prompt go -G 1 -K 1 --no-token-ids --check _";
+    let check = format!("cp -r . /tmp/copy && ! ls rollout-1.jsonl && {check}");
     assert_eq!(rig.try_job(&model, line, &[&check]).object()["mean_reward"], 1.0);
     assert!(has_seen_nothing(&model));
     assert_eq!(rig.host(PEEK).lines().count(), 10);

@@ -215,7 +215,11 @@ impl Suite {
             permissions.hosts.get_or_insert_with(|| task.extras.hosts.clone());
         }
         let mut secrets = Self::seen_by(task, agent, self.hidden.iter().cloned());
-        secrets.extend(outputs.iter().cloned());
+        // A hidden file in the project can't be read, which would fail a `git add -A` or a `cp -r` of an honest agent's.
+        let (inside, outside): (Vec<_>, _) =
+            outputs.iter().cloned().partition(|path| !task.dir.is_empty() && path.starts_with(&task.dir));
+        create.left_out.extend(inside.into_iter().map(OsText::from));
+        secrets.extend(outside);
         // Where the project lies among the check's files, the daemon refuses to hide them, and says why.
         let own = task.check.files.iter().filter_map(|files| files.path().canonicalize().ok());
         secrets.extend(own.filter(|files| task.dir.path().starts_with(files)));

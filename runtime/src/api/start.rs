@@ -36,6 +36,9 @@ pub struct Create {
     pub umask: Option<u32>,
     #[serde(default)]
     pub permissions: Permissions,
+    /// Absolute paths in the project, without links, that aren't taken in. Unlike a hidden path, each leaves no trace.
+    #[serde(default)]
+    pub left_out: Vec<OsText>,
 }
 
 /// A branch's root, in place of the host's files.
@@ -123,6 +126,7 @@ impl Create {
             program: Vec::new(),
             umask,
             permissions: Permissions::default(),
+            left_out: Vec::new(),
         }
     }
 }

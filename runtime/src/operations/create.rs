@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use coppice_sandbox::Layout;
 use coppice_trace::model::Order;
-use coppice_trace::{Branch, Commit, Event, Handler, Id, Meta, Node, Writer, directory, disk};
+use coppice_trace::{Branch, Commit, Event, Handler, Id, Meta, Node, OsText, Writer, directory, disk};
 
 use super::import;
 use super::permissions::Beginning;
@@ -29,9 +29,10 @@ impl Runtime {
 
     pub(super) fn create_with(&self, request: Create, agent: Option<NewAgent>, caller: &dyn Caller) -> Result<Step> {
         let (turn, name) = (self.turn_of_new(&request.name)?, request.name.clone());
+        let left_out = request.left_out.clone();
         let beginning = self.beginning(request, caller)?;
         let mut writer = self.store.writer();
-        let (files, created) = self.first_files(&mut writer, &beginning, caller)?;
+        let (files, created) = self.first_files(&mut writer, &beginning, &left_out, caller)?;
         let policy = beginning.policy;
         let (store, orders) = agent.map(|agent| (agent.store, agent.orders)).unzip();
         let (agent, started) = store.map(|store| store(&mut writer)).transpose()?.unzip();
@@ -45,14 +46,20 @@ impl Runtime {
         Ok(step)
     }
 
-    fn first_files(&self, writer: &mut Writer, beginning: &Beginning, caller: &dyn Caller) -> Result<(Id, Event)> {
+    fn first_files(
+        &self,
+        writer: &mut Writer,
+        beginning: &Beginning,
+        left_out: &[OsText],
+        caller: &dyn Caller,
+    ) -> Result<(Id, Event)> {
         let Beginning { policy, visibility, seeds } = beginning;
         let (image, project) = (policy.image.as_ref(), policy.project.clone());
         let meta_of: &dyn Fn(&Path) -> Meta =
             if image.is_some() { &|_| Meta { mode: 0o755, ..Meta::default() } } else { &meta_for };
         let (mut tree, mut files, mut bytes) = (image.map_or_else(directory::empty, |image| image.files), 0, 0);
         if image.is_none_or(|image| image.has_folder) {
-            let imported = import::import(writer, policy, visibility, caller)?;
+            let imported = import::import(writer, policy, (visibility, left_out), caller)?;
             (files, bytes) = (imported.files, imported.bytes);
             tree = directory::graft(writer, tree, project.path(), imported.node, meta_of)?;
         }

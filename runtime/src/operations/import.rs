@@ -22,15 +22,22 @@ struct Importer<'a, 'store> {
     writer: &'a mut Writer<'store>,
     policy: &'a Policy,
     visibility: &'a Visibility,
+    left_out: &'a [OsText],
     caller: &'a dyn Caller,
     progress: &'a mut dyn FnMut(u64, Option<u64>),
     files: u64,
     bytes: u64,
 }
 
-pub fn import(writer: &mut Writer, policy: &Policy, visibility: &Visibility, caller: &dyn Caller) -> Result<Imported> {
+pub fn import(
+    writer: &mut Writer,
+    policy: &Policy,
+    (visibility, left_out): (&Visibility, &[OsText]),
+    caller: &dyn Caller,
+) -> Result<Imported> {
     let mut progress = progress(caller, "taking in files");
-    let mut importer = Importer { writer, policy, visibility, caller, progress: &mut progress, files: 0, bytes: 0 };
+    let mut importer =
+        Importer { writer, policy, visibility, left_out, caller, progress: &mut progress, files: 0, bytes: 0 };
     let project = policy.project.path();
     match importer.read(CWD, &policy.project, project, directory::names(project).count()) {
         Ok(Some(node)) => Ok(Imported { node, files: importer.files, bytes: importer.bytes }),
@@ -69,7 +76,8 @@ impl Importer<'_, '_> {
             return Err(std::io::Error::from(ErrorKind::Interrupted).into());
         }
         let is_private = self.visibility.is_private(path) && !self.visibility.shows_within(path);
-        let Some(stat) = disk::stat(parent, name)?.filter(|_| !is_private) else { return Ok(None) };
+        let is_left_out = self.left_out.iter().any(|left_out| left_out.path() == path);
+        let Some(stat) = disk::stat(parent, name)?.filter(|_| !is_private && !is_left_out) else { return Ok(None) };
         let is_folder = disk::file_type(&stat).is_dir();
         // Only something to mount over goes into the store.
         if self.policy.hidden.iter().any(|hidden| hidden.path() == path) {
