@@ -37,10 +37,9 @@ FAULTS = [
         "A rollback widens the policy",
         "model 40",
         "differ in the (read-only paths|hooks)",
-        f"{OPERATIONS}/branches.rs",
-        "let mut turn = self.urgent_turn(&request.branch)?;\n        let former",
-        "let policy = if ON { commit.policy } else { policy };"
-        "let mut turn = self.urgent_turn(&request.branch)?; let former",
+        f"{OPERATIONS}/rollback.rs",
+        "let (former, abandoned) = match",
+        "let policy = if ON { source.commit.policy } else { policy }; let (former, abandoned) = match",
     ),
     Fault(
         "gc forgets a merge's second parent",
@@ -96,8 +95,8 @@ FAULTS = [
         "model 40",
         "differ in the sandbox|the replay diverged",
         f"{OPERATIONS}/sleep.rs",
-        "(*files_only, *reseed)",
-        "(*files_only && !ON, *reseed)",
+        "=> (files_only, reseed),",
+        "=> (files_only && !ON, reseed),",
     ),
     Fault(
         "A message moves to the end of later requests",
@@ -114,6 +113,22 @@ FAULTS = [
         f"{OPERATIONS}/merge/recovery.rs",
         "if !intent.moves.is_empty() {",
         "if !ON && !intent.moves.is_empty() {",
+    ),
+    Fault(
+        "gc takes what was stored between two steps",
+        "kills 120",
+        "verify found|is missing|is damaged",
+        f"{OPERATIONS}/collect.rs",
+        "for root in store.pinned() {",
+        "for root in store.pinned().into_iter().filter(|_| !ON) {",
+    ),
+    Fault(
+        "A command waits for a reader that has stalled",
+        "kills 120",
+        "the trial hangs",
+        "runtime/src/live/command.rs",
+        "let has_room = caller.has_room();",
+        "while ON && !caller.has_room() { std::thread::sleep(POLL_INTERVAL); } let has_room = caller.has_room();",
     ),
     Fault(
         "A pack isn't synced",

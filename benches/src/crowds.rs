@@ -24,7 +24,7 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
         bench.row(&format!("coppice/{count} forks, for each"), 10, || {
             Ok(|| {
                 let subject = Subject::start(scratch, &make_project(scratch, 50)?, SERVE)?;
-                let (mut request, before) = (api::Fork::new("main", "try"), kibibytes_in_use()?);
+                let (mut request, before) = (api::Fork::new("main@1", "try"), kibibytes_in_use()?);
                 request.count = Some(count);
                 let time = timed(|| Ok(subject.client.call(&request)?))?;
                 // Each server wakes twice a second, and writes a few pages when it does.

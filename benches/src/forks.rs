@@ -41,6 +41,7 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
             ("fork and command", Readiness::Prepared, Some(FIRST_COMMAND)),
             ("unprepared fork", Readiness::Warm, None),
             ("first fork", Readiness::NeverForked, None),
+            ("fork between steps", Readiness::Present, None),
             ("first fork and command", Readiness::NeverForked, Some(FIRST_COMMAND)),
         ] {
             if state != SMALL && !["fork", "first fork"].contains(&work) {
@@ -52,7 +53,7 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
             });
         }
     }
-    for work in ["fork", "unprepared fork", "first fork"] {
+    for work in ["fork", "unprepared fork", "first fork", "fork between steps"] {
         bench.ratio("docker/commit and run", &format!("coppice/{work}"));
         bench.ratio("criu/restore", &format!("coppice/{work}"));
     }

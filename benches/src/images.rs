@@ -104,7 +104,9 @@ impl Pair {
     }
 
     fn push(&self) -> Result<u64> {
-        Ok(self.here.client.call(&api::Push::new("main", self.remote.clone()))?.bytes)
+        let mut request = api::Push::new(self.here.last_step()?, self.remote.clone());
+        request.name = Some("main".to_owned());
+        Ok(self.here.client.call(&request)?.bytes)
     }
 
     fn pull_and_fork(&self) -> Result<Duration> {

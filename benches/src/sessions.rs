@@ -82,7 +82,8 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
         Ok(move || {
             // Its second step is one that nothing has prepared for, as a spawn's is.
             session.cell("main", "pass")?;
-            let time = timed(|| session.subject.fork("main", "try"))?;
+            let step = session.subject.last_step()?;
+            let time = timed(|| session.subject.fork(&step, "try"))?;
             session.check_and_discard("try").map(|()| time)
         })
     });

@@ -15,6 +15,8 @@ pub const SERVE: &str =
 /// Holds if the server answers.
 pub const SERVES: &str = "exec 3<>/dev/tcp/127.0.0.1/8000; printf 'HEAD / HTTP/1.0\\r\\n\\r\\n' >&3; read -r _ code _ <&3; \
                           exec 3>&-; [[ $code = 200 ]]";
+/// The server wakes this often.
+const SERVER_POLL_INTERVAL: Duration = Duration::from_millis(500);
 pub const STEP: &str = "echo $RANDOM >note";
 pub const FIRST_COMMAND: &str = "echo changed >note";
 
@@ -28,6 +30,8 @@ pub enum Readiness {
     /// It is new, and only an earlier step's memory is warm.
     NeverForked,
     OnDisk,
+    /// It is no step but the branch as it is now, whose server has run since it was last captured.
+    Present,
 }
 
 pub fn make_project(folder: &Path, files: usize) -> Result<PathBuf> {
@@ -102,8 +106,17 @@ impl Subject {
         Ok(self.client.call(&api::Fork::new(rev, name)).map(drop)?)
     }
 
+    /// A bare name would also save what `main` has done since.
+    pub fn last_step(&self) -> Result<String> {
+        let mut request = api::ListBranches::new();
+        request.name = Some("main".to_owned());
+        Ok(format!("main@{}", self.client.call(&request)?.pop().context("there is no main")?.step))
+    }
+
     pub fn discard(&self, name: &str) -> Result<()> {
-        Ok(self.client.call(&api::Discard::new(name)).map(drop)?)
+        let mut request = api::Discard::new(name);
+        request.force = true;
+        Ok(self.client.call(&request).map(drop)?)
     }
 
     /// Or the steps that are measured would wait for what was written before to reach the disk.
@@ -117,23 +130,26 @@ impl Subject {
         match readiness {
             Readiness::Prepared => {}
             Readiness::Warm => {
+                let step = self.last_step()?;
                 rest();
-                self.fork("main", "before")?;
+                self.fork(&step, "before")?;
                 let start = Instant::now();
-                self.fork("main", "try")?;
+                self.fork(&step, "try")?;
                 let time = start.elapsed();
                 self.exec("try", proof)?;
                 return self.discard("before").and_then(|()| self.discard("try")).map(|()| time);
             }
             // The step after one that was forked is prepared too.
             Readiness::NeverForked => (0..2).try_for_each(|_| self.exec("main", work).map(drop))?,
+            Readiness::Present => std::thread::sleep(SERVER_POLL_INTERVAL),
             Readiness::OnDisk => {
                 self.client.stop_daemon(|_| Ok(()))?;
                 self.client.call(&api::Status::new())?;
             }
         }
+        let rev = if matches!(readiness, Readiness::Present) { "main".to_owned() } else { self.last_step()? };
         let time = timed(|| {
-            self.fork("main", "try")?;
+            self.fork(&rev, "try")?;
             command.map(|command| self.exec("try", command)).transpose()
         })?;
         self.exec("try", proof)?;

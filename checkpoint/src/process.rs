@@ -61,6 +61,10 @@ impl JobStop {
 }
 
 impl Attributes {
+    pub fn has_timer(&self) -> bool {
+        self.timers.is_any_running()
+    }
+
     pub fn ask(batch: &mut Batch, tasks: &[Task]) -> Result<impl FnOnce(&Batch, &Task) -> Result<Self> + use<>> {
         let limits = RESOURCES.map(|which| batch.ask(|old| Call::new(libc::SYS_prlimit64, [0, which as u64, 0, old])));
         let subreaper = batch.ask::<i32>(|flag| Call::prctl(libc::PR_GET_CHILD_SUBREAPER, flag));

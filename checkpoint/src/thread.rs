@@ -137,6 +137,10 @@ impl Thread {
         }
     }
 
+    pub fn has_deadline(&self) -> bool {
+        waits::has_deadline(&self.registers, self.wait)
+    }
+
     /// What its tracer does for it at the very end.
     pub fn hand_over(&self, task: &mut Task, code: u64) -> Result<()> {
         task.registers = self.registers;

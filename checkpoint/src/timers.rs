@@ -10,9 +10,11 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::freeze::Task;
+use crate::image::{Image, Living};
 use crate::inject::Batch;
 use crate::proc::{self, Fields};
 use crate::script::{Call, Script};
+use crate::thread::Thread;
 use crate::{obstacle, sys};
 
 /// A restore reaches a timer's id by using up the ids below it.
@@ -50,6 +52,14 @@ impl Timers {
         })
     }
 
+    /// Whether one is set that runs on while its process sleeps, as those on processor time don't.
+    pub fn is_any_running(&self) -> bool {
+        let counts_cpu =
+            |clock| clock < 0 || [libc::CLOCK_PROCESS_CPUTIME_ID, libc::CLOCK_THREAD_CPUTIME_ID].contains(&clock);
+        let posix = self.posix.iter().filter(|timer| !counts_cpu(timer.clock)).map(|timer| timer.setting);
+        posix.chain([self.intervals[libc::ITIMER_REAL as usize]]).any(|setting| setting[2..] != [0, 0])
+    }
+
     /// The threads that timers aim at must exist by now.
     pub fn restore(&self, script: &mut Script, calls: &mut Vec<Call>) {
         for (which, setting) in (0..).zip(self.intervals).filter(|(_, setting)| *setting != Setting::default()) {
@@ -74,6 +84,16 @@ impl Timers {
             calls.push(Call::new(libc::SYS_timer_create, [timer.clock as u64, script.value(event), created]));
             calls.push(Call::new(libc::SYS_timer_settime, [timer.id, 0, script.value(timer.setting)]));
         }
+    }
+}
+
+impl Image {
+    /// Whether the mere passing of time would make one of its processes do something.
+    pub fn has_timer(&self) -> bool {
+        let waits = |living: &Living| living.attributes.has_timer() || living.threads.iter().any(Thread::has_deadline);
+        self.living().any(waits)
+            || self.files.timers().any(|(_, timer)| timer.is_set())
+            || self.files.has_socket_timeout()
     }
 }
 

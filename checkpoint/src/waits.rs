@@ -28,6 +28,9 @@ const RESTART_UNLESS_HANDLED: i64 = -514;
 /// Resumed through `restart_syscall`, from state that the kernel keeps.
 const RESTART_FROM_BLOCK: i64 = -516;
 
+/// `futex_wait`, which `libc` lacks. Calls this new have one number on every architecture.
+const FUTEX_WAIT_CALL: i64 = 455;
+
 /// Which argument holds a relative timeout.
 #[derive(Clone, Copy)]
 enum Timeout {
@@ -51,6 +54,25 @@ fn timeout_of(number: i64, arguments: [u64; 6]) -> Option<Timeout> {
         Timeout::Milliseconds(index) if arguments[index] as i32 <= 0 => None,
         Timeout::Timespec(index) if arguments[index] == 0 => None,
         _ => Some(timeout),
+    }
+}
+
+/// Whether a stopped thread would go on by itself in time: it was running, or in a wait that has a timeout.
+pub fn has_deadline(registers: &Registers, resumed: Option<Wait>) -> bool {
+    let (Some(number), arguments) = (registers.syscall(), registers.arguments()) else { return true };
+    // Programs wait for ever by asking for the longest time that there is.
+    if resumed.and_then(|call| call.remaining).is_some_and(|left| left > Duration::from_hours(10 * 365 * 24)) {
+        return false;
+    }
+    match resumed.map_or(number, |call| call.number) {
+        libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_restart_syscall => true,
+        libc::SYS_poll => arguments[2] as i32 >= 0,
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => arguments[3] as i32 >= 0,
+        libc::SYS_ppoll | libc::SYS_rt_sigtimedwait => arguments[2] != 0,
+        libc::SYS_futex | libc::SYS_futex_waitv | libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => arguments[3] != 0,
+        libc::SYS_select | libc::SYS_pselect6 | libc::SYS_recvmmsg | FUTEX_WAIT_CALL => arguments[4] != 0,
+        // A call that has returned.
+        _ => !(RESTART_FROM_BLOCK..=RESTART).contains(&registers.result()),
     }
 }
 

@@ -8,7 +8,7 @@ use coppice_runtime::parse_duration;
 use crate::options::{Edits, Limits, Options, Permissions, Settings};
 
 const AFTERWORD: &str = "`coppice demo` is a tour, and `coppice COMMAND --help` has examples.
-A revision (REV) is NAME for a branch's last step, NAME@N for its step N, or a commit id.
+A revision (REV) is NAME for a branch as it is now, NAME@N for its step N, or a commit id.
 The store is $COPPICE_HOME, by default ~/.local/share/coppice.";
 
 /// Record a run, then fork it or roll it back from any step: files and running processes together.
@@ -130,10 +130,13 @@ pub enum Command {
         #[command(flatten)]
         permissions: Permissions,
     },
-    /// Put a branch back to a step; the abandoned steps stay reachable by id
+    /// Put a branch back to a step; what that replaces stays reachable by id
     Rollback {
         branch: String,
         rev: String,
+        /// Give up its work since the last step, rather than save that first
+        #[arg(long)]
+        force: bool,
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
@@ -235,10 +238,13 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// End branches; their steps stay reachable by id
+    /// End branches; their work stays reachable by id
     Discard {
         #[arg(value_name = "BRANCH", required = true)]
         branches: Vec<String>,
+        /// Give up their work since the last step, rather than save that first
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -422,7 +428,11 @@ pub enum DaemonCommand {
     /// Describe the daemon; status 1 if there is none
     Status(Format),
     /// Save every running branch to disk, and end the daemon
-    Stop,
+    Stop {
+        /// Stop even if some work can't be saved, as on a full disk
+        #[arg(long)]
+        force: bool,
+    },
     /// Run the daemon in the foreground
     Run {
         #[arg(long, hide = true)]

@@ -89,9 +89,9 @@ pub fn run(command: Command) -> Result<u8> {
             (request.orders, request.permissions) = (edits.orders(), permissions.read()?);
             print(format, &call(&client, &request)?, render::forked)
         }
-        Command::Rollback { branch, rev, files_only, reseed, format } => {
+        Command::Rollback { branch, rev, force, files_only, reseed, format } => {
             let mut request = api::Rollback::new(branch, rev);
-            (request.files_only, request.reseed) = (files_only, reseed);
+            (request.force, request.files_only, request.reseed) = (force, files_only, reseed);
             print(format, &[call(&client, &request)?], |out, done| render::rolled_back(out, &done[0]))
         }
         Command::View { rev, port, format } => crate::view::serve(client, rev, port.unwrap_or(0), format).map(|()| 0),
@@ -189,9 +189,12 @@ pub fn run(command: Command) -> Result<u8> {
             let changes = call(&client, &request).inspect_err(|_| drop(call(&client, &api::Status::new())))?;
             print(format, &changes, |out, changes| render::applied(out, changes, dry_run))
         }
-        Command::Discard { branches, format } => {
-            let discard =
-                |branch| print(format, &[call(&client, &api::Discard::new(branch))?], render::discarded).map(drop);
+        Command::Discard { branches, force, format } => {
+            let discard = |branch| {
+                let mut request = api::Discard::new(branch);
+                request.force = force;
+                print(format, &[call(&client, &request)?], render::discarded).map(drop)
+            };
             branches.into_iter().try_for_each(discard).map(|()| 0)
         }
         Command::Pause { branch, format } => print(format, &[call(&client, &api::Pause::new(branch))?], render::states),
@@ -278,7 +281,11 @@ pub fn run(command: Command) -> Result<u8> {
             print(format, &[call(&client, &api::Status::new())?], |out, daemons| render::daemon(out, &daemons[0]))
         }
         Command::Daemon(DaemonCommand::Start) => call(&client, &api::Status::new()).map(|_| 0),
-        Command::Daemon(DaemonCommand::Stop) => Updates::default().during(|show| client.stop_daemon(show)).map(|_| 0),
+        Command::Daemon(DaemonCommand::Stop { force }) => {
+            let mut request = api::Stop::new();
+            request.force = force;
+            Updates::default().during(|show| client.stop_daemon_with(&request, show)).map(|_| 0)
+        }
         Command::Daemon(DaemonCommand::Run { announce }) => {
             Ok(coppice_runtime::serve(client.home().clone(), announce, host_sessions(&client)).map(|()| 0)?)
         }

@@ -151,7 +151,7 @@ class Revision:
 
 
 class Branch(Revision):
-    """A running sandbox with a history. As a revision it is its last step. A `with` block discards it."""
+    """A running sandbox with a history. As a revision it is the branch as it is now. A `with` block discards it."""
 
     def __init__(self, wire: Wire, name: str, handlers: Sequence[Handler] = ()) -> None:
         super().__init__(wire, name)
@@ -196,11 +196,10 @@ class Branch(Revision):
         reply = self._wire.call("exec", request, input.encode() if isinstance(input, str) else input or b"", collect)
         return Executed.model_validate(reply | {name: data.decode(errors="replace") for name, data in streams.items()})
 
-    def rollback(self, to: Rev | int, *, files_only: bool = False) -> Rollback:
-        rev = self._name(to)
-        return Rollback.model_validate(
-            self._wire.call("rollback", {"branch": self.name, "rev": rev, "files_only": files_only})
-        )
+    def rollback(self, to: Rev | int, *, files_only: bool = False, force: bool = False) -> Rollback:
+        """Saves the branch first. `force` gives up its work since the last step instead."""
+        request = {"branch": self.name, "rev": self._name(to), "files_only": files_only, "force": force}
+        return Rollback.model_validate(self._wire.call("rollback", request))
 
     def merge(
         self,
@@ -248,9 +247,9 @@ class Branch(Revision):
                 return Status.model_validate(branch)
         raise NotFound(f"there is no branch {self.name!r}")
 
-    def discard(self) -> None:
-        """Its steps stay reachable by id."""
-        self._wire.call("discard", {"branch": self.name})
+    def discard(self, *, force: bool = False) -> Revision:
+        """Saves it, and returns it as it was. `force` gives up its work since the last step instead."""
+        return Revision(self._wire, self._wire.call("discard", {"branch": self.name, "force": force})["id"])
 
     def __enter__(self) -> Self:
         return self

@@ -126,7 +126,7 @@ class Branch(Revision):
     pause = _awaited(_branches.Branch.pause)
     resume = _awaited(_branches.Branch.resume)
     status = _awaited(_branches.Branch.status)
-    discard = _awaited(_branches.Branch.discard)
+    discard = _wrapping(_branches.Branch.discard, _revision)
     __aexit__ = _awaited(_branches.Branch.__exit__)
 
     async def __aenter__(self) -> Self:

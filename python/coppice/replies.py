@@ -88,7 +88,9 @@ class PastEffect(Record):
 
 class Rollback(Record):
     abandoned: str
-    """The former tip. Rolling back to it undoes this rollback."""
+    """The branch as it was. Rolling back to it undoes this rollback."""
+    abandoned_complete: bool
+    """False if that has only the files."""
     compensated: list[PastEffect]
     not_undone: list[PastEffect]
     applied: list[int]

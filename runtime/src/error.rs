@@ -52,6 +52,12 @@ impl Error {
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
     }
+
+    /// Adds another way out to the hint that it has.
+    pub(crate) fn or_hint(self, other: &str) -> Self {
+        let hint = self.hint.as_ref().map_or_else(|| other.to_owned(), |hint| format!("{hint}; or {other}"));
+        self.hint(hint)
+    }
 }
 
 impl From<anyhow::Error> for Error {

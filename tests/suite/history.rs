@@ -148,8 +148,8 @@ fn a_busy_branch_can_be_read_forked_and_discarded(rig: &Rig) {
     count_to(rig, 1);
     let client = rig.start_exec("main", "count=busy; echo busy >count; sleep 1234");
     rig.await_process("main", "sleep 1234");
-    assert_eq!(rig.run("cat main count"), "1");
-    rig.run("fork main copy");
+    assert_eq!(rig.run("cat main count"), "busy");
+    rig.run("fork main@1 copy");
     assert_eq!(rig.exec("copy", "echo $count $(<count)"), "1 1");
     rig.run("discard main");
     assert_ne!(client.finish().status, 0);

@@ -37,6 +37,7 @@ mod merge;
 mod older_kernels;
 mod optimize;
 mod permissions;
+mod present;
 mod processes;
 mod pulled;
 mod python;

@@ -61,7 +61,7 @@ fn a_branch_that_cannot_be_captured_refuses_to_pause(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn only_an_idle_branch_goes_to_disk_and_it_wakes_on_use(rig: &Rig) {
     rig.run("new idle");
-    rig.exec("idle", "sleep 600 & job=$!");
+    rig.exec("idle", "sleep infinity & job=$!");
     for name in ["computing", "forwarded", "commanded", "uncapturable"] {
         rig.run(&format!("fork idle {name}"));
     }
@@ -77,6 +77,51 @@ fn only_an_idle_branch_goes_to_disk_and_it_wakes_on_use(rig: &Rig) {
     }
     assert_eq!(column(&rig.json("ls"), "state")[..3], ["busy", "running", "running"]);
     assert_eq!(state(rig, "uncapturable"), "running");
+}
+
+/// Each would go to disk with the branch `plain`, if it weren't for its timer.
+#[apply(rootless_scenario)]
+fn a_branch_that_waits_for_a_timer_stays_awake(rig: &Rig) {
+    let waits = [
+        "time.sleep(600)",
+        "libc.usleep(600_000_000)",
+        "select.select([], [], [], 600)",
+        "select.poll().poll(600_000)",
+        "select.epoll().poll(600)",
+        "threading.Event().wait(600)",
+        "signal.sigtimedwait([10], 600)",
+        "signal.alarm(600); signal.pause()",
+        "libc.timer_create(1, None, ctypes.byref(t := ctypes.c_void_p())); libc.timer_settime(t, 0, later, None); signal.pause()",
+        "libc.timerfd_settime(fd := libc.timerfd_create(1, 0), 0, later, None); os.read(fd, 8)",
+        "a, b = socket.socketpair(); a.setsockopt(1, socket.SO_RCVTIMEO, later[16:]); a.recv(1)",
+    ];
+    let plain = "threading.Thread(target=threading.Event().wait).start(); select.poll().poll()";
+    let names = Vec::from_iter((0..waits.len()).map(|number| format!("timed-{number}")));
+    for (name, wait) in names.iter().map(String::as_str).zip(waits).chain([("plain", plain)]) {
+        let code = format!(
+            "import ctypes, os, select, signal, socket, struct, threading, time; libc = ctypes.CDLL(None); \
+             later = struct.pack('4q', 0, 0, 600, 0); print(flush=True); {wait}"
+        );
+        rig.run(&format!("new {name}"));
+        rig.exec(name, &format!("read < <(exec python3 -c \"{code}\")"));
+    }
+    rig.run("config idle-after 1s");
+    for _ in 0..2 {
+        await_that("it is on disk", || state(rig, "plain") == "stored");
+        rig.exec("plain", ":");
+    }
+    for (name, wait) in names.iter().zip(waits) {
+        assert_eq!(state(rig, name), "running", "{wait}");
+    }
+}
+
+#[apply(rootless_scenario)]
+fn an_idle_branch_finishes_its_timed_job_and_then_goes_to_disk(rig: &Rig) {
+    rig.run("config idle-after 1s");
+    rig.run("new main");
+    rig.exec("main", "{ sleep 3; echo finished >result; } &");
+    await_that("it is on disk", || state(rig, "main") == "stored");
+    assert_eq!(rig.run("cat main result"), "finished");
 }
 
 #[apply(rootless_scenario)]

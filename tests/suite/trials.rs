@@ -43,7 +43,13 @@ fn prompts_agree_with_the_model(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn a_killed_daemon_loses_nothing_and_leaves_nothing(rig: &Rig) {
     let met = ["step", "fork", "rollback", "merge", "apply", "gc"].map(|kind| format!("{kind} that a fault cut short"));
-    trial(rig, "kills 12", &met.each_ref().map(String::as_str));
+    let beside = [
+        "message that a session answered",
+        "event that a watcher saw",
+        "round of status calls",
+        "rollback past a stalled reader",
+    ];
+    trial(rig, "kills 12", &[&met.each_ref().map(String::as_str)[..], &beside].concat());
 }
 
 #[apply(rootless_scenario)]

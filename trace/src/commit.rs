@@ -51,6 +51,11 @@ impl Commit {
         Self { parents: vec![id], step: self.step + 1, branch, time: Timestamp::now(), policy, events, ..self }
     }
 
+    /// For a save, which is no step, the step that it follows.
+    pub fn saved_after(&self) -> Option<Id> {
+        self.parents.first().copied().filter(|_| self.events.contains(&Event::Saved))
+    }
+
     /// The events of a commit that is no step, for the step that will hold its work.
     pub fn carried(&self) -> Vec<Event> {
         self.events

@@ -59,6 +59,11 @@ pub enum Event {
     },
     /// Work since the last step was put on disk without taking a step.
     Saved,
+    /// The branch had the files of this commit at some moment since the step before. A merge, an `apply` or a fork may have
+    /// taken them, so later merges count it as an ancestor.
+    Interim {
+        id: Id,
+    },
     ShellStarted {
         pid: i32,
     },
@@ -287,6 +292,21 @@ impl Event {
 
 #[doc(hidden)]
 impl Event {
+    /// The last [`Event::Interim`] among some events. It stands for the earlier ones, which its commit names.
+    pub fn interim_in(events: &[Self]) -> Option<Id> {
+        events.iter().rev().find_map(|event| if let Self::Interim { id } = event { Some(*id) } else { None })
+    }
+
+    /// For an effect whose undo action has run already, or is another branch's to run.
+    pub fn without_undo(mut self) -> Self {
+        if let Self::Command { mark, .. } | Self::ToolCall { mark, .. } | Self::Connection { mark, .. } = &mut self
+            && matches!(mark, Reversibility::Compensable { .. })
+        {
+            *mark = Reversibility::Irreversible;
+        }
+        self
+    }
+
     /// Input, output and error, or else the one stream of background jobs.
     pub fn outputs(&self) -> Vec<Output> {
         match self {

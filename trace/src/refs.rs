@@ -37,6 +37,11 @@ impl Branch {
         )
     }
 
+    /// The commit that holds the most of its work.
+    pub fn latest(&self) -> Id {
+        self.saved.unwrap_or(self.tip)
+    }
+
     /// At a commit that holds all of its work so far.
     pub fn moved_to(&self, tip: Id) -> Self {
         Self { is_paused: self.is_paused, ..Self::new(self.name.clone(), tip, self.policy, self.since) }

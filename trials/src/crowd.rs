@@ -10,6 +10,7 @@ use fastrand::Rng;
 use parking_lot::{Condvar, Mutex};
 
 use crate::applier::Applier;
+use crate::bystanders::Bystanders;
 use crate::faults::Fault;
 use crate::mirror::{Company, Mirror};
 use crate::site::Site;
@@ -24,6 +25,7 @@ pub struct Crowd<'a> {
     site: &'a Site,
     mirrors: [Mirror<'a>; 2],
     pub applier: Applier<'a>,
+    bystanders: Bystanders<'a>,
     board: Board,
     /// How many faults have counted. Each aims at the next kind.
     pub hits: u32,
@@ -107,7 +109,8 @@ impl Board {
 impl<'a> Crowd<'a> {
     pub fn new(site: &'a Site, random: &mut Rng) -> Result<Self> {
         let [one, other] = ["one", "other"].map(|name| Mirror::new(site, name, Company::Crowd, random.fork()));
-        Ok(Self { site, mirrors: [one?, other?], applier: Applier::new(site)?, board: Board::default(), hits: 0 })
+        let (applier, bystanders) = (Applier::new(site)?, Bystanders::new(site)?);
+        Ok(Self { site, mirrors: [one?, other?], applier, bystanders, board: Board::default(), hits: 0 })
     }
 
     /// Gives the errors that the clients got from the fault.
@@ -117,36 +120,42 @@ impl<'a> Crowd<'a> {
         random: &mut Rng,
         strike: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<Error>> {
-        let Self { site, mirrors, applier, board, hits } = self;
+        let Self { site, mirrors, applier, bystanders, board, hits } = self;
         let (board, target) = (&*board, TARGETS[*hits as usize % TARGETS.len()]);
         board.has_struck.store(false, Ordering::SeqCst);
-        std::thread::scope(|scope| {
-            let mut clients = vec![
-                scope.spawn(|| board.work(|| board.during(2, applier.next_kind(), || applier.advance(), |()| true))),
-            ];
-            clients.extend(mirrors.iter_mut().enumerate().map(|(client, mirror)| {
-                scope.spawn(move || {
-                    let outcome = board.work(|| {
-                        let operation = mirror.choose(Some(target).filter(|_| client == 0));
-                        let real =
-                            board.during(client, operation.kind(), || mirror.request(&operation), Result::is_ok)?;
-                        mirror.check(&operation, real)
-                    });
-                    outcome.with_context(|| format!("after:\n{}", mirror.story()))
-                })
-            }));
-            board.await_moment(target, random);
-            board.has_struck.store(true, Ordering::SeqCst);
-            let struck = strike();
+        let work = || {
+            std::thread::scope(|scope| {
+                let mut clients =
+                    vec![scope.spawn(|| {
+                        board.work(|| board.during(2, applier.next_kind(), || applier.advance(), |()| true))
+                    })];
+                clients.extend(mirrors.iter_mut().enumerate().map(|(client, mirror)| {
+                    scope.spawn(move || {
+                        let outcome = board.work(|| {
+                            let operation = mirror.choose(Some(target).filter(|_| client == 0));
+                            let real =
+                                board.during(client, operation.kind(), || mirror.request(&operation), Result::is_ok)?;
+                            mirror.check(&operation, real)
+                        });
+                        outcome.with_context(|| format!("after:\n{}", mirror.story()))
+                    })
+                }));
+                board.await_moment(target, random);
+                board.has_struck.store(true, Ordering::SeqCst);
+                let struck = strike();
 
-            let errors = clients.into_iter().filter_map(|client| client.join().expect("no client panics").transpose());
-            let (errors, cut_short) =
-                (struck.and(errors.collect::<Result<Vec<_>>>())?, std::mem::take(&mut *board.cut_short.lock()));
-            cut_short.iter().for_each(|kind| site.tally.count(format!("{kind} that a fault cut short")));
-            // Some kinds need no space.
-            *hits += u32::from(if fault == Fault::FullDisk { !errors.is_empty() } else { cut_short.contains(&target) });
-            Ok(errors)
-        })
+                let errors =
+                    clients.into_iter().filter_map(|client| client.join().expect("no client panics").transpose());
+                let (errors, cut_short) =
+                    (struck.and(errors.collect::<Result<Vec<_>>>())?, std::mem::take(&mut *board.cut_short.lock()));
+                cut_short.iter().for_each(|kind| site.tally.count(format!("{kind} that a fault cut short")));
+                // Some kinds need no space.
+                *hits +=
+                    u32::from(if fault == Fault::FullDisk { !errors.is_empty() } else { cut_short.contains(&target) });
+                Ok(errors)
+            })
+        };
+        bystanders.during(&board.has_struck, &board.has_failed, work)
     }
 
     pub fn recover(&mut self, fault: Fault) -> Result<()> {
@@ -158,6 +167,7 @@ impl<'a> Crowd<'a> {
                 mirror.renew()?;
             }
         }
+        self.bystanders.recover()?;
         self.site.tally.count("faults");
         Ok(())
     }

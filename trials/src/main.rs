@@ -1,6 +1,7 @@
 //! Seeded random trials of the real runtime against the Lean model. `docs/assurance.md` says what each shows.
 
 mod applier;
+mod bystanders;
 mod choices;
 mod crowd;
 mod damage;
@@ -14,6 +15,7 @@ mod site;
 mod soak;
 mod sys;
 mod tally;
+mod watchdog;
 
 use std::path::PathBuf;
 

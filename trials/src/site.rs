@@ -18,9 +18,7 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use tempfile::NamedTempFile;
 
 use crate::tally::Tally;
-
-/// Only ever tells a hang from a slow machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::watchdog::{TIMEOUT, Watchdog};
 
 #[derive(clap::Args)]
 pub struct Programs {
@@ -39,6 +37,7 @@ pub struct Site {
     pub is_powerless: AtomicBool,
     /// It can't start a daemon, so that the trial says when there is one.
     client: Client,
+    watchdog: Watchdog,
     daemon: Mutex<Option<Child>>,
     /// Not on the disk that a fault may strike.
     log: NamedTempFile,
@@ -47,10 +46,17 @@ pub struct Site {
 pub fn await_that(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !holds()? {
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        ensure!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
+}
+
+/// With the same environment on every machine.
+pub fn creation(name: &str, project: &Path) -> api::Create {
+    let mut request = api::Create::new(name, project);
+    request.env = [("PATH".to_owned(), "/usr/bin:/bin".into())].into();
+    request
 }
 
 /// The daemon and all that it starts are in other sessions than this process.
@@ -71,26 +77,17 @@ impl Site {
         rustix::process::umask(0o022.into());
         let mut keys = Keys::default();
         keys.openai = Some(coppice_tests::KEY.to_owned());
+        let tally = Arc::<Tally>::default();
         let site = Self {
             folder: folder.to_owned(),
             programs,
-            tally: Arc::default(),
+            watchdog: Watchdog::start(tally.clone()),
+            tally,
             is_powerless: false.into(),
             client: Client::new(Home::at(folder.join("store"))?, "false").with_keys(keys),
             daemon: None.into(),
             log: NamedTempFile::new()?,
         };
-        let tally = site.tally.clone();
-        std::thread::spawn(move || {
-            loop {
-                let before = tally.total();
-                std::thread::sleep(2 * PATIENCE);
-                if tally.total() == before {
-                    eprintln!("{tally}Error: the trial hangs");
-                    std::process::exit(1);
-                }
-            }
-        });
         site.start().map(|()| site)
     }
 
@@ -112,15 +109,32 @@ impl Site {
         input: String,
         mut on_update: impl FnMut(Update),
     ) -> Result<O::Reply, Error> {
-        let reply = self.client.call_with_input(request, std::io::Cursor::new(input), |update| {
-            on_update(update);
-            Ok(())
+        let reply = self.watchdog.timing(O::ROUTE, || {
+            self.client.call_with_input(request, std::io::Cursor::new(input), |update| {
+                on_update(update);
+                Ok(())
+            })
         });
         if self.is_powerless.load(Ordering::SeqCst) {
             Err(Error::new(ErrorKind::Failed, "the power is cut"))
         } else {
             reply
         }
+    }
+
+    /// For a call that may last as long as it likes. It hangs up once `is_over` is set, and then gives `None`.
+    pub fn follow<O: Operation>(
+        &self,
+        request: &O,
+        is_over: &Arc<AtomicBool>,
+        on_update: impl FnMut(Update) -> std::io::Result<()>,
+    ) -> Result<Option<O::Reply>, Error> {
+        let is_over = is_over.clone();
+        let client = self.client.clone().hanging_up_when(move || is_over.load(Ordering::SeqCst));
+        client
+            .call_with(request, on_update)
+            .map(Some)
+            .or_else(|error| if client.is_cancelled() { Ok(None) } else { Err(error) })
     }
 
     /// Also gives what it printed. A command that ran out of space counts as a failure of the disk.
@@ -138,11 +152,8 @@ impl Site {
         }
     }
 
-    /// With the same environment on every machine.
     pub fn create(&self, name: &str, project: &Path) -> Result<api::Step> {
-        let mut request = api::Create::new(name, project);
-        request.env = [("PATH".to_owned(), "/usr/bin:/bin".into())].into();
-        Ok(self.call(&request)?)
+        Ok(self.call(&creation(name, project))?)
     }
 
     pub fn daemon(&self) -> Result<Process> {

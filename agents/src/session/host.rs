@@ -74,6 +74,12 @@ impl Guest for Sessions {
             (since.elapsed() > STOP_PATIENCE || table.seats.values().all(|seat| !seat.has_worker)).then_some(())
         });
     }
+
+    fn resume(&self) {
+        let mut table = self.0.table.lock();
+        table.is_stopping = false;
+        Vec::from_iter(table.seats.keys().cloned()).iter().for_each(|name| self.0.wake_in(&mut table, name));
+    }
 }
 
 /// Keeps a session from working until it is dropped.

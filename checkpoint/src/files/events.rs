@@ -82,6 +82,10 @@ impl Timer {
         Ok(Self { clock, ticks, interval, value, flags })
     }
 
+    pub fn is_set(&self) -> bool {
+        !self.value.is_zero()
+    }
+
     /// It stands still until it is armed.
     pub fn restore(&self) -> Result<OwnedFd> {
         let clock = match self.clock {

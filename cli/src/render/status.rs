@@ -41,7 +41,8 @@ pub fn rolled_back(out: &mut Out, done @ RolledBack { branch, abandoned, .. }: &
     writeln!(out, "{} is now at step {} ({})", branch.name, branch.step, branch.id.short())?;
     super::supervision::aftermath(out, done)?;
     if *abandoned != branch.id {
-        writeln!(out, "To undo this: coppice rollback {} {}", branch.name, abandoned.short())?;
+        let option = if done.abandoned_complete { "" } else { " --files-only" };
+        writeln!(out, "To undo this: coppice rollback {} {}{option}", branch.name, abandoned.short())?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{Agent, Audience, Wires};
 use crate::live::Alarm;
-use crate::runtime::STACK_BYTES;
+use crate::runtime::{STACK_BYTES, Turn};
 use crate::supervision::Supervisor;
 
 /// How soon to look again whether a slow client has caught up.
@@ -95,8 +95,8 @@ impl Agent {
         }
         let (agent, Supervisor { runtime, branch, .. }) = (self.clone(), supervisor.clone());
         std::thread::Builder::new().name("step".into()).stack_size(STACK_BYTES).spawn(move || {
-            // It fails only once the daemon is stopping.
-            let Ok(mut turn) = runtime.turn(&branch) else { return };
+            // Even while the daemon is stopping, since that may yet be refused. A stop that succeeds ends the agent.
+            let mut turn = Turn::of(runtime.slot(&branch));
             if !agent.wires().is_gone
                 && let Err(error) = runtime.attend(&mut turn, &branch)
             {

@@ -173,8 +173,10 @@ pub struct Setting {
 #[non_exhaustive]
 pub struct RolledBack {
     pub branch: Branch,
-    /// The former tip. Rolling back to it undoes this rollback.
+    /// The branch as it was: its last step, or a save of what it had done since. Rolling back to it undoes this rollback.
     pub abandoned: Id,
+    /// False if that has only the files.
+    pub abandoned_complete: bool,
     /// The effects whose undo actions ran, newest first.
     pub compensated: Vec<PastEffect>,
     pub not_undone: Vec<PastEffect>,

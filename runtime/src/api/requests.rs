@@ -68,11 +68,13 @@ request! {
 }
 
 request! {
-    /// Puts a branch back to a step, or forward to an abandoned one.
+    /// Saves a branch, and puts it back to a step or forward to an abandoned one.
     Rollback {
         branch: String,
         rev: String,
         ..
+        /// Gives up the work since its last step, rather than save that first.
+        force: bool,
         files_only: bool,
         /// Gives the processes fresh randomness.
         reseed: bool,
@@ -84,8 +86,8 @@ request! {
 }
 
 request! {
-    /// Ends a branch. Its steps stay reachable by id.
-    Discard { branch: String, }
+    /// Saves a branch and ends it. The reply's id brings it back, and its steps stay reachable by theirs.
+    Discard { branch: String, .. /** Gives up the work since its last step, rather than save that first. */ force: bool, }
 }
 
 request! {
@@ -372,6 +374,6 @@ request! { Verify {} }
 request! { Status {} }
 
 request! {
-    /// Saves every running branch and ends the daemon.
-    Stop {}
+    /// Saves every running branch and ends the daemon. If one can't be saved this fails, and the daemon runs on.
+    Stop { .. /** Gives up the work that can't be saved. */ force: bool, }
 }

@@ -120,10 +120,19 @@ impl Client {
 
     /// Saves every running branch, and returns once the daemon has ended. `None` if there was none.
     pub fn stop_daemon(&self, on_update: impl FnMut(Update) -> io::Result<()>) -> Result<Option<api::Daemon>, Error> {
+        self.stop_daemon_with(&api::Stop::new(), on_update)
+    }
+
+    /// Like [`Client::stop_daemon`], with the request's options.
+    pub fn stop_daemon_with(
+        &self,
+        request: &api::Stop,
+        on_update: impl FnMut(Update) -> io::Result<()>,
+    ) -> Result<Option<api::Daemon>, Error> {
         if !self.is_daemon_running() {
             return Ok(None);
         }
-        let daemon = self.call_with(&api::Stop::new(), on_update)?;
+        let daemon = self.call_with(request, on_update)?;
         let pid = rustix::process::Pid::from_raw(daemon.pid as i32);
         if let Some(Ok(process)) = pid.map(|pid| rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()))
         {

@@ -14,6 +14,8 @@ pub trait Guest: Send + Sync {
     fn note_discarded(&self, branch: &str);
     /// Returns once it has put its work into steps. The daemon answers until then.
     fn stop(&self);
+    /// The daemon hasn't stopped after all.
+    fn resume(&self);
 }
 
 /// The client of one of a guest's routes.

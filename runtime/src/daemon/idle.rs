@@ -12,6 +12,8 @@ use crate::runtime::Runtime;
 const LOOKS: u32 = 10;
 /// A branch is at work if it used more than this share of a processor between two looks.
 const BUSY_SHARE: u32 = 100;
+/// A quiet branch that had to run on is tried again after twice as long each time, up to this many times `idle-after`.
+const MAX_BACKOFF: u32 = 16;
 /// The kernel counts CPU time in these.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -46,6 +48,7 @@ struct Look {
     time: Instant,
     cpu: Duration,
     quiet_since: Instant,
+    backoff: u32,
 }
 
 /// By the pid of each sandbox's init.
@@ -65,15 +68,15 @@ impl Looks {
             let (time, cpu) = (Instant::now(), coppice_checkpoint::cpu_time(init));
             // The sum falls when a process ends that nobody reaps.
             let quiet = last.filter(|last| cpu.abs_diff(last.cpu) <= TICK + (time - last.time) / BUSY_SHARE);
-            let mut quiet_since = quiet.map_or(time, |last| last.quiet_since);
-            if time - quiet_since >= idle_after
+            let (mut quiet_since, mut backoff) = quiet.map_or((time, 1), |last| (last.quiet_since, last.backoff));
+            if (time - quiet_since) / backoff >= idle_after
                 && let Some(mut turn) = runtime.turn_if_unused(&slot, idle_after)
             {
-                // One that can't be captured whole runs on, and is tried again as much later.
-                let _ = runtime.branch(&name).and_then(|branch| runtime.put_away(&mut turn, &branch));
-                quiet_since = Instant::now();
+                // One that can't be captured whole runs on too.
+                let _ = runtime.branch(&name).and_then(|branch| runtime.put_away_unless_timed(&mut turn, &branch));
+                (quiet_since, backoff) = (Instant::now(), MAX_BACKOFF.min(2 * backoff));
             }
-            self.0.insert(init, Look { time, cpu, quiet_since });
+            self.0.insert(init, Look { time, cpu, quiet_since, backoff });
         }
     }
 }

@@ -83,6 +83,17 @@ fn start(home: &Home) -> Result<Option<(Arc<Runtime>, UnixListener, File)>> {
     Ok(Some((runtime, listener, lock)))
 }
 
+/// The log is in the store, whose disk may be full.
+fn log(level: &str, message: &str) {
+    let _ = writeln!(std::io::stderr(), "{level}: {message}");
+}
+
+/// Unless it is forced, it fails rather than lose work, and all goes on.
+fn stop(runtime: &Runtime, guest: &dyn Guest, force: bool, warn: &dyn Fn(String)) -> Result<()> {
+    guest.stop();
+    runtime.shut_down(force, warn).inspect_err(|_| guest.resume())
+}
+
 /// Returns when the daemon is no longer needed.
 fn keep_house(runtime: &Runtime, guest: &dyn Guest, clients: &Clients, may_leave: bool) {
     let (socket, aside, mut looks) =
@@ -113,7 +124,7 @@ async fn listen(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, listener: UnixList
     let listener = tokio::net::UnixListener::from_std(listener)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (closing, mut is_closing) = tokio::sync::watch::channel(false);
-    let (clients, (is_unneeded, unneeded)) = (Clients::new(), tokio::sync::oneshot::channel());
+    let (clients, (is_unneeded, mut unneeded)) = (Clients::new(), tokio::sync::oneshot::channel());
     let (watched, kept, seen, counted) = (runtime.clone(), runtime.clone(), clients.clone(), clients.clone());
     let (asked, dismissed) = (guest.clone(), guest.clone());
     let listener = listener.tap_io(move |_| drop(counted.arrive()));
@@ -122,17 +133,21 @@ async fn listen(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, listener: UnixList
         is_unneeded.send(())
     })?;
     tokio::spawn(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            _ = unneeded => {}
-            () = watched.stopped.notified() => {}
+        loop {
+            // A daemon that nobody can reach any more has no reason to wait.
+            let force = tokio::select! {
+                _ = terminate.recv() => false,
+                _ = interrupt.recv() => false,
+                _ = &mut unneeded => true,
+                () = watched.stopped.notified() => break,
+            };
+            let (runtime, guest) = (watched.clone(), dismissed.clone());
+            let stopping = move || stop(&runtime, &*guest, force, &|warning| log("warning", &warning));
+            let Ok(Err(error)) = tokio::task::spawn_blocking(stopping).await else { break };
+            let Error { message, hint, .. } = error.into();
+            log("error", &message);
+            hint.iter().for_each(|hint| log("hint", hint));
         }
-        let _ = tokio::task::spawn_blocking(move || {
-            dismissed.stop();
-            watched.shut_down(&|warning| eprintln!("warning: {warning}"))
-        })
-        .await;
         let _ = closing.send(true);
     });
     let mut is_overdue = is_closing.clone();

@@ -120,10 +120,9 @@ pub fn router(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, clients: Arc<Clients
             })
         }),
     );
-    router = add_shared(router, |Shared { runtime, guest, .. }, _: api::Stop, caller| {
+    router = add_shared(router, |Shared { runtime, guest, .. }, request: api::Stop, caller| {
         let status = runtime.status();
-        guest.stop();
-        runtime.shut_down(&|warning| caller.warn(warning));
+        super::stop(runtime, &**guest, request.force, &|warning| caller.warn(warning))?;
         runtime.stopped.notify_one();
         Ok(status)
     });

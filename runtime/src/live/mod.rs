@@ -1,5 +1,6 @@
 //! A running sandbox: how it starts from a step, and how a step is taken of it.
 
+mod activity;
 mod alarm;
 mod command;
 mod door;
@@ -9,6 +10,7 @@ mod janitor;
 mod limits;
 mod observed;
 mod pty;
+mod recorder;
 mod referrals;
 mod shell;
 mod start;
@@ -21,8 +23,8 @@ use std::time::Duration;
 pub use alarm::Alarm;
 use anyhow::Result;
 pub use command::{Ending, Outcome, Wiring};
-use coppice_checkpoint::{Surroundings, Tracker, Unwatched};
-use coppice_sandbox::{Changes, Layout, Mediator, Policy, Stack, Suspects};
+use coppice_checkpoint::Surroundings;
+use coppice_sandbox::{Layout, Mediator, Policy, Stack};
 use coppice_trace::{Event, Gap, Id, Writer};
 pub use door::Door;
 use drain::Background;
@@ -32,8 +34,10 @@ pub use janitor::Janitor;
 use limits::Limits;
 pub use limits::{IN_A_CGROUP, MEMORY_WATCH, cgroups, check_pid_max};
 use observed::Observed;
+use parking_lot::Mutex;
 pub use pty::Pty;
-
+use recorder::Reading;
+pub use recorder::{Lag, Recorder};
 use shell::Shell;
 pub use start::{Origin, Warm};
 pub use streams::Recording;
@@ -45,11 +49,16 @@ use crate::runtime::Runtime;
 
 /// How long init may take to tell of an exit that has happened.
 const EXIT_NEWS: Duration = Duration::from_secs(5);
-/// The gap of a step that has no processes on purpose.
+/// The reason of [`left_out`].
 pub const LEFT_OUT: &str = "was told to keep only its files";
 
 const STILL_ROOT: &str =
     "had a process switch to another user, but it is still uid 0: without root a branch has only one";
+
+/// The gap of a commit that has no processes on purpose.
+pub fn left_out() -> Gap {
+    Gap { pid: None, program: String::new(), reason: LEFT_OUT.to_owned() }
+}
 
 pub struct Live {
     init: Init,
@@ -64,10 +73,7 @@ pub struct Live {
     /// Where the files of the running command go.
     control: OwnedFd,
     mediator: Arc<Mediator>,
-    tracker: Tracker,
-    changes: Changes,
-    /// The tree of the last capture that was committed.
-    committed: Id,
+    pub recorder: Arc<Mutex<Recorder>>,
     shell: Option<Shell>,
     pub agent: Option<Tether>,
     background: Background,
@@ -98,6 +104,8 @@ pub struct State {
     pub gaps: Vec<Gap>,
     pub agent: Option<Id>,
     pub agent_events: Vec<Event>,
+    /// The latest interim commit since the last capture.
+    pub interim: Option<Id>,
 }
 
 impl Live {
@@ -120,8 +128,9 @@ impl Live {
         commit: impl FnOnce(&mut Self, Writer, State) -> Result<T>,
     ) -> Result<T> {
         let (mut writer, agent) = (runtime.store.writer(), self.agent.as_ref().map(|agent| agent.0.clone()));
+        let mut recorder = self.recorder.lock_arc();
         let mut wires = agent.as_ref().map(|agent| agent.wires());
-        let edited = parking_lot::Mutex::new(Ok(None));
+        let edited = Mutex::new(Ok(None));
         let edit = || {
             if let Occasion::Edit(write, event) = occasion {
                 *edited.lock() = write().map(|()| Some(event.clone()));
@@ -131,11 +140,11 @@ impl Live {
             && matches!(occasion, Occasion::ModelRequest)
             && wires.iter().any(|wires| wires.gateway.has_files_only_steps());
         let lent = wires.as_mut().map(|wires| wires.lend()).unwrap_or_default();
-        let state = self.read_state(runtime, (&lent, files_only), &edit, &mut writer);
+        let state = self.read_state(runtime, &mut recorder, (&lent, files_only), &edit, &mut writer);
         self.events.extend(self.egress.take_events());
         let state = edited.into_inner().map(|event| self.events.extend(event)).and(state);
         let mut snapshot = wires.zip(agent.as_ref()).map(|(mut wires, agent)| {
-            if let (Ok((_, Some(pids))), Life::Running { pid }) = (&state, wires.life)
+            if let (Ok((.., Some(pids))), Life::Running { pid }) = (&state, wires.life)
                 && !pids.contains(&pid)
             {
                 wires.notice_exit(EXIT_NEWS);
@@ -143,15 +152,15 @@ impl Live {
             wires.is_sealed = seals;
             wires.snapshot(agent, matches!(occasion, Occasion::ModelRequest))
         });
-        let committed = state.and_then(|(mut state, _)| {
+        let committed = state.and_then(|(mut state, reading, _)| {
             if let Some(snapshot) = &mut snapshot {
                 (state.agent, state.agent_events) = snapshot.store(runtime, parent, &mut writer)?;
             }
-            Ok((state.files, commit(self, writer, state)?))
+            Ok((reading, commit(self, writer, state)?))
         });
         match committed {
-            Ok((files, result)) => {
-                self.committed = files;
+            Ok((reading, result)) => {
+                recorder.note_committed(reading);
                 self.events.clear();
                 if snapshot.is_some_and(|snapshot| snapshot.acknowledge()) {
                     self.agent = None;
@@ -160,8 +169,7 @@ impl Live {
             }
             Err(error) => {
                 agent.inspect(|agent| agent.change(|wires| wires.is_sealed = false));
-                self.tracker.forget();
-                self.changes.forget(self.committed);
+                recorder.forget();
                 Err(error)
             }
         }
@@ -171,10 +179,11 @@ impl Live {
     fn read_state(
         &mut self,
         runtime: &Runtime,
+        recorder: &mut Recorder,
         (lent, files_only): (&[(Vec<u8>, BorrowedFd)], bool),
         first: &(dyn Fn() + Sync),
         writer: &mut Writer,
-    ) -> Result<(State, Option<Vec<i32>>)> {
+    ) -> Result<(State, Reading, Option<Vec<i32>>)> {
         // The walk starts from init's pid, which must still be init's.
         anyhow::ensure!(self.is_alive(), "the sandbox was killed from outside");
         self.notice_shell_exit()?;
@@ -195,24 +204,17 @@ impl Live {
             observed: &Observed(&self.mediator),
             last_pid: &|| self.init.last_pid(),
         };
-        let mut read_files = |writer: &mut Writer, Unwatched { mapped, open, is_partial }| {
-            Ok(self.changes.capture(writer, Suspects { mapped, open, is_partial }, self.mediator.take_touched())?)
-        };
-        let (image, files) = if files_only {
-            let gap = Gap { pid: None, program: String::new(), reason: LEFT_OUT.to_owned() };
-            (Err(vec![gap]), self.tracker.hold(|unwatched| read_files(writer, unwatched))?)
-        } else {
-            self.tracker.capture(&around, writer, read_files)?
-        };
+        let (image, reading) = recorder.capture(Some(&around).filter(|_| !files_only), writer)?;
+        let (processes, shell, gaps, agent, agent_events) = Default::default();
         let state =
-            State { files, processes: None, shell: None, gaps: Vec::new(), agent: None, agent_events: Vec::new() };
-        Ok(match image {
-            Err(gaps) => (State { gaps, ..state }, None),
+            State { files: reading.files, processes, shell, gaps, agent, agent_events, interim: recorder.interim() };
+        Ok(match image.unwrap_or_else(|| Err(vec![left_out()])) {
+            Err(gaps) => (State { gaps, ..state }, reading, None),
             Ok(image) => {
                 let pids: Vec<_> = image.programs().map(|(pid, _)| pid).collect();
                 let shell = self.shell.as_ref().map(|shell| shell.pid).filter(|shell| pids.contains(shell));
                 let processes = (!image.is_empty()).then(|| writer.save(&image)).transpose()?;
-                (State { processes, shell, ..state }, Some(pids))
+                (State { processes, shell, ..state }, reading, Some(pids))
             }
         })
     }
@@ -240,7 +242,7 @@ impl Live {
     }
 
     pub fn files_being_written(&self) -> Vec<std::path::PathBuf> {
-        self.tracker.files_being_written()
+        self.recorder.lock().tracker.files_being_written()
     }
 
     pub fn take_background_output(&self) -> Recording {

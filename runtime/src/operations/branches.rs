@@ -1,4 +1,4 @@
-//! Forks branches, rolls them back, wakes them, lists them and ends them.
+//! Forks branches, lists them and ends them.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -7,12 +7,12 @@ use coppice_sandbox::Policy;
 use coppice_trace::{Branch, Commit, Event, Id, Objects};
 use parking_lot::Mutex;
 
-use super::compensation::Aftermath;
+use super::present::Source;
+use super::saves::moved_to;
 use crate::Error;
-use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, Rollback, RolledBack, State};
+use crate::api::{self, Discard, Fork, ListBranches, ListProcesses, State};
 use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Glance, Runtime, STACK_BYTES, progress};
-use crate::supervision::Supervisor;
 
 const MAX_FORKS_AT_ONCE: u32 = 4096;
 
@@ -27,11 +27,10 @@ impl Runtime {
                 "cannot make {count} forks: the number must be from 1 to {MAX_FORKS_AT_ONCE}"
             ))),
         };
-        let (id, commit) = self.commit_at(&request.rev)?;
-        let action = format!("fork {}", request.rev);
-        self.check_restorable(&action, id, &commit, request.files_only)?;
-        let orders =
-            self.orders_for((&request.rev, id, &commit), request.files_only, (request.orders, request.same_budget))?;
+        let Source { id, commit, is_files_only } = self.source_at(&request.rev, caller)?;
+        let (action, files_only) = (format!("fork {}", request.rev), request.files_only || is_files_only);
+        self.check_restorable(&action, id, &commit, files_only)?;
+        let orders = self.orders_for((&request.rev, id, &commit), files_only, (request.orders, request.same_budget))?;
 
         let (policy, handlers) = (
             self.fork_policy(&request.rev, (id, &commit), request.permissions, caller)?,
@@ -39,31 +38,24 @@ impl Runtime {
         );
         let mut turns = names.iter().map(|name| self.turn_of_new(name)).collect::<Result<Vec<_>>>()?;
 
-        let origin = Origin { id, commit: &commit, policy, files_only: request.files_only, reseed: request.reseed };
+        let origin = Origin { id, commit: &commit, policy, files_only, reseed: request.reseed };
         if !request.paused {
             self.check_upstream_is_known(&request.rev, origin, &orders)?;
         }
         let started = self
             .check_permitted(origin)
             .and_then(|()| if request.paused { Ok(Vec::new()) } else { self.start_many(names.len(), origin, caller) });
-        let started = started.map_err(|error| cannot(&action, error, &commit, request.files_only))?;
-        let (pending, since) = (
-            origin.events(Event::Forked { from: id, files_only: request.files_only, reseed: request.reseed }),
-            self.journal.end(),
-        );
-        let branches: Vec<_> = names
-            .into_iter()
-            .map(|name| Branch {
-                pending: pending.clone(),
-                is_paused: request.paused,
-                orders: orders.clone(),
-                ..Branch::new(name, id, policy, since)
-            })
-            .collect();
+        let started = started.map_err(|error| cannot(&action, error, &commit, files_only))?;
+        let news = origin.events(Event::Forked { from: id, files_only, reseed: request.reseed });
+        let mut each =
+            moved_to(&Branch::new(String::new(), id, policy, self.journal.end()), id, &commit, self.is_pulled(id)?);
+        each.pending.extend(news.clone());
+        (each.is_paused, each.orders) = (request.paused, orders);
+        let branches: Vec<_> = names.into_iter().map(|name| Branch { name, ..each.clone() }).collect();
         // A fork holds nothing of its own until its first step, which makes this durable too.
         self.store
             .update_refs_lazily(|refs| branches.iter().try_for_each(|branch| refs.add_branch(branch, &handlers)))?;
-        branches.iter().for_each(|branch| self.journal.publish(&branch.name, pending.clone()));
+        branches.iter().for_each(|branch| self.journal.publish(&branch.name, news.clone()));
         turns.iter().for_each(|turn| turn.slot.glance.lock().keys = caller.keys());
         for ((turn, branch), live) in turns.iter_mut().zip(&branches).zip(started) {
             self.install(turn, branch, live, caller)?;
@@ -101,7 +93,7 @@ impl Runtime {
         if origin.files_only { Ok(()) } else { self.check_nothing_hidden_is_held(origin.commit, origin.policy) }
     }
 
-    fn check_restorable(&self, action: &str, id: Id, commit: &Commit, files_only: bool) -> Result<()> {
+    pub(super) fn check_restorable(&self, action: &str, id: Id, commit: &Commit, files_only: bool) -> Result<()> {
         let Some(gap) = commit.gaps.first().filter(|_| !files_only) else { return Ok(()) };
         let is_complete = |id| self.store.load::<Commit>(id).is_ok_and(|commit| commit.is_complete());
         let earlier = self.store.refs(|refs| refs.ancestor(id, |commit| is_complete(commit.id)))?;
@@ -110,79 +102,21 @@ impl Runtime {
         bail!(Error::conflict(format!("cannot {action}: {gap}")).hint(format!("{earlier}pass --files-only")))
     }
 
-    pub fn rollback(&self, request: Rollback, caller: &dyn Caller) -> Result<RolledBack> {
-        let Rollback { files_only, reseed, .. } = request;
-        let (current, (id, commit)) = (self.branch(&request.branch)?, self.commit_at(&request.rev)?);
-        let action = format!("roll {} back to {}", request.branch, request.rev);
-        let policy_for = |branch: &Branch| -> Result<Id> {
-            let Some(policy) = self.shared_policy(branch.policy, self.policy_at(&request.rev, id)?)? else {
-                let error = Error::conflict(format!(
-                    "cannot {action}: that step ran on another project or with another environment"
-                ));
-                bail!(error.hint(format!("start a branch from it with `coppice fork {} NAME`", request.rev)));
-            };
-            Ok(policy)
-        };
-        // A refusal mustn't end the command that is running.
-        let policy = policy_for(&current)?;
-        self.check_restorable(&action, id, &commit, files_only)?;
-        let orders = self.orders_for((&request.rev, id, &commit), files_only, (request.orders, request.same_budget))?;
-        let mut turn = self.urgent_turn(&request.branch)?;
-        let former = self.branch(&request.branch)?;
-        // Another rollback may have narrowed it meanwhile.
-        let policy = if former.policy == current.policy { policy } else { policy_for(&former)? };
-
-        // The old sandbox stays until the new one is there.
-        let origin = Origin { id, commit: &commit, policy, files_only, reseed };
-        let live = self
-            .check_permitted(origin)
-            .and_then(|()| (!former.is_paused).then(|| Live::start(self, origin, caller)).transpose());
-        let live = live.map_err(|error| cannot(&action, error, &commit, files_only))?;
-        let pending = origin.events(Event::RolledBack { from: former.tip, to: id, files_only, reseed });
-
-        let branch = Branch { pending, orders, policy, ..former.moved_to(id) };
-        self.store.update_refs(|refs| refs.abandon(&former).and_then(|()| refs.set_branch(&branch)))?;
-        turn.replace(None);
-        self.journal.publish(&branch.name, branch.pending.clone());
-
-        // Before the new sandbox has a way out, or an undo action might undo its work.
-        let mut aftermath = Aftermath::of(Supervisor {
-            runtime: self.shared(),
-            branch: former.name.clone(),
-            policy: self.store.load::<Policy>(former.policy)?.into(),
-        });
-        let announced = std::mem::take(&mut *turn.slot.announced.lock());
-        former.pending.iter().chain(&announced).rev().for_each(|event| _ = aftermath.add(event, None));
-        let compensated = aftermath.add_steps(former.tip, id);
-        live.into_iter().try_for_each(|live| self.install(&mut turn, &branch, live, caller))?;
-        self.warm.note_use(origin);
-        if let Err(error) = compensated {
-            caller.warn(format!("the effects of some abandoned steps could not be read: {error:#}"));
-        }
-        if policy != former.policy {
-            caller.warn(format!("{} now allows no more than {} does", branch.name, request.rev));
-        }
-        let Aftermath { compensated, not_undone, applied, .. } = aftermath;
-        Ok(RolledBack { branch: self.describe(&branch)?, abandoned: former.tip, compensated, not_undone, applied })
-    }
-
     pub fn discard(&self, request: Discard, caller: &dyn Caller) -> Result<api::Branch> {
-        self.branch(&request.branch)?;
-        let mut turn = self.urgent_turn(&request.branch)?;
-        let branch = self.branch(&request.branch)?;
+        let name = self.branch(&request.branch)?.name;
+        let mut turn = self.urgent_turn(&name)?;
+        let (branch, abandoned) = self.save_before(&format!("discard {name}"), &mut turn, &name, request.force)?;
         // First, since on a full disk it is the sandbox's space that lets the ref be deleted.
         turn.replace(None);
         *turn.slot.glance.lock() = Glance::default();
-        let handlers = self.store.refs(|refs| refs.handlers(&branch.name))?;
-        self.with_room(|| {
-            self.store.update_refs(|refs| refs.abandon(&branch).and_then(|()| refs.delete_branch(&branch.name)))
-        })?;
+        let (handlers, left) = (self.store.refs(|refs| refs.handlers(&name))?, Branch { tip: abandoned, ..branch });
+        self.with_room(|| self.store.update_refs(|refs| refs.abandon(&left).and_then(|()| refs.delete_branch(&name))))?;
         handlers.iter().try_for_each(|handler| self.dismiss_if_unused(&handler.name))?;
         turn.slot.announced.lock().clear();
-        self.journal.publish(&branch.name, [Event::Discarded]);
-        let described = self.describe_even_if_damaged(&branch, caller);
+        self.journal.publish(&name, [Event::Discarded]);
+        let described = self.describe_even_if_damaged(&left, caller);
         drop(turn);
-        self.forget_slot(&branch.name);
+        self.forget_slot(&name);
         described
     }
 
@@ -269,7 +203,7 @@ impl Runtime {
     }
 }
 
-fn cannot(action: &str, error: anyhow::Error, commit: &Commit, files_only: bool) -> Error {
+pub(super) fn cannot(action: &str, error: anyhow::Error, commit: &Commit, files_only: bool) -> Error {
     let error = Error::from(error.context(format!("cannot {action}")));
     let fallback = (commit.processes.is_some() && !files_only)
         .then(|| "--files-only starts from the step's files alone".to_owned());

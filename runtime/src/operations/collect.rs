@@ -164,7 +164,7 @@ impl Runtime {
     fn stacks_to_keep(&self, caller: &dyn Caller) -> Result<Vec<Stack>> {
         let mut kept = Vec::new();
         for branch in self.store.refs(|refs| refs.branches())? {
-            let last = branch.saved.unwrap_or(branch.tip);
+            let last = branch.latest();
             kept.extend(self.nearest_laid_out(last)?.and_then(|tree| self.stack(tree, last, caller).ok()));
         }
         for known in self.store.refs(|refs| refs.images())? {

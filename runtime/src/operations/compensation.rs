@@ -49,8 +49,26 @@ impl Aftermath {
                     found.and_then(|(id, commit)| self.add_commit(id, &commit))?;
                 }
             }
-            self.applied.extend(store.refs(|refs| refs.is_applied(step.id))?.then_some(step.step));
+            self.add_applied(step.id, step.step)?;
+            self.add_interims(Event::interim_in(&commit.events))?;
             left = lineage(step.parent)?;
+        }
+        Ok(())
+    }
+
+    fn add_applied(&mut self, id: Id, step: u64) -> Result<()> {
+        if self.supervisor.runtime.store.refs(|refs| refs.is_applied(id))? && self.applied.last() != Some(&step) {
+            self.applied.push(step);
+        }
+        Ok(())
+    }
+
+    /// Those of one stretch between two steps, from the latest. One that was applied counts as the step before it.
+    pub fn add_interims(&mut self, mut latest: Option<Id>) -> Result<()> {
+        while let Some(id) = latest {
+            let commit: Commit = self.supervisor.runtime.store.load(id)?;
+            self.add_applied(id, commit.step)?;
+            latest = Event::interim_in(&commit.events);
         }
         Ok(())
     }

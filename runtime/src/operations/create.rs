@@ -9,6 +9,8 @@ use coppice_trace::{Branch, Commit, Event, Handler, Id, Meta, Node, OsText, Writ
 
 use super::import;
 use super::permissions::Beginning;
+use super::present::Source;
+use super::saves::moved_to;
 use crate::Error;
 use crate::api::{Create, Step};
 use crate::live::{Live, Origin};
@@ -85,12 +87,16 @@ impl Runtime {
 
     /// The step's processes come along, unless an agent is among them.
     pub(super) fn create_on(&self, rev: &str, request: Create, agent: NewAgent, caller: &dyn Caller) -> Result<Step> {
-        let (turn, (from, parent)) = (self.turn_of_new(&request.name)?, self.commit_at(rev)?);
-        let files_only = parent.agent.is_some() || !parent.is_complete();
+        let Source { id: from, commit: parent, is_files_only } = self.source_to_take(rev, caller)?;
+        let turn = self.turn_of_new(&request.name)?;
+        let files_only = is_files_only || parent.agent.is_some() || !parent.is_complete();
         parent
             .gaps
             .first()
             .inspect(|gap| caller.warn(format!("{} has none of the processes of {rev}: {gap}", request.name)));
+        // A save is no step, so the new one follows that one's step.
+        let before = moved_to(&Branch::new(String::new(), from, parent.policy, 0), from, &parent, false);
+        let interim = Event::interim_in(&before.pending).map(|id| Event::Interim { id });
         let parent = if files_only { parent.without_processes() } else { parent };
         let policy = self.fork_policy(rev, (from, &parent), request.permissions, caller)?;
         self.check_nothing_hidden_is_held(&parent, policy).with_context(|| format!("cannot start from {rev}"))?;
@@ -98,10 +104,14 @@ impl Runtime {
         let mut writer = self.store.writer();
         let ((agent, started), orders) = ((agent.store)(&mut writer)?, agent.orders);
         let narrowed = (policy != parent.policy).then_some(Event::Narrowed { policy });
-        let events =
-            [Event::Forked { from, files_only, reseed: false }].into_iter().chain(narrowed).chain([started]).collect();
+        let events = interim
+            .into_iter()
+            .chain([Event::Forked { from, files_only, reseed: false }])
+            .chain(narrowed)
+            .chain([started])
+            .collect();
         let handlers = self.handlers_at(rev, &parent)?;
-        let mut commit = parent.followed_by(from, request.name, policy, events);
+        let mut commit = parent.followed_by(before.tip, request.name, policy, events);
         commit.agent = Some(agent);
         self.found(turn, writer, commit, (&handlers, orders), caller)
     }

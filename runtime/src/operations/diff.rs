@@ -19,9 +19,9 @@ const DIFF_TIME: Duration = Duration::from_secs(1);
 
 impl Runtime {
     pub fn diff(&self, request: Diff, _: &dyn Caller) -> Result<Vec<Change>> {
-        let (id, to) = self.commit_at(&request.to)?;
+        let (id, to) = self.files_at(&request.to)?;
         let from = match &request.from {
-            Some(rev) => self.commit_at(rev)?.1.files,
+            Some(rev) => self.files_at(rev)?.1.files,
             None => self.origin_of(id)?.files,
         };
         self.changes_since(from, (id, &to), request.with_patches)

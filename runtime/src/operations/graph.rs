@@ -23,7 +23,13 @@ impl Runtime {
                 continue;
             }
             match self.store.load::<Commit>(id) {
-                Ok(commit) => {
+                Ok(commit) if let Some(step) = commit.saved_after() => due.push_front((step, distance)),
+                Ok(mut commit) => {
+                    // What was merged between two steps is drawn as coming from the first of them.
+                    for merged in commit.parents.iter_mut().skip(1) {
+                        *merged =
+                            self.store.load::<Commit>(*merged).ok().and_then(|it| it.saved_after()).unwrap_or(*merged);
+                    }
                     due.extend(commit.parents.iter().map(|parent| (*parent, distance + 1)));
                     steps.push(self.with_notes(id, commit)?);
                 }

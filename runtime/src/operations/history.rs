@@ -28,6 +28,9 @@ impl Runtime {
         while (steps.len() < limit || is_session || steps.last().is_some_and(is_of_run))
             && let Some((id, commit)) = history.next().transpose()?
         {
+            if commit.saved_after().is_some() {
+                continue;
+            }
             is_session |= commit.events.iter().any(Event::is_of_session);
             steps.push(self.with_notes(id, commit)?);
         }
@@ -147,7 +150,7 @@ impl Runtime {
 
     pub fn cat(&self, request: Cat, caller: &dyn Caller) -> Result<()> {
         let in_use = self.store.in_use();
-        let (id, commit) = self.commit_at(&request.rev)?;
+        let (id, commit) = self.files_at(&request.rev)?;
         let policy: Policy = self.store.load(self.policy_at(&request.rev, id)?)?;
         let (rev, path) = (&request.rev, &request.path);
         let whole = policy.project.path().join(path);

@@ -70,7 +70,13 @@ impl<'a, V: Visitor, O: Objects> Walker<'a, V, O> {
         let first_made_on =
             |event: &Event| if let Event::Merged { first_made_on, .. } = event { *first_made_on } else { None };
         self.tree(commit.files)?;
-        Ok(commit.events.iter().filter_map(first_made_on).chain(commit.parents).collect())
+        Ok(commit
+            .events
+            .iter()
+            .filter_map(first_made_on)
+            .chain(Event::interim_in(&commit.events))
+            .chain(commit.parents)
+            .collect())
     }
 
     pub fn policy(&mut self, id: Id) -> Result<()> {

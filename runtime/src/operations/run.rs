@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::attach::Following;
 use super::create::NewAgent;
-use super::sleep::manner_of_start;
+use super::sleep::{last_start, manner_of_start};
 use crate::Error;
 use crate::agent::{Duty, Life, MAX_UNSENT_BYTES, Record};
 use crate::api::{self, Ended, Run, Say};
@@ -190,7 +190,7 @@ impl Runtime {
     }
 
     pub(super) fn has_agent(&self, branch: &Branch) -> Result<bool> {
-        let last: Commit = self.store.load(branch.saved.unwrap_or(branch.tip))?;
+        let last: Commit = self.store.load(branch.latest())?;
         let is_kept = || last.is_complete() || self.slot(&branch.name).glance.lock().agent.is_some();
         Ok(last.agent.is_some() && !manner_of_start(branch).0 && is_kept())
     }
@@ -234,9 +234,7 @@ impl Runtime {
         live.egress.start(&supervisor);
         turn.replace(Some(live));
         let Some(agent) = turn.agent() else { return Ok(()) };
-        if branch.saved.is_none()
-            && matches!(branch.pending.first(), Some(Event::Forked { .. } | Event::RolledBack { .. }))
-        {
+        if last_start(branch).is_some_and(|(id, ..)| id == branch.latest()) {
             agent.wires().gateway.begin_fork();
         }
         branch.orders.iter().for_each(|order| agent.wires().order(order.clone()));

@@ -4,19 +4,28 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coppice_trace::model::{Budget, Order};
-use coppice_trace::{Branch, Commit, Event, Objects};
+use coppice_trace::{Branch, Commit, Event, Id, Objects};
 
+use super::saves::{Incomplete, Purpose};
 use crate::Error;
 use crate::api::{self, Pause, Resume};
-use crate::live::{Live, Occasion, Origin};
+use crate::live::{Lag, Live, Origin};
 use crate::runtime::{Caller, Runtime, Slot, Turn};
+
+/// The fork or rollback that a branch last started from: its commit, whether it took the files alone, and whether it reseeded.
+pub fn last_start(branch: &Branch) -> Option<(Id, bool, bool)> {
+    branch.pending.iter().rev().find_map(|event| match event {
+        Event::Forked { from: id, files_only, reseed } | Event::RolledBack { to: id, files_only, reseed, .. } => {
+            Some((*id, *files_only, *reseed))
+        }
+        _ => None,
+    })
+}
 
 /// Whether a branch that has no commit of its own yet starts from files alone, and whether it is reseeded.
 pub fn manner_of_start(branch: &Branch) -> (bool, bool) {
-    match branch.pending.first().filter(|_| branch.saved.is_none()) {
-        Some(Event::Forked { files_only, reseed, .. } | Event::RolledBack { files_only, reseed, .. }) => {
-            (*files_only, *reseed)
-        }
+    match last_start(branch) {
+        Some((id, files_only, reseed)) if id == branch.latest() => (files_only, reseed),
         _ => (false, false),
     }
 }
@@ -63,38 +72,36 @@ impl Runtime {
     /// Saves a branch whole and ends its sandbox, or else leaves it running.
     pub(crate) fn put_away(&self, turn: &mut Turn, branch: &Branch) -> Result<()> {
         match turn.live.as_mut().filter(|live| live.is_alive()) {
-            Some(live) => self.save(branch, live, false)?,
+            Some(live) => {
+                match self.save(branch, live, Purpose::Suspend).map_err(anyhow::Error::downcast::<Incomplete>) {
+                    Ok(_) => {}
+                    Err(Ok(gap)) => bail!(
+                        Error::conflict(gap.to_string()).hint("it is still running; end that process and try again")
+                    ),
+                    Err(Err(error)) => return Err(error),
+                }
+            }
             None => self.store.update_refs(|refs| refs.set_branch(branch))?,
         }
         turn.replace(None);
         Ok(())
     }
 
-    /// Puts the work since the last step on disk, without using up a step number. Unless it is the last chance,
-    /// that is all of the work or none.
-    pub(crate) fn save(&self, branch: &Branch, live: &mut Live, is_last_chance: bool) -> Result<()> {
-        let _in_use = self.store.in_use();
-        let is_last_complete = self.store.load::<Commit>(branch.saved.unwrap_or(branch.tip))?.is_complete();
-        let passed_over = live.capture(self, (branch.tip, Occasion::Save), true, |live, mut writer, state| {
-            if let Some(gap) = state.gaps.first().filter(|_| !is_last_chance) {
-                bail!(Error::conflict(gap.to_string()).hint("it is still running; end that process and try again"));
-            }
-            let (id, mut commit, _) = self.write_commit(&mut writer, branch, live, state, Occasion::Save)?;
-            let pending = commit.carried();
-            // Processes a little behind are worth more than files a little ahead.
-            let gap = commit.gaps.first().filter(|_| is_last_complete).cloned();
-            writer.commit(|refs| {
-                refs.add_commit(id, &commit)?;
-                match gap {
-                    Some(_) => refs.abandon(&Branch { tip: id, ..branch.clone() }),
-                    None => refs.set_branch(&Branch { saved: Some(id), pending, orders: Vec::new(), ..branch.clone() }),
-                }
-            })?;
-            commit.events = commit.carried();
-            self.announce_commit(branch, None, &commit);
-            Ok(gap.map(|gap| (gap, id)))
-        })?;
-        passed_over.map_or(Ok(()), |(gap, id)| bail!("{gap}; its files since then are in the commit {}", id.short()))
+    /// Puts an idle branch away, unless it waits for a timer, which would stand still on disk. Only a save can tell that.
+    pub(crate) fn put_away_unless_timed(&self, turn: &mut Turn, branch: &Branch) -> Result<()> {
+        let Some(live) = turn.live.as_mut().filter(|live| live.is_alive() && !branch.is_paused) else {
+            return self.put_away(turn, branch);
+        };
+        let mut recorder = live.recorder.lock();
+        if recorder.has_timer() && recorder.lag(&self.store) != Lag::Work {
+            return Ok(());
+        }
+        drop(recorder);
+        self.save(branch, live, Purpose::CatchUp)?;
+        if !live.recorder.lock().has_timer() {
+            turn.replace(None);
+        }
+        Ok(())
     }
 
     /// The slot of a branch that is running, or paused. This doesn't wait for a command.
@@ -143,7 +150,7 @@ impl Runtime {
                 caller.warn(format!("{} was killed from outside, and is back at its last step", branch.name));
             }
             turn.replace(None);
-            let id = branch.saved.unwrap_or(branch.tip);
+            let id = branch.latest();
             let commit: Commit = self.store.load(id)?;
             let (files_only, reseed) = manner_of_start(branch);
             let origin = Origin { id, commit: &commit, policy: branch.policy, files_only, reseed };

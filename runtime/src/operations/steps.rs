@@ -51,6 +51,9 @@ impl Runtime {
     ) -> Result<(Id, Commit, Vec<Change>)> {
         let parent = self.store.refs(|refs| refs.lineage(branch.tip))?;
         let mut events = [&branch.pending[..], &state.agent_events, &live.events].concat();
+        let interim = state.interim.or(Event::interim_in(&events)).map(|id| Event::Interim { id });
+        events.retain(|event| !matches!(event, Event::Interim { .. }));
+        events.splice(..0, interim);
         match occasion {
             Occasion::Command(Outcome { status, ending, duration, streams: [stdin, stdout, stderr] }) => {
                 let command = events.iter().rposition(|event| matches!(event, Event::Command { .. }));

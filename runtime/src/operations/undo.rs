@@ -6,7 +6,7 @@ use coppice_trace::{Branch, Commit, Event, Objects};
 
 use super::compensation::Aftermath;
 use super::review::Draft;
-use super::sleep::manner_of_start;
+use super::sleep::last_start;
 use crate::agent::Agent;
 use crate::api::Step;
 use crate::live::Origin;
@@ -26,7 +26,7 @@ impl Runtime {
     ) -> Result<Step> {
         let (supervisor, before) =
             (self.supervisor(&branch.name, turn.live()?), self.store.load::<Commit>(branch.tip)?);
-        let (files_only, reseed) = manner_of_start(&Branch { saved: None, ..branch.clone() });
+        let (_, files_only, reseed) = last_start(branch).unwrap_or((branch.tip, false, false));
         let lost = before.gaps.first().filter(|_| !files_only).map(|gap| {
             let running = turn.live.iter().flat_map(|live| coppice_checkpoint::running(live.init_pid()));
             let ended: Vec<_> = running.map(|process| format!("pid {} ({})", process.pid, process.command)).collect();

@@ -24,14 +24,18 @@ impl Runtime {
     /// Tells the rest of a commit's events. `before` is the branch as it was, whose pending ones have been told.
     pub(super) fn announce_commit(&self, before: &Branch, step: Option<Id>, commit: &Commit) {
         let slot = self.slot(&before.name);
-        let (mut announced, mut pending) = (slot.announced.lock(), before.pending.iter().peekable());
+        // An interim commit is nothing that happened in the branch.
+        let is_news = |event: &&Event| !matches!(event, Event::Interim { .. });
+        let (mut announced, mut pending) = (slot.announced.lock(), before.pending.iter().filter(is_news).peekable());
         let mut is_told = |event: &Event| {
             pending.next_if_eq(&event).is_some()
                 || announced.iter().position(|each| each == event).and_then(|place| announced.remove(place)).is_some()
         };
         let committed = step.map(|id| Event::Committed { id, step: commit.step, complete: commit.is_complete() });
-        self.journal
-            .publish(&before.name, commit.events.iter().filter(|event| !is_told(event)).cloned().chain(committed));
+        self.journal.publish(
+            &before.name,
+            commit.events.iter().filter(is_news).filter(|event| !is_told(event)).cloned().chain(committed),
+        );
     }
 
     pub fn watch(&self, Watch { branches, from, only_new, no_follow }: Watch, caller: &dyn Caller) -> Result<Watched> {

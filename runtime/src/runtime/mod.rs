@@ -18,7 +18,7 @@ use coppice_sandbox::{Layers, Policy, Stack, Watcher};
 use coppice_trace::{Commit, Id, Objects, Store};
 pub use filesystem::{check_filesystem, filesystem_of};
 use jiff::Timestamp;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::FallocateFlags;
 pub use slot::{Glance, Slot, Turn};
 
@@ -66,6 +66,7 @@ pub struct Runtime {
     myself: Weak<Self>,
     /// No other lock is waited for while this is held, so it can be taken under any.
     slots: Mutex<HashMap<String, Arc<Slot>>>,
+    stopping: Mutex<()>,
     is_stopping: AtomicBool,
     has_stopped: AtomicBool,
     started: Timestamp,
@@ -115,6 +116,7 @@ impl Runtime {
             stopped: tokio::sync::Notify::new(),
             layers,
             slots: Mutex::default(),
+            stopping: Mutex::default(),
             is_stopping: AtomicBool::new(false),
             started: Timestamp::now(),
             home,
@@ -189,10 +191,14 @@ impl Runtime {
     /// For work that frees space. On a full disk it gets the reserve, and what the janitor has yet to delete.
     pub fn with_room(&self, work: impl Fn() -> coppice_trace::Result<()>) -> Result<()> {
         Ok(work().or_else(|_| {
-            let _ = std::fs::remove_file(self.home.reserve());
-            self.janitor.finish();
+            self.free_room();
             work()
         })?)
+    }
+
+    pub fn free_room(&self) {
+        let _ = std::fs::remove_file(self.home.reserve());
+        self.janitor.finish();
     }
 
     /// Does nothing where there is no room for it.
@@ -205,13 +211,17 @@ impl Runtime {
 
     /// Waits for earlier operations on the branch.
     pub fn turn(&self, name: &str) -> Result<Turn> {
-        let slot = self.slot(name);
-        self.unless_stopping(Turn::new(slot.clone(), slot.live.lock_arc()))
+        self.unless_stopping(Turn::of(self.slot(name)))
+    }
+
+    /// Waits for earlier operations on the branch, but not for a command, a verdict or a replay, which may never end.
+    pub fn turn_unless_busy(&self, name: &str) -> Result<Option<Turn>> {
+        Turn::unless_busy(self.slot(name)).map(|turn| self.unless_stopping(turn)).transpose()
     }
 
     /// Ends any command that is running on the branch, rather than wait for it.
     pub fn urgent_turn(&self, name: &str) -> Result<Turn> {
-        self.unless_stopping(barge_in(self.slot(name)))
+        self.unless_stopping(Turn::interrupting(self.slot(name)))
     }
 
     fn unless_stopping(&self, turn: Turn) -> Result<Turn> {
@@ -254,34 +264,28 @@ impl Runtime {
         }
     }
 
-    /// Saves and ends every running branch. No operation changes a branch afterwards.
-    pub fn shut_down(&self, warn: &(dyn Fn(String) + Sync)) {
+    /// Turns operations away, until what this returns is dropped or for good. One stop goes on at a time.
+    pub fn begin_stopping(&self) -> Stopping<'_> {
+        let _alone = self.stopping.lock();
         self.is_stopping.store(true, Ordering::SeqCst);
-        for (name, slot) in self.slots() {
-            let mut turn = barge_in(slot);
-            if let Some(live) = &mut *turn.live
-                && let Err(error) = self.branch(&name).and_then(|branch| self.save(&branch, live, true))
-            {
-                warn(format!("{name} will come back as it was at its last step: {error:#}"));
-            }
-            turn.replace(None);
-        }
-        self.has_stopped.store(true, Ordering::SeqCst);
-        self.answers.finish();
-        self.warm.close();
-        let _ = self.store.checkpoint();
-        self.janitor.finish();
-        let _ = std::fs::remove_file(self.home.socket());
+        Stopping { runtime: self, _alone }
     }
 }
 
-fn barge_in(slot: Arc<Slot>) -> Turn {
-    loop {
-        if let Some(interrupt) = &slot.glance.lock().interrupt {
-            interrupt.ring();
-        }
-        if let Some(live) = slot.live.try_lock_arc_for(Duration::from_millis(20)) {
-            return Turn::new(slot, live);
-        }
+pub struct Stopping<'a> {
+    runtime: &'a Runtime,
+    _alone: MutexGuard<'a, ()>,
+}
+
+impl Stopping<'_> {
+    /// Every branch is saved, and the daemon is about to leave.
+    pub fn finish(&self) {
+        self.runtime.has_stopped.store(true, Ordering::SeqCst);
+    }
+}
+
+impl Drop for Stopping<'_> {
+    fn drop(&mut self) {
+        self.runtime.is_stopping.store(self.runtime.has_stopped(), Ordering::SeqCst);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_gateway::Keys;
@@ -10,8 +10,11 @@ use coppice_trace::{Event, Id};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
 use crate::agent::{Agent, Audience};
-use crate::live::{Alarm, Door, Live, Pty};
+use crate::live::{Alarm, Door, Live, Pty, Recorder};
 use crate::operations::Forward;
+
+/// How often one who waits for a turn looks at what its holder is doing.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A branch name's place in the daemon, whether or not such a branch exists.
 #[derive(Default)]
@@ -34,6 +37,7 @@ pub struct Glance {
     /// While a command runs: what a session has added to its step.
     pub appended: Option<Vec<Event>>,
     pub terminal: Option<Arc<Pty>>,
+    pub recorder: Option<Arc<Mutex<Recorder>>>,
     pub door: Option<Arc<Door>>,
     pub ports: Vec<Forward>,
     pub agent: Option<Arc<Agent>>,
@@ -57,6 +61,32 @@ impl Turn {
         Self { slot, live, is_replay: false }
     }
 
+    pub fn of(slot: Arc<Slot>) -> Self {
+        let live = slot.live.lock_arc();
+        Self::new(slot, live)
+    }
+
+    /// Ends any command that is running, rather than wait for it.
+    pub fn interrupting(slot: Arc<Slot>) -> Self {
+        loop {
+            if let Some(interrupt) = &slot.glance.lock().interrupt {
+                interrupt.ring();
+            }
+            if let Some(live) = slot.live.try_lock_arc_for(POLL_INTERVAL) {
+                return Self::new(slot, live);
+            }
+        }
+    }
+
+    pub(super) fn unless_busy(slot: Arc<Slot>) -> Option<Self> {
+        while slot.glance.lock().interrupt.is_none() {
+            if let Some(live) = slot.live.try_lock_arc_for(POLL_INTERVAL) {
+                return Some(Self::new(slot, live));
+            }
+        }
+        None
+    }
+
     pub fn live(&mut self) -> Result<&mut Live> {
         self.live.as_mut().context("the branch isn't running")
     }
@@ -78,6 +108,7 @@ impl Turn {
         let mut glance = self.slot.glance.lock();
         glance.init = live.as_ref().map(Live::init_pid);
         glance.door = live.as_ref().map(|live| live.door.clone());
+        glance.recorder = live.as_ref().map(|live| live.recorder.clone());
         glance.origin = live.as_ref().map(|live| live.origin);
         glance.agent = live.as_ref().and_then(|live| Some(live.agent.as_ref()?.0.clone()));
         drop(glance);

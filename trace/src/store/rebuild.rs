@@ -87,8 +87,8 @@ pub(super) fn from_packs(store: &Path, refs: &Refs) -> Result<()> {
 /// Paused, since its handlers are lost, and so is any rollback after this commit.
 fn branch_at(id: Id, commit: &Commit) -> Branch {
     let mut branch = Branch { is_paused: true, ..Branch::new(commit.branch.clone(), id, commit.policy, 0) };
-    if let Some(parent) = commit.parents.first().filter(|_| commit.events.contains(&Event::Saved)) {
-        (branch.tip, branch.saved, branch.pending) = (*parent, Some(id), commit.carried());
+    if let Some(parent) = commit.saved_after() {
+        (branch.tip, branch.saved, branch.pending) = (parent, Some(id), commit.carried());
     }
     branch.pending.push(Event::Paused { reason: REASON.to_owned() });
     branch

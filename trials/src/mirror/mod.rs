@@ -14,7 +14,7 @@ use serde_json::json;
 
 use self::real::Reply;
 use crate::choices::Chooser;
-use crate::model::{Command, Failure, Model, Operation, State, World};
+use crate::model::{Command, Failure, Model, Operation, Rev, State, World};
 use crate::script::{self, FOLDERS};
 use crate::site::Site;
 
@@ -103,6 +103,14 @@ impl<'a> Mirror<'a> {
     }
 
     fn perform_in_model(&mut self, operation: &Operation) -> Result<Result<(), Failure>> {
+        // To the model a bare name is the branch's last step. It differs from the branch only where that left its processes behind.
+        let mut operation = operation.clone();
+        if let Operation::Fork { rev: Rev::Tip(source), files_only, .. }
+        | Operation::Rollback { rev: Rev::Tip(source), files_only, .. } = &mut operation
+        {
+            *files_only |=
+                self.world.branches.get(source).is_some_and(|branch| (branch.live.memory, branch.live.jobs) == (0, 0));
+        }
         let outcome: Result<World, Failure> = self.model.ask(json!({ "ask": "perform", "operation": operation }))?;
         Ok(outcome.map(|world| self.world = world))
     }

@@ -40,6 +40,12 @@ enum Protocol {
     Netlink(netlink::Netlink),
 }
 
+impl super::Files {
+    pub fn has_socket_timeout(&self) -> bool {
+        self.descriptions.iter().any(|each| matches!(&each.kind, Kind::Socket(socket) if socket.options.has_timeout()))
+    }
+}
+
 /// A first look at every socket, since each is described in terms of the others.
 #[derive(Default)]
 pub struct Census {

@@ -76,6 +76,11 @@ impl Options {
         Ok(Self(names.filter_map(read).collect()))
     }
 
+    pub fn has_timeout(&self) -> bool {
+        let is_timeout = |level, name| level == SOL_SOCKET && [SO_RCVTIMEO, SO_SNDTIMEO].contains(&name);
+        self.0.iter().any(|(level, name, value)| is_timeout(*level, *name) && value.iter().any(|byte| *byte != 0))
+    }
+
     pub fn restore(&self, socket: impl AsFd) -> Result<()> {
         self.restore_where(socket, |_| true)
     }

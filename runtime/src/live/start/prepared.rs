@@ -15,13 +15,14 @@ use super::{Origin, only};
 use crate::egress::Egress;
 use crate::helper::{Birth, Channel, FromInit, Spawn, ToInit};
 use crate::live::drain::{self, Background};
-use crate::live::{Door, Init, Limits, Live, Shell, limits, referrals};
+use crate::live::{Door, Init, Limits, Live, Recorder, Shell, limits, referrals};
 use crate::runtime::{Caller, Runtime};
 
 pub struct Prepared {
     live: Live,
     parked: Option<Parked>,
     holder: Weak<Holder>,
+    has_timer: bool,
 }
 
 fn hear(init: &Init) -> Result<(Birth, Vec<OwnedFd>)> {
@@ -121,26 +122,25 @@ impl Prepared {
         limits.enforce(init.pid, &spawn.policy)?;
         let lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
         let agent = runtime.agent_in(origin)?.map(|record| record.restore(runtime, lent)).transpose()?;
+        let changes = Changes::new(runtime.watcher.clone(), &room, commit.files);
         let live = Live {
+            recorder: Recorder::new(&init, tracker, changes, mediator.clone(), commit.files),
             agent,
             door: Door::new(init.process()),
             origin: id,
             layers: stack,
             events: Vec::new(),
             shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
-            changes: Changes::new(runtime.watcher.clone(), &room, commit.files),
             layout: room.layout().clone(),
             control: room.control,
             egress: Egress::open(&init, &spawn.policy.hosts)?,
             policy: spawn.policy.into(),
-            committed: commit.files,
             init,
             limits,
             mediator,
-            tracker,
             background,
         };
-        Ok(Self { live, parked, holder: Arc::downgrade(&holder) })
+        Ok(Self { live, parked, holder: Arc::downgrade(&holder), has_timer: image.is_some_and(Image::has_timer) })
     }
 
     pub fn can_wait(&self) -> bool {
@@ -161,11 +161,12 @@ impl Prepared {
     }
 
     pub fn release(self, reseed: bool) -> Result<Live> {
-        let Self { mut live, parked, .. } = self;
+        let Self { mut live, parked, has_timer, .. } = self;
         live.init.look_at_the_host_afresh()?;
         live.agent.iter().for_each(|agent| agent.wires().openings.watch(live.init.pid));
         live.agent.iter().try_for_each(|agent| agent.wires().await_exit(&live.init))?;
-        parked.into_iter().try_for_each(|parked| live.tracker.release(parked, reseed))?;
+        parked.into_iter().try_for_each(|parked| live.recorder.lock().tracker.release(parked, reseed))?;
+        live.recorder.lock().note_start(has_timer);
         // Only now, since no clock can be set once a process is under it.
         live.agent.iter().try_for_each(|agent| agent.wires().launch(&live.init))?;
         if let Some(shell) = live.shell.as_mut().filter(|_| reseed) {

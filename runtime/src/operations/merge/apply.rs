@@ -56,7 +56,7 @@ impl Runtime {
     }
 
     pub fn apply(&self, request: Apply, caller: &dyn Caller) -> Result<Vec<Change>> {
-        let id = self.resolve(&request.rev)?;
+        let id = self.files_to_take(&request.rev, caller)?;
         let origin = self.origin_of(id)?.id;
         // A later one may protect what was changed before it.
         let policy: Policy = self.store.load(self.policy_of(origin)?)?;

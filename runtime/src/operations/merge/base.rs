@@ -37,6 +37,7 @@ pub fn nearest_common(objects: &impl Objects, ours: &[Id], theirs: Id, scope: Sc
                         .any(|event| matches!(event, Event::Merged { from, project_only: true, .. } if from == id))
                 };
                 parents.retain(|parent| scope == Scope::Project || !was_left_out(parent));
+                parents.extend(Event::interim_in(&events));
                 due.push((time, step, id, parents));
             }
         }

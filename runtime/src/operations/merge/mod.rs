@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail};
 pub use base::{Scope, nearest_common};
 use coppice_sandbox::{Layout, Policy};
 use coppice_trace::merge::{self, Edit, OnConflict, Plan};
-use coppice_trace::{Branch, Commit, Content, Event, Id, Kind, Meta, Node, Objects, Writer, diff, directory};
+use coppice_trace::{Branch, Commit, Content, Event, Id, Kind, Meta, Node, Objects, Root, Writer, diff, directory};
 use folder::Folder;
 use parking_lot::Mutex;
 
@@ -76,16 +76,23 @@ impl Incoming<'_> {
 
 impl Runtime {
     pub fn merge(&self, request: Merge, caller: &dyn Caller) -> Result<Merged> {
-        self.resolve(&request.from)?;
+        self.branch(&request.into)?;
+        // Before the turn is taken, or two branches that merge each other could each wait for the other's.
+        let in_use = self.store.in_use();
+        let from = self.files_to_take(&request.from, caller)?;
+        let _pin = self.store.pin(&in_use, Root::Commit(from));
+        drop(in_use);
         let (mut turn, branch) = self.turn_of(&request.into)?;
-        self.even_if_paused(&mut turn, &branch, caller, |turn| self.merge_into(turn, &branch, &request, None, caller))
+        self.even_if_paused(&mut turn, &branch, caller, |turn| {
+            self.merge_into(turn, &branch, (from, &request), None, caller)
+        })
     }
 
     pub(super) fn merge_into(
         &self,
         turn: &mut Turn,
         branch: &Branch,
-        request: &Merge,
+        (from, request): (Id, &Merge),
         first_made_on: Option<Id>,
         caller: &dyn Caller,
     ) -> Result<Merged> {
@@ -96,7 +103,7 @@ impl Runtime {
                 "only a merge with a base can leave paths out, or later ones would take them for merged"
             ));
         }
-        let (_in_use, (from, theirs)) = (self.store.in_use(), self.commit_at(&request.from)?);
+        let (_in_use, theirs) = (self.store.in_use(), self.store.load::<Commit>(from)?);
         let (live, action) = (turn.live()?, format!("merge {} into {}", request.from, branch.name));
         let policy: Policy = self.store.load(self.policy_of(from)?)?;
         if !policy.has_root_of(&live.policy)
@@ -121,9 +128,10 @@ impl Runtime {
             changes = host::changes(&mut writer, &layout, [base.files, theirs.files], is_wanted)?;
             is_new = !changes.is_empty();
         }
+        let ours = self.last_interim(branch, live.recorder.lock().interim());
         let scopes = [Scope::Project].into_iter().chain((!project_only).then_some(Scope::Elsewhere));
         for scope in scopes.filter(|_| given.is_none()) {
-            let bases = nearest_common(&*self.store, &[first_made_on.unwrap_or(branch.tip)], from, scope)?;
+            let bases = nearest_common(&*self.store, &[first_made_on.unwrap_or(ours)], from, scope)?;
             if !bases.contains(&from) {
                 let base = self.base_tree(&mut writer, &bases, start, scope)?;
                 let is_wanted = |path: &Path| path.starts_with(&policy.project) == (scope == Scope::Project);

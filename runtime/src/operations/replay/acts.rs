@@ -95,7 +95,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                         leave_out: left_out.clone(),
                         ..Merge::new(from.to_string(), "")
                     },
-                    first_made_on.or(parents.first().copied()),
+                    first_made_on.or(Event::interim_in(events)).or(parents.first().copied()),
                 ),
                 (Event::Answered { effect: Effect::Step { .. }, .. }, _) => Act::Amend(event.clone()),
                 _ => continue,

@@ -231,7 +231,8 @@ impl Player<'_> {
             }
             Act::Steer(order) => drop(runtime.steer(&self.turn, branch, vec![order])?),
             Act::Merge(request, first_made_on) => {
-                drop(runtime.merge_into(&mut self.turn, &branch, &request, first_made_on, self.caller)?)
+                let from = runtime.resolve(&request.from)?;
+                drop(runtime.merge_into(&mut self.turn, &branch, (from, &request), first_made_on, self.caller)?)
             }
             Act::Amend(ref event @ Event::Answered { ref answer, .. }) => {
                 let _in_use = runtime.store.in_use();

@@ -24,7 +24,7 @@ use crate::runtime::{Caller, Runtime};
 const MAX_REMOTES: usize = 4;
 
 /// A pushed revision, with what the index has about its history.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Label {
     id: Id,
     step: u64,

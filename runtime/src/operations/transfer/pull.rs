@@ -13,9 +13,11 @@ use super::Label;
 use super::download::{Arrived, Outline};
 use crate::Error;
 use crate::api::{Pull, RemoteRevision, Transferred};
+use crate::live::Origin;
 use crate::operations::check_name;
 use crate::operations::permissions::Grant;
 use crate::operations::run::checked_upstream;
+use crate::operations::saves::moved_to;
 use crate::runtime::{Caller, Runtime};
 
 fn find_label(remote: &Remote, revision: &Revision) -> Result<Label> {
@@ -55,8 +57,8 @@ impl Runtime {
 
         let outline = Outline::new(&self.store, &remote, caller);
         let (mut id, mut tip) = (label.id, outline.load::<Commit>(label.id)?);
-        while let Some(step) = revision.step.filter(|step| *step != tip.step) {
-            let earlier = tip.parents.first().filter(|_| step < tip.step);
+        while let Some(step) = revision.step.filter(|step| *step != tip.step || tip.saved_after().is_some()) {
+            let earlier = tip.parents.first().filter(|_| step <= tip.step);
             id = *earlier
                 .ok_or_else(|| Error::not_found(format!("it has no step {step}: its last is {}", label.step)))?;
             tip = outline.load(id)?;
@@ -85,19 +87,28 @@ impl Runtime {
             policy = policy.within(&most);
         }
 
-        let pending = vec![Event::Forked { from: id, files_only: false, reseed: false }];
-        let mut branch = Branch::new(
-            name.clone(),
-            id,
-            writer.save(&policy)?,
-            former.as_ref().map_or(self.journal.end(), |former| former.since),
-        );
-        let narrowed = (branch.policy != tip.policy).then_some(Event::Narrowed { policy: branch.policy });
-        (branch.is_paused, branch.pending) = (tip.agent.is_some(), pending.into_iter().chain(narrowed).collect());
-        let stays =
-            former.as_ref().is_some_and(|former| former.tip == id && (own.is_none() || former.policy == branch.policy));
-        if !stays && former.is_some_and(|former| turn.live.is_some() || former.saved.is_some()) {
-            caller.warn(format!("what {name} has done since its last step is dropped"));
+        let since = former.as_ref().map_or(self.journal.end(), |former| former.since);
+        let mut branch = moved_to(&Branch::new(name.clone(), id, writer.save(&policy)?, since), id, &tip, true);
+        let news = Origin { policy: branch.policy, ..Origin::at(id, &tip) }.events(Event::Forked {
+            from: id,
+            files_only: false,
+            reseed: false,
+        });
+        branch.is_paused = tip.agent.is_some();
+        branch.pending.extend(news.clone());
+        let stays = former.as_ref().is_some_and(|former| {
+            [former.tip, former.latest()].contains(&id) && (own.is_none() || former.policy == branch.policy)
+        });
+        let mut left = None;
+        if former.is_some() && !stays {
+            let (former, abandoned) = self
+                .save_before("replace it", &mut turn, &name, false)
+                .map_err(|error| Error::from(error).hint("name another branch for it: coppice pull REMOTE REV NAME"))?;
+            if abandoned != former.tip && !self.is_pulled(abandoned)? {
+                caller
+                    .warn(format!("what {name} had done since its last step is now the commit {}", abandoned.short()));
+                left = Some(Branch { tip: abandoned, ..former });
+            }
         }
         writer.commit(|refs| {
             commits.iter().try_for_each(|(id, commit)| refs.add_commit(*id, commit))?;
@@ -112,11 +123,12 @@ impl Runtime {
                     refs.add_note(*id, note)?;
                 }
             }
+            left.iter().try_for_each(|left| refs.abandon(left))?;
             if stays { Ok(()) } else { refs.set_branch(&branch) }
         })?;
         if !stays {
             turn.replace(None);
-            self.journal.publish(&name, branch.pending.clone());
+            self.journal.publish(&name, news);
         }
         self.warnings_about(&tip, (&theirs, &policy))?
             .into_iter()

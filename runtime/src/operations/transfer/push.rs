@@ -41,7 +41,7 @@ impl Visitor for Ordered {
 
 impl Runtime {
     pub fn push(&self, request: Push, caller: &dyn Caller) -> Result<Transferred> {
-        let id = self.resolve(&request.rev)?;
+        let id = self.source_to_take(&request.rev, caller)?.id;
         let own = self.branch_in(&request.rev)?.map(|branch| branch.name).filter(|name| *name == request.rev);
         let name = request.name.clone().or(own).unwrap_or_else(|| id.to_string());
         check_name(&name, "a pushed revision's name")?;
@@ -89,9 +89,16 @@ impl Runtime {
         })?;
 
         remote.set_label(&id.to_string(), &label)?;
+        // So that the id which `log` shows can be pulled too.
+        if let Some(step) = store.load::<Commit>(id)?.saved_after() {
+            remote.set_label(&step.to_string(), &Label { id: step, ..label.clone() })?;
+        }
+        let is_continued = |id| {
+            let step = store.load::<Commit>(id).ok().and_then(|commit| commit.saved_after());
+            commits.contains(&step.unwrap_or(id))
+        };
         if name != id.to_string() {
-            if let Some(former) =
-                remote.label::<Label>(&name).ok().flatten().filter(|former| !commits.contains(&former.id))
+            if let Some(former) = remote.label::<Label>(&name).ok().flatten().filter(|former| !is_continued(former.id))
             {
                 caller
                     .warn(format!("{name} there had steps that this lacks, and can still be pulled as {}", former.id));
