@@ -215,7 +215,7 @@ impl Episode<'_> {
         // Only now, or a kill in between would lose the run.
         if outcome.is_some() && job.ledger.get::<(Timestamp, bool)>(&began).is_some() {
             match (job.node_of(name), self.afterwards) {
-                (Some(node), Afterwards::Discard) => node.call_regardless(&api::Discard::new(name)),
+                (Some(node), Afterwards::Discard) => node.call_regardless(&crate::scrap(name)),
                 (Some(node), Afterwards::Pause) => node.call_regardless(&api::Pause::new(name)),
                 _ => {}
             }
@@ -271,7 +271,7 @@ impl Episode<'_> {
                 let began = Timestamp::now();
                 job.ledger.forget(&self.paid_key());
                 job.note_node_of(name)?;
-                launch(job).inspect_err(|_| job.call_regardless(&api::Discard::new(name)))?;
+                launch(job).inspect_err(|_| job.call_regardless(&crate::scrap(name)))?;
                 began
             }
         };

@@ -112,3 +112,10 @@ fn within(what: &str, value: usize, range: std::ops::RangeInclusive<usize>) -> R
     let fault = || invalid(format!("{what} must be from {} to {}, and is {value}", range.start(), range.end()));
     range.contains(&value).then_some(value).ok_or_else(fault)
 }
+
+/// Discards a scratch branch without saving it: all that counts of it is in its steps, and a full disk mustn't keep it running.
+fn scrap(name: impl Into<String>) -> coppice_runtime::api::Discard {
+    let mut request = coppice_runtime::api::Discard::new(name);
+    request.force = true;
+    request
+}

@@ -135,7 +135,7 @@ impl<'a> Scratch<'a> {
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
         if !self.name.is_empty() {
-            self.job.call_regardless(&api::Discard::new(&self.name));
+            self.job.call_regardless(&crate::scrap(&self.name));
         }
     }
 }
@@ -161,7 +161,7 @@ pub struct Judge<'a> {
 impl Drop for Judge<'_> {
     fn drop(&mut self) {
         let nodes = (0..).zip(&self.has_base).filter(|(_, has_base)| *has_base.lock());
-        nodes.for_each(|(node, _)| self.job.at(node).call_regardless(&api::Discard::new(&self.base)));
+        nodes.for_each(|(node, _)| self.job.at(node).call_regardless(&crate::scrap(&self.base)));
     }
 }
 
@@ -194,6 +194,7 @@ impl<'a> Judge<'a> {
         (fork.files_only, fork.paused, fork.permissions.hidden) = (true, true, self.hidden.clone());
         let base = Scratch::fork(job, &fork)?;
         let mut rollback = api::Rollback::new(name, self.steps[1].to_string());
+        rollback.force = true;
         rollback.files_only = self.is_bare;
         job.client.call(&rollback)?;
         if let Some((files, folder)) = self.check.files.as_ref().zip(self.folder.as_ref()) {

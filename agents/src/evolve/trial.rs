@@ -62,7 +62,7 @@ impl<'a> Ground<'a> {
     pub fn clear(&self) {
         [&Self::name(self.stage), &self.stage.name]
             .iter()
-            .for_each(|name| self.stage.job.call_regardless(&api::Discard::new(*name)));
+            .for_each(|name| self.stage.job.call_regardless(&crate::scrap(*name)));
     }
 
     /// None if it has no result.

@@ -37,7 +37,7 @@ impl Job<'_> {
     /// Makes one of its branches, in place of any that an earlier try left.
     pub fn anew<T>(&self, name: &str, make: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
         make().or_else(|error| match error.kind {
-            ErrorKind::Conflict if self.call(&api::Discard::new(name)).is_ok() => make(),
+            ErrorKind::Conflict if self.call(&crate::scrap(name)).is_ok() => make(),
             _ => Err(error),
         })
     }

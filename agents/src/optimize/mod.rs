@@ -158,7 +158,7 @@ pub fn optimize(client: &Client, request: &Optimize, listener: Listener) -> Resu
         stages
             .iter()
             .filter(|stage| pool[0].traces.contains_key(&stage.task.name))
-            .for_each(|stage| job.call_regardless(&api::Discard::new(&stage.name)));
+            .for_each(|stage| job.call_regardless(&crate::scrap(&stage.name)));
         if let Some(out) = out.as_ref().filter(|_| pool[winner].variant.mean_reward.is_some() && !client.is_cancelled())
         {
             pool[winner].workflow.write(out.path()).with_context(|| format!("cannot write the winner to {out}"))?;

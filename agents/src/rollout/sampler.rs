@@ -121,7 +121,7 @@ impl Sampler<'_> {
         let is_whole = families.iter().all(|family| family.as_ref().is_some_and(|(_, is_whole)| *is_whole));
         let tree: Vec<_> = families.into_iter().flatten().map(|(family, _)| family).collect();
         if is_whole && job.ledger.put(&key, &tree).is_ok() {
-            job.call_regardless(&api::Discard::new(&stage.name));
+            job.call_regardless(&crate::scrap(&stage.name));
         }
         if is_whole || !job.is_stopped() { tree } else { Vec::new() }
     }
@@ -172,7 +172,7 @@ impl Sampler<'_> {
         }
         let is_whole = chosen.is_some() && runs.iter().all(Option::is_some);
         if let Some(node) = job.node_of(name).filter(|_| is_whole && !self.request.keep) {
-            node.call_regardless(&api::Discard::new(name));
+            node.call_regardless(&crate::scrap(name));
         }
         let needed = fork.map_or(root.as_ref()?.rev, |(_, rev)| rev);
         let runs = [(None, root?)].into_iter().chain(runs.into_iter().flatten()).collect();

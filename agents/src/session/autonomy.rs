@@ -127,7 +127,7 @@ impl Worker {
         self.me.show_activity("running the gate");
         // No child has such a name, and a crash may have left one behind.
         let scratch = format!("{}..gate", self.me.name);
-        let _ = self.client.call(&api::Discard::new(&scratch));
+        let _ = self.client.call(&crate::scrap(&scratch));
         let mut fork = api::Fork::new(format!("{}@{}", self.me.name, self.tip.1), &scratch);
         fork.files_only = true;
         self.client.call(&fork)?;
@@ -141,7 +141,7 @@ impl Worker {
             }
             Ok(())
         });
-        self.client.call(&api::Discard::new(&scratch))?;
+        self.client.call(&crate::scrap(&scratch))?;
         match executed? {
             api::Executed { refusal: Some(refusal), .. } => {
                 bail!("{} refused the gate: {}", refusal.by, refusal.reason)

@@ -87,6 +87,7 @@ impl Runtime {
             Event::ModelResponse(answer) if call == Some(answer.call) => answer.sent.map(|it| it.read(&*self.store)),
             _ => None,
         };
+        let in_use = self.store.in_use();
         let events = self.commit_at(&rev)?.1.events;
         let bodies: Result<Vec<_>, _> = match call {
             // The server's response comes before one that the gateway put in its place.
@@ -98,6 +99,7 @@ impl Runtime {
             }
             None => events.iter().filter_map(read).collect(),
         };
+        drop(in_use);
         let bodies = bodies?;
         if bodies.is_empty() {
             let error =
