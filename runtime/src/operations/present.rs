@@ -155,7 +155,9 @@ impl Runtime {
             Some(mut turn) => self.source_in(&mut turn, rev),
             None => self.source_in_a_command(rev).inspect(|source| {
                 if source.commit.is_complete() && source.commit.processes.is_some() {
-                    caller.warn(format!("{rev} is busy, so this has its files of now, and its processes from before that"));
+                    caller.warn(format!(
+                        "{rev} is busy, so this has its files of now, and its processes from before that"
+                    ));
                 }
             }),
         }
