@@ -9,7 +9,7 @@ use coppice_trace::{Branch, Commit, Event, Id, Objects};
 use super::saves::{Incomplete, Purpose};
 use crate::Error;
 use crate::api::{self, Pause, Resume};
-use crate::live::{Lag, Live, Origin};
+use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime, Slot, Turn};
 
 /// The fork or rollback that a branch last started from: its commit, whether it took the files alone, and whether it reseeded.
@@ -92,11 +92,6 @@ impl Runtime {
         let Some(live) = turn.live.as_mut().filter(|live| live.is_alive() && !branch.is_paused) else {
             return self.put_away(turn, branch);
         };
-        let mut recorder = live.recorder.lock();
-        if recorder.has_timer() && recorder.lag(&self.store) != Lag::Work {
-            return Ok(());
-        }
-        drop(recorder);
         self.save(branch, live, Purpose::CatchUp)?;
         if !live.recorder.lock().has_timer() {
             turn.replace(None);

@@ -28,7 +28,7 @@ impl Live {
             // A folder on the way to a mount or a whiteout looks like the mask's copy of it.
             if outside == inside
                 || self.layout.is_masked_or_mounted_within(path)
-                || directory::find(objects, self.committed, path)?.is_some()
+                || directory::find(objects, self.recorder.lock().captured(), path)?.is_some()
             {
                 continue;
             }
