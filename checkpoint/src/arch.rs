@@ -104,10 +104,27 @@ impl Registers {
     /// Moves an interrupted system call to the detour. The returned frame belongs at the new stack pointer.
     pub fn take_detour(&mut self, code: u64) -> DetourFrame {
         let [a, b, c, d, ..] = self.arguments();
-        let frame = DetourFrame { timeout: [0; 2], done: 0, arguments: [a, b, c, d], return_to: self.ip() };
+        let frame = DetourFrame { operand: [0; 2], done: 0, arguments: [a, b, c, d], return_to: self.ip() };
         self.0[RSP] -= RED_ZONE + size_of::<DetourFrame>() as u64;
         self.0[RIP] = code + SYSCALL_BYTES;
         frame
+    }
+
+    /// Of a thread on the detour: makes its call the sequel of another. The prelude belongs at the new stack pointer.
+    pub fn take_prelude(&mut self, code: u64, sequel: Sequel, prelude: &mut Prelude) {
+        let (offset, expected) = match sequel {
+            Sequel::AfterAllOf(bytes) => (AFTER_TRANSFER, bytes.min(i32::MAX as u64)),
+            // No call transfers that many.
+            Sequel::Never => (AFTER_TRANSFER, i32::MAX as u64),
+            Sequel::WhenReady => (AFTER_POLL, 0),
+        };
+        let frame = DetourFrame { return_to: code + offset, ..self.take_detour(code) };
+        *prelude = Prelude { frame, expected, number: self.0[ORIG_RAX], ..*prelude };
+    }
+
+    /// The address of one of the headers of the prelude that was just taken.
+    pub fn prelude_header(&self, index: usize) -> u64 {
+        self.sp() + (size_of::<DetourFrame>() + index * size_of::<[u64; 7]>()) as u64
     }
 }
 
@@ -115,27 +132,53 @@ impl Registers {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct DetourFrame {
-    /// Room for a `timespec` that an argument can point to.
-    pub timeout: [u64; 2],
+    /// Room for a `timespec`, `iovec` or `pollfd` that an argument can point to.
+    pub operand: [u64; 2],
     /// Bytes already transferred, which are added to the result.
     pub done: u64,
-    arguments: [u64; 4],
+    pub arguments: [u64; 4],
     return_to: u64,
 }
 
+/// A second frame below a detour's, for a call that is made first. The rest fills the red zone between the two.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Prelude {
+    pub frame: DetourFrame,
+    /// Room for a `msghdr` for each call.
+    pub headers: [[u64; 7]; 2],
+    expected: u64,
+    /// The sequel's system call.
+    number: u64,
+}
+
+const _: () = assert!(size_of::<Prelude>() == size_of::<DetourFrame>() + RED_ZONE as usize);
+
+/// When a call follows its prelude. Otherwise the prelude's result is its own.
+pub enum Sequel {
+    /// Once the prelude has transferred that many bytes.
+    AfterAllOf(u64),
+    Never,
+    /// Once the prelude, a `poll`, has found its file ready. If that times out, the result is `EAGAIN`.
+    WhenReady,
+}
+
 const SYSCALL_BYTES: u64 = 2;
-const DETOUR_BYTES: u64 = 48;
+// Stored threads are at these offsets, and at that of the detour's `syscall`, so none of them may change.
+const AFTER_TRANSFER: u64 = 32;
+const AFTER_POLL: u64 = 50;
+const DETOUR_BYTES: u64 = 64;
 pub const CODE_BYTES: usize = 192;
 
-// Position-independent, and copied into other processes. The detour comes first, then the runner, which
-// makes the calls of a `script::Call` array at rbx without touching the stack. r12 is where a failure goes.
+// Position-independent, and copied into other processes. The detour comes first, with the two ends of a prelude. The runner
+// then makes the calls of a `script::Call` array at rbx without touching the stack. r12 is where a failure goes.
 std::arch::global_asm!(
     ".pushsection .rodata",
     ".globl coppice_foreign_code",
     ".hidden coppice_foreign_code",
     "coppice_foreign_code:",
-    "    syscall",
-    "    mov rcx, [rsp + 16]",
+    "7:  syscall",
+    "8:  mov rcx, [rsp + 16]",
     "    jrcxz 3f",
     "    test rax, rax",
     "    jns 2f",
@@ -147,6 +190,18 @@ std::arch::global_asm!(
     "    pop rdx",
     "    pop r10",
     "    ret {red_zone}",
+    ".org coppice_foreign_code + {after_transfer}",
+    "    cmp eax, [rsp - 16]",
+    "    jne 8b",
+    "    add [rsp + 16], rax",
+    "9:  mov eax, [rsp - 8]",
+    "    jmp 7b",
+    ".org coppice_foreign_code + {after_poll}",
+    "    test eax, eax",
+    "    jg 9b",
+    "    js 8b",
+    "    sub rax, {again}",
+    "    jmp 8b",
     ".org coppice_foreign_code + {detour_bytes}",
     "2:  mov eax, [rbx]",
     "    mov rdi, [rbx + 8]",
@@ -189,6 +244,9 @@ std::arch::global_asm!(
     ".org coppice_foreign_code + {code_bytes}",
     ".popsection",
     red_zone = const RED_ZONE,
+    after_transfer = const AFTER_TRANSFER,
+    after_poll = const AFTER_POLL,
+    again = const libc::EAGAIN,
     detour_bytes = const DETOUR_BYTES,
     code_bytes = const CODE_BYTES,
     copy = const crate::script::COPY,

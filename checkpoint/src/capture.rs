@@ -170,7 +170,7 @@ impl Tracker {
         let root = self.namespaces.root.as_fd();
         let replaced: Vec<_> = self.loans.iter().filter(|loan| !loan.is_still_inside(root)).collect();
 
-        let mut files = Collector::new(around, &self.namespaces, self.warden.init);
+        let mut files = Collector::new(around, &self.namespaces, self.warden.init, members);
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         let (mut zombies, mut statuses) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for zombie in members.iter().filter(|member| member.tasks.is_empty()) {
@@ -293,7 +293,7 @@ fn check_independence(member: &Member) -> Result<()> {
     Ok(())
 }
 
-fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()> {
+pub(crate) fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()> {
     let mut batch = Batch::new(site);
     batch.on_thread(0).call(Call::prctl(libc::PR_SET_DUMPABLE, is_dumpable.into()));
     batch.run(tasks)

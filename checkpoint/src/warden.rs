@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, RwLock};
 
+use crate::capture::set_dumpable;
 use crate::confinement::Book;
 use crate::files::HeldFolders;
 use crate::freeze::{self, Member, Task};
@@ -98,7 +99,7 @@ impl Warden {
         let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?, self.pass)?;
         let mend = |task: &mut Task| {
             thread::abort_restartable_sequence(task)?;
-            waits.mend(task, pid, site.code)
+            waits.mend(task, pid, site.code, self.init)
         };
         let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
         Ok(Some(Settled { site, waits }))
@@ -166,6 +167,9 @@ impl Warden {
             |_| {},
             |processes, _, _| {
                 let find = |(member, site): &(Member, Option<Site>)| {
+                    if member.tasks.is_empty() && member.trouble.is_none() {
+                        return Ok(HeldFolders::default());
+                    }
                     let held = HeldFolders::under(member.window(), folders)?;
                     ensure!(held.is_empty() || site.is_some(), "it can't run calls");
                     Ok(held)
@@ -222,7 +226,9 @@ impl Warden {
             .iter()
             .enumerate()
             .find_map(|(index, (member, _))| Some((index, member.tasks.iter().position(is_caller)?)));
-        match place.map(|place| (place, work(&mut processes, place, &mut records.book))) {
+        let outcome =
+            place.map(|place| (place, while_dumpable(&mut processes, |all| work(all, place, &mut records.book))));
+        match outcome {
             Some(((process, thread), Ok(Some(result)))) => {
                 processes[process].0.tasks[thread].registers.finish_call(result)
             }
@@ -232,4 +238,23 @@ impl Warden {
             None => leave(records),
         }
     }
+}
+
+/// Without root, the descriptors of a process that isn't dumpable can't be listed. So it is dumpable for `work`.
+fn while_dumpable<T>(
+    processes: &mut [(Member, Option<Site>)],
+    work: impl FnOnce(&mut [(Member, Option<Site>)]) -> Result<T>,
+) -> Result<T> {
+    let is_hidden = |member: &Member| std::fs::read_dir(format!("/proc/{}/fd", member.window())).is_err();
+    let hidden: Vec<_> = processes.iter().map(|(member, _)| is_hidden(member)).collect();
+    let set = |processes: &mut [(Member, Option<Site>)], is_dumpable| {
+        for ((member, site), _) in processes.iter_mut().zip(&hidden).filter(|(_, is_hidden)| **is_hidden) {
+            // This fails only if the process was killed.
+            site.iter().for_each(|site| _ = set_dumpable(site, &mut member.tasks, is_dumpable));
+        }
+    };
+    set(processes, true);
+    let outcome = work(processes);
+    set(processes, false);
+    outcome
 }

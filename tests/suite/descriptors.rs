@@ -139,3 +139,15 @@ fn a_terminal_is_closed_on_exec_only_where_it_was(rig: &Rig) {
         "same([*map(os.get_inheritable, [usual, flagged, *copies])], [False, False, True, True])",
     );
 }
+
+#[apply(scenario)]
+fn a_temporary_file_can_still_be_given_a_name(rig: &Rig) {
+    let setup = "
+        file = os.open('.', os.O_TMPFILE | os.O_RDWR, 0o640)
+        os.write(file, b'before ')";
+    let check = "
+        os.write(file, b'after')
+        os.link(f'/proc/self/fd/{file}', 'named', src_dir_fd=file, follow_symlinks=True)
+        same([open('named').read(), os.stat('named').st_mode & 0o777], ['before after', 0o640])";
+    rig.python_survives(setup, check);
+}

@@ -248,11 +248,10 @@ fn a_changed_root_bounds_a_process_and_is_never_dropped(rig: &Rig) {
     rig.exec("copy", &jailed("os.rename('/tmp/old', '/tmp/new'); os.rename('../second', 'link/third')"));
     assert_eq!(rig.exec("copy", "echo jail/tmp/* /tmp/[no][el][wd]"), "jail/tmp/new jail/tmp/third /tmp/old");
 
-    rig.try_exec(
-        "copy",
-        &format!("{} & {}", jailed("open('ready', 'w'); time.sleep(600)"), eventually("[ -e jail/ready ]")),
-    );
-    rig.try_run("fork copy again").fails(1, &["had changed its root"]);
+    let waiting = jailed("os.mkfifo('ask'); open('ask').read(); os.mknod('/answer')");
+    rig.exec("copy", &format!("{waiting} & {}", eventually("[ -e jail/ask ]")));
+    rig.run("fork copy again");
+    assert_eq!(rig.exec("again", ": >jail/ask; wait; ls jail/answer"), "jail/answer");
 }
 
 #[apply(scenario)]

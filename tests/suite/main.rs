@@ -42,6 +42,7 @@ mod processes;
 mod pulled;
 mod python;
 mod random_files;
+mod randomness;
 mod real_agents;
 mod real_programs;
 mod remote;

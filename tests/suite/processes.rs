@@ -161,6 +161,47 @@ fn a_step_does_not_cut_a_blocking_write_short(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn steps_do_not_put_off_a_timeout(rig: &Rig) {
+    rig.add_program("timeouts.py");
+    rig.run("new main");
+    for kind in ["dumpable", "undumpable"] {
+        rig.exec("main", &format!("rm -f ready; python3 timeouts.py {kind} >ended & {}", eventually("[ -e ready ]")));
+        rig.run("rollback main main");
+        // Each look is a step.
+        await_that("the calls have timed out", || !rig.exec("main", "cat ended").is_empty());
+        assert_eq!(rig.exec("main", "wait; cat ended"), "EAGAIN EAGAIN EAGAIN 0 3");
+    }
+}
+
+#[apply(scenario)]
+fn a_changed_root_is_kept_on_an_image(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base())"#);
+    rig.write("jail/mark", "inside");
+    rig.add_program("subject.h");
+    rig.add_program("rooted.c");
+    rig.host("cc -Wall -Werror -o rooted rooted.c; mkdir -p jail/tmp jail/old/deep");
+    rig.run("new main --image ../oci");
+    let ready = eventually("[ -s jail/tmp/ready ]");
+    let token = rig.exec("main", &format!("./rooted 2>errors & {ready}; cat jail/tmp/ready"));
+    let ask = "mv jail/old jail/new; : >jail/tmp/go; wait; cat errors jail/tmp/verdict";
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, ask), token));
+}
+
+#[apply(scenario)]
+fn an_undumpable_process_follows_a_renamed_folder(rig: &Rig) {
+    let setup = "
+        import ctypes
+        os.mkdir('old')
+        folder = os.open('old', os.O_RDONLY)
+        same(ctypes.CDLL(None).prctl(4, 0, 0, 0, 0), 0)";
+    let check = "
+        os.rename('old', 'new')
+        os.mkdir('inner', dir_fd=folder)
+        same([os.listdir('new'), os.get_inheritable(folder)], [['inner'], False])";
+    rig.python_survives(setup, check);
+}
+
+#[apply(scenario)]
 fn a_process_whose_first_thread_has_exited_carries_on(rig: &Rig) {
     rig.c_survives("leader_exits.c");
 }

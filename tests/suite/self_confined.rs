@@ -81,6 +81,22 @@ fn a_filter_against_mmap_leaves_a_map_following_its_file(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn landlock_rules_still_keep_an_open_file_from_being_truncated(rig: &Rig) {
+    let setup = "
+        TRUNCATE = 1 << 14
+        rules = ruleset(TRUNCATE)
+        same(call(445, rules, 1, struct.pack('=Qi', TRUNCATE, os.open('/tmp', os.O_PATH)), 0), 0)
+        restrict(rules)
+        files = [os.open(path, os.O_RDWR | os.O_CREAT) for path in ('kept', '/tmp/cut')]
+        for file in files: os.write(file, b'before ')";
+    let check = "
+        same([call(77, file, 0) for file in files], [-errno.EACCES, 0])
+        os.write(files[0], b'after')
+        same(open('kept').read(), 'before after')";
+    survives(rig, setup, check);
+}
+
+#[apply(scenario)]
 fn processes_that_are_confining_themselves_during_steps_lose_nothing(rig: &Rig) {
     rig.add_program("confine.py");
     let confining = "from confine import *\nwhile not os.path.exists('enough'):\n  if not os.fork():\n    \

@@ -162,3 +162,31 @@ fn a_connect_that_a_step_interrupts_succeeds(rig: &Rig) {
     }
     assert_eq!(rig.exec("main", "touch enough; wait; cat errors"), "");
 }
+
+#[apply(scenario)]
+fn a_unix_socket_names_the_same_peer(rig: &Rig) {
+    let setup = "
+        peer = lambda end: struct.unpack('3i', end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        own = (os.getpid(), os.getuid(), os.getgid())
+        ids = (1234, 5678) if os.getuid() == 0 else own[1:]
+        listener, gone = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        for each, name in ((listener, '\\0stays'), (gone, '\\0gone')): each.bind(name); each.listen()
+        pair, (connected, tell) = socket.socketpair(), os.pipe()
+        def connect():
+            listener.close(); gone.close(); os.setgid(ids[1]); os.setuid(ids[0])
+            ends = [socket.socket(socket.AF_UNIX) for _ in range(3)]
+            for end, name in zip(ends, ('\\0gone', '\\0stays', '\\0stays')): end.connect(name)
+            os.write(tell, b'.')
+            ends[1].recv(1)
+            return [peer(end) for end in ends] != [own] * 3
+        client = child(connect)
+        os.read(connected, 1)
+        accepted = [gone.accept()[0], listener.accept()[0]]
+        gone.close()";
+    let check = "
+        same([peer(end) for end in [*accepted, listener.accept()[0]]], [(client, *ids)] * 3)
+        same([peer(end) for end in pair], [own] * 2)
+        accepted[1].send(b'.')
+        same(os.waitpid(client, 0)[1], 0)";
+    rig.python_survives(setup, check);
+}

@@ -29,6 +29,11 @@ pub struct Ruleset<F = OsText> {
 pub type Noted = (u64, u64);
 
 impl<F> Ruleset<F> {
+    pub fn handles_truncation(&self) -> bool {
+        const TRUNCATE: u64 = 1 << 14;
+        self.attributes.first().is_some_and(|handled| handled & TRUNCATE != 0)
+    }
+
     pub fn is_scoped(&self) -> bool {
         self.attributes.get(2).is_some_and(|scopes| *scopes != 0)
     }

@@ -7,6 +7,7 @@
 
 mod install;
 mod landlock;
+mod reopen;
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{BorrowedFd, RawFd};
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::OsText;
 pub use landlock::Ruleset;
 use landlock::{Noted, Rulesets};
+pub use reopen::reopen_under_rules;
 use serde::{Deserialize, Serialize};
 
 use crate::freeze::Task;

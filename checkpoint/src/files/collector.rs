@@ -14,6 +14,7 @@ use super::terminal::{self, End, Terminal};
 use super::{Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, socket};
 use crate::capture::Surroundings;
 use crate::confinement::Book;
+use crate::freeze::Member;
 use crate::memory::{Mapping, Maps};
 use crate::proc::Fields;
 use crate::{Namespaces, obstacle, sys};
@@ -33,11 +34,18 @@ enum Found {
     RemovedFolder,
 }
 
+/// A process of the capture.
+pub(super) struct Ids {
+    pub host_pid: i32,
+    pub pid: i32,
+}
+
 pub struct Collector<'a> {
     pub(super) around: &'a Surroundings<'a>,
     pub(super) namespaces: &'a Namespaces,
     /// The sandbox's init, as the host numbers it.
     pub init: i32,
+    pub(super) members: Vec<Ids>,
     /// The process whose things are being added.
     pub holder: usize,
     pub(super) held: Vec<Held>,
@@ -49,9 +57,21 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces, init: i32) -> Self {
+    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces, init: i32, members: &[Member]) -> Self {
+        let members = members.iter().map(|member| Ids { host_pid: member.host_pid, pid: member.pid }).collect();
         let (by_inode, by_name, pipes) = Default::default();
-        Self { around, namespaces, init, holder: 0, held: Vec::new(), by_inode, files: Vec::new(), by_name, pipes }
+        Self {
+            around,
+            namespaces,
+            init,
+            members,
+            holder: 0,
+            held: Vec::new(),
+            by_inode,
+            files: Vec::new(),
+            by_name,
+            pipes,
+        }
     }
 
     /// Where a held file that compares as equal is in its inode's list, or else where it would go.

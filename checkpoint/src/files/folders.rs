@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::SeekFrom;
 
 use super::locks::{self, Lock};
@@ -23,7 +23,8 @@ pub fn unread_entries(folder: &OwnedFd, position: u64) -> Result<Vec<u8>> {
     Ok(entries?)
 }
 
-/// What one process holds of some folders and all that is under them.
+/// What one process holds of some folders and all that is under them, by the paths that it would use.
+#[derive(Default)]
 pub struct HeldFolders {
     directory: Option<PathBuf>,
     open: Vec<OpenFolder>,
@@ -41,13 +42,18 @@ struct OpenFolder {
 impl HeldFolders {
     /// Fails if opening one again would lose something.
     pub fn under(pid: i32, folders: &[PathBuf]) -> Result<Self> {
+        let root = std::fs::read_link(format!("/proc/{pid}/root"))?;
         let held = |name: &str| {
             let link = PathBuf::from(format!("/proc/{pid}/{name}"));
-            link.read_link().ok().filter(|path| folders.iter().any(|folder| path.starts_with(folder)) && link.is_dir())
+            let path = link.read_link()?;
+            if !folders.iter().any(|folder| path.starts_with(folder)) || !link.is_dir() {
+                return Ok(None);
+            }
+            anyhow::Ok(Some(Path::new("/").join(path.strip_prefix(&root).context("a folder is outside its root")?)))
         };
         let mut open = Vec::new();
-        for number in proc::numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default() {
-            let Some(path) = held(&format!("fd/{number}")) else { continue };
+        for number in proc::numbers_in(&format!("/proc/{pid}/fd"))? {
+            let Some(path) = held(&format!("fd/{number}"))? else { continue };
             let info = Fields::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
             let position = info.number("pos")?;
             let is_half_read = position != 0 && !unread_entries(&super::borrow(pid, number)?, position)?.is_empty();
@@ -55,7 +61,7 @@ impl HeldFolders {
             let (flags, locks) = (info.radix("flags", 8)? as i32, locks::capture(&info)?);
             open.push(OpenFolder { number, path, flags, is_read: position != 0, locks });
         }
-        Ok(Self { directory: held("cwd"), open })
+        Ok(Self { directory: held("cwd")?, open })
     }
 
     /// Fails if several descriptors share an exclusive lock, since each is opened again by itself.

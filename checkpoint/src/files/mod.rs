@@ -31,7 +31,7 @@ use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
-pub use socket::{Diagnostics, check_tcp_repair};
+pub use socket::{Diagnostics, Peers, check_tcp_repair};
 pub use table::{Descriptor, HeldFile, Table};
 pub use terminal::{Controlling, Terminals};
 pub use unwatched::Unwatched;
@@ -230,7 +230,13 @@ impl Files {
         Terminals::restore(&self.terminals).context("restoring terminals")
     }
 
-    pub fn open_all(&self, terminals: &Terminals, pass: u64, outside: &mut impl Outside) -> Result<Opened> {
+    pub fn open_all(
+        &self,
+        terminals: &Terminals,
+        peers: &Peers,
+        pass: u64,
+        outside: &mut impl Outside,
+    ) -> Result<Opened> {
         let prepare = |file: &File| match file {
             File::Named(named) => named.prepare(outside),
             File::Nameless(nameless) => nameless.restore(outside).map(Some),
@@ -239,7 +245,7 @@ impl Files {
         let substitutes = self.files.iter().map(prepare).collect::<Result<_>>()?;
         let mut opened = Opened { substitutes, descriptions: Vec::new(), outside_pipes: Vec::new() };
         let mut pipes = self.pipes.iter().map(pipe::Pipe::restore).collect::<Result<Vec<_>>>()?;
-        let mut sockets = socket::restore(&self.descriptions, outside)?;
+        let mut sockets = socket::restore(&self.descriptions, peers, outside)?;
 
         for (index, description) in self.descriptions.iter().enumerate() {
             let flags = OFlags::from_bits_retain(description.flags);
@@ -278,6 +284,21 @@ impl Files {
         sockets.finish(&self.descriptions, &opened.descriptions)?;
         opened.outside_pipes = pipes.into_iter().filter_map(pipe::Ends::into_outside).collect();
         Ok(opened)
+    }
+
+    /// Whether a description is of a file that is open for writing.
+    pub fn is_written(&self, index: usize) -> bool {
+        let Description { flags, kind, .. } = &self.descriptions[index];
+        matches!(kind, Kind::File { .. }) && OFlags::from_bits_retain(*flags) & OFlags::RWMODE != OFlags::RDONLY
+    }
+
+    /// Another description like one of a file that is open already.
+    pub fn open_again(&self, opened: &Opened, index: usize) -> Result<OwnedFd> {
+        let (old, flags) = (&opened.descriptions[index], OFlags::from_bits_retain(self.descriptions[index].flags));
+        let new = open(path_to(old), flags.difference(OFlags::NOFOLLOW))?;
+        rustix::fs::seek(&new, rustix::fs::SeekFrom::Start(rustix::fs::tell(old)?))?;
+        rustix::fs::fcntl_setfl(&new, flags)?;
+        Ok(new)
     }
 
     /// Once every process exists and every file is open: what would otherwise have noticed the restore itself.

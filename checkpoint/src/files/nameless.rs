@@ -1,4 +1,5 @@
-//! Files that have no path: deleted ones, memfds and shared anonymous memory. Each comes back as a memfd.
+//! Files that have no path: deleted ones, memfds and shared anonymous memory. Each comes back as a memfd,
+//! but for one that `O_TMPFILE` made, which may yet be given a name.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -6,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
 use coppice_trace::{Content, Meta, OsText, Writer, disk};
-use rustix::fs::{MemfdFlags, OFlags, SealFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::PAGE;
@@ -101,7 +102,21 @@ impl Nameless {
         Self { name: path.clone(), content, meta: None, seals: SealFlags::SEAL.bits() }
     }
 
+    /// A new file in the same folder, if `O_TMPFILE` made this one. The kernel calls those `#` and a number.
+    fn make_temporary(&self) -> Option<OwnedFd> {
+        let path = Some(self.name.path()).filter(|path| path.is_absolute())?;
+        path.file_name()?.to_str()?.strip_prefix('#')?.parse::<u64>().ok()?;
+        rustix::fs::open(path.parent()?, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR).ok()
+    }
+
     pub fn restore(&self, outside: &mut impl Outside) -> Result<OwnedFd> {
+        if let Some(meta) = &self.meta
+            && let Some(file) = self.make_temporary()
+        {
+            outside.fill(&file, self.content)?;
+            disk::write_meta(&file, meta)?;
+            return Ok(file);
+        }
         let name = &self.name.bytes()[..self.name.len().min(MAX_MEMFD_NAME)];
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         outside.fill(&file, self.content)?;

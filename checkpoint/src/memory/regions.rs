@@ -82,7 +82,9 @@ impl Region {
     /// The call that empties it, if its process has asked for that to happen in a child.
     pub fn wipe(&self) -> Option<Call> {
         let arguments = [self.start, self.end - self.start, libc::MADV_DONTNEED_LOCKED as u64];
-        (self.advice & advice::WIPE_ON_FORK != 0).then(|| Call::new(libc::SYS_madvise, arguments))
+        // The kernel refuses that for memory that is sealed and read-only, where no generator can be.
+        let is_fixed = self.advice & advice::SEALED != 0 && !self.is_writable();
+        (self.advice & advice::WIPE_ON_FORK != 0 && !is_fixed).then(|| Call::new(libc::SYS_madvise, arguments))
     }
 
     pub fn is_stack(&self) -> bool {

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, OFlags};
 use rustix::io::Errno;
 use rustix::mm::Advice;
@@ -20,11 +20,11 @@ use serde::{Deserialize, Serialize};
 use super::stage::{Plan, moved_by};
 use super::{Outside, Staged};
 use crate::family::Birth;
-use crate::files::{FileIndex, HeldFile, Numbers, Terminals};
+use crate::files::{FileIndex, HeldFile, Numbers, Peers, Terminals};
 use crate::image::{Life, Living};
 use crate::memory::Watch;
-use crate::sys;
 use crate::timers::Dial;
+use crate::{confinement, sys};
 
 /// What init has to pass on after a rebuild.
 pub struct Rebuilt {
@@ -59,6 +59,7 @@ struct Nursery<'a> {
     numbers: OwnedFd,
     report: OwnedFd,
     terminals: Terminals,
+    peers: Peers,
 }
 
 impl Staged {
@@ -68,7 +69,10 @@ impl Staged {
         let image = self.image();
         // A table that is shared waits for an RCU grace period whenever it grows.
         let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) - 1;
-        drop(rustix::io::fcntl_dupfd_cloexec(&report, most.min(image.files.most_descriptors() as u64 + 32) as i32)?);
+        drop(rustix::io::fcntl_dupfd_cloexec(
+            &report,
+            most.min((image.files.most_descriptors() + 2 * image.processes.len()) as u64 + 32) as i32,
+        )?);
         sys::set_signal_mask(!0);
         let nursery = Nursery {
             staged: &self,
@@ -77,16 +81,18 @@ impl Staged {
             numbers: rustix::fs::memfd_create("numbers", MemfdFlags::CLOEXEC)?,
             report,
             terminals: image.files.open_terminals()?,
+            peers: image.files.open_peers(image.programs().map(|(pid, _)| pid))?,
         };
         nursery.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
-        if image.files.refers_to_processes() || image.has_landlock_rules() {
+        if image.files.refers_to_processes() || image.has_landlock_rules() || !nursery.peers.is_empty() {
             nursery.await_births(&mut unborn)?;
         }
 
-        let opened = image.files.open_all(&nursery.terminals, self.pass, outside)?;
+        let mut opened = image.files.open_all(&nursery.terminals, &nursery.peers, self.pass, outside)?;
         let rulesets = image.confinement.rulesets().map(|(id, ruleset)| Ok((id, ruleset.restore(self.pass)?)));
         let rulesets = rulesets.collect::<Result<_>>()?;
+        confinement::reopen_under_rules(image, &rulesets, &mut opened, self.pass)?;
         let _segments = image.segments.iter().map(|segment| segment.restore(outside)).collect::<Result<_>>()?;
         let mapped = self.plans.iter().flatten().flat_map(|plan| plan.table.mapped.keys().copied());
         let folders = image.living().flat_map(|living| living.root.into_iter().chain([living.directory]));
@@ -221,7 +227,7 @@ impl Nursery<'_> {
         if leaves_at_once(birth) {
             sys::exit_as(0);
         }
-        poll(&mut [PollFd::new(&self.go, PollFlags::IN)], None)?;
+        self.peers.serve(birth.kin.pid, &self.go)?;
         self.see_off(birth)?;
         match birth.process.map(|index| (&self.staged.image().processes[index].life, &self.staged.plans[index])) {
             Some((Life::Running(living), Some(plan))) => self.become_process(living, plan),

@@ -207,3 +207,9 @@ pub fn add_rule(ruleset: &OwnedFd, kind: u64, rule: [u64; 2], pass: u64) -> io::
     checked(unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), kind, &rule, 0, 0, pass) })
         .map(drop)
 }
+
+/// Puts the calling thread alone under a Landlock ruleset.
+pub fn restrict_thread(ruleset: &OwnedFd, pass: u64) -> io::Result<()> {
+    // SAFETY: the call takes only numbers.
+    checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0, 0, 0, 0, pass) }).map(drop)
+}

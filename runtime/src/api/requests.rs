@@ -56,7 +56,7 @@ request! {
         /// They run nothing until they are resumed.
         paused: bool,
         files_only: bool,
-        /// Gives the processes fresh randomness.
+        /// Also seeds `$RANDOM` anew, and sends signal 62 to each process that handles it.
         reseed: bool,
         /// For the step's agent.
         orders: Vec<Order>,
@@ -76,7 +76,7 @@ request! {
         /// Gives up the work since its last step, rather than save that first.
         force: bool,
         files_only: bool,
-        /// Gives the processes fresh randomness.
+        /// Also seeds `$RANDOM` anew, and sends signal 62 to each process that handles it.
         reseed: bool,
         /// For the step's agent.
         orders: Vec<Order>,

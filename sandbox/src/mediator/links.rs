@@ -98,6 +98,7 @@ pub fn settle_number(file: &Path) -> std::io::Result<()> {
     // Whoever has it open must go on seeing the old number.
     if inode(file) != inode(&temporary)
         && !super::is_held(|_, target| target == file)
+        && !super::has_hidden_descriptors()
         && std::fs::remove_file(file).is_ok()
     {
         std::fs::rename(&temporary, file)?;

@@ -165,6 +165,18 @@ fn is_held(is_wanted: impl Fn(&Path, &Path) -> bool) -> bool {
     held().any(|(link, target)| is_wanted(&link, &target))
 }
 
+/// Whether [`held`] may have missed a descriptor: without root, those of a process that isn't dumpable can't be listed.
+fn has_hidden_descriptors() -> bool {
+    let is_hidden = |pid: u32| {
+        // Init holds nothing of the programs', and a zombie, which has no root, holds nothing at all.
+        pid != 1
+            && std::fs::read_dir(format!("/proc/{pid}/fd")).is_err()
+            && std::fs::read_link(format!("/proc/{pid}/root")).is_ok()
+    };
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).any(is_hidden)
+}
+
 struct Server {
     mediator: Arc<Mediator>,
     layout: Arc<Layout>,

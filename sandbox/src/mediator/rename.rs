@@ -112,7 +112,7 @@ pub fn answer(
         return Ok(Reply::GoOn);
     }
     // A process that works in a folder there, or has one open, must be moved to the new one.
-    let is_held = super::is_held(|link, target| is_there(target) && link.is_dir());
+    let is_held = super::is_held(|link, target| is_there(target) && link.is_dir()) || super::has_hidden_descriptors();
     for folder in &folders {
         if let Err(error) = copy_up(folder, links, 0).and_then(|()| if is_held { Ok(()) } else { replace(folder) }) {
             return Ok(Reply::Done(Err(error.downcast_ref().and_then(Errno::from_io_error).unwrap_or(Errno::XDEV))));

@@ -5,17 +5,19 @@ mod backlog;
 mod diagnostics;
 mod netlink;
 mod options;
+mod peers;
 mod queue;
 mod tcp;
 mod udp;
 mod unix;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 pub use diagnostics::Diagnostics;
 use options::Options;
+pub use peers::Peers;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
@@ -103,6 +105,13 @@ impl super::Files {
         unix_group(&self.descriptions).into_values().any(|(unix, _)| unix.is_abstract())
     }
 
+    /// Channels to those of the `living` processes that a Unix socket names as its peer.
+    pub fn open_peers(&self, living: impl Iterator<Item = i32>) -> Result<Peers> {
+        let named: BTreeSet<_> =
+            unix_group(&self.descriptions).into_values().flat_map(|(unix, _)| unix.peer_pids()).collect();
+        Peers::new(living.filter(|pid| named.contains(pid)))
+    }
+
     /// Whether these can be restored long before they are used.
     pub fn can_wait(&self) -> bool {
         let mut sockets = tcp_group(&self.descriptions).into_values();
@@ -159,12 +168,12 @@ pub struct Made {
     former_peers: BTreeMap<usize, OwnedFd>,
 }
 
-pub fn restore(descriptions: &[Description], outside: &mut impl Outside) -> Result<Made> {
+pub fn restore(descriptions: &[Description], peers: &Peers, outside: &mut impl Outside) -> Result<Made> {
     let mut made = Made::default();
     let udp = group(descriptions, |protocol| if let Protocol::Udp(udp) = protocol { Some(udp) } else { None });
     tcp::restore(&tcp_group(descriptions), &mut made, outside).context("restoring TCP sockets")?;
     udp::restore(&udp, &mut made).context("restoring UDP sockets")?;
-    unix::restore(&unix_group(descriptions), &mut made).context("restoring Unix sockets")?;
+    unix::restore(&unix_group(descriptions), peers, &mut made).context("restoring Unix sockets")?;
     let netlink =
         group(descriptions, |protocol| if let Protocol::Netlink(each) = protocol { Some(each) } else { None });
     for (index, (netlink, _)) in netlink {

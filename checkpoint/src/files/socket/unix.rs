@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_trace::{OsText, disk};
+use coppice_trace::{OsText, codec, disk};
 use rustix::event::PollFlags;
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
@@ -16,6 +16,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::diagnostics::UnixReport;
+use super::peers::{Peer, Peers, Request};
 use super::{Collector, Group, Made, options, queue};
 use crate::files::{named, path_to};
 use crate::{obstacle, sys};
@@ -28,6 +29,11 @@ pub struct Unix {
     unread: Vec<Message>,
     /// The kernel's bits: 1 for reading, 2 for writing.
     shutdown: u8,
+    #[serde(deserialize_with = "codec::since::<2, _, _>")]
+    peer: Option<Peer>,
+    /// While it waits to be accepted: who the socket that `accept` gives will say is at this end.
+    #[serde(deserialize_with = "codec::since::<2, _, _>")]
+    client: Option<Peer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +95,7 @@ impl Sighting {
                 Some(Name::Path { given: OsText::from_bytes(given), file })
             }
         };
+        let peer = if report.is_listening { None } else { Peer::of_socket(all, socket)? };
         let peeked = if report.is_listening { Vec::new() } else { queue::peek_all(socket, kind == libc::SOCK_STREAM)? };
         let mut unread = Vec::new();
         for message in peeked {
@@ -96,7 +103,8 @@ impl Sighting {
             let files = message.files.into_iter().map(|file| all.add_open(file, None)).collect::<Result<_>>()?;
             unread.push(Message { bytes: message.bytes, sender, files });
         }
-        Ok(Self { inode, unix: Unix { kind, name, role: Role::Idle, unread, shutdown: report.shutdown }, report })
+        let unix = Unix { kind, name, role: Role::Idle, unread, shutdown: report.shutdown, peer, client: None };
+        Ok(Self { inode, unix, report })
     }
 }
 
@@ -122,7 +130,8 @@ pub fn capture(all: &Collector, seen: &BTreeMap<usize, Sighting>, index: usize) 
             Role::Connected(place_of(peer).ok_or_else(|| obstacle::held("a connection to outside the sandbox"))?)
         }
     };
-    Ok(Unix { role, ..ours.unix.clone() })
+    let client = matches!(role, Role::Unaccepted).then(|| Peer::of_holder(all, index)).transpose()?;
+    Ok(Unix { role, client, ..ours.unix.clone() })
 }
 
 impl Unix {
@@ -132,6 +141,10 @@ impl Unix {
 
     pub fn is_abstract(&self) -> bool {
         matches!(self.name, Some(Name::Abstract(_)))
+    }
+
+    pub fn peer_pids(&self) -> impl Iterator<Item = i32> + use<> {
+        [self.peer, self.client].into_iter().filter_map(|peer| peer?.pid)
     }
 
     fn is_datagram(&self) -> bool {
@@ -146,8 +159,10 @@ impl Unix {
         super::create(AddressFamily::UNIX, self.socket_type())
     }
 
-    fn pair(&self) -> Result<(OwnedFd, OwnedFd)> {
-        Ok(net::socketpair(AddressFamily::UNIX, self.socket_type(), SocketFlags::CLOEXEC, None)?)
+    fn pair(&self, peers: &Peers) -> Result<(OwnedFd, OwnedFd)> {
+        let (ours, theirs) = (self.create()?, self.create()?);
+        peers.ask(self.peer, Request::Pair { kind: self.kind as u32, ends: [ours.as_raw_fd(), theirs.as_raw_fd()] })?;
+        Ok((ours, theirs))
     }
 
     /// A new socket under this one's name.
@@ -183,14 +198,25 @@ fn bind_over(socket: &OwnedFd, given: &Path, file: &Path) -> Result<()> {
 }
 
 /// Calls `reach` with an address that leads to `socket`, however long its path is.
-fn at_address_of<T>(socket: &OwnedFd, reach: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<T>) -> Result<T> {
-    Ok(match sys::bound_file(socket) {
+pub fn at_address_of<T>(socket: impl AsFd, reach: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<T>) -> Result<T> {
+    Ok(match sys::bound_file(&socket) {
         Ok(file) => reach(&SocketAddrUnix::new(path_to(&file))?)?,
         Err(_) => reach(&net::getsockname(socket)?.try_into()?)?,
     })
 }
 
-pub fn restore(group: &Group<Unix>, made: &mut Made) -> Result<()> {
+/// Queues a connection at a listener, of which the two ends will name `server` and `client` as their peers.
+fn enqueue(
+    from: &OwnedFd,
+    (listener, backlog): (&OwnedFd, u32),
+    [server, client]: [Option<Peer>; 2],
+    peers: &Peers,
+) -> Result<()> {
+    peers.ask(server, Request::Listen { socket: listener.as_raw_fd(), backlog: backlog as i32 })?;
+    peers.ask(client, Request::Connect { from: from.as_raw_fd(), to: listener.as_raw_fd() })
+}
+
+pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made) -> Result<()> {
     let unix_at = |index: &usize| group.get(index).map(|(unix, _)| *unix).context("a peer is no Unix socket");
     let is_mutual = |index: usize, peer: &Unix| matches!(peer.role, Role::Connected(back) if back == index);
     for (index, (unix, _)) in group {
@@ -210,10 +236,8 @@ pub fn restore(group: &Group<Unix>, made: &mut Made) -> Result<()> {
     }
     // An accepted socket bears its listener's name, and only `accept` can give it that.
     let listener_of = |unix: &Unix| {
-        group
-            .iter()
-            .find(|(_, (other, _))| other.backlog().is_some() && other.name == unix.name)
-            .map(|(index, _)| *index)
+        let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name);
+        namesakes.find_map(|(index, (other, _))| Some((*index, other.backlog()?)))
     };
     for (index, (unix, _)) in group {
         let peer = match &unix.role {
@@ -221,14 +245,24 @@ pub fn restore(group: &Group<Unix>, made: &mut Made) -> Result<()> {
             Role::PeerClosed { .. } => None,
             _ => continue,
         };
+        let accept = |listener: &OwnedFd, backlog, client: OwnedFd| {
+            enqueue(&client, (listener, backlog), [peer.and_then(|(_, peer)| peer.peer), unix.peer], peers)?;
+            anyhow::Ok((net::accept_with(listener, SocketFlags::CLOEXEC)?, client))
+        };
         let (ours, theirs) = match (listener_of(unix), peer) {
             (None, Some((_, peer))) if listener_of(peer).is_some() => continue,
-            (Some(listener), _) => {
-                let client = peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound())?;
-                at_address_of(&made.sockets[&listener], |address| net::connect(&client, address))?;
-                (net::accept_with(&made.sockets[&listener], SocketFlags::CLOEXEC)?, client)
+            (Some((listener, backlog)), _) => accept(
+                &made.sockets[&listener],
+                backlog,
+                peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound())?,
+            )?,
+            // Their listener is gone, and the two ends of a pair would name the same process.
+            (None, Some((_, peer))) if peer.peer != unix.peer && !unix.is_datagram() => {
+                let listener = unix.create()?;
+                net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
+                accept(&listener, 1, unix.create()?)?
             }
-            (None, _) => unix.pair()?,
+            (None, _) => unix.pair(peers)?,
         };
         made.sockets.insert(*index, ours);
         match peer {
@@ -241,7 +275,10 @@ pub fn restore(group: &Group<Unix>, made: &mut Made) -> Result<()> {
             at_address_of(&made.sockets[to], |address| net::connect(&made.sockets[from], address))
         };
         match &unix.role {
-            Role::Listening { waiting, .. } => waiting.iter().try_for_each(|client| connect(client, index))?,
+            Role::Listening { waiting, backlog } => waiting.iter().try_for_each(|place| {
+                let Unix { peer, client, .. } = unix_at(place)?;
+                enqueue(&made.sockets[place], (&made.sockets[index], *backlog), [*peer, *client], peers)
+            })?,
             Role::Connected(peer) if net::getpeername(&made.sockets[index]).is_err() => connect(index, peer)?,
             _ => {}
         }

@@ -4,18 +4,20 @@
 //! keep their deadline where no fork can inherit it. Those are made again with what remains, from a detour that
 //! puts the registers back afterwards.
 
+mod sockets;
+mod transfers;
+
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::fs::OFlags;
-use rustix::net::{SocketType, getpeername, ipproto, sockopt};
+use rustix::net::{getpeername, ipproto, sockopt};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::arch::{DetourFrame, Registers};
+use crate::arch::{DetourFrame, Prelude, Registers, Sequel};
 use crate::freeze::Task;
 use crate::proc::{self, Fields, Stat};
 use crate::{files, sys::ptrace::Tracee};
@@ -81,8 +83,8 @@ fn fails_after_a_stop(number: i64) -> bool {
     use libc::*;
     [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop]
         .contains(&number)
-        || [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_accept, SYS_accept4].contains(&number)
-        || [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg].contains(&number)
+        || [SYS_connect, SYS_splice].contains(&number)
+        || sockets::direction(number).is_some()
 }
 
 /// A thread in a timed wait, about to be woken.
@@ -100,12 +102,22 @@ pub fn last_ran(tid: i32) -> Option<Duration> {
     Duration::try_from_secs_f64(milliseconds / 1e3).ok()
 }
 
-pub fn observe(tid: i32) -> Option<Sleeper> {
-    let call = proc::read(&format!("/proc/{tid}/syscall")).ok()?;
+/// `call` is the thread's `syscall` file.
+fn is_timed(tid: i32, call: &str) -> Option<bool> {
     let mut words = call.split_ascii_whitespace();
     let number = words.next()?.parse().ok()?;
     let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-    timeout_of(number, [hex()?, hex()?, hex()?, hex()?, 0, 0])?;
+    let arguments = [hex()?, hex()?, hex()?, hex()?, 0, 0];
+    Some(timeout_of(number, arguments).is_some() || sockets::timeout(tid, number, arguments[0]).is_some())
+}
+
+pub fn observe(tid: i32) -> Option<Sleeper> {
+    // Without root the call is hidden in a process that isn't dumpable, and may be any.
+    if let Ok(call) = proc::read(&format!("/proc/{tid}/syscall"))
+        && is_timed(tid, &call) != Some(true)
+    {
+        return None;
+    }
     let mut only = CpuSet::new();
     only.set(Stat::read(tid).ok()?.field(39).ok().filter(|cpu| *cpu < CpuSet::MAX_CPU)?);
     let sleeper = Sleeper { tid, last_ran: last_ran(tid)?, affinity: sched_getaffinity(Pid::from_raw(tid)).ok()? };
@@ -150,7 +162,7 @@ impl Waits {
     }
 
     /// Arranges for the thread to go on as if it had never stopped. Returns what a fork needs in addition.
-    pub fn mend(&mut self, task: &mut Task, pid: i32, code: u64) -> Result<Option<Wait>> {
+    pub fn mend(&mut self, task: &mut Task, pid: i32, code: u64, init: i32) -> Result<Option<Wait>> {
         let Some(number) = task.registers.syscall() else { return Ok(None) };
         match task.registers.result() {
             RESTART_FROM_BLOCK => return self.remember(task, number),
@@ -161,16 +173,13 @@ impl Waits {
             INTERRUPTED if fails_after_a_stop(number) && task.stopped_by.is_none() => {
                 let remaining = remaining(task, number)?;
                 restart(task, code, Wait { number, remaining })?;
+                // A filter of its own might kill it for a call that it never makes.
+                let filters = |status: &Fields| status.number::<u32>("Seccomp_filters");
+                if sockets::direction(number).is_some() && filters(&task.status)? == filters(&proc::status(init)?)? {
+                    sockets::keep_deadline(task, pid, code, number)?;
+                }
             }
-            done @ 1.. if was_cut_short(task, pid, number, done as u64) => {
-                let [_, buffer, length, ..] = task.registers.arguments();
-                on_detour(task, code, |registers, frame| {
-                    frame.done += done as u64;
-                    registers.set_argument(1, buffer + done as u64);
-                    registers.set_argument(2, length - done as u64);
-                })?;
-                task.registers.set_result(RESTART_UNLESS_HANDLED);
-            }
+            done @ 1.. => transfers::resume(task, pid, code, number, done as u64)?,
             _ => {}
         }
         Ok(None)
@@ -216,24 +225,6 @@ pub fn connecting(task: &Task, pid: i32) -> Option<OwnedFd> {
     (sockopt::socket_protocol(&socket) == Ok(Some(ipproto::TCP))).then_some(socket)
 }
 
-/// Whether a blocking transfer returned early that would otherwise have gone on to its end.
-fn was_cut_short(task: &Task, pid: i32, number: i64, done: u64) -> bool {
-    let [fd, _, length, flags, ..] = task.registers.arguments();
-    let flags = flags as i32 & (libc::MSG_DONTWAIT | libc::MSG_WAITALL | libc::MSG_PEEK);
-    let runs_to_the_end = match number {
-        libc::SYS_write => true,
-        libc::SYS_sendto => flags & libc::MSG_DONTWAIT == 0,
-        libc::SYS_recvfrom => flags == libc::MSG_WAITALL,
-        _ => false,
-    };
-    runs_to_the_end
-        && done < length
-        && files::borrow(pid, fd as i32).is_ok_and(|file| {
-            rustix::fs::fcntl_getfl(&file).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
-                && !matches!(sockopt::socket_type(&file), Ok(kind) if kind != SocketType::STREAM)
-        })
-}
-
 /// Makes the thread call `wait` again when it goes on.
 pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
     if wait.number == libc::SYS_restart_syscall {
@@ -248,7 +239,7 @@ pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
     on_detour(task, code, |registers, frame| match timeout {
         Timeout::Milliseconds(index) => registers.set_argument(index, left.as_nanos().div_ceil(1_000_000) as u64),
         Timeout::Timespec(index) => {
-            frame.timeout = [left.as_secs(), left.subsec_nanos().into()];
+            frame.operand = [left.as_secs(), left.subsec_nanos().into()];
             registers.set_argument(index, registers.sp());
         }
     })
@@ -260,6 +251,24 @@ fn on_detour(task: &mut Task, code: u64, change: impl FnOnce(&mut Registers, &mu
         if registers.is_on_detour(code) { task.tracee.read(registers.sp())? } else { registers.take_detour(code) };
     change(&mut registers, &mut frame);
     task.tracee.write_bytes(registers.sp(), bytemuck::bytes_of(&frame))?;
+    task.registers = registers;
+    Ok(())
+}
+
+/// Puts another call before the thread's own, which follows as `sequel` says. `change` makes the registers that call's.
+fn with_prelude(
+    task: &mut Task,
+    code: u64,
+    sequel: Sequel,
+    change: impl FnOnce(&mut Registers, &mut Prelude),
+) -> Result<()> {
+    on_detour(task, code, |_, _| {})?;
+    let mut registers = task.registers;
+    // The thread's own call may be using a header that an earlier prelude has left there.
+    let mut prelude = task.tracee.read(registers.sp() - size_of::<Prelude>() as u64)?;
+    registers.take_prelude(code, sequel, &mut prelude);
+    change(&mut registers, &mut prelude);
+    task.tracee.write_bytes(registers.sp(), bytemuck::bytes_of(&prelude))?;
     task.registers = registers;
     Ok(())
 }

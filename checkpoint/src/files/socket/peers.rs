@@ -1,0 +1,160 @@
+//! Who a Unix socket says is at its other end, in `SO_PEERCRED`.
+//!
+//! The kernel notes whoever calls `socketpair`, `listen` or `connect`. So in a restore init has the process in question
+//! make that call, under its ids of that time, while the two still share their descriptors.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use anyhow::{Context, Result, ensure};
+use coppice_trace::codec;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::process::{self, Gid, Uid};
+use rustix::thread::{self, CapabilitiesSecureBits};
+use serde::{Deserialize, Serialize};
+
+use super::Collector;
+use crate::{proc, sys};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    /// None if it has ended. Init then stands in.
+    pub pid: Option<i32>,
+    uid: u32,
+    gid: u32,
+}
+
+impl Peer {
+    /// None for a socket that has no such note.
+    pub fn of_socket(all: &Collector, socket: BorrowedFd) -> Result<Option<Self>> {
+        let bytes = sys::socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+        let [pid, uid, gid] = bytemuck::try_pod_read_unaligned::<[u32; 3]>(&bytes).ok().context("odd credentials")?;
+        Ok((uid != u32::MAX).then(|| Self::seen_from_outside(all, pid as i32, uid, gid)))
+    }
+
+    /// The process that holds a description, as it is now.
+    pub fn of_holder(all: &Collector, index: usize) -> Result<Self> {
+        let pid = all.members[all.held[index].holder].host_pid;
+        let status = proc::status(pid)?;
+        let effective = |name| status.list(name)?.get(1).copied().context("a process has four ids");
+        Ok(Self::seen_from_outside(all, pid, effective("Uid")?, effective("Gid")?))
+    }
+
+    fn seen_from_outside(all: &Collector, host_pid: i32, uid: u32, gid: u32) -> Self {
+        let (uid, gid) = all.around.sole_user.map_or((uid, gid), |user| (user.uid, user.gid));
+        Self { pid: all.members.iter().find(|member| member.host_pid == host_pid).map(|member| member.pid), uid, gid }
+    }
+
+    /// Runs `work` with its ids and all of our capabilities. Without root there are no other ids.
+    fn assume(self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (ours, theirs) =
+            ((process::geteuid(), process::getegid()), (Uid::from_raw(self.uid), Gid::from_raw(self.gid)));
+        if ours == theirs || !ours.0.is_root() {
+            return work();
+        }
+        let switch =
+            |(uid, gid)| thread::set_thread_res_gid(None, gid, None).and(thread::set_thread_res_uid(None, uid, None));
+        let (bits, dumpable) = (thread::capabilities_secure_bits()?, process::dumpable_behavior()?);
+        thread::set_capabilities_secure_bits(bits | CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+        let outcome = switch(theirs).map_err(anyhow::Error::from).and_then(|()| work());
+        switch(ours)?;
+        thread::set_capabilities_secure_bits(bits)?;
+        process::set_dumpable_behavior(dumpable)?;
+        outcome
+    }
+}
+
+/// A call at which the kernel notes its caller.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// The two new sockets take the place of these descriptors.
+    Pair {
+        kind: u32,
+        ends: [RawFd; 2],
+    },
+    Listen {
+        socket: RawFd,
+        backlog: i32,
+    },
+    Connect {
+        from: RawFd,
+        to: RawFd,
+    },
+}
+
+impl Request {
+    fn perform(self, caller: Option<Peer>) -> Result<()> {
+        let work = || match self {
+            Self::Pair { kind, ends } => {
+                let (a, b) =
+                    net::socketpair(AddressFamily::UNIX, SocketType::from_raw(kind), SocketFlags::CLOEXEC, None)?;
+                Ok([a, b].iter().zip(ends).try_for_each(|(new, end)| sys::place(new.as_raw_fd(), end, true))?)
+            }
+            Self::Listen { socket, backlog } => Ok(net::listen(sys::inherited(socket), backlog)?),
+            Self::Connect { from, to } => {
+                super::unix::at_address_of(sys::inherited(to), |address| net::connect(sys::inherited(from), address))
+            }
+        };
+        match caller {
+            Some(caller) => caller.assume(work),
+            None => work(),
+        }
+    }
+}
+
+/// By pid, a channel to each process that a socket names: init's end, and its own.
+pub struct Peers(BTreeMap<i32, (OwnedFd, OwnedFd)>);
+
+impl Peers {
+    pub(super) fn new(pids: impl Iterator<Item = i32>) -> Result<Self> {
+        let channel = |pid| {
+            let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+            sockopt::set_socket_timeout(&ends.0, Timeout::Recv, Some(crate::restore::PATIENCE))?;
+            Ok((pid, ends))
+        };
+        pids.map(channel).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// In init: has `caller` make a call.
+    pub(super) fn ask(&self, caller: Option<Peer>, request: Request) -> Result<()> {
+        let Some((channel, _)) = caller.and_then(|caller| self.0.get(&caller.pid?)) else {
+            return request.perform(caller);
+        };
+        send(channel, &(caller, request))?;
+        let failure: String = receive(channel)?;
+        ensure!(failure.is_empty(), failure);
+        Ok(())
+    }
+
+    /// In the process `pid`: makes init's calls until `go` is readable.
+    pub fn serve(&self, pid: i32, go: &OwnedFd) -> Result<()> {
+        let Some((_, channel)) = self.0.get(&pid) else {
+            return Ok(poll(&mut [PollFd::new(go, PollFlags::IN)], None).map(drop)?);
+        };
+        loop {
+            let mut polled = [go, channel].map(|fd| PollFd::new(fd, PollFlags::IN));
+            poll(&mut polled, None)?;
+            if !polled[0].revents().is_empty() {
+                return Ok(());
+            }
+            let (caller, request): (_, Request) = receive(channel)?;
+            send(channel, &request.perform(caller).err().map_or_else(String::new, |error| format!("{error:#}")))?;
+        }
+    }
+}
+
+fn send(channel: impl AsFd, message: &impl Serialize) -> Result<()> {
+    Ok(net::send(channel, &codec::pack(message), SendFlags::NOSIGNAL).map(drop)?)
+}
+
+fn receive<T: serde::de::DeserializeOwned>(channel: impl AsFd) -> Result<T> {
+    let mut bytes = [0; 1024];
+    let (length, _) = net::recv(channel, &mut bytes, RecvFlags::empty())?;
+    Ok(codec::unpack("call for a socket", &bytes[..length])?)
+}
