@@ -120,7 +120,7 @@ pub enum Command {
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
-        /// Give the processes fresh randomness
+        /// Also seed $RANDOM anew, and send signal 62 to each process that handles it
         #[arg(long)]
         reseed: bool,
         #[command(flatten)]
@@ -140,7 +140,7 @@ pub enum Command {
         /// Leave the step's processes behind
         #[arg(long)]
         files_only: bool,
-        /// Give the processes fresh randomness
+        /// Also seed $RANDOM anew, and send signal 62 to each process that handles it
         #[arg(long)]
         reseed: bool,
         #[command(flatten)]
