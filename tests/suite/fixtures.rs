@@ -22,6 +22,7 @@ fn a_store_of_version_1_opens_whole(rig: &Rig) {
     assert_eq!(rig.events("side", "refused")[0]["by"], "gate");
     let policy = rig.run("policy side");
     assert!(policy.contains("forbidden") && policy.contains("/mnt/project/many"), "{policy}");
+    assert!(policy.lines().any(|line| line.split_whitespace().eq(["shown", "/mnt"])), "{policy}");
     assert!(rig.run("config keep-abandoned").contains("unlimited"));
 
     assert_eq!(column(&rig.events("run", "model_response"), "text"), ["hi", "hi"]);

@@ -249,7 +249,8 @@ fn a_home_folder_is_private_however_it_is_reached(rig: &mut Rig) {
     let (root, User { uid, gid }) = (rig.root.display(), rig.user);
     let setup = format!(
         "printf '%s\\n' me:x:{uid}:{gid}::{root}/account:/bin/sh you:x:1234:1::{root}/person:/bin/sh sys:x:1235:1::/usr:/bin/sh >../passwd
-        mount --bind ../passwd /etc/passwd; mount -t tmpfs none /home; mount -t tmpfs none /root; {}",
+        mkdir ../alias; mount --bind ~ ../alias; mount --bind ../passwd /etc/passwd
+        mount -t tmpfs none /home; mount -t tmpfs none /root; {}",
         plant("/home/other/notes /root/notes")
     );
     let script = format!(

@@ -58,3 +58,26 @@ fn a_folder_with_a_mount_below_it_is_whole(rig: &Rig) {
         echo 3 | tee ../data/{small,new,empty/new} >/dev/null; coppice exec copy 'cat ../data/{small,new,empty/new}'";
     assert_eq!(rig.host_apart("--mount", setup, script), "9437184\n9437184\n9437184\n2\n9437184\n3\n3\n3");
 }
+
+#[apply(rootless_scenario)]
+fn an_agent_sees_an_upgrade_whole_from_its_next_step(rig: &Rig) {
+    rig.host("mkdir ../system; echo 1 | tee ../system/{held,read}");
+    let (model, system) = (Model::with_commands(&[]), rig.root.join("system"));
+    let code = "
+        import time
+        held, read = open('../system/held'), lambda: ''.join(open(f'../system/{name}').read().strip() for name in ('held', 'read'))
+        before = read()
+        work([user('x')])
+        while not os.path.exists('../system/done'):
+            time.sleep(.05)
+            work([user('y')])
+        work([user('z')])
+        print(before, read(), held.read().strip())";
+    let finished = std::thread::scope(|scope| {
+        let run = scope.spawn(|| rig.record_python(&model, "", code));
+        model.await_requests(2);
+        rig.host(&upgrade(&format!("{}/{{held,read,done}}", system.display()), "22"));
+        run.join().unwrap()
+    });
+    assert!(finished.ok().ends_with("11 2222 1"));
+}

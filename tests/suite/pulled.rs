@@ -185,6 +185,9 @@ fn its_policy_shows_no_more_of_the_home_folder_than_the_puller_does(rig: &Rig) {
     push_with_policy(rig, "homeless", |policy| (policy.view, policy.home) = (Some(Default::default()), None));
     push_with_policy(rig, "shown", |policy| policy.view.as_mut().unwrap().shown.push(documents.clone().into()));
     push_with_policy(rig, "path", |policy| drop(policy.env.insert("PYTHONPATH".into(), documents.clone().into())));
+    // In the store that recorded it, a policy without a view has the whole home folder, and so have its forks.
+    rig.run("fork unbounded copy");
+    assert_eq!(rig.exec("copy", "cat ~/Documents/a"), "secret");
     for name in ["unbounded", "homeless", "shown", "path"] {
         other.run(&format!("pull ../remote {name}"));
         other.try_exec(name, "cat ~/Documents/a").complains(1, &["No such file"]);

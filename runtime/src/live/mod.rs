@@ -70,6 +70,8 @@ pub struct Live {
     pub policy: Arc<Policy>,
     pub egress: Egress,
     pub layout: Arc<Layout>,
+    /// At the last capture, unless that lacks the processes.
+    held_of_the_host: Option<Vec<std::path::PathBuf>>,
     /// Where the files of the running command go.
     control: OwnedFd,
     mediator: Arc<Mediator>,
@@ -208,7 +210,9 @@ impl Live {
         let (processes, shell, gaps, agent, agent_events) = Default::default();
         let state =
             State { files: reading.files, processes, shell, gaps, agent, agent_events, interim: recorder.interim() };
-        Ok(match image.unwrap_or_else(|| Err(vec![left_out()])) {
+        let image = image.unwrap_or_else(|| Err(vec![left_out()]));
+        self.held_of_the_host = image.as_ref().ok().map(|image| start::held_of_the_host(image, &self.layout));
+        Ok(match image {
             Err(gaps) => (State { gaps, ..state }, reading, None),
             Ok(image) => {
                 let pids: Vec<_> = image.programs().map(|(pid, _)| pid).collect();

@@ -18,7 +18,7 @@ use crate::Error;
 use crate::agent::{Duty, Life, MAX_UNSENT_BYTES, Record};
 use crate::api::{self, Ended, Run, Say};
 use crate::live::{Live, Occasion, Origin};
-use crate::runtime::{Caller, Runtime, Turn};
+use crate::runtime::{Caller, Nobody, Runtime, Turn};
 
 /// Input that comes without so long a gap is part of step 0, so that a fork of any step has it.
 const INPUT_GAP: Duration = Duration::from_millis(30);
@@ -83,7 +83,7 @@ fn refusals_in(step: &api::Step) -> impl Iterator<Item = String> {
 impl Runtime {
     pub fn run(&self, request: Run, caller: &dyn Caller) -> Result<Ended> {
         let Run {
-            branch,
+            mut branch,
             program,
             from,
             upstream,
@@ -108,6 +108,7 @@ impl Runtime {
         }
         let upstream = upstream.as_deref().map(checked_upstream).transpose()?;
         self.check_free(&branch.name)?;
+        branch.program.clone_from(&program);
 
         let (name, mut input) = (branch.name.clone(), has_input.then(|| caller.open_input()).transpose()?);
         let seat = self.slot(&name).audience.join(!detach)?;
@@ -259,6 +260,11 @@ impl Runtime {
             let Some(duty) = wires.duty().filter(|_| !wires.gateway.is_held()) else { break };
             drop(wires);
             let is_step = matches!(duty, Duty::Step);
+            // The agent comes back with its request still waiting, and that is then its step.
+            if is_step && self.put_away_if_behind(turn, &self.branch(name)?)? {
+                self.wake(turn, &self.branch(name)?, &Nobody::default())?;
+                break;
+            }
             match self.perform(turn, name, duty) {
                 Err(error) if is_step => {
                     let Error { message, hint, .. } = error.into();
@@ -278,6 +284,7 @@ impl Runtime {
         let warn = |warning| audience.warn(warning);
         match duty {
             Duty::Step => {
+                turn.live()?.look_at_the_host_afresh()?;
                 let step = self.commit_step(turn, &branch, Occasion::ModelRequest, &warn);
                 step.map(|step| refusals_in(&step).for_each(warn))
                     .context("could not store a step, whose work the next one will hold")

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coppice_checkpoint::Image;
-use coppice_trace::{Branch, Commit, Objects, directory};
+use coppice_sandbox::Layout;
+use coppice_trace::{Branch, Objects, directory};
 
 use crate::live::Live;
 use crate::runtime::{Runtime, Turn};
@@ -15,15 +16,18 @@ fn stamp(path: &Path) -> Option<(i64, i64, Option<u64>)> {
     path.symlink_metadata().ok().map(|found| (found.mtime(), found.mtime_nsec(), found.is_file().then(|| found.len())))
 }
 
+/// The host's paths that an image's processes hold. An overlay can't forget what those led to.
+pub fn held_of_the_host(image: &Image, layout: &Layout) -> Vec<PathBuf> {
+    image.named_paths().filter(|path| layout.shows_host(path)).map(Path::to_owned).collect()
+}
+
 impl Live {
-    /// Whether the host has changed in a way that only a new sandbox can show: in what was copied or mounted, or at
-    /// a path that a process held in the step `last`, which an overlay can't forget.
-    fn is_behind_the_host(&self, objects: &impl Objects, last: &Commit) -> Result<bool> {
-        let Some(image) = last.processes.map(|image| objects.load::<Image>(image)).transpose()? else {
-            return Ok(last.is_complete() && !self.layout.has_current_files());
-        };
+    /// Whether the host has changed in a way that only a new sandbox can show: at a path that a process held at the
+    /// last step, or in what was copied or mounted.
+    fn is_behind_the_host(&self, objects: &impl Objects) -> Result<bool> {
+        let Some(held) = &self.held_of_the_host else { return Ok(false) };
         let (root, mut is_behind) = (PathBuf::from(format!("/proc/{}/root", self.init.pid)), false);
-        for path in image.named_paths().filter(|path| self.layout.shows_host(path)) {
+        for path in held {
             let (outside, inside) = (stamp(path), stamp(&root.join(path.strip_prefix("/")?)));
             // A folder on the way to a mount or a whiteout looks like the mask's copy of it.
             if outside == inside
@@ -38,7 +42,13 @@ impl Live {
             }
             is_behind = true;
         }
-        Ok(is_behind || !self.layout.has_current_files())
+        // An agent's request would be sent again, and a copied file may change all the time.
+        Ok(is_behind || self.agent.is_none() && !self.layout.has_current_files())
+    }
+
+    /// From now on, each name that no process holds leads to what the host has at present.
+    pub fn look_at_the_host_afresh(&self) -> Result<()> {
+        self.init.look_at_the_host_afresh()
     }
 }
 
@@ -52,7 +62,7 @@ impl Runtime {
         let is_connected = live.egress.is_in_use() || !live.door.visitors().is_empty();
         let is_due = !is_connected && {
             let _in_use = self.store.in_use();
-            live.is_behind_the_host(&*self.store, &self.store.load(branch.tip)?)?
+            live.is_behind_the_host(&*self.store)?
         };
         Ok(is_due && self.put_away(turn, branch).is_ok())
     }

@@ -15,6 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coppice_trace::{Commit, Event, Id};
 use holders::Holders;
+pub(super) use host_view::held_of_the_host;
 use landlords::Landlords;
 use prepared::Prepared;
 use rooms::Rooms;

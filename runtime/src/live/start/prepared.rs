@@ -11,7 +11,7 @@ use coppice_trace::Objects;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::holder::Holder;
-use super::{Origin, only};
+use super::{Origin, held_of_the_host, only};
 use crate::egress::Egress;
 use crate::helper::{Birth, Channel, FromInit, Spawn, ToInit};
 use crate::live::drain::{self, Background};
@@ -125,6 +125,7 @@ impl Prepared {
         let changes = Changes::new(runtime.watcher.clone(), &room, commit.files);
         let live = Live {
             recorder: Recorder::new(&init, tracker, changes, mediator.clone(), commit.files),
+            held_of_the_host: Some(image.map(|image| held_of_the_host(image, room.layout())).unwrap_or_default()),
             agent,
             door: Door::new(init.process()),
             origin: id,

@@ -147,6 +147,19 @@ fn homes_of_accounts() -> Vec<PathBuf> {
     accounts.lines().filter_map(home_in).chain(own).chain(["/root".into()]).collect()
 }
 
+/// The paths that these folders also have, where their filesystem is mounted more than once.
+fn mounted_elsewhere(folders: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
+    let Ok(mounts) = procfs::process::Process::myself().and_then(|own| own.mountinfo()) else { return Vec::new() };
+    let aliases_of = |folder: &PathBuf| {
+        let above = mounts.iter().filter(|mount| folder.starts_with(&mount.mount_point));
+        let own = above.max_by_key(|mount| mount.mount_point.as_os_str().len())?;
+        let inside = Path::new(&own.root).join(folder.strip_prefix(&own.mount_point).ok()?);
+        let others = mounts.iter().filter(|mount| mount.majmin == own.majmin && mount.mnt_id != own.mnt_id);
+        Some(others.filter_map(move |mount| Some(mount.mount_point.join(inside.strip_prefix(&mount.root).ok()?))))
+    };
+    folders.iter().filter_map(aliases_of).flatten().collect()
+}
+
 fn list(paths: &[&PathBuf]) -> String {
     let named = Vec::from_iter(paths.iter().take(MAX_NAMED).map(|path| path.display().to_string())).join(", ");
     if paths.len() > MAX_NAMED { format!("{named} and {} more", paths.len() - MAX_NAMED) } else { named }
@@ -203,8 +216,9 @@ impl<'a> Survey<'a> {
                 .ok()
                 .filter(|real| folder.is_absolute() && is_open && real.is_dir() && !is_system(real))
         };
-        let homes: BTreeSet<_> =
+        let mut homes: BTreeSet<_> =
             homes_of_accounts().iter().map(AsRef::as_ref).chain(leads.home).filter_map(real).collect();
+        homes.extend(mounted_elsewhere(&homes).iter().filter_map(|alias| real(alias)));
         let linked = leads.home.iter().flat_map(|home| places::GENERAL.iter().map(|name| home.join(name)));
         let more = ALL_HOMES.iter().map(PathBuf::from).chain(linked.filter(|folder| folder.is_symlink()));
         let more = more.chain(leads.private.iter().map(|folder| folder.path().to_owned()));

@@ -105,14 +105,14 @@ impl Survey<'_> {
                 .take(3)
                 .any(|up| !self.is_general(up) && PACKAGE_MARKS.iter().any(|mark| up.join(mark).exists()));
         let is_sure = self.is_shown(end) || self.usual_around(end).is_some() || prefix.as_ref().is_some_and(is_known);
-        let is_likely = prefix.is_some() && is_a_program || is_a_package;
-        if self.credentials.is_private(end) || !is_sure && (!is_likely || may_be_tracked()) {
+        let is_local = (prefix.is_some() && is_a_program || is_a_package) && !may_be_tracked();
+        if self.credentials.is_private(end) || !is_sure && !is_local {
             self.withheld.insert(trail.end);
             return;
         }
         self.show_usual_around(end);
         match prefix {
-            _ if is_a_package => self.show_source(end, true),
+            _ if is_a_package && is_local && !self.is_shown(end) => self.show_source(end, true),
             Some(prefix) if is_folder => self.show_install(&prefix),
             _ => self.show_program(target),
         }
