@@ -93,7 +93,7 @@ fn folders_from_earlier_steps_can_be_renamed(rig: &Rig) {
 #[apply(scenario)]
 fn home_and_scratch_folders_are_captured_and_not_the_hosts(rig: &Rig) {
     rig.host("echo host >~/settings; touch ~/obsolete");
-    rig.run("new main");
+    rig.host("coppice new main --rw ~");
     let name = rig.root.file_name().unwrap().to_str().unwrap();
     rig.exec("main", &format!("rm ~/obsolete; echo branch | tee -a ~/settings /tmp/{name} /dev/shm/{name}"));
     let look = format!("echo $(ls ~; cat ~/settings /tmp/{name} /dev/shm/{name})");
@@ -191,7 +191,7 @@ fn a_named_semaphore_has_its_latest_value(rig: &Rig) {
 #[apply(scenario)]
 fn a_deleted_host_folder_stays_deleted_when_layers_merge(rig: &Rig) {
     rig.host("mkdir ~/cache; touch ~/cache/stale");
-    rig.run("new b0");
+    rig.host("coppice new b0 --rw ~");
     rig.exec("b0", "rm -r ~/cache");
     for generation in 1..8 {
         rig.run(&format!("fork b{} b{generation}", generation - 1));

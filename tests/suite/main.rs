@@ -27,6 +27,8 @@ mod harbor_tasks;
 mod hard_links;
 mod harness;
 mod history;
+mod home;
+mod host_changes;
 mod image_sources;
 mod images;
 mod incomplete;
