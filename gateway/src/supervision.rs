@@ -28,6 +28,11 @@ impl Held {
     pub fn effects(&self) -> impl Iterator<Item = Effect> {
         self.calls.iter().map(|call| call.effect.clone())
     }
+
+    /// Of each call's tool, if it is in one.
+    pub fn namespaces(&self) -> impl Iterator<Item = Option<String>> {
+        self.calls.iter().map(|call| call.namespace.clone())
+    }
 }
 
 fn result_of(call: ToolCall, verdict: &Verdict) -> ToolResult {

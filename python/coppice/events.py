@@ -272,6 +272,8 @@ class ToolCallIntent(Record):
     tool: str
     arguments: Any
     """Parsed JSON, or for a free-form tool a string."""
+    namespace: str | None = None
+    """The namespace or toolset that the tool is in."""
 
 
 class ConnectionIntent(Record):

@@ -254,3 +254,14 @@ fn a_key_goes_only_with_its_own_vendors_protocol_on_any_server(rig: &mut Rig) {
         assert_eq!(Vec::from_iter(keys), ["openai", "ant", "ant", "none", "none", "ant"]);
     }
 }
+
+#[apply(rootless_scenario)]
+fn a_gate_can_tell_tools_of_one_name_apart_by_their_namespaces(rig: &Rig) {
+    let model = Model::start(|_, line| {
+        let call = |namespace| json!({ "type": "function_call", "call_id": "a", "namespace": namespace, "name": "read", "arguments": "{}" });
+        line.respond(200, "", &json!({ "output": [call(None), call(Some("mail"))] }).to_string());
+    });
+    let line = format!("run main --upstream {} --gate _ -- curl -sd {{}} 127.0.0.1:26774/v1/responses", model.url);
+    rig.try_with(&line, &[JUDGE]).ok();
+    assert_eq!([column(&asked(rig), "tool"), column(&asked(rig), "namespace")], [["read", "read"], ["null", "mail"]]);
+}

@@ -140,7 +140,7 @@ fn add_call(reading: &mut Reading, call: &Value) {
         reading.doubt("a call has arguments where its protocol has none");
     }
     let (name, arguments) = (text(&tool["name"]).to_owned(), string(arguments_of(call)));
-    reading.add_call((ToolCall { id: string(&call["id"]), name, arguments }, form));
+    reading.add_call(ToolCall { id: string(&call["id"]), name, arguments }, form, None);
 }
 
 /// A stream's calls must have been joined.

@@ -26,12 +26,13 @@ pub struct Exact {
 pub struct Call {
     pub call: ToolCall,
     pub effect: Effect,
+    pub namespace: Option<String>,
     /// Why no gate could judge it. Agents repair such calls, each in its own way.
     pub fault: Option<String>,
 }
 
 impl Call {
-    fn new(call: ToolCall, form: Form) -> Self {
+    fn new(call: ToolCall, (form, namespace): (Form, Option<String>)) -> Self {
         let parsed = json::parse(&call.arguments);
         let fault = match &parsed {
             _ if call.name.is_empty() => Some("it names no tool".to_owned()),
@@ -40,13 +41,18 @@ impl Call {
             Err(cause) => Some(format!("its arguments are unsound JSON: {cause}")),
         };
         let arguments = parsed.unwrap_or_else(|_| call.arguments.clone().into());
-        Self { effect: Effect::ToolCall { id: call.id.clone(), tool: call.name.clone(), arguments }, call, fault }
+        Self {
+            effect: Effect::ToolCall { id: call.id.clone(), tool: call.name.clone(), arguments },
+            call,
+            namespace,
+            fault,
+        }
     }
 }
 
 impl Reading {
     pub(super) fn into_calls(self) -> impl Iterator<Item = Call> {
-        self.reply.tool_calls.into_iter().zip(self.forms).map(|(call, form)| Call::new(call, form))
+        self.reply.tool_calls.into_iter().zip(self.details).map(|(call, details)| Call::new(call, details))
     }
 }
 

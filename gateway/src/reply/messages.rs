@@ -59,7 +59,7 @@ fn add_block(reading: &mut Reading, block: &mut Value, streamed: &str) {
             }
             let arguments = if streamed.is_empty() { given } else { streamed.to_owned() };
             let call = ToolCall { id: string(&block["id"]), name: text(&block["name"]).to_owned(), arguments };
-            reading.add_call((call, Form::Object));
+            reading.add_call(call, Form::Object, block["toolset_name"].as_str().map(str::to_owned));
             block.take();
         }
         kind if HOSTED.contains(&kind) || kind.ends_with("_tool_result") || kind == "mcp_tool_listing" => {

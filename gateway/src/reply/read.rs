@@ -19,8 +19,8 @@ pub struct Reading {
     pub usage: Option<Usage>,
     /// Whether the model had finished.
     pub is_whole: bool,
-    /// The form of each call's arguments.
-    pub(super) forms: Vec<Form>,
+    /// For each call, the form of its arguments and its tool's namespace.
+    pub(super) details: Vec<(Form, Option<String>)>,
     /// The first reason to think that an agent could find other calls than `reply` has.
     pub(super) doubt: Option<String>,
     /// The server's own sum of tokens, which may count more than its parts.
@@ -60,12 +60,12 @@ impl Reading {
         reading
     }
 
-    pub(super) fn add_call(&mut self, (mut call, form): (ToolCall, Form)) {
+    pub(super) fn add_call(&mut self, mut call: ToolCall, form: Form, namespace: Option<String>) {
         if form == Form::Object && call.arguments.is_empty() {
             call.arguments = "{}".to_owned();
         }
         self.reply.tool_calls.push(call);
-        self.forms.push(form);
+        self.details.push((form, namespace));
     }
 
     pub(super) fn doubt(&mut self, why: &str) {

@@ -60,7 +60,8 @@ const INERT_EVENTS: [&str; 14] = [
 /// The fields in which a response repeats its request.
 const ECHOES: [&str; 6] = ["tools", "tool_choice", "instructions", "metadata", "prompt", "text"];
 
-type Call = (ToolCall, Form);
+/// With the namespace of its tool.
+type Call = (ToolCall, Form, Option<String>);
 
 /// A call that a stream has begun.
 struct Begun {
@@ -100,8 +101,8 @@ fn take_call(reading: &mut Reading, item: &mut Value) -> Option<Call> {
             name.map(|name| (call("call_id", name, arguments), Form::Free))
         }
     };
-    item.take();
-    call
+    let namespace = item.take()["namespace"].as_str().map(str::to_owned);
+    call.map(|(call, form)| (call, form, namespace))
 }
 
 /// The parts of a call that come in pieces.
@@ -132,6 +133,7 @@ impl Begun {
         let is_outline = !parts.is_empty() || self.item["status"] == "in_progress";
         are_pieces_right
             && self.item["type"] == done["type"]
+            && (self.item["namespace"].is_null() || self.item["namespace"] == done["namespace"])
             && self.names.iter().all(|name| name.is_empty() || done["name"] == **name)
             && self.parts.iter().all(|part| parts.contains(part) || is_whole(part))
             && (is_outline || ["action", "actions", "arguments"].iter().all(|name| self.item[name] == done[name]))
@@ -166,7 +168,9 @@ fn take_calls(reading: &mut Reading, response: &mut Value) -> Vec<Call> {
 pub fn read_whole(reading: &mut Reading, response: &mut Value) {
     reading.expect_list(response, "output");
     items(response, "output").for_each(|item| add_text(reading, item));
-    take_calls(reading, response).into_iter().for_each(|call| reading.add_call(call));
+    for (call, form, namespace) in take_calls(reading, response) {
+        reading.add_call(call, form, namespace);
+    }
 }
 
 #[derive(Default)]
@@ -202,7 +206,7 @@ impl Stream {
             self.has_items = true;
             add_text(reading, &whole);
         }
-        let Some(call) = call else { return };
+        let Some((call, form, namespace)) = call else { return };
         let id = whole.get("id").unwrap_or(&whole["call_id"]);
         if !is_done {
             if self.last_open(|each| each.index == index && (!index.is_null() || each.has_id(id))).is_some() {
@@ -218,7 +222,7 @@ impl Stream {
                 reading.doubt("a call differs from its pieces");
             }
         }
-        reading.add_call(call);
+        reading.add_call(call, form, namespace);
     }
 
     fn add_piece(&mut self, reading: &mut Reading, event: &Value) {
@@ -268,15 +272,18 @@ pub fn read_stream(reading: &mut Reading, events: &mut [Value]) {
         if !begun.agrees_with(&item) {
             reading.doubt("a call differs from its pieces");
         }
-        take_call(reading, &mut item).into_iter().for_each(|call| reading.add_call(call));
+        if let Some((call, form, namespace)) = take_call(reading, &mut item) {
+            reading.add_call(call, form, namespace);
+        }
     }
-    for (call, form) in stream.summed_up {
+    for (call, form, namespace) in stream.summed_up {
         let arguments = if call.arguments.is_empty() && form == Form::Object { "{}" } else { &call.arguments };
-        let is_it = |known: &ToolCall| {
-            (&known.id, &known.name) == (&call.id, &call.name) && are_alike(&known.arguments, arguments)
+        let is_it = |(known, (_, its_namespace)): (&ToolCall, &(Form, _))| {
+            (&known.id, &known.name, its_namespace) == (&call.id, &call.name, &namespace)
+                && are_alike(&known.arguments, arguments)
         };
-        if !reading.reply.tool_calls.iter().any(is_it) {
-            reading.add_call((call, form));
+        if !reading.reply.tool_calls.iter().zip(&reading.details).any(is_it) {
+            reading.add_call(call, form, namespace);
         }
     }
 }

@@ -272,11 +272,11 @@ fn what_a_server_leaves_uncounted_is_estimated() {
     let start = json!({ "type": "message_start", "message": { "usage": { "input_tokens": 5, "output_tokens": 1 } } });
     let thought = json!({ "type": "content_block_delta", "delta": { "type": "thinking_delta", "thinking": long } });
     for (protocol, body, cost) in [
-        (Chat, with(json!({ "prompt_tokens": 5, "completion_tokens": 2.0 })), 7),
+        (Chat, with(json!({ "prompt_tokens": "5", "completion_tokens": 2.0 })), 7),
         (Chat, with(json!({ "prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 50 })), 50),
         (Chat, with(json!(null)), 1100),
         (Chat, with(json!({ "prompt_tokens": 0, "completion_tokens": 0 })), 1100),
-        (Chat, with(json!({ "prompt_tokens": "5", "completion_tokens": -2 })), 1100),
+        (Chat, with(json!({ "prompt_tokens": "many", "completion_tokens": -2 })), 1100),
         (Chat, chunks(&[piece(0, "", "", &long)]), 1100),
         (Chat, long.clone(), 1100),
         (Messages, stream(json!([start, thought])), 1005),

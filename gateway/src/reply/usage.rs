@@ -13,9 +13,10 @@ fn estimate(bytes: usize) -> u64 {
     bytes.div_ceil(BYTES_PER_TOKEN) as u64
 }
 
-/// The first of these fields that is a count. Some servers write one as `12.0`.
+/// The first of these fields that is a count. Some servers write one as `12.0`, or in a string.
 fn number(counts: &Value, paths: &[&str]) -> Option<u64> {
-    let of = |value: &Value| value.as_u64().or(value.as_f64().filter(|count| *count >= 0.0).map(|count| count as u64));
+    let inexact = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok()).filter(|count| *count >= 0.0);
+    let of = |value: &Value| value.as_u64().or_else(|| Some(inexact(value)? as u64));
     paths.iter().find_map(|path| of(counts.pointer(path)?))
 }
 

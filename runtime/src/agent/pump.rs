@@ -10,7 +10,6 @@ use coppice_trace::Decision;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{Agent, Audience, Wires};
-use crate::live::Alarm;
 use crate::runtime::{STACK_BYTES, Turn};
 use crate::supervision::Supervisor;
 
@@ -80,7 +79,8 @@ impl Agent {
         let (agent, supervisor, held) = (self.clone(), supervisor.clone(), Arc::new(held));
         let calls = held.clone();
         let deciding = std::thread::Builder::new().name("gate".into()).spawn(move || {
-            let decisions = calls.effects().map(|effect| supervisor.decide(effect, None, &Alarm::default())).collect();
+            let asked = calls.effects().zip(calls.namespaces());
+            let decisions = asked.map(|(effect, namespace)| supervisor.decide_call(effect, namespace)).collect();
             agent.change(|wires| wires.gateway.settle(&calls, decisions));
         });
         if let Err(error) = deciding {

@@ -90,9 +90,17 @@ impl Supervisor {
         self.runtime.announce(&self.branch, event);
     }
 
-    /// The first verdict stands that doesn't allow.
     pub fn decide(&self, effect: Effect, changes: Option<Vec<Change>>, interrupt: &Alarm) -> Decision {
-        let (kind, intent) = (effect.kind(), Intent { branch: self.branch.clone(), effect, changes });
+        self.ask(Intent { branch: self.branch.clone(), effect, changes, namespace: None }, interrupt)
+    }
+
+    pub fn decide_call(&self, effect: Effect, namespace: Option<String>) -> Decision {
+        self.ask(Intent { branch: self.branch.clone(), effect, changes: None, namespace }, &Alarm::default())
+    }
+
+    /// The first verdict stands that doesn't allow.
+    fn ask(&self, intent: Intent, interrupt: &Alarm) -> Decision {
+        let kind = intent.effect.kind();
 
         // A rollback or discard has no use for the step, but a stop must keep it.
         let interrupt = &|| interrupt.has_rung() && !(kind == EffectKind::Step && self.runtime.is_stopping());
