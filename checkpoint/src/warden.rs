@@ -1,7 +1,7 @@
 //! Stops a sandbox for whoever needs that: a step, or a system call that can't be answered while its processes run.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -140,8 +140,8 @@ impl Warden {
         let work = |processes: &mut [(Member, Option<Site>)], _, _: &mut Book| {
             for (member, site) in processes {
                 if let Some(site) = site {
-                    // A process that may no longer open the file keeps the map that it has.
-                    let _ = remap::renew_maps(site, &mut member.tasks, path);
+                    // This fails for a process that has no descriptor to spare, which keeps the map that it has.
+                    let _ = remap::renew_maps(site, &mut member.tasks, self.root.as_fd(), path);
                 }
             }
             renewed();
@@ -151,10 +151,10 @@ impl Warden {
     }
 
     /// Makes an `mmap` with a new descriptor for its file. Call this on a thread that ends afterwards.
-    pub fn map_afresh(&self, call: Box<dyn Referral>, path: &Path) {
+    pub fn map_afresh(&self, call: Box<dyn Referral>) {
         let work = |processes: &mut [(Member, Option<Site>)], (process, thread): (usize, usize), _: &mut Book| {
             let (member, site) = &mut processes[process];
-            remap::map_afresh(site.as_ref().context("it can't run calls")?, &mut member.tasks, thread, path).map(Some)
+            remap::map_afresh(site.as_ref().context("it can't run calls")?, &mut member.tasks, thread).map(Some)
         };
         self.attend(call, |_| {}, work);
     }

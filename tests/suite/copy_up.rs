@@ -114,6 +114,19 @@ fn a_write_through_another_name_is_seen(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn a_reader_that_may_no_longer_open_the_file_follows_it(rig: &Rig) {
+    rig.add_program("confine.py");
+    let check = "
+        from confine import restrict, ruleset
+        READ_FILE, file = 1 << 2, open('file')
+        restrict(ruleset(READ_FILE))
+        count = len(os.listdir('/proc/self/fd'))
+        os.write(os.open('file', os.O_WRONLY), b'new')
+        same([view[:], mapped(file)[:], len(os.listdir('/proc/self/fd'))], [b'new', b'new', count + 1])";
+    survives(rig, "file", "\n        view = mapped(open('file'))", check);
+}
+
+#[apply(scenario)]
 fn a_reader_copies_nothing(rig: &Rig) {
     survives(rig, "weights", "\n        view = mapped(open('weights'))", "same(mapped(open('weights'))[:], view[:])");
     rig.exec("from-disk", "touch written");

@@ -29,6 +29,21 @@ fn nor_when_it_is_set_without_the_c_library(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn nor_in_a_fork_on_an_image(rig: &Rig) {
+    ["subject.h", "signals.c"].into_iter().for_each(|file| rig.add_program(file));
+    rig.host("cc -Wall -Werror -o subject signals.c");
+    rig.make_images(r#"layout("oci", base(), layer(file("app/data")))"#);
+    rig.run("new main --image ../oci");
+    let project = rig.project.display();
+    rig.exec(
+        "main",
+        &format!("cd {project}; ./subject & job=$!; until [ -s /tmp/ready ]; do kill -0 $job || exit; done"),
+    );
+    rig.run("fork main fork");
+    rig.exec("fork", ": >/tmp/go; wait $job");
+}
+
+#[apply(scenario)]
 fn a_python_timer_makes_no_file_vanish_and_still_ends_a_read(rig: &Rig) {
     let check = "
         ticks, wrong = [], 0

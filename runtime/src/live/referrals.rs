@@ -36,7 +36,7 @@ pub fn refer_to(warden: Arc<Warden>, outside: Outside) -> impl Fn(Referred, Matt
         outside.spawn("referral", move || match matter {
             Matter::Confining => warden.confine(Box::new(Call(call))),
             Matter::SettingAction(_) => warden.set_action(Box::new(Call(call))),
-            Matter::Mapping(path) => warden.map_afresh(Box::new(Call(call)), &path),
+            Matter::Mapping => warden.map_afresh(Box::new(Call(call))),
             Matter::Changing(maps) => warden.renew_maps(Box::new(Call(call)), &maps.path, || maps.note_renewed()),
             Matter::Renaming(held) => warden.replace_folders(Box::new(Call(call)), &held.folders, || held.replace()),
         });

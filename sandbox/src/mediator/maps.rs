@@ -80,7 +80,7 @@ impl SharedMaps {
             Some(Layer::CopiedUp) => true,
             Some(Layer::Upper) => links.has(&path) || self.changed_links.contains(&path),
         };
-        Ok(if may_be_stale && !is_restoring { Reply::Refer(Matter::Mapping(path)) } else { Reply::GoOn })
+        Ok(if may_be_stale && !is_restoring { Reply::Refer(Matter::Mapping) } else { Reply::GoOn })
     }
 
     /// Hears of a call that is about to change a file, and returns what has to be done first.

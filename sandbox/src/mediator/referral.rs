@@ -1,7 +1,6 @@
 //! Calls that can be answered only while their caller or the whole sandbox is stopped, which is for someone else to do.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -15,8 +14,8 @@ pub enum Matter {
     /// An `rt_sigaction` that must go through a signal stub. With it comes the process's folder under `/proc`, if that
     /// has one thread and no handler, and is setting an action.
     SettingAction(Option<OwnedFd>),
-    /// An `mmap` of this file, through a descriptor that may be from before it was copied up.
-    Mapping(PathBuf),
+    /// An `mmap` through a descriptor that may be from before its file was copied up.
+    Mapping,
     /// A call that is about to change a file that may be mapped.
     Changing(StaleMaps),
 }
