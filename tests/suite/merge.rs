@@ -99,7 +99,7 @@ fn branches_that_merge_again_or_crosswise_start_from_what_they_share(rig: &Rig) 
 #[apply(scenario)]
 fn the_hosts_files_are_the_base_outside_the_project(rig: &Rig) {
     rig.host("cd; seq 7 >rc; mkdir -p gone/deep fresh; touch gone/deep/a gone/b fresh/a single");
-    start(rig, "");
+    start(rig, &format!("--rw {}", rig.home.display()));
     rig.exec("side", "cd; sed -i 1s/.*/top/ rc; rm -r gone fresh single; mkdir fresh; touch fresh/b");
     rig.exec("main", "cd; sed -i 7s/.*/end/ rc");
     rig.run("merge side main");
