@@ -16,17 +16,19 @@ fn survives(rig: &Rig, names: &str, setup: &str, check: &str) {
 #[apply(scenario)]
 fn a_read_only_map_sees_a_later_write(rig: &Rig) {
     let setup = "
-        names = ['plain', 'moved', 'chmodded', 'truncated', 'reopened', 'linked', os.path.expanduser('~/hosts')]
+        names = ['plain', 'moved', 'chmodded', 'truncated', 'reopened', 'linked']
+        names.append(os.path.expanduser('~/.cargo/registry/file'))
         maps = [mapped(open(name)) for name in names]
         same({each[:] for each in maps}, {b'old'})";
     let check = "
         maps.append(mapped(open('later')))
         shell('mv moved away; chmod 600 chmodded; ln linked twin; printf new >truncated')
-        for name in ['plain', 'away', 'chmodded', 'twin', '~/hosts', 'later']: write(name)
+        for name in ['plain', 'away', 'chmodded', 'twin', '~/.cargo/registry/file', 'later']: write(name)
         file = open('reopened')
         os.write(os.open(f'/proc/self/fd/{file.fileno()}', os.O_WRONLY), b'new')
         same([each[:] for each in maps], [b'new'] * 8)";
-    survives(rig, "plain moved chmodded truncated reopened linked ~/hosts later", setup, check);
+    rig.host("mkdir -p ~/.cargo/registry");
+    survives(rig, "plain moved chmodded truncated reopened linked ~/.cargo/registry/file later", setup, check);
 }
 
 #[apply(scenario)]
