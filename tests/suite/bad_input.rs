@@ -91,11 +91,11 @@ fn a_full_disk_is_named_and_loses_nothing(rig: &Rig) {
     let script = "coppice new main >&2; coppice exec main 'mark=set; echo first >file'
         cat /dev/zero >$DISK/ballast || truncate -s -3M $DISK/ballast
         coppice exec main 'head -c 2M /dev/urandom >bulk' 2>~/error || echo status $?
-        coppice cat main file
+        coppice cat main file 2>>~/error || coppice cat main@1 file
         rm $DISK/ballast
         coppice exec main 'echo $mark'; coppice daemon stop; coppice verify >&2; coppice cat main bulk | wc -c";
     assert_eq!(rig.host_with_disk("-t tmpfs -o size=48m none", script), "status 125\nfirst\nset\n2097152");
-    rig.host("grep -E '^error: .*(space|full)' ~/error");
+    rig.host("grep -E '^error: .*(space|full)' ~/error; grep 'as main@N' ~/error");
 }
 
 #[apply(rootless_scenario)]

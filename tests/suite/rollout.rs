@@ -119,7 +119,7 @@ fn a_sibling_keeps_its_files_at_each_step_and_starts_again_if_the_daemon_is_kill
     model.await_requests(7);
     await_that("its step is taken", || rig.json("log rollout-1.1.r1.s1").len() == 5);
     assert_eq!(rig.run("cat rollout-1.1.r1.s1 log"), "open");
-    rig.try_run("fork rollout-1.1.r1.s1 copy").fails(1, &["keep only its files"]);
+    rig.try_run("fork rollout-1.1.r1.s1@4 copy").fails(1, &["keep only its files"]);
     rig.kill_daemon();
     // It is given the two answers that it had, so only the call that was held is made again.
     let job = &running.finish().object()["job"];
