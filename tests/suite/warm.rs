@@ -17,11 +17,11 @@ fn no_clock_runs_in_a_fork_that_was_prepared_ahead(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", &format!("python3 clocks.py >report & {}", eventually("[ -e ready ]")));
     let stepped = wall_clock();
-    rig.run("fork main first");
+    rig.run("fork main@1 first");
     await_that("a third sandbox stands by", || helpers(rig, "coppice-init").len() == 3);
     std::thread::sleep(Duration::from_secs(2));
     let away = wall_clock() - stepped;
-    rig.run("fork main second");
+    rig.run("fork main@1 second");
     assert_eq!(rig.exec("second", &format!("echo {away} >away; mv away go; wait; cat report")), "on time");
 }
 

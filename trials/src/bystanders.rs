@@ -33,6 +33,7 @@ pub struct Bystanders<'a> {
     server: Model,
     session_model: Model,
     is_over: Arc<AtomicBool>,
+    has_renewed: AtomicBool,
 }
 
 type Round<'a> = fn(&Bystanders<'a>) -> Result<()>;
@@ -57,7 +58,8 @@ impl<'a> Bystanders<'a> {
             _ => line.answer(asked, None),
         });
         let session_model = Model::playing(&[&["count", "n = globals().get('n', 0) + 1", "say counted"]]);
-        let bystanders = Self { site, project, server, session_model, is_over: Arc::default() };
+        let bystanders =
+            Self { site, project, server, session_model, is_over: Arc::default(), has_renewed: false.into() };
         site.create(PAGED, &bystanders.project)?;
         bystanders.start_agent().and_then(|()| bystanders.start_session()).map(|()| bystanders)
     }
@@ -104,7 +106,10 @@ impl<'a> Bystanders<'a> {
             self.site.call(&Instruct::new(SESSION, Instruction::Remove))?;
             self.start_session()?;
         }
-        Ok(self.site.call(&api::Rollback::new(PAGED, format!("{PAGED}@0"))).map(drop)?)
+        self.site.call(&api::Rollback::new(PAGED, format!("{PAGED}@0")))?;
+        // Or what they have abandoned would fill the disk before its time.
+        let is_due = self.has_renewed.swap(false, Ordering::SeqCst);
+        if is_due { self.site.collect_all().map(drop) } else { Ok(()) }
     }
 
     fn branch(&self, name: &str) -> Result<api::Branch> {
@@ -123,6 +128,7 @@ impl<'a> Bystanders<'a> {
         ensure!(ended.status == Some(0), "the agent's memory and files parted: it ended with {:?}", ended.status);
         self.site.tally.count("agent that ran to its end");
         self.site.call(&api::Discard::new(AGENT))?;
+        self.has_renewed.store(true, Ordering::SeqCst);
         self.start_agent()
     }
 

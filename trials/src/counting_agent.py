@@ -1,4 +1,4 @@
-"""Counts its turns in memory and in a file, and fails if they ever differ. Each turn downloads, and then asks the model."""
+"""Counts its turns in memory and in a file, and fails if they differ. Each turn downloads, then asks the model."""
 
 import os
 import time

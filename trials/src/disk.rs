@@ -48,7 +48,7 @@ impl Disk {
             run(Command::new("mkfs.ext4").args(["-q", "-m0", "-b4096", "-N65536"]).arg(image))?;
             run(Command::new("mount").args(["-o", EXT4_OPTIONS]).args([image, &disk.path]))?;
         } else {
-            let size = std::ffi::CString::new(format!("size={}", BYTES / 4))?;
+            let size = std::ffi::CString::new(format!("size={}", BYTES / 2))?;
             rustix::mount::mount("none", &disk.path, "tmpfs", MountFlags::empty(), &*size)?;
         }
         Ok(disk)

@@ -31,7 +31,7 @@ use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
-pub use socket::{Diagnostics, Peers, check_tcp_repair};
+pub use socket::{Diagnostics, EmptyMessages, Peers, check_tcp_repair};
 pub use table::{Descriptor, HeldFile, Table};
 pub use terminal::{Controlling, Terminals};
 pub use unwatched::Unwatched;

@@ -71,10 +71,10 @@ class Run(Branch, Generic[T]):
         self._serve()
         super().resume()
 
-    def rollback(self, to: Rev | int, *, files_only: bool = False) -> Rollback:
+    def rollback(self, to: Rev | int, *, files_only: bool = False, force: bool = False) -> Rollback:
         self._serve()
         self._values.clear()
-        return super().rollback(to, files_only=files_only)
+        return super().rollback(to, files_only=files_only, force=force)
 
     def wait(self) -> int:
         """Interrupting this pauses the run, and ends its sub-tasks."""

@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail};
 pub use diagnostics::Diagnostics;
 use options::Options;
 pub use peers::Peers;
+pub use queue::EmptyMessages;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};

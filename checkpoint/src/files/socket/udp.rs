@@ -26,7 +26,10 @@ impl Udp {
         Ok(Self {
             local: net::getsockname(socket)?.try_into()?,
             remote: net::getpeername(socket).ok().flatten().map(TryInto::try_into).transpose()?,
-            unread: queue::peek_all(socket, false)?.into_iter().map(describe).collect::<Result<_>>()?,
+            unread: queue::peek_all(socket, false, &all.namespaces.empty_messages)?
+                .into_iter()
+                .map(describe)
+                .collect::<Result<_>>()?,
         })
     }
 }

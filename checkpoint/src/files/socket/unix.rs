@@ -96,7 +96,11 @@ impl Sighting {
             }
         };
         let peer = if report.is_listening { None } else { Peer::of_socket(all, socket)? };
-        let peeked = if report.is_listening { Vec::new() } else { queue::peek_all(socket, kind == libc::SOCK_STREAM)? };
+        let peeked = if report.is_listening {
+            Vec::new()
+        } else {
+            queue::peek_all(socket, kind == libc::SOCK_STREAM, &all.namespaces.empty_messages)?
+        };
         let mut unread = Vec::new();
         for message in peeked {
             let sender = message.sender.and_then(|sender| spelling(&sender.try_into().ok()?));

@@ -13,7 +13,9 @@ use crate::runtime::{Runtime, Turn};
 
 /// What a file keeps through an overlay, and loses when it is replaced.
 fn stamp(path: &Path) -> Option<(i64, i64, Option<u64>)> {
-    path.symlink_metadata().ok().map(|found| (found.mtime(), found.mtime_nsec(), found.is_file().then(|| found.len())))
+    path.symlink_metadata()
+        .ok()
+        .map(|found| (found.mtime(), found.mtime_nsec(), found.is_file().then_some(found.len())))
 }
 
 /// The host's paths that an image's processes hold. An overlay can't forget what those led to.
