@@ -114,6 +114,22 @@ fn held_files_keep_their_inode_numbers(rig: &Rig) {
     );
 }
 
+/// Claude Code checks each command's output file in this way, and drops the output if the two differ.
+#[apply(scenario)]
+fn a_file_has_one_identity_however_it_is_reached(rig: &Rig) {
+    rig.python_survives(
+        "os.makedirs('/tmp/held/old'); held = os.open('/tmp/held', os.O_PATH); os.chdir('/tmp/held')",
+        "
+        file = open(f'/proc/self/fd/{held}/new', 'x')
+        folders = ['/tmp/held', '/proc/self/cwd', f'/proc/self/fd/{held}', f'/dev/fd/{held}/', f'/proc/thread-self/fd/{held}']
+        for path in [f'/proc/self/fd/{file.fileno()}', *(folder + '/new' for folder in folders)]:
+            assert os.path.samestat(os.stat(path), os.fstat(file.fileno())), path
+        for folder in folders:
+            assert os.path.samestat(os.stat(folder), os.fstat(held)), folder
+        os.rename(f'/proc/self/fd/{held}/old', f'/proc/self/fd/{held}/renamed')",
+    );
+}
+
 #[apply(scenario)]
 fn sqlite_commits_a_transaction_that_it_began_before_the_step(rig: &Rig) {
     rig.python_survives(

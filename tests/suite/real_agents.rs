@@ -77,6 +77,8 @@ fn claude_code(rig: &Rig) {
     let claude = format!("{}/node/node_modules/.bin/claude -p count --allowedTools Bash,Edit,Write", tools());
     let line = format!("--env CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 -- {claude}");
     is_recorded_replayed_and_forked(rig, &line, &[], "--mask dates");
+    let outputs = |rev| column(&rig.events(rev, "tool_result"), "output");
+    assert_eq!(outputs("same"), outputs("main"));
 }
 
 #[apply(rootless_scenario)]

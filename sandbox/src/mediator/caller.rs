@@ -204,7 +204,14 @@ impl<'a> Caller<'a> {
         let path = path.transpose()?.unwrap_or_default();
         let number = folder.map_or(libc::AT_FDCWD, |index| arguments[index] as i32);
         let start = path.is_relative().then(|| self.descriptor(number)).transpose()?;
-        let route = self.under_its_root(Route { start, path, is_rooted: false })?;
+        let mut route = self.under_its_root(Route { start, path, is_rooted: false })?;
+        if let Some((number, rest)) = route.through_descriptor().filter(|(_, rest)| !rest.is_empty()) {
+            route = Route {
+                start: Some(self.descriptor(number)?),
+                path: OsString::from_vec(rest.to_vec()).into(),
+                is_rooted: false,
+            };
+        }
         ensure!(sys::is_waiting(self.listener, self.call.id), "the caller is gone");
         Ok(route)
     }
@@ -270,11 +277,26 @@ impl<'a> Caller<'a> {
 }
 
 impl Route {
+    /// The caller's descriptor that the path starts with, and the rest of it. To the mediator, `/proc/self` is nobody.
+    fn through_descriptor(&self) -> Option<(i32, &[u8])> {
+        let path = Some(self.path.as_os_str().as_encoded_bytes()).filter(|_| !self.is_rooted)?;
+        let after = |starts: &[&str]| starts.iter().find_map(|start| path.strip_prefix(start.as_bytes()));
+        let link = after(&["/proc/self/fd/", "/proc/thread-self/fd/", "/dev/fd/"]);
+        let link = link.or(after(&["/proc/self/", "/proc/thread-self/"]).filter(|link| link.starts_with(b"cwd")))?;
+        let (name, rest) = link.split_at(link.iter().position(|byte| *byte == b'/').unwrap_or(link.len()));
+        let number = match name {
+            b"cwd" => libc::AT_FDCWD,
+            digits => str::from_utf8(digits).ok()?.parse().ok().filter(|number| *number >= 0)?,
+        };
+        // A path that ends in a slash names a folder.
+        let rest =
+            rest.iter().position(|byte| *byte != b'/').map_or(&b"."[..rest.len().min(1)], |start| &rest[start..]);
+        Some((number, rest))
+    }
+
     /// The caller's descriptor that the path names, if it does.
-    fn own_descriptor(&self) -> Option<i32> {
-        let is_table =
-            ["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"].map(Path::new).contains(&self.path.parent()?);
-        self.path.file_name().filter(|_| is_table)?.to_str()?.parse().ok().filter(|number| *number >= 0)
+    pub fn own_descriptor(&self) -> Option<i32> {
+        self.through_descriptor().filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number)
     }
 
     pub fn into_file(self, follow: bool) -> Result<OwnedFd> {

@@ -76,6 +76,8 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
     let file = if route.path.as_os_str().is_empty() {
         ensure!(flags & libc::AT_EMPTY_PATH != 0, "the kernel refuses an empty path");
         route.into_file(follow)?
+    } else if follow && route.own_descriptor().is_some() {
+        caller.subject()?
     } else {
         caller.with_its_rights(&caller.status()?, || route.into_file(follow))??
     };
