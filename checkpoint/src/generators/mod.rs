@@ -140,7 +140,10 @@ mod tests {
     #[test]
     fn an_array_of_marks_is_no_generator() {
         for mark in [openssl::MARK, gnutls::MARK, rand::MARK] {
-            assert_eq!(marks_in(&[mark; 1024]), [0; 0]);
+            // A page that starts with the mark may have the rest of a shape before it.
+            let noted = marks_in(&[mark; 1024]);
+            assert!(noted.iter().all(|address| address.is_multiple_of(PAGE)), "{noted:?}");
+            assert!(SHAPES.iter().all(|shape| shape.around(2 * PAGE, |_| Some(mark)).is_none()));
         }
     }
 }
