@@ -164,9 +164,9 @@ fn launch(job: &Job, request: &Explore, strategy: &Strategy, mut fork: api::Fork
 /// Files, insertions and deletions.
 fn changes(since: Id, Ran { job, log, .. }: Ran) -> Result<[u64; 3]> {
     let mut diff = api::Diff::new(log[log.len() - 1].id.to_string());
-    (diff.from, diff.with_patches) = (Some(since.to_string()), true);
-    let inside = job.call(&diff)?.into_iter().filter(|change| !change.path.starts_with('/'));
-    Ok(inside.fold([0; 3], |[files, added, removed], change| match change.patch {
+    (diff.from, diff.with_patches, diff.work_only) = (Some(since.to_string()), true, true);
+    let work = job.call(&diff)?.into_iter().filter(|change| change.left_out.is_none());
+    Ok(work.fold([0; 3], |[files, added, removed], change| match change.patch {
         Some(Patch::Text { insertions, deletions, .. }) => [files + 1, added + insertions, removed + deletions],
         _ => [files + 1, added, removed],
     }))

@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use coppice_runtime::parse_duration;
 
+use crate::changes::{Apply, Checkout, Diff, Merge, Sync};
 use crate::options::{Edits, Limits, Options, Permissions, Settings};
 
 const AFTERWORD: &str = "`coppice demo` is a tour, and `coppice COMMAND --help` has examples.
@@ -184,60 +185,31 @@ pub enum Command {
         /// Print the bytes of the model's response since the step before
         #[arg(long, conflicts_with = "json")]
         response: bool,
+        /// Also show changes in git's own folder, in what it ignores, and outside the project
+        #[arg(long)]
+        all: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Show how the files differ between two steps
-    #[command(override_usage = "coppice diff [OPTIONS] [FROM] TO")]
-    Diff {
-        /// FROM is step 0 of TO unless given
-        #[arg(value_name = "REV", num_args = 1..=2, required = true)]
-        revs: Vec<String>,
-        /// Count the changed lines of each file
-        #[arg(long, conflicts_with_all = ["json", "name_status"])]
-        stat: bool,
-        /// List the paths, each with A, M or D
-        #[arg(long, conflicts_with = "json")]
-        name_status: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Show the work between two steps: the project, without git's own folder and what git ignores
+    #[command(override_usage = "coppice diff [OPTIONS] [FROM] TO [-- PATH...]")]
+    Diff(Diff),
     /// Print a file as it was at a step
     Cat {
         rev: String,
-        /// Absolute, or relative to the project
+        /// Absolute, or relative to the folder that the branch was started in, or else to the project
         path: PathBuf,
         #[command(flatten)]
         format: Format,
     },
     /// Merge a revision's files into a branch, as one step; a conflict changes nothing
-    Merge {
-        from: String,
-        into: String,
-        /// Leave out what it changed elsewhere, such as in the home folder
-        #[arg(long)]
-        project_only: bool,
-        /// Settle each conflict with INTO's file or with FROM's
-        #[arg(long, value_name = "SIDE")]
-        on_conflict: Option<Side>,
-        /// Check and list the changes, and write nothing
-        #[arg(long)]
-        dry_run: bool,
-        #[command(flatten)]
-        format: Format,
-    },
-    /// Write the project's changes to the real folder: all of them or none
-    Apply {
-        rev: String,
-        /// Write to this folder; it is needed where the project was in an image, or on another machine
-        #[arg(long)]
-        dir: Option<PathBuf>,
-        /// Check and list the changes, and write nothing
-        #[arg(long)]
-        dry_run: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    Merge(Merge),
+    /// Merge the project's changes into the real folder, all of them or none, or make a git branch of them
+    Apply(Apply),
+    /// Merge your edits of the real folder into a branch, as one step
+    Sync(Sync),
+    /// Write a revision's project to a folder for your editor
+    Checkout(Checkout),
     /// End branches; their work stays reachable by id
     Discard {
         #[arg(value_name = "BRANCH", required = true)]
@@ -391,12 +363,6 @@ pub enum Command {
         #[arg(value_parser = ["bash", "zsh", "fish"])]
         shell: String,
     },
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Side {
-    Keep,
-    Take,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

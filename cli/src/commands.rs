@@ -7,9 +7,9 @@ use coppice_agents::host_sessions;
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::effect::Reversibility;
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Home, OnConflict, OsText};
+use coppice_runtime::{Client, Home, OsText};
 
-use crate::arguments::{Command, DaemonCommand, ImagesCommand, Side, Subject};
+use crate::arguments::{Command, DaemonCommand, ImagesCommand, Subject};
 use crate::options::{hook, milliseconds};
 use crate::output::{failure_if, print};
 use crate::render;
@@ -108,21 +108,14 @@ pub fn run(command: Command) -> Result<u8> {
             request.of_response = response;
             call(&client, &request).map(|()| 0)
         }
-        Command::Show { rev, format, .. } => {
-            print(format, &[call(&client, &api::Show::new(rev))?], |out, shown| render::show(out, &shown[0]))
+        Command::Show { rev, all, format, .. } => {
+            let mut request = api::Show::new(rev);
+            request.work_only = !all && !format.json;
+            let mut shown = call(&client, &request)?;
+            shown.changes.iter_mut().filter(|_| all && !format.json).for_each(|change| change.left_out = None);
+            print(format, &[shown], |out, shown| render::show(out, &shown[0]))
         }
-        Command::Diff { mut revs, stat, name_status, format } => {
-            let mut request = api::Diff::new(revs.pop().unwrap_or_default());
-            (request.from, request.with_patches) = (revs.pop(), !format.json && !name_status);
-            let for_people = if stat {
-                render::stat
-            } else if name_status {
-                render::name_status
-            } else {
-                render::patches
-            };
-            print(format, &call(&client, &request)?, for_people)
-        }
+        Command::Diff(diff) => diff.run(&client),
         Command::Cat { rev, path, format } if format.json => {
             let mut bytes = Vec::new();
             client.call_with(&api::Cat::new(rev, &*path), |update| {
@@ -135,18 +128,7 @@ pub fn run(command: Command) -> Result<u8> {
             print(format, &[file], |_, _| Ok(()))
         }
         Command::Cat { rev, path, .. } => call(&client, &api::Cat::new(rev, path)).map(|()| 0),
-        Command::Merge { from, into, project_only, on_conflict, dry_run, format } => {
-            let mut request = api::Merge::new(from, into);
-            (request.project_only, request.dry_run) = (project_only, dry_run);
-            request.on_conflict = match on_conflict {
-                None => OnConflict::Refuse,
-                Some(Side::Keep) => OnConflict::Keep,
-                Some(Side::Take) => OnConflict::Take,
-            };
-            let merged = call(&client, &request)?;
-            merged.refusal.iter().try_for_each(|refusal| failure_if(true, render::refusal(refusal), None).map(drop))?;
-            print(format, &[&merged], |out, _| render::merged(out, &request, &merged))
-        }
+        Command::Merge(merge) => merge.run(&client),
         Command::Watch { branches, from, new, no_follow, format } => {
             let mut request = api::Watch::new();
             (request.branches, request.from, request.only_new, request.no_follow) = (branches, from, new, no_follow);
@@ -182,13 +164,9 @@ pub fn run(command: Command) -> Result<u8> {
             };
             Ok(writeln!(io::stdout(), "{schema:#}").map(|()| 0)?)
         }
-        Command::Apply { rev, dir, dry_run, format } => {
-            let mut request = api::Apply::new(rev);
-            (request.dry_run, request.dir) = (dry_run, dir.map(std::path::absolute).transpose()?.map(Into::into));
-            // If the daemon was killed half-way, the next one puts the folder right as it starts.
-            let changes = call(&client, &request).inspect_err(|_| drop(call(&client, &api::Status::new())))?;
-            print(format, &changes, |out, changes| render::applied(out, changes, dry_run))
-        }
+        Command::Apply(apply) => apply.run(&client),
+        Command::Sync(sync) => sync.run(&client),
+        Command::Checkout(checkout) => checkout.run(&client),
         Command::Discard { branches, force, format } => {
             let discard = |branch| {
                 let mut request = api::Discard::new(branch);

@@ -1,6 +1,7 @@
 //! The `coppice` executable: arguments in, the daemon's answers out.
 
 mod arguments;
+mod changes;
 mod commands;
 mod demo;
 mod graph;

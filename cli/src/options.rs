@@ -19,9 +19,12 @@ const MAX_POLICY_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 pub struct Options {
-    /// The project folder
+    /// The project folder; in a subfolder of a git repository, the project is the repository
     #[arg(long, default_value = ".")]
     dir: PathBuf,
+    /// Take in just that folder, even if it is a subfolder of a git repository
+    #[arg(long, conflicts_with = "no_dir")]
+    only_dir: bool,
     /// Set a variable in the branch; NAME alone passes on your own value
     #[arg(long, value_name = "NAME=VALUE", value_parser = variables())]
     env: Vec<(String, OsText)>,
@@ -44,6 +47,7 @@ pub struct Options {
 impl Options {
     pub fn create(self, name: String) -> Result<api::Create> {
         let mut request = api::Create::new(name, self.dir);
+        request.whole_repository = !self.only_dir;
         request.env.extend(self.env);
         request.image = self.image.map(api::Image::new);
         if let Some(image) = &mut request.image {

@@ -61,6 +61,7 @@ impl Updates {
             Update::Warning { message } => {
                 writeln!(anstream::stderr(), "{WARNING}warning:{WARNING:#} {}", render::printable(&message))
             }
+            Update::Remark { message } => writeln!(io::stderr(), "note: {}", render::printable(&message)),
             _ => Ok(()),
         }
     }

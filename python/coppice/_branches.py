@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, Self
@@ -23,6 +24,25 @@ class HasRev(Protocol):
 
 Rev = str | HasRev
 """A branch, a revision, a step, or its name."""
+
+
+OnConflict = Literal["refuse", "keep", "take", "markers"]
+
+_READ_BY_GIT = re.compile(r"HOME|PATH|EMAIL|TZ|XDG_CONFIG_HOME|GIT_CONFIG_GLOBAL|GIT_(AUTHOR|COMMITTER)_.*")
+
+
+def _paths(paths: Sequence[PathLike]) -> list[str | list[int]]:
+    if isinstance(paths, str):
+        raise TypeError(f"paths come as a list, such as [{paths!r}]")
+    return [os_text(path) for path in paths]
+
+
+def _folder(dir: PathLike | None) -> str | list[int] | None:
+    return os_text(os.path.abspath(dir)) if dir else None
+
+
+def _choices(on_conflict: OnConflict, keep: Sequence[PathLike], take: Sequence[PathLike], git: bool) -> Json:
+    return {"on_conflict": on_conflict, "keep": _paths(keep), "take": _paths(take), "no_git": not git}
 
 
 def rev_of(rev: Rev) -> str:
@@ -67,11 +87,13 @@ class Revision:
     def show(self) -> ShownStep:
         return ShownStep.model_validate(self._wire.call("show", {"rev": self.rev}))
 
-    def diff(self, since: Rev | int | None = None, *, patches: bool = False) -> list[Change]:
-        """By default, since step 0."""
-        return _changes(
-            self._wire.call("diff", {"to": self.rev, "from": self._name(since or 0), "with_patches": patches})
-        )
+    def diff(
+        self, since: Rev | int | None = None, *, patches: bool = False, paths: Sequence[PathLike] = ()
+    ) -> list[Change]:
+        """By default, since step 0 or the last sync. Those that are no part of the work have a `left_out`."""
+        start = None if since is None else self._name(since)
+        request = {"to": self.rev, "from": start, "with_patches": patches, "paths": _paths(paths)}
+        return _changes(self._wire.call("diff", request))
 
     def read_bytes(self, path: PathLike) -> bytes:
         data = bytearray()
@@ -81,10 +103,33 @@ class Revision:
     def read_text(self, path: PathLike) -> str:
         return self.read_bytes(path).decode()
 
-    def apply(self, *, dry_run: bool = False, dir: PathLike | None = None) -> list[Change]:
-        """Merges the project's changes into the real folder, or into `dir`: all of them or none."""
-        request = {"rev": self.rev, "dry_run": dry_run, "dir": dir and os_text(os.path.abspath(dir))}
-        return _changes(self._wire.call("apply", request))
+    def apply(
+        self,
+        *,
+        dry_run: bool = False,
+        dir: PathLike | None = None,
+        replace: bool = False,
+        on_conflict: OnConflict = "refuse",
+        keep: Sequence[PathLike] = (),
+        take: Sequence[PathLike] = (),
+        git: bool = True,
+    ) -> list[Change]:
+        """Merges the project's changes into the real folder, or into `dir`: all of them or none.
+
+        `replace` takes back what other branches have applied. In a conflict, `keep` is the folder's side.
+        """
+        request = {"rev": self.rev, "dry_run": dry_run, "dir": _folder(dir), "replace": replace}
+        return _changes(self._wire.call("apply", request | _choices(on_conflict, keep, take, git)))
+
+    def git_branch(self, name: str, *, message: str | None = None, dir: PathLike | None = None) -> str:
+        """Makes a git branch of its commits, and one more for the rest. Returns git's id of the last."""
+        env = {name: os_text(value) for name, value in os.environ.items() if _READ_BY_GIT.fullmatch(name)}
+        request = {"rev": self.rev, "name": name, "message": message, "dir": _folder(dir), "env": env}
+        return str(self._wire.call("git-branch", request)["commit"])
+
+    def checkout(self, dir: PathLike) -> None:
+        """Writes its project to a new or empty folder."""
+        self._wire.call("checkout", {"rev": self.rev, "dir": _folder(dir)})
 
     def push(self, remote: PathLike, name: str | None = None) -> Transfer:
         """To a folder or `s3://BUCKET/PREFIX`, with its history and all that its processes have in memory."""
@@ -206,7 +251,10 @@ class Branch(Revision):
         source: Rev,
         *,
         project_only: bool = False,
-        on_conflict: Literal["refuse", "keep", "take"] = "refuse",
+        on_conflict: OnConflict = "refuse",
+        keep: Sequence[PathLike] = (),
+        take: Sequence[PathLike] = (),
+        git: bool = True,
         dry_run: bool = False,
     ) -> Merge:
         """As one step. A conflict changes nothing, and raises `Conflict` with its `paths`."""
@@ -214,10 +262,23 @@ class Branch(Revision):
             "from": rev_of(source),
             "into": self.name,
             "project_only": project_only,
-            "on_conflict": on_conflict,
             "dry_run": dry_run,
         }
-        return Merge.model_validate(self._wire.call("merge", request))
+        return Merge.model_validate(self._wire.call("merge", request | _choices(on_conflict, keep, take, git)))
+
+    def sync(
+        self,
+        *,
+        dir: PathLike | None = None,
+        on_conflict: OnConflict = "refuse",
+        keep: Sequence[PathLike] = (),
+        take: Sequence[PathLike] = (),
+        git: bool = True,
+        dry_run: bool = False,
+    ) -> Merge:
+        """Merges your edits of the real folder into it, as one step. In a conflict, `keep` is the branch's side."""
+        request = {"branch": self.name, "dir": _folder(dir), "dry_run": dry_run}
+        return Merge.model_validate(self._wire.call("sync", request | _choices(on_conflict, keep, take, git)))
 
     def watch(self, *, cursor: int | None = None, only_new: bool = False, follow: bool = True) -> Watch:
         """By default, from the branch's start."""

@@ -29,12 +29,14 @@ def _create(
     env: Mapping[str, str] | None,
     policy: Policy | None,
     image: ImageLike | None = None,
+    only_dir: bool = True,
 ) -> Json:
     # `os.umask` can't read it without setting it, for every thread.
     umask = Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0]
     return {
         "name": name,
         "dir": "" if dir is None else os_text(Path(dir).absolute()),
+        "whole_repository": not only_dir,
         "env": {name: os_text(value) for name, value in (env or {}).items()},
         "inherited": _inherited(),
         "image": image_request(image),
@@ -62,10 +64,14 @@ class Client:
         image: ImageLike | None = None,
         env: Mapping[str, str] | None = None,
         policy: Policy | None = None,
+        only_dir: bool = False,
     ) -> Branch:
-        """Starts a branch on a folder. On an image that may be None, and its working directory is the project."""
+        """Starts a branch on a folder. On an image that may be None, and its working directory is the project.
+
+        In a subfolder of a git repository the project is the repository, unless `only_dir` is set.
+        """
         name = name or fresh_name("branch")
-        self._wire.call("create", _create(name, dir, env, policy, image))
+        self._wire.call("create", _create(name, dir, env, policy, image, only_dir))
         return Branch(self._wire, name)
 
     def run(
@@ -79,6 +85,7 @@ class Client:
         upstream: str | None = None,
         env: Mapping[str, str] | None = None,
         policy: Policy | None = None,
+        only_dir: bool = False,
         handlers: Sequence[Decide] = (),
         handler_timeout: float | None = None,
         input: str | bytes | None = None,
@@ -93,7 +100,7 @@ class Client:
             raise ValueError("a run that starts from a revision has that one's environment and image")
         name = name or fresh_name("run")
         request = {
-            "branch": _create(name, dir, env, policy, image),
+            "branch": _create(name, dir, env, policy, image, only_dir),
             "program": [os_text(word) for word in program],
             "from": source and rev_of(source),
             "upstream": upstream,

@@ -175,6 +175,8 @@ class Wire:
                             threading.Thread(target=self._feed, args=(line["token"], data), daemon=True).start()
                         elif line["type"] == "warning":
                             log.warning("%s", line["message"])
+                        elif line["type"] == "remark":
+                            log.info("%s", line["message"])
                         else:
                             yield line
         except (OSError, http.client.HTTPException, json.JSONDecodeError):

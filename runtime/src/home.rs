@@ -78,6 +78,11 @@ impl Home {
         self.0.join("daemon.reserve")
     }
 
+    /// For folders that last as long as one operation. A daemon empties it as it starts.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.0.join("live")
+    }
+
     pub(crate) fn log(&self) -> PathBuf {
         self.0.join("daemon.log")
     }

@@ -25,6 +25,7 @@ mod daemon;
 mod doctor;
 mod egress;
 mod error;
+mod git;
 mod helper;
 mod home;
 mod journal;

@@ -6,6 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
+const F_SETSIG: i32 = 10;
+
 /// Has a program start in a session of its own, with none of our signal settings and only its three descriptors.
 pub fn start_afresh(command: &mut Command) -> &mut Command {
     // SAFETY: between fork and exec this makes only system calls, on values that live on its own stack.
@@ -94,6 +96,22 @@ pub fn kill(pid: i32, signal: i32) {
     unsafe { libc::kill(pid, signal) };
 }
 
+/// Whether some process has a file open for writing, which is when the kernel refuses a read lease. It can't tell for a
+/// file of another user's.
+pub fn has_writer(file: impl AsFd) -> bool {
+    let number = file.as_fd().as_raw_fd();
+    // SAFETY: only numbers are passed.
+    unsafe {
+        // A writer that comes during the lease would otherwise end this process with `SIGIO`.
+        libc::fcntl(number, F_SETSIG, libc::SIGURG);
+        if libc::fcntl(number, libc::F_SETLEASE, libc::F_RDLCK) == 0 {
+            libc::fcntl(number, libc::F_SETLEASE, libc::F_UNLCK);
+            return false;
+        }
+    }
+    std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN)
+}
+
 /// Without root, the daemon's own programs inherit its capabilities. A user's must not.
 pub fn pass_on_no_capabilities(command: &mut Command) {
     // SAFETY: between fork and exec this makes one system call.
@@ -110,7 +128,6 @@ pub struct Leash {
 impl Leash {
     /// After [`start_afresh`].
     pub fn on(command: &mut Command) -> std::io::Result<Self> {
-        const F_SETSIG: i32 = 10;
         let (theirs, _ours) = std::io::pipe()?;
         let number = theirs.as_raw_fd();
         // SAFETY: between fork and exec this makes only system calls, with numbers.

@@ -14,6 +14,12 @@ use crate::{Access, HostRule, View, Visibility, credentials_in};
 #[non_exhaustive]
 pub struct Policy {
     pub project: OsText,
+    /// The folder in the project that the history was started in, unless that is its top.
+    #[serde(default)]
+    pub subfolder: Option<OsText>,
+    /// The git folders of the project's work trees that lie outside it. Steps hold them as they hold the project.
+    #[serde(default)]
+    pub repositories: Vec<OsText>,
     pub home: Option<OsText>,
     pub env: BTreeMap<String, OsText>,
     pub umask: u32,
@@ -85,7 +91,21 @@ impl Format for Policy {
 #[doc(hidden)]
 impl Policy {
     pub fn workdir(&self) -> &Path {
-        self.image.as_ref().map_or(&self.project, |image| &image.workdir).path()
+        self.image.as_ref().map_or(self.start(), |image| image.workdir.path())
+    }
+
+    /// The folder that the history was started in.
+    pub fn start(&self) -> &Path {
+        self.subfolder.as_ref().unwrap_or(&self.project).path()
+    }
+
+    /// The project, and then its repositories.
+    pub fn roots(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        [&self.project].into_iter().chain(&self.repositories).map(OsText::path)
+    }
+
+    pub fn is_in_project(&self, path: &Path) -> bool {
+        self.roots().any(|root| path.starts_with(root))
     }
 
     /// Who runs the branch's programs on an image.

@@ -9,6 +9,7 @@
 //!
 //! The executable is the one built beside the tests (`cargo build`), or else `$COPPICE`.
 
+mod git;
 mod images;
 mod jobs;
 mod model;
@@ -18,6 +19,7 @@ mod sessions;
 mod survival;
 mod waiting;
 
+pub use git::GIT_STATE;
 pub use images::debian;
 pub use jobs::CHECKOUT;
 pub use macro_rules_attribute::apply;

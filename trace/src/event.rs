@@ -12,7 +12,7 @@ use crate::{Content, Id, OsText, Rope};
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
-    /// The project folder was taken in.
+    /// The project folder was taken in: at step 0, or again for a sync, in a commit that a branch then merges.
     Created {
         project: OsText,
         files: u64,
@@ -48,6 +48,16 @@ pub enum Event {
         base: Option<Id>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         left_out: Vec<OsText>,
+        /// The paths at which conflicts were settled with the branch's side.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        keep: Vec<OsText>,
+        /// Those at which they were settled with the other.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        take: Vec<OsText>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        no_git: bool,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        verbatim: bool,
     },
     /// The branch came back from an incomplete step with its files alone.
     ProcessesLost {

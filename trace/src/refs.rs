@@ -64,11 +64,13 @@ pub struct Lineage {
     pub files: Id,
 }
 
-/// A commit whose changes were written to the real project folder.
+/// A commit whose changes a real folder has.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Application {
     pub id: Id,
+    /// Empty for a commit that was taken from the folder.
     pub branch: Option<String>,
+    /// Empty once its changes have been taken back.
     pub folder: OsText,
 }
 
@@ -307,6 +309,14 @@ impl Refs<'_> {
             Some(value) => self.run("REPLACE INTO settings VALUES (?, ?)", [name, value]),
             None => self.run("DELETE FROM settings WHERE name = ?", [name]),
         }
+    }
+
+    /// Notes that a folder no longer has its changes, nor those that were applied from its branch before.
+    pub fn withdraw_application(&self, origin: Id, Application { id, branch, folder }: &Application) -> Result<()> {
+        self.run(
+            "UPDATE applied SET folder = x'' WHERE origin = ? AND folder = ? AND (id = ? OR branch = nullif(?, ''))",
+            params![origin, folder.bytes(), id, branch],
+        )
     }
 
     pub fn add_application(&self, origin: Id, application: &Application) -> Result<()> {

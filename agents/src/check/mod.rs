@@ -217,7 +217,7 @@ impl<'a> Judge<'a> {
         };
         let merge = |from: &str, into: &str, project_only| {
             let mut merge = api::Merge::new(from, into);
-            (merge.project_only, merge.on_conflict) = (project_only, OnConflict::Take);
+            (merge.project_only, merge.on_conflict, merge.verbatim) = (project_only, OnConflict::Take, true);
             let refusal = job.client.call(&merge)?.refusal;
             refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
         };

@@ -70,7 +70,9 @@ pub fn reply(id: u64, outcome: Result<Value>) -> Value {
 }
 
 fn listed(changes: &[api::Change]) -> Value {
-    changes.iter().map(|change| json!({ "path": change.path, "change": change.change })).collect()
+    let is_the_agents =
+        |change: &&api::Change| !matches!(change.left_out, Some(api::LeftOut::Git | api::LeftOut::Ignored));
+    changes.iter().filter(is_the_agents).map(|change| json!({ "path": change.path, "change": change.change })).collect()
 }
 
 impl Worker {

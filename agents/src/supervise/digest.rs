@@ -103,7 +103,8 @@ impl Crew<'_> {
         }
         let mut diff = api::Diff::new(to.to_string());
         diff.from = Some(from.to_string());
-        let paths = self.job.call(&diff)?.into_iter().map(|change| change.path).filter(|path| !path.starts_with('/'));
+        let paths =
+            self.job.call(&diff)?.into_iter().filter(|change| change.left_out.is_none()).map(|change| change.path);
         Ok(known.entry((from, to)).or_insert(paths.collect()).clone())
     }
 

@@ -198,6 +198,8 @@ impl Suite {
         name: &str,
     ) -> Result<api::Create> {
         let mut create = agent.sandbox.clone();
+        // A task is its folder alone. The repository around that may have its checks and its answers.
+        create.whole_repository = false;
         (create.name, create.dir, create.program) = (name.to_owned(), task.dir.clone(), agent.program.clone());
         create.image = task.image.clone().or(create.image);
         match &mut create.image {

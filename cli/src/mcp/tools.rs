@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{self, Operation, Update};
-use coppice_runtime::{Client, Error, Event, OnConflict};
+use coppice_runtime::{Client, Error, Event, OnConflict, OsText};
 use rmcp::model::{Tool, ToolAnnotations};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -78,6 +78,7 @@ impl Workshop {
         Ok(self.client.call_with(request, |update| match update {
             Update::Stdout { data } | Update::Stderr { data } => self.printed.write_all(&data),
             Update::Warning { message } => writeln!(self.printed, "warning: {message}"),
+            Update::Remark { message } => writeln!(self.printed, "note: {message}"),
             _ => Ok(()),
         })?)
     }
@@ -106,13 +107,14 @@ fn tool<A: Arguments>(name: &'static str, is_read_only: bool) -> (Tool, Perform)
     (Tool::new(name, about, schema).with_annotations(ToolAnnotations::new().read_only(is_read_only)), perform)
 }
 
-pub fn all() -> [(Tool, Perform); 10] {
+pub fn all() -> [(Tool, Perform); 11] {
     [
         tool::<New>("new", false),
         tool::<Exec>("exec", false),
         tool::<Fork>("fork", false),
         tool::<Rollback>("rollback", false),
         tool::<Merge>("merge", false),
+        tool::<Sync>("sync", false),
         tool::<Discard>("discard", false),
         tool::<Ls>("ls", true),
         tool::<Log>("log", true),
@@ -216,17 +218,50 @@ struct Merge {
     project_only: bool,
     #[serde(default)]
     on_conflict: OnConflict,
+    /// Paths at and under which a conflict leaves the file of `into`.
+    #[serde(default)]
+    keep: Vec<String>,
+    /// Those at and under which it takes that of `from`.
+    #[serde(default)]
+    take: Vec<String>,
 }
 
 impl Arguments for Merge {
     fn perform(self, shop: &mut Workshop) -> Result<()> {
         let mut request = api::Merge::new(self.from, self.into);
         (request.project_only, request.on_conflict) = (self.project_only, self.on_conflict);
+        (request.keep, request.take) = (paths(self.keep), paths(self.take));
         let merged = shop.call(&request)?;
         if let Some(refusal) = &merged.refusal {
             bail!(render::refusal(refusal));
         }
         Ok(render::merged(&mut Out::plain(&mut shop.printed), &request, &merged)?)
+    }
+}
+
+fn paths(named: Vec<String>) -> Vec<OsText> {
+    named.into_iter().map(Into::into).collect()
+}
+
+/// Bring the user's edits of the real project folder into a branch, as one step. A conflict changes nothing and lists its paths.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Sync {
+    branch: String,
+    /// `keep` is the branch's side, and `take` the user's.
+    #[serde(default)]
+    on_conflict: OnConflict,
+}
+
+impl Arguments for Sync {
+    fn perform(self, shop: &mut Workshop) -> Result<()> {
+        let mut request = api::SyncFolder::new(self.branch);
+        request.on_conflict = self.on_conflict;
+        let merged = shop.call(&request)?;
+        if let Some(refusal) = &merged.refusal {
+            bail!(render::refusal(refusal));
+        }
+        Ok(render::synced(&mut Out::plain(&mut shop.printed), &request, &merged)?)
     }
 }
 
@@ -271,21 +306,25 @@ impl Arguments for Log {
     }
 }
 
-/// Show how the files differ between two revisions, as a patch.
+/// Show how the project differs between two revisions, as a patch. Git's own folder and what it ignores are left out.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Diff {
     to: String,
-    /// By default, step 0.
+    /// By default, step 0 or the last sync.
     from: Option<String>,
+    /// Only these paths, even if they are ignored or outside the project.
+    #[serde(default)]
+    paths: Vec<String>,
 }
 
 impl Arguments for Diff {
     fn perform(self, shop: &mut Workshop) -> Result<()> {
         let mut request = api::Diff::new(self.to);
-        (request.from, request.with_patches) = (self.from, true);
+        (request.from, request.paths) = (self.from, paths(self.paths));
+        (request.with_patches, request.work_only) = (true, true);
         shop.show(&request, |out, changes| {
-            if changes.is_empty() { writeln!(out, "No file differs") } else { render::patches(out, changes) }
+            if changes.is_empty() { writeln!(out, "No file differs") } else { render::work(out, changes) }
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::Style;
-use coppice_runtime::api::{Change, ChangeKind, Merge, Merged, Patch};
+use coppice_runtime::api::{Change, ChangeKind, LeftOut, Merge, Merged, Patch, SyncFolder};
 use rustix::fs::FileType;
 
 use super::style::{BAD, GOOD, HEADING, HUNK};
@@ -26,8 +26,20 @@ fn quoted(prefix: &str, change: &Change) -> String {
     format!("\"{prefix}{}\"", bytes.iter().map(escape).collect::<String>())
 }
 
-fn mode(mode: u32) -> String {
-    format!("{:06o}", if FileType::from_raw_mode(mode).is_symlink() { mode & !0o777 } else { mode })
+fn mode(mode: u32) -> &'static str {
+    match FileType::from_raw_mode(mode) {
+        FileType::Symlink => "120000",
+        _ if mode & 0o100 != 0 => "100755",
+        _ => "100644",
+    }
+}
+
+/// The patches of the work, and a line on the rest.
+pub fn work(out: &mut Out, changes: &[Change]) -> io::Result<()> {
+    let mut changes = changes.to_vec();
+    let left_out = Change::keep_work(&mut changes);
+    patches(out, &changes)?;
+    left_out.iter().try_for_each(|line| writeln!(out, "{}", super::one_line(line)))
 }
 
 pub fn patches(out: &mut Out, changes: &[Change]) -> io::Result<()> {
@@ -45,11 +57,22 @@ pub fn patches(out: &mut Out, changes: &[Change]) -> io::Result<()> {
             out.line(HEADING, format!("{kind} {} {verb}", quoted("", change)))?;
             continue;
         }
+        // Of a mode, git has only whether the file can be executed.
+        let has_lines = !matches!(&change.patch, Some(Patch::Text { hunks, .. }) if hunks.is_empty());
+        if let Some((old, new)) =
+            change.old_mode.zip(change.new_mode).filter(|(old, new)| !has_lines && (old ^ new) & 0o100 == 0)
+        {
+            out.line(
+                HEADING,
+                format!("Mode of {} changed from {:o} to {:o}", quoted("", change), old & 0o7777, new & 0o7777),
+            )?;
+            continue;
+        }
         out.line(HEADING, format!("diff --git {old} {new}"))?;
         match (change.old_mode, change.new_mode) {
             (None, Some(new)) => out.line(HEADING, format!("new file mode {}", mode(new)))?,
             (Some(old), None) => out.line(HEADING, format!("deleted file mode {}", mode(old)))?,
-            (Some(old), Some(new)) if old != new => {
+            (Some(old), Some(new)) if mode(old) != mode(new) => {
                 out.line(HEADING, format!("old mode {}\nnew mode {}", mode(old), mode(new)))?
             }
             _ => {}
@@ -57,6 +80,7 @@ pub fn patches(out: &mut Out, changes: &[Change]) -> io::Result<()> {
         let [old, new] = [(change.old_mode, old), (change.new_mode, new)]
             .map(|(mode, name)| mode.map_or("/dev/null".to_owned(), |_| name));
         match &change.patch {
+            Some(Patch::Binary) if let Some(patch) = &change.binary_patch => out.write_all(patch.as_bytes())?,
             Some(Patch::Binary) => writeln!(out, "Binary files {old} and {new} differ")?,
             Some(Patch::Text { hunks, .. }) if !hunks.is_empty() => {
                 // A tab ends a name that has spaces in it.
@@ -121,8 +145,34 @@ pub fn stat(out: &mut Out, changes: &[Change]) -> io::Result<()> {
     )
 }
 
+/// As [`name_status`], but with one line for all in an ignored folder or a git folder.
+fn written(out: &mut Out, changes: &[Change]) -> io::Result<()> {
+    let folder_of = |change: &Change| match change.left_out {
+        Some(LeftOut::Git) => change.path.split_once(".git/").map(|(above, _)| format!("{above}.git")),
+        _ => change.ignored_as.as_ref().map(ToString::to_string).filter(|root| *root != change.path),
+    };
+    changes.chunk_by(|a, b| folder_of(a).is_some() && folder_of(a) == folder_of(b)).try_for_each(
+        |group| match folder_of(&group[0]) {
+            Some(folder) if group.len() > 1 => {
+                writeln!(out, "M\t{}/ ({} changes)", super::one_line(&folder), group.len())
+            }
+            _ => name_status(out, group),
+        },
+    )
+}
+
+pub fn synced(out: &mut Out, SyncFolder { branch, dry_run, .. }: &SyncFolder, merged: &Merged) -> io::Result<()> {
+    written(out, &merged.changes)?;
+    let changes = counted(merged.changes.len(), "change");
+    match &merged.step {
+        Some(step) => writeln!(out, "Synced {changes} as {branch}@{}", step.commit.step),
+        None if *dry_run => writeln!(out, "Would sync {changes}"),
+        None => writeln!(out, "There is nothing to bring into {branch}"),
+    }
+}
+
 pub fn applied(out: &mut Out, changes: &[Change], is_dry_run: bool) -> io::Result<()> {
-    name_status(out, changes)?;
+    written(out, changes)?;
     match changes.len() {
         0 => writeln!(out, "The project folder already has every change"),
         count => writeln!(out, "{} {}", if is_dry_run { "Would apply" } else { "Applied" }, counted(count, "change")),
@@ -130,7 +180,7 @@ pub fn applied(out: &mut Out, changes: &[Change], is_dry_run: bool) -> io::Resul
 }
 
 pub fn merged(out: &mut Out, Merge { from, into, dry_run, .. }: &Merge, merged: &Merged) -> io::Result<()> {
-    name_status(out, &merged.changes)?;
+    written(out, &merged.changes)?;
     let changes = counted(merged.changes.len(), "change");
     match &merged.step {
         Some(step) => writeln!(out, "Merged {changes} of {from} as {into}@{}", step.commit.step),

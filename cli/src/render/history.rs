@@ -9,7 +9,7 @@ use coppice_runtime::{Commit, Event};
 use indicatif::HumanBytes;
 
 use super::style::{BAD, HEADING, ID};
-use super::{Out, counted, one_line, patches, runs, supervision};
+use super::{Out, counted, one_line, runs, supervision, work};
 
 /// What a person would want to know of an event, if anything.
 pub(super) fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
@@ -169,5 +169,5 @@ pub fn show(out: &mut Out, shown: &Shown) -> io::Result<()> {
     if !shown.changes.is_empty() {
         writeln!(out)?;
     }
-    patches(out, &shown.changes)
+    work(out, &shown.changes)
 }

@@ -15,7 +15,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use anstyle::Style;
-pub use changes::{applied, merged, name_status, patches, stat};
+pub use changes::{applied, merged, name_status, patches, stat, synced, work};
 pub use elsewhere::{images, remote, transferred};
 pub use graph::graph;
 pub use history::{failure, log, log_in_brief, show, subject, unrecorded};
@@ -120,7 +120,7 @@ pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n")
 }
 
-fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", indicatif::HumanCount(count), if count == 1 { "" } else { "s" })
 }

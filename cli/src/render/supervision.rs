@@ -113,12 +113,14 @@ pub fn policy(out: &mut Out, ShownPolicy { policy, handlers, .. }: &ShownPolicy)
     }
     let Policy { project, access, volumes, hidden, hosts, memory, pids, gates, reviews, image, obstacle, .. } = policy;
     let mut view = policy.view.clone().unwrap_or_default();
-    view.shown.retain(|path| path != project);
+    view.shown.retain(|path| path != project && !policy.repositories.contains(path));
     view.private.retain(|path| !view.copied.contains(path) && path.path().symlink_metadata().is_ok());
     // A history from before home folders were private.
     view.shown.extend(policy.home.clone().filter(|_| policy.view.is_none() && image.is_none()));
     let rules = [
         ("project", texts([project])),
+        ("starts in", texts(&policy.subfolder)),
+        ("repository", texts(&policy.repositories)),
         ("image", texts(image.iter().map(|image| format!("{} as {}:{}", image.source, image.uid, image.gid)))),
         ("can't run", texts(obstacle)),
         ("private", texts(&view.private)),

@@ -58,8 +58,9 @@ pub fn attach(client: &Client, name: &str) -> Result<u8> {
 
 fn latest_here(client: &Client, dir: &Path) -> Result<String> {
     let (dir, branches) = (dir.canonicalize()?, client.call(&api::ListBranches::new())?);
-    let is_here =
-        |session: &Session| branches.iter().any(|branch| branch.name == session.name && branch.project.path() == dir);
+    let top = dir.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&dir);
+    let is_of_dir = |branch: &api::Branch| [&dir, top].contains(&branch.project.path());
+    let is_here = |session: &Session| branches.iter().any(|branch| branch.name == session.name && is_of_dir(branch));
     let here =
         client.call(&ListSessions::new())?.into_iter().filter(|session| session.parent.is_none() && is_here(session));
     let unknown = || Error::new(ErrorKind::NotFound, format!("{} has no session to go on with", dir.display()));

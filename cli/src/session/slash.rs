@@ -167,8 +167,8 @@ impl Request {
             Self::Agents => shown(format, &client.call(&ListSessions::new())?, sessions::list)?,
             Self::Diff => {
                 let mut diff = api::Diff::new(name);
-                diff.with_patches = !format.json;
-                shown(format, &client.call(&diff)?, render::patches)?
+                (diff.with_patches, diff.work_only) = (!format.json, true);
+                shown(format, &client.call(&diff)?, render::work)?
             }
             Self::Harness(Some(id)) => {
                 shown(format, &[harness_of(client, name)?.refinement(id)?], sessions::refinement)?

@@ -64,6 +64,8 @@ struct File {
 #[derive(Serialize)]
 pub struct Files {
     count: usize,
+    /// A line on the changes that are no part of the work.
+    left_out: Option<String>,
     first: Vec<File>,
 }
 
@@ -187,7 +189,8 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
     Ok(all)
 }
 
-fn files(changes: &[Change]) -> Files {
+fn files(mut changes: Vec<Change>) -> Files {
+    let left_out = Change::keep_work(&mut changes).map(|line| one_line(&line));
     let file = |change: &Change| {
         let (insertions, deletions, mut patch) = match &change.patch {
             Some(Patch::Text { hunks, insertions, deletions }) => {
@@ -200,21 +203,23 @@ fn files(changes: &[Change]) -> Files {
         }
         File { path: one_line(&change.path), change: change.change, insertions, deletions, patch }
     };
-    Files { count: changes.len(), first: changes.iter().take(MOST_FILES).map(file).collect() }
+    Files { count: changes.len(), left_out, first: changes.iter().take(MOST_FILES).map(file).collect() }
 }
 
 pub fn of_step(client: &Client, AskStep { id }: AskStep) -> Result<Details> {
-    let shown = client.call(&api::Show::new(id.to_string()))?;
+    let mut request = api::Show::new(id.to_string());
+    request.work_only = true;
+    let shown = client.call(&request)?;
     Ok(Details {
         blocks: blocks(client, &shown)?,
         gaps: shown.step.commit.gaps.iter().map(|gap| one_line(&gap.to_string())).collect(),
         processes: shown.programs.iter().map(|(pid, name)| (*pid, one_line(name))).collect(),
-        files: files(&shown.changes),
+        files: files(shown.changes),
     })
 }
 
 pub fn between(client: &Client, AskDiff { from, to }: AskDiff) -> Result<Files> {
     let mut request = api::Diff::new(to.to_string());
-    (request.from, request.with_patches) = (Some(from.to_string()), true);
-    Ok(files(&client.call(&request)?))
+    (request.from, request.with_patches, request.work_only) = (Some(from.to_string()), true, true);
+    Ok(files(client.call(&request)?))
 }

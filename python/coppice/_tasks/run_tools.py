@@ -26,10 +26,8 @@ def _retry(run: Revision, step: int, say: str) -> tuple[Branch, str]:
 
 
 def _patches(revision: Revision) -> str:
-    return (
-        "".join(f"{each.change} {each.path}\n{each.hunks or ''}" for each in revision.diff(patches=True))
-        or "No file changed."
-    )
+    work = [each for each in revision.diff(patches=True) if each.left_out in (None, "outside")]
+    return "".join(f"{each.change} {each.path}\n{each.hunks or ''}" for each in work) or "No file changed."
 
 
 def tools_for_run(prefix: str, run: Revision, may_change: bool) -> list[Tool]:

@@ -25,12 +25,14 @@ macro_rules! request {
     };
 }
 
+mod changes;
 mod remote;
 mod replies;
 mod requests;
 mod schema;
 mod start;
 
+pub use changes::*;
 pub use remote::*;
 pub use replies::*;
 pub use requests::*;
@@ -113,7 +115,10 @@ operations! {
     "diff" Diff => Vec<Change>;
     "cat" Cat => ();
     "apply" Apply => Vec<Change>;
+    "git-branch" MakeGitBranch => GitBranch;
     "merge" Merge => Merged;
+    "sync" SyncFolder => Merged;
+    "checkout" Checkout => Vec<Change>;
     "watch" Watch => Watched;
     "handle" Handle => ();
     "decide" Decide => ();
@@ -169,6 +174,10 @@ pub enum Update {
         data: Vec<u8>,
     },
     Warning {
+        message: String,
+    },
+    /// What was done beside the result, such as moving a git branch.
+    Remark {
         message: String,
     },
     /// The agent's output follows.

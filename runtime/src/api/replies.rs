@@ -6,6 +6,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Change;
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Step {
@@ -213,40 +215,6 @@ pub struct Shown {
     pub changes: Vec<Change>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Change {
-    /// Relative inside the project, else absolute. Bytes that aren't UTF-8 are replaced.
-    pub path: String,
-    /// The exact path, where `path` isn't.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub path_bytes: Option<OsText>,
-    pub change: ChangeKind,
-    /// Type and permission bits, as `stat` gives them.
-    pub old_mode: Option<u32>,
-    pub new_mode: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub patch: Option<Patch>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ChangeKind {
-    Added,
-    Modified,
-    Deleted,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Patch {
-    /// The hunks of a unified diff.
-    Text { hunks: OsText, insertions: u64, deletions: u64 },
-    /// One side isn't text, or is larger than 8 MiB.
-    Binary,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Verified {
@@ -300,15 +268,6 @@ impl std::fmt::Display for PastEffect {
         }?;
         self.reason.iter().try_for_each(|reason| write!(f, " ({reason})"))
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Merged {
-    /// None for a dry run, or if the branch has that revision already.
-    pub step: Option<Step>,
-    pub changes: Vec<Change>,
-    pub refusal: Option<Refusal>,
 }
 
 /// An event, as a watch gives it.

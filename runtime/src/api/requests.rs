@@ -1,5 +1,4 @@
 use coppice_trace::effect::{EffectKind, Reversibility, Verdict};
-use coppice_trace::merge::OnConflict;
 use coppice_trace::model::{Budget, Order};
 use coppice_trace::{Event, Id, OsText};
 use schemars::JsonSchema;
@@ -270,49 +269,11 @@ request! {
     }
 }
 
-request! { Show { rev: String, } }
+request! { Show { rev: String, .. /** Changes that are left out get no patch. */ work_only: bool, } }
 
 request! {
-    Diff {
-        to: String,
-        ..
-        /// By default, step 0 of `to`.
-        from: Option<String>,
-        with_patches: bool,
-    }
-}
-
-request! {
-    /// Sends a file's bytes as [`Update::Stdout`]. A relative path starts at the project.
+    /// Sends a file's bytes as [`Update::Stdout`]. A relative path starts at the branch's subfolder, or else at the project.
     Cat { rev: String, path: OsText, .. /** Of a symbolic link, sends its target. */ no_follow: bool, }
-}
-
-request! {
-    /// Writes a revision's changes to the real project folder: all of them or none.
-    Apply {
-        rev: String,
-        ..
-        dry_run: bool,
-        /// In place of the project's folder. It is needed where that was in an image, or another store's.
-        dir: Option<OsText>,
-    }
-}
-
-request! {
-    /// Merges a revision's files into a branch, as one step. A conflict changes nothing.
-    Merge {
-        from: String,
-        into: String,
-        ..
-        /// Leaves out what it changed elsewhere, such as in the home folder.
-        project_only: bool,
-        on_conflict: OnConflict,
-        dry_run: bool,
-        /// Merges what has changed in the project from this revision to `from`, and doesn't make `from` a parent.
-        base: Option<String>,
-        /// With a base: paths from the project, with all under them.
-        leave_out: Vec<OsText>,
-    }
 }
 
 request! {

@@ -17,6 +17,9 @@ pub struct Create {
     pub name: String,
     /// On an image it may be empty, and the image's working directory is then the project.
     pub dir: OsText,
+    /// If `dir` is a subfolder of a git repository, the project is that repository, and the branch starts in `dir`.
+    #[serde(default)]
+    pub whole_repository: bool,
     /// The variables that were asked for.
     #[serde(default)]
     pub env: BTreeMap<String, OsText>,
@@ -63,7 +66,7 @@ impl Image {
     }
 }
 
-/// What a branch may do. A relative path starts at the project, and one under `~` at the home folder.
+/// What a branch may do. A relative path starts at the folder that it was started in, and one under `~` at the home folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -115,6 +118,7 @@ impl Create {
         Self {
             name: name.into(),
             dir: std::path::absolute(&dir).unwrap_or_else(|_| dir.as_ref().to_owned()).into(),
+            whole_repository: false,
             env: BTreeMap::new(),
             inherited: inherited(),
             image: None,

@@ -20,6 +20,7 @@ use idle::{Clients, Looks};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::helper::AttributeCopier;
 use crate::runtime::{Runtime, STACK_BYTES};
 use crate::{Error, Home};
 
@@ -68,6 +69,7 @@ fn start(home: &Home) -> Result<Option<(Arc<Runtime>, UnixListener, File)>> {
         locked => locked.with_context(|| format!("cannot lock the store at {shown}"))?,
     }
 
+    let attributes = AttributeCopier::start()?;
     coppice_sandbox::gain_privileges()
         .map_err(|error| Error::from(error).hint("`coppice doctor` says how to allow it"))?;
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
@@ -75,7 +77,7 @@ fn start(home: &Home) -> Result<Option<(Arc<Runtime>, UnixListener, File)>> {
     // Once there are threads, each growth of the descriptor table waits for an RCU grace period.
     drop(rustix::io::fcntl_dupfd_cloexec(&lock, most.unwrap_or(u64::MAX).min(1 << 14) as i32 - 1));
 
-    let runtime = Runtime::open(home.clone()).map_err(crate::doctor::blame_the_machine)?;
+    let runtime = Runtime::open(home.clone(), attributes).map_err(crate::doctor::blame_the_machine)?;
     let _ = fs::remove_file(home.socket());
     let listener =
         home.at_socket(|path| UnixListener::bind(path)).with_context(|| format!("cannot listen in {shown}"))?;

@@ -77,6 +77,9 @@ pub fn router(runtime: Arc<Runtime>, guest: Arc<dyn Guest>, clients: Arc<Clients
     router = add_user(router, Runtime::diff);
     router = add(router, Runtime::cat);
     router = add_user(router, Runtime::apply);
+    router = add_user(router, Runtime::make_git_branch);
+    router = add(router, Runtime::sync);
+    router = add(router, Runtime::checkout);
     router = add_user(router, Runtime::verify);
     router = add(router, Runtime::body);
     router = add_user(router, Runtime::transcript);

@@ -2,6 +2,7 @@
 //!
 //! A holder is started by `exec` with an empty environment, so nothing of the daemon's is in a sandbox's memory.
 
+mod attributes;
 mod birth;
 mod channel;
 mod children;
@@ -9,6 +10,7 @@ mod holder;
 mod init;
 pub mod landlord;
 
+pub use attributes::AttributeCopier;
 pub use birth::{Birth, Spawn};
 pub use channel::Channel;
 pub use init::{bash, give_to_user};
@@ -22,6 +24,7 @@ pub const HELPER_ARGUMENT: &str = "--helper";
 pub fn run_helper() -> ! {
     let served = match Vec::from_iter(std::env::args().skip(2)).as_slice() {
         [role] if role == landlord::ARGUMENT => landlord::serve(),
+        [role] if role == attributes::ARGUMENT => attributes::serve(),
         [role, feature] if role == probe::ARGUMENT => probe::serve(feature),
         _ => holder::serve(),
     };

@@ -1,18 +1,19 @@
 //! Starts a branch with a commit of its own: on a folder, or with a new agent on a step.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use coppice_sandbox::Layout;
+use coppice_sandbox::{Layout, Policy};
 use coppice_trace::model::Order;
-use coppice_trace::{Branch, Commit, Event, Handler, Id, Meta, Node, OsText, Writer, directory, disk};
+use coppice_trace::{Branch, Commit, Content, Event, Handler, Id, Kind, Meta, Node, OsText, Writer, directory, disk};
 
-use super::import;
+use super::import::{Import, Imported};
 use super::permissions::Beginning;
 use super::present::Source;
 use super::saves::moved_to;
 use crate::Error;
 use crate::api::{Create, Step};
+use crate::git::{self, Stored};
 use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime, Turn};
 
@@ -34,8 +35,16 @@ impl Runtime {
         let left_out = request.left_out.clone();
         let beginning = self.beginning(request, caller)?;
         let mut writer = self.store.writer();
-        let (files, created) = self.first_files(&mut writer, &beginning, &left_out, caller)?;
+        let Imported { tree: mut files, files: count, bytes, work_trees, .. } =
+            self.first_files(&mut writer, &beginning, &left_out, caller)?;
         let policy = beginning.policy;
+        if !work_trees.is_empty() {
+            writer.commit_lazily(|_| Ok(())).context("cannot store the project")?;
+            files = self.fitted_for_git(files, &work_trees, &policy, caller)?;
+            writer = self.store.writer();
+        }
+        let (project, image) = (policy.project.clone(), policy.image.as_ref().map(|image| image.source.clone()));
+        let created = Event::Created { project, files: count, bytes, image };
         let (store, orders) = agent.map(|agent| (agent.store, agent.orders)).unzip();
         let (agent, started) = store.map(|store| store(&mut writer)).transpose()?.unzip();
         let mut commit = Commit::new(name, writer.save(&policy)?, files);
@@ -54,18 +63,18 @@ impl Runtime {
         beginning: &Beginning,
         left_out: &[OsText],
         caller: &dyn Caller,
-    ) -> Result<(Id, Event)> {
+    ) -> Result<Imported> {
         let Beginning { policy, visibility, seeds } = beginning;
-        let (image, project) = (policy.image.as_ref(), policy.project.clone());
+        let image = policy.image.as_ref();
         let meta_of: &dyn Fn(&Path) -> Meta =
             if image.is_some() { &|_| Meta { mode: 0o755, ..Meta::default() } } else { &meta_for };
-        let (mut tree, mut files, mut bytes) = (image.map_or_else(directory::empty, |image| image.files), 0, 0);
+        let mut imported = Imported::nothing(image.map_or_else(directory::empty, |image| image.files));
         if image.is_none_or(|image| image.has_folder) {
-            let imported = import::import(writer, policy, (visibility, left_out), caller)?;
-            (files, bytes) = (imported.files, imported.bytes);
-            tree = directory::graft(writer, tree, project.path(), imported.node, meta_of)?;
+            let is_left_out = &|path: &Path, _| Ok(left_out.iter().any(|left_out| left_out.path() == path));
+            let import = Import { policy, visibility, is_left_out, earlier: None, caller };
+            imported = import.add_to(writer, imported.tree, (policy.project.path(), true), meta_of)?;
         }
-        tree = seeds.add_to(writer, tree, meta_of)?;
+        let mut tree = seeds.add_to(writer, imported.tree, meta_of)?;
         let layout = Layout::plan(policy, self.home.path())?;
         for path in layout.mount_points().chain([policy.workdir()]).filter(|path| path.parent().is_some()) {
             let nodes = directory::trail(writer, tree, path)?;
@@ -82,7 +91,48 @@ impl Runtime {
                 )?;
             }
         }
-        Ok((tree, Event::Created { project, files, bytes, image: image.map(|image| image.source.clone()) }))
+        Ok(Imported { tree, ..imported })
+    }
+
+    /// The tree with what git needs to work in a branch as it does on the host.
+    fn fitted_for_git(&self, tree: Id, work_trees: &[PathBuf], policy: &Policy, caller: &dyn Caller) -> Result<Id> {
+        let image = || {
+            Ok(policy
+                .image
+                .as_ref()
+                .map(|it| self.stack_on(it.files, &|| Ok(None), caller))
+                .transpose()?
+                .map(|it| it.tree()))
+        };
+        let (layers, mut files) = (self.stack_on(tree, &image, caller)?, Stored { store: &self.store, tree });
+        for top in work_trees {
+            files = self.with_writes(files, git::with_stats_of(&layers, &files, top, policy)?)?;
+            files =
+                self.with_writes(files, git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
+        }
+        match git::for_hidden_paths(&files, policy, &self.home.scratch()) {
+            Ok(writes) => files = self.with_writes(files, writes)?,
+            Err(error) => caller.warn(format!("git will take the hidden files for changed: {error:#}")),
+        }
+        self.stack_on(files.tree, &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
+    }
+
+    /// Each file keeps its time, which for an index tells git which entries it can trust.
+    fn with_writes<'a>(&self, files: Stored<'a>, writes: impl IntoIterator<Item = git::Write>) -> Result<Stored<'a>> {
+        let (mut writer, mut tree) = (self.store.writer(), files.tree);
+        for git::Write { path, new, .. } in writes {
+            let above = directory::trail(&writer, tree, path.parent().unwrap_or(&path))?
+                .pop()
+                .map(|node| node.meta)
+                .unwrap_or_default();
+            let meta = files.node(&path)?.map_or(Meta { mode: 0o644, ..above.clone() }, |node| node.meta);
+            let kind = Kind::File { content: Content::store(&mut writer, &new.unwrap_or_default())?, link: None };
+            tree = directory::graft(&mut writer, tree, &path, Node { meta, kind }, &|_| above.clone())?;
+        }
+        if tree != files.tree {
+            writer.commit_lazily(|_| Ok(()))?;
+        }
+        Ok(Stored { tree, ..files })
     }
 
     /// The step's processes come along, unless an agent is among them.
@@ -133,6 +183,9 @@ impl Runtime {
         let branch = Branch { orders, ..Branch::new(commit.branch.clone(), id, commit.policy, self.journal.end()) };
         self.store.update_refs(|refs| refs.add_branch(&branch, handlers))?;
         self.announce_commit(&branch, Some(id), &commit);
+        if commit.events.iter().any(|event| matches!(event, Event::Narrowed { .. })) {
+            self.hide_from_git(&live, caller);
+        }
         self.install(&mut turn, &branch, live, caller)?;
         Ok(Step::new(id, commit))
     }

@@ -2,43 +2,90 @@
 //! where a step has none of its own.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coppice_sandbox::{Layout, Policy};
 use coppice_trace::{Commit, Id, Kind, Node, Objects, OsText, diff, directory};
-use similar::{ChangeTag, TextDiff};
 
-use crate::api::{Change, ChangeKind, Diff, Patch};
+use super::patch;
+use crate::api::{Change, ChangeKind, Diff, LeftOut, Patch};
+use crate::git::{self, Class, Files, Hash, Sorter, Stored};
 use crate::runtime::{Caller, Runtime};
-
-const MAX_TEXT_BYTES: u64 = 8 << 20;
-/// After this the patch is still right, but no longer the shortest.
-const DIFF_TIME: Duration = Duration::from_secs(1);
 
 impl Runtime {
     pub fn diff(&self, request: Diff, _: &dyn Caller) -> Result<Vec<Change>> {
         let (id, to) = self.files_at(&request.to)?;
         let from = match &request.from {
             Some(rev) => self.files_at(rev)?.1.files,
-            None => self.origin_of(id)?.files,
+            None => self.files_of(self.snapshot_in(&[id])?)?,
         };
-        self.changes_since(from, (id, &to), request.with_patches)
+        self.changes_since(from, (id, &to), &request)
     }
 
-    pub(super) fn changes_since(&self, from: Id, (id, to): (Id, &Commit), with_patches: bool) -> Result<Vec<Change>> {
-        let policy: Policy = self.store.load(self.policy_of(id)?)?;
-        let layout = Layout::plan(&policy, self.home.path())?;
-        Comparison { objects: &*self.store, policy: &policy, layout: &layout, with_patches }.between(from, to.files)
+    /// `asked` has the options. Its revisions don't count.
+    pub(super) fn changes_since(&self, from: Id, (id, to): (Id, &Commit), asked: &Diff) -> Result<Vec<Change>> {
+        let policy: &Policy = &self.store.load(self.policy_of(id)?)?;
+        let (layout, project) = (&Layout::plan(policy, self.home.path())?, policy.project.path());
+        let comparison = Comparison { objects: &*self.store, policy, layout };
+        let differences = comparison.differences(from, to.files)?;
+        if differences.is_empty() {
+            return Ok(Vec::new());
+        }
+        let [origin, old, new] =
+            [self.origin_of(id)?.files, from, to.files].map(|tree| Stored { store: &self.store, tree });
+        let (mut sorter, hash) = (
+            Sorter::new(origin, [old, new], policy),
+            asked.with_binary_patches.then(|| hash_in(origin, project)).transpose()?,
+        );
+        let named = asked.paths.iter().flat_map(|path| [policy.start().join(path), project.join(path)]);
+        let named = named.map(|path| directory::resolve(&path, |_| Ok(None))).collect::<Result<Vec<_>, _>>()?;
+        let mut changes = Vec::new();
+        for difference in
+            differences.into_iter().flat_map(|it| if asked.with_patches { it.by_type() } else { vec![it] })
+        {
+            let (path, names) = (&difference.path, || named.iter().filter(|named| difference.path.starts_with(named)));
+            let Some(mut change) =
+                difference.describe(project).filter(|_| named.is_empty() || names().next().is_some())
+            else {
+                continue;
+            };
+            let is_folder =
+                change.new_mode.or(change.old_mode).is_some_and(|mode| mode & libc::S_IFMT == libc::S_IFDIR);
+            let class = if policy.is_in_project(path) {
+                sorter.class_of(path, is_folder, change.new_mode.is_none())?
+            } else {
+                Class::Outside
+            };
+            let is_named = |root: &Path| names().any(|named| named.starts_with(root));
+            (change.left_out, change.ignored_as) = match class {
+                Class::Git(root) if !is_named(&root) => (Some(LeftOut::Git), None),
+                Class::Ignored(root) if !is_named(&root) => {
+                    (Some(LeftOut::Ignored), Some(root.strip_prefix(project)?.into()))
+                }
+                Class::Outside if named.is_empty() => (Some(LeftOut::Outside), None),
+                _ => (None, None),
+            };
+            if asked.with_patches && (!asked.work_only || change.left_out.is_none()) {
+                comparison.add_patch(&mut change, &difference, hash)?;
+            }
+            changes.push(change);
+        }
+        Ok(changes)
     }
+}
+
+/// That of the project's repository, by which git names a binary file's versions.
+fn hash_in(files: Stored, project: &Path) -> Result<Hash> {
+    let common = git::git_folder_of(&files, project)?.map(|own| git::common_folder(&files, &own)).transpose()?;
+    let settings = common.map(|common| files.read(&common.join("config"))).transpose()?.flatten();
+    Ok(Hash::in_settings(&settings.unwrap_or_default()))
 }
 
 pub struct Comparison<'a, O> {
     pub objects: &'a O,
     pub policy: &'a Policy,
     pub layout: &'a Layout,
-    pub with_patches: bool,
 }
 
 /// What shows through from the host at a path for which the tree has no node.
@@ -48,6 +95,12 @@ pub fn host_entry(objects: &impl Objects, layout: &Layout, tree: Id, path: &Path
     let is_direct = path.parent().is_none_or(|folder| folder.canonicalize().is_ok_and(|real| real == folder));
     let is_covered = |node: &Node| node.is_opaque() || node.entries().is_none();
     Ok((is_direct && !directory::trail(objects, tree, path)?.iter().any(is_covered)).then_some(metadata))
+}
+
+struct Difference {
+    path: PathBuf,
+    old: Option<Side>,
+    new: Option<Side>,
 }
 
 /// One side of a change.
@@ -96,14 +149,21 @@ impl Change {
             .strip_prefix(project)
             .map_or(path, |inside| if inside.as_os_str().is_empty() { Path::new(".") } else { inside });
         let path_bytes = path.to_str().is_none().then(|| path.into());
-        Some(Self { path: path.to_string_lossy().into_owned(), path_bytes, change, old_mode, new_mode, patch: None })
+        let (path, (patch, binary_patch, left_out, ignored_as)) =
+            (path.to_string_lossy().into_owned(), Default::default());
+        Some(Self { path, path_bytes, change, old_mode, new_mode, patch, binary_patch, left_out, ignored_as })
     }
 }
 
 impl<O: Objects> Comparison<'_, O> {
-    /// The project's paths come first.
+    /// Without patches, and with none marked as left out.
     pub fn between(&self, from: Id, to: Id) -> Result<Vec<Change>> {
-        let mut changes = Vec::new();
+        Ok(self.differences(from, to)?.iter().filter_map(|it| it.describe(self.policy.project.path())).collect())
+    }
+
+    /// The project's paths come first.
+    fn differences(&self, from: Id, to: Id) -> Result<Vec<Difference>> {
+        let mut differences = Vec::new();
         for diff::Change { path, old, new } in diff::changes(self.objects, Path::new("/"), from, to)? {
             let was_replaced = new.as_ref().is_some_and(Node::is_opaque) != old.as_ref().is_some_and(Node::is_opaque);
             let (old, new) = (self.side(from, &path, old)?, self.side(to, &path, new)?);
@@ -115,27 +175,10 @@ impl<O: Objects> Comparison<'_, O> {
             if is_unremarkable {
                 continue;
             }
-            // A patch can't turn one type of file into another.
-            let file_type = |side: &Side| side.mode() & libc::S_IFMT;
-            let parts = match (old, new) {
-                (Some(old), Some(new)) if self.with_patches && file_type(&old) != file_type(&new) => {
-                    vec![
-                        (Some(old).filter(|old| !old.is_implied()), None),
-                        (None, Some(new).filter(|new| !new.is_implied())),
-                    ]
-                }
-                both => vec![both],
-            };
-            for (old, new) in parts {
-                let modes = [&old, &new].map(|side| side.as_ref().map(Side::mode));
-                if let Some(change) = Change::new(self.policy.project.path(), &path, modes[0], modes[1]) {
-                    let patch = self.with_patches.then(|| self.patch(&path, old, new)).transpose()?;
-                    changes.push(Change { patch, ..change });
-                }
-            }
+            differences.push(Difference { path, old, new });
         }
-        changes.sort_by_key(|change| change.path.starts_with('/'));
-        Ok(changes)
+        differences.sort_by_key(|difference| !difference.path.starts_with(&self.policy.project));
+        Ok(differences)
     }
 
     fn side(&self, tree: Id, path: &Path, node: Option<Node>) -> Result<Option<Side>> {
@@ -160,10 +203,10 @@ impl<O: Objects> Comparison<'_, O> {
             })
     }
 
-    /// `None` if it isn't text.
-    fn text(&self, path: &Path, side: Option<Side>) -> Result<Option<Vec<u8>>> {
-        let bytes = match side {
-            Some(side) if side.size() > MAX_TEXT_BYTES => None,
+    /// `None` if it can't be read, or is larger than `most`.
+    fn bytes(&self, path: &Path, side: Option<&Side>, most: u64) -> Result<Option<Vec<u8>>> {
+        Ok(match side {
+            Some(side) if side.size() > most => None,
             Some(Side::Stored(Node { kind: Kind::File { content, .. }, .. })) => Some(content.read(self.objects)?),
             Some(Side::Stored(Node { kind: Kind::Symlink(target), .. })) => Some(target.bytes().to_vec()),
             Some(Side::Host(metadata)) if metadata.is_file() => std::fs::read(path).ok(),
@@ -171,27 +214,42 @@ impl<O: Objects> Comparison<'_, O> {
                 path.read_link().ok().map(|link| OsText::from(link).bytes().to_vec())
             }
             _ => Some(Vec::new()),
-        };
-        Ok(bytes.filter(|bytes| !bytes.contains(&0)))
+        })
     }
 
-    fn patch(&self, path: &Path, old: Option<Side>, new: Option<Side>) -> Result<Patch> {
-        let Some((old, new)) = self.text(path, old)?.zip(self.text(path, new)?) else { return Ok(Patch::Binary) };
-        // Only a line feed ends a line for git and patch.
-        let [old, new] = [&old, &new].map(|bytes| bytes.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
-        let diff = TextDiff::configure().timeout(DIFF_TIME).diff_slices(&old, &new);
-        let (mut hunks, mut insertions, mut deletions) = (Vec::new(), 0, 0);
-        for hunk in diff.unified_diff().iter_hunks() {
-            hunks.extend(format!("{}\n", hunk.header()).bytes());
-            for line in hunk.iter_changes() {
-                insertions += u64::from(line.tag() == ChangeTag::Insert);
-                deletions += u64::from(line.tag() == ChangeTag::Delete);
-                hunks.extend(line.tag().to_string().bytes().chain(line.value().iter().copied()));
-                if !line.value().ends_with(b"\n") {
-                    hunks.extend(b"\n\\ No newline at end of file\n");
-                }
-            }
+    /// With `hash`, a binary file gets git's patch for it too.
+    fn add_patch(
+        &self,
+        change: &mut Change,
+        Difference { path, old, new }: &Difference,
+        hash: Option<Hash>,
+    ) -> Result<()> {
+        let most = if hash.is_some() { patch::MAX_BINARY_BYTES } else { patch::MAX_TEXT_BYTES };
+        let (before, after) = (self.bytes(path, old.as_ref(), most)?, self.bytes(path, new.as_ref(), most)?);
+        let both = before.as_deref().zip(after.as_deref());
+        change.patch = Some(both.and_then(|(before, after)| patch::text(before, after)).unwrap_or(Patch::Binary));
+        if let (Some(Patch::Binary), Some((before, after)), Some(hash)) = (&change.patch, both, hash) {
+            change.binary_patch =
+                Some(patch::binary([old.as_ref().map(|_| before), new.as_ref().map(|_| after)], hash)?);
         }
-        Ok(Patch::Text { hunks: OsText::from_bytes(hunks), insertions, deletions })
+        Ok(())
+    }
+}
+
+impl Difference {
+    fn describe(&self, project: &Path) -> Option<Change> {
+        Change::new(project, &self.path, self.old.as_ref().map(Side::mode), self.new.as_ref().map(Side::mode))
+    }
+
+    /// A patch can't turn one type of file into another, so that is a deletion and an addition.
+    fn by_type(self) -> Vec<Self> {
+        let Self { path, old, new } = self;
+        match (old, new) {
+            (Some(old), Some(new)) if (old.mode() ^ new.mode()) & libc::S_IFMT != 0 => vec![
+                Self { path: path.clone(), old: Some(old).filter(|old| !old.is_implied()), new: None },
+                Self { path, old: None, new: Some(new).filter(|new| !new.is_implied()) },
+            ],
+            (old, new) => vec![Self { path, old, new }],
+        }
     }
 }

@@ -11,7 +11,7 @@ use coppice_trace::model::{ModelCall, Source};
 use coppice_trace::{Commit, Event, Id, Kind, Lineage, Node, Objects, Output, Root, directory};
 
 use crate::Error;
-use crate::api::{Body, Cat, Log, Note, Show, Shown, Step, Tokens, Transcript, Update};
+use crate::api::{Body, Cat, Diff, Log, Note, Show, Shown, Step, Tokens, Transcript, Update};
 use crate::runtime::{Caller, Runtime};
 
 impl Runtime {
@@ -135,7 +135,9 @@ impl Runtime {
         let programs = image.iter().flat_map(Image::programs).map(|(pid, name)| (pid, name.to_owned())).collect();
         let changes = match commit.parents.first() {
             Some(parent) => {
-                self.changes_since(self.store.refs(|refs| refs.lineage(*parent))?.files, (id, &commit), true)?
+                let mut asked = Diff::new("");
+                (asked.with_patches, asked.work_only) = (true, request.work_only);
+                self.changes_since(self.store.refs(|refs| refs.lineage(*parent))?.files, (id, &commit), &asked)?
             }
             None => Vec::new(),
         };
@@ -155,7 +157,10 @@ impl Runtime {
         let (id, commit) = self.files_at(&request.rev)?;
         let policy: Policy = self.store.load(self.policy_at(&request.rev, id)?)?;
         let (rev, path) = (&request.rev, &request.path);
-        let whole = policy.project.path().join(path);
+        let whole = match directory::follow(&*self.store, commit.files, &policy.start().join(path))? {
+            (_, Some(_)) => policy.start().join(path),
+            _ => policy.project.path().join(path),
+        };
         let (resolved, node) = match directory::find(&*self.store, commit.files, &whole)? {
             Some(node) if request.no_follow => (whole, Some(node)),
             _ => directory::follow(&*self.store, commit.files, &whole)?,

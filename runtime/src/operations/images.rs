@@ -115,7 +115,7 @@ impl Runtime {
                 bail!(Error::invalid(format!("the working directory {path} is not an absolute path")))
             }
             Some(path) => follow(path.path())?,
-            None if has_folder && matches!(&*image.workdir, "" | "/") => base.project.clone(),
+            None if has_folder && matches!(&*image.workdir, "" | "/") => base.start().into(),
             None => follow(image.workdir.as_ref())?,
         };
         if !has_folder {

@@ -12,6 +12,7 @@ mod history;
 mod images;
 mod import;
 mod merge;
+mod patch;
 mod permissions;
 mod ports;
 mod present;

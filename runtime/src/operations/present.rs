@@ -9,6 +9,7 @@ use coppice_trace::{Branch, Commit, Event, Gap, Id, Objects};
 use super::saves::{Incomplete, Purpose};
 use super::sleep::manner_of_start;
 use crate::Error;
+use crate::api::Diff;
 use crate::live::{Lag, Occasion, Recorder};
 use crate::runtime::{Caller, Runtime, Turn};
 use crate::supervision::Supervisor;
@@ -33,7 +34,7 @@ impl Runtime {
         Ok(self.store.refs(|refs| refs.branch(rev))?)
     }
 
-    fn files_of(&self, id: Id) -> Result<Id> {
+    pub(super) fn files_of(&self, id: Id) -> Result<Id> {
         Ok(self.store.refs(|refs| refs.lineage(id))?.files)
     }
 
@@ -117,7 +118,7 @@ impl Runtime {
             return Ok(None);
         }
         let (tip, now) = self.files_at(rev)?;
-        if self.changes_since(self.files_of(tip)?, (tip, &now), false)?.is_empty() {
+        if self.changes_since(self.files_of(tip)?, (tip, &now), &Diff::default())?.is_empty() {
             return Ok(Some(tip));
         }
         let Some(mut turn) = self.turn_unless_busy(rev)? else {

@@ -231,6 +231,9 @@ impl Runtime {
 
     /// Makes a sandbox the branch's, and sets its agent going.
     pub(super) fn install(&self, turn: &mut Turn, branch: &Branch, live: Live, caller: &dyn Caller) -> Result<()> {
+        if branch.pending.iter().any(|event| matches!(event, Event::Narrowed { .. })) {
+            self.hide_from_git(&live, caller);
+        }
         let supervisor = self.supervisor(&branch.name, &live);
         live.egress.start(&supervisor);
         turn.replace(Some(live));

@@ -74,8 +74,7 @@ impl Runtime {
         if !background.bytes.is_empty() {
             events.push(Event::BackgroundOutput { output: background.store(writer)? });
         }
-        let comparison =
-            Comparison { objects: &*writer, policy: &live.policy, layout: &live.layout, with_patches: false };
+        let comparison = Comparison { objects: &*writer, policy: &live.policy, layout: &live.layout };
         let changes = comparison.between(parent.files, state.files)?;
         if !changes.is_empty() {
             let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;

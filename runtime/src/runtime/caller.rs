@@ -49,6 +49,10 @@ pub trait Caller: Sync {
     fn warn(&self, message: String) {
         self.tell(Update::Warning { message });
     }
+
+    fn remark(&self, message: String) {
+        self.tell(Update::Remark { message });
+    }
 }
 
 /// For work that no client asked for.

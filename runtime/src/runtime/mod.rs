@@ -23,6 +23,7 @@ use rustix::fs::FallocateFlags;
 pub use slot::{Glance, Slot, Turn};
 
 use crate::agent::Answers;
+use crate::helper::AttributeCopier;
 use crate::journal::Journal;
 use crate::live::{Drain, Janitor, Live, Warm};
 use crate::operations::Remotes;
@@ -59,6 +60,7 @@ pub struct Runtime {
     pub network: Arc<Network>,
     pub answers: Answers,
     pub remotes: Remotes,
+    pub attributes: AttributeCopier,
     /// A lock for each source, so that branches which start together unpack it once.
     pub unpacking: Mutex<HashMap<String, Arc<Mutex<()>>>>,
     /// Warnings from the start, for the first client.
@@ -73,7 +75,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn open(home: Home) -> Result<Arc<Self>> {
+    pub fn open(home: Home, attributes: AttributeCopier) -> Result<Arc<Self>> {
         let folder = home.path();
         check_filesystem(folder)?;
         let store = Store::open(folder).with_context(|| format!("cannot open the store at {}", folder.display()))?;
@@ -106,6 +108,7 @@ impl Runtime {
             network,
             answers: Answers::default(),
             remotes: Remotes::default(),
+            attributes,
             unpacking: Mutex::default(),
             untold: Mutex::default(),
             myself: myself.clone(),

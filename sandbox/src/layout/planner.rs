@@ -90,12 +90,11 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn add_volumes(&mut self, policy: &Policy) {
-        let project = policy.project.path();
-        self.areas.extend(SCRATCH.iter().map(Path::new).chain([project]).map(|path| (path.to_owned(), Area::Own)));
+        self.areas.extend(SCRATCH.iter().map(Path::new).chain(policy.roots()).map(|path| (path.to_owned(), Area::Own)));
         self.add(Path::new("/"), rustix::process::geteuid().is_root());
         for folder in policy.home.iter().chain(&policy.volumes).map(OsText::path) {
             let is_shown_and_writable = matches!(nearest(self.areas, folder), Some(Area::Host(index)) if self.layout.volumes[index].is_writable);
-            let is_covered = folder.starts_with(project) || SCRATCH.iter().any(|path| folder == Path::new(path));
+            let is_covered = policy.is_in_project(folder) || SCRATCH.iter().any(|path| folder == Path::new(path));
             if !is_shown_and_writable && !is_covered && folder.parent().is_some() {
                 self.areas.retain(|path, area| !(matches!(area, Area::Host(_)) && path.starts_with(folder)));
                 self.loose.retain(|path| !path.starts_with(folder));

@@ -12,10 +12,15 @@ pub fn pick<T: PartialEq>(base: T, ours: T, theirs: T) -> Option<T> {
 
 /// `None` if the edits touch the same or neighbouring lines, or a version isn't text.
 pub fn lines(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
+    with_markers(base, ours, theirs).filter(|(_, is_marked)| !is_marked).map(|(merged, _)| merged)
+}
+
+/// With both versions of the lines that conflict, between git's markers, and whether there are any. `None` if a
+/// version isn't text.
+pub fn with_markers(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<(Vec<u8>, bool)> {
     if [base, ours, theirs].iter().any(|bytes| bytes.contains(&0)) {
         return None;
     }
-    let merge = TextMerge::from_lines(base, ours, theirs);
-    let mut merged = Vec::new();
-    (!merge.is_conflicted() && merge.to_writer(&mut merged).is_ok()).then_some(merged)
+    let (merge, mut merged) = (TextMerge::from_lines(base, ours, theirs), Vec::new());
+    merge.to_writer(&mut merged).is_ok().then(|| (merged, merge.is_conflicted()))
 }

@@ -70,8 +70,11 @@ pub enum OnConflict {
     Keep,
     /// Take the source's whole file. What only the target has is never deleted.
     Take,
+    /// Write both versions of the lines, between git's markers. What isn't text on both sides is refused.
+    Markers,
 }
 
+#[derive(Clone)]
 pub struct Edit {
     pub path: PathBuf,
     pub old_mode: Option<u32>,
@@ -95,6 +98,10 @@ pub struct Plan {
     pub edits: Vec<Edit>,
     /// Nothing under one of these is listed.
     pub conflicts: Vec<PathBuf>,
+    /// The conflicts that were settled with our side.
+    pub kept: Vec<PathBuf>,
+    /// The files that have conflict markers.
+    pub marked: Vec<PathBuf>,
 }
 
 /// `changes` has parents before their children, and `source` is the tree that they lead to. Merged files go to `writer`.
@@ -103,21 +110,21 @@ pub fn plan(
     changes: Vec<Change>,
     source: Id,
     target: &impl Target,
-    on_conflict: OnConflict,
+    on_conflict: &dyn Fn(&Path) -> OnConflict,
 ) -> Result<Plan> {
     let mut planner = Planner { writer, source, target, plan: Plan::default(), new_folders: HashSet::new() };
     changes
         .into_iter()
         .filter(|change| !change.is_nothing())
-        .try_for_each(|change| planner.add(change, on_conflict))?;
+        .try_for_each(|change| planner.add(on_conflict(&change.path), change))?;
     planner.spare_folders_in_use()?;
-    if on_conflict == OnConflict::Keep {
-        let kept: HashSet<_> = planner.plan.conflicts.drain(..).collect();
-        planner.plan.edits.retain(|edit| !edit.path.ancestors().any(|path| kept.contains(path)));
-    }
-    planner.plan.conflicts.sort();
-    planner.plan.conflicts.dedup_by(|inner, outer| inner.starts_with(outer));
-    Ok(planner.plan)
+    let mut plan = planner.plan;
+    plan.conflicts.sort();
+    plan.conflicts.dedup_by(|inner, outer| inner.starts_with(outer));
+    plan.kept = plan.conflicts.extract_if(.., |path| on_conflict(path) == OnConflict::Keep).collect();
+    let kept: HashSet<_> = plan.kept.iter().map(PathBuf::as_path).collect();
+    plan.edits.retain(|edit| !edit.path.ancestors().any(|path| kept.contains(path)));
+    Ok(plan)
 }
 
 struct Planner<'a, 'store, T> {
@@ -142,7 +149,7 @@ impl<T: Target> Planner<'_, '_, T> {
         }
     }
 
-    fn add(&mut self, Change { path, old, new }: Change, on_conflict: OnConflict) -> Result<()> {
+    fn add(&mut self, on_conflict: OnConflict, Change { path, old, new }: Change) -> Result<()> {
         // A socket's file is of no use without its server.
         let [old, new] = [old, new].map(|node| node.filter(|node| node.kind != Kind::Socket));
         let found = self.look(&path)?;
@@ -154,9 +161,33 @@ impl<T: Target> Planner<'_, '_, T> {
             Joined::Conflict if on_conflict == OnConflict::Take && may_take => {
                 self.edit(Edit { path, old_mode: found.mode(), new })?
             }
+            Joined::Conflict
+                if on_conflict == OnConflict::Markers
+                    && let Some(marked) = self.mark(&path, old.as_ref(), found, new.as_ref())? =>
+            {
+                self.edit(Edit { path, old_mode: found.mode(), new: Some(marked) })?
+            }
             Joined::Conflict => self.plan.conflicts.push(path),
         }
         Ok(())
+    }
+
+    /// Our text file with conflict markers, and with our mode.
+    fn mark(&mut self, path: &Path, old: Option<&Node>, found: Found, new: Option<&Node>) -> Result<Option<Node>> {
+        let mode = found.mode().filter(|mode| FileType::from_raw_mode(*mode).is_file());
+        let (Some(mode), Some(new), Some(theirs)) = (mode, new, new.and_then(Node::content)) else { return Ok(None) };
+        let base = old.and_then(Node::content);
+        let is_small = base.iter().chain([&theirs]).all(|content| content.size <= files::MAX_TEXT_BYTES);
+        let Some(ours) = self.target.read(self.writer, path, files::MAX_TEXT_BYTES)?.filter(|_| is_small) else {
+            return Ok(None);
+        };
+        let base = base.map(|base| base.read(self.writer)).transpose()?.unwrap_or_default();
+        let Some((text, is_marked)) = files::with_markers(&base, &ours, &theirs.read(self.writer)?) else {
+            return Ok(None);
+        };
+        self.plan.marked.extend(is_marked.then(|| path.to_owned()));
+        let kind = Kind::File { content: Content::store(self.writer, &text)?, link: None };
+        Ok(Some(Node { meta: Meta { mode: mode & 0o7777, ..new.meta.clone() }, kind }))
     }
 
     fn join(&mut self, path: &Path, old: Option<&Node>, found: Found, new: Option<&Node>) -> Result<Joined> {

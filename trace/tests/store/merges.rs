@@ -26,7 +26,7 @@ pub fn tree(writer: &mut Writer, words: &str) -> Id {
 
 pub fn merged(writer: &mut Writer, [base, ours, theirs]: [Id; 3]) -> Result<Id, Vec<PathBuf>> {
     let changes = diff::changes(writer, Path::new(""), base, theirs).unwrap();
-    let plan = merge::plan(writer, changes, theirs, &Tree(ours), OnConflict::Refuse).unwrap();
+    let plan = merge::plan(writer, changes, theirs, &Tree(ours), &|_| OnConflict::Refuse).unwrap();
     if plan.conflicts.is_empty() { Ok(Tree(ours).edited(writer, plan.edits).unwrap()) } else { Err(plan.conflicts) }
 }
 

@@ -38,12 +38,13 @@ function file({ path, change, insertions, deletions, patch }, isOpen) {
 }
 
 /** @param {Files} files */
-function files({ count, first }) {
+function files({ count, first, left_out }) {
   let room = OPEN_CHARACTERS;
   const rest = count - first.length;
   return [
     ...first.map((each) => file(each, (room -= each.patch.length) >= 0)),
     rest > 0 && el("p", "faint", `And ${number(rest)} more, which coppice diff lists.`),
+    left_out !== null && el("p", "faint", left_out),
   ];
 }
 
@@ -82,7 +83,7 @@ export class Pane {
   showDifference(from, to) {
     this.#show(from.id + to.id, [el("h2", "", `From ${nameOf(from)} to ${nameOf(to)}`)], async () => {
       const changed = await call("diff", { from: from.id, to: to.id });
-      return changed.count ? files(changed) : [el("p", "faint", "Their files are the same.")];
+      return changed.count || changed.left_out ? files(changed) : [el("p", "faint", "Their files are the same.")];
     });
   }
 

@@ -16,7 +16,7 @@
  */
 /** @typedef {{kind: string, title: string, text: string, lines: number}} Block */
 /** @typedef {{path: string, change: string, insertions: number, deletions: number, patch: string}} File */
-/** @typedef {{count: number, first: File[]}} Files */
+/** @typedef {{count: number, first: File[], left_out: string | null}} Files */
 /** @typedef {{blocks: Block[], gaps: string[], processes: [number, string][], files: Files}} Details */
 /** @typedef {{graph: News, step: Details, diff: Files, fork: string, rollback: string, say: string}} Replies */
 

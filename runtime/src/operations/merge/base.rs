@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use coppice_trace::merge::{self, Edit, OnConflict, Tree};
-use coppice_trace::{Commit, Event, Id, Objects, Writer, diff, directory};
+use coppice_trace::{Commit, Event, Id, Meta, Node, Objects, Writer, diff, directory};
 
 use crate::runtime::Runtime;
 
@@ -54,10 +54,46 @@ pub fn nearest_common(objects: &impl Objects, ours: &[Id], theirs: Id, scope: Sc
     Ok(found)
 }
 
+/// Whether `newer` has the project's changes of `older`, or is that.
+pub fn leads_to(objects: &impl Objects, older: Id, newer: Id) -> Result<bool> {
+    Ok(nearest_common(objects, &[older], newer, Scope::Project)?.contains(&older))
+}
+
+/// A tree with another node at a path, or none. That has no effect where the folder above is missing.
+pub fn with_node(writer: &mut Writer, tree: Id, path: &Path, node: Option<Node>) -> Result<Id> {
+    let cleared = Tree(tree).edited(writer, [Edit { path: path.to_owned(), old_mode: None, new: None }])?;
+    let above = path.parent().map(|parent| directory::find(writer, cleared, parent)).transpose()?.flatten();
+    match node.filter(|_| path.parent() == Some("/".as_ref()) || above.is_some_and(|above| above.entries().is_some())) {
+        Some(node) => Ok(directory::graft(writer, cleared, path, node, &|_| Meta::default())?),
+        None => Ok(cleared),
+    }
+}
+
 impl Runtime {
+    /// Stores the tree that `make` gives, so that it can be read without the writer. It lasts while the store is in use.
+    pub(super) fn stored_tree(&self, make: impl FnOnce(&mut Writer) -> Result<Id>) -> Result<Id> {
+        let mut writer = self.store.writer();
+        let tree = make(&mut writer)?;
+        if !self.store.contains(tree)? {
+            writer.commit_lazily(|_| Ok(()))?;
+        }
+        Ok(tree)
+    }
+
     /// Where branches have merged each other there are several bases, and then it is the merge of those. `start` is the
     /// tree at step 0 of the side whose changes are wanted.
     pub(super) fn base_tree(&self, writer: &mut Writer, bases: &[Id], start: Id, scope: Scope) -> Result<Id> {
+        self.joined_tree(writer, bases, (start, scope), OnConflict::Refuse)
+    }
+
+    /// With [`OnConflict::Take`], a later one of the commits overrides.
+    pub(super) fn joined_tree(
+        &self,
+        writer: &mut Writer,
+        bases: &[Id],
+        (start, scope): (Id, Scope),
+        on_conflict: OnConflict,
+    ) -> Result<Id> {
         let Some((last, others)) = bases.split_last() else { return Ok(start) };
         let (its_start, mut theirs) = (self.origin_of(*last)?.files, writer.load::<Commit>(*last)?.files);
         // What two branches that were started apart differed in then is the work of neither.
@@ -68,16 +104,18 @@ impl Runtime {
             return Ok(theirs);
         }
         let older = nearest_common(writer, others, *last, scope)?;
-        let (older, ours) =
-            (self.base_tree(writer, &older, start, scope)?, self.base_tree(writer, others, start, scope)?);
-        merged(writer, older, ours, theirs, OnConflict::Refuse)
+        let (older, ours) = (
+            self.base_tree(writer, &older, start, scope)?,
+            self.joined_tree(writer, others, (start, scope), on_conflict)?,
+        );
+        merged(writer, older, ours, theirs, on_conflict)
     }
 }
 
 /// At a conflict neither version is a base for both sides, so the one before them is.
-fn merged(writer: &mut Writer, older: Id, ours: Id, theirs: Id, on_conflict: OnConflict) -> Result<Id> {
+pub fn merged(writer: &mut Writer, older: Id, ours: Id, theirs: Id, on_conflict: OnConflict) -> Result<Id> {
     let changes = diff::changes(writer, Path::new("/"), older, theirs)?;
-    let mut plan = merge::plan(writer, changes, theirs, &Tree(ours), on_conflict)?;
+    let mut plan = merge::plan(writer, changes, theirs, &Tree(ours), &|_| on_conflict)?;
     for path in plan.conflicts {
         plan.edits.push(Edit { new: directory::find(writer, older, &path)?, path, old_mode: None });
     }

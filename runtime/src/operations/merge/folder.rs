@@ -2,20 +2,28 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use coppice_trace::merge::{Found, Target};
-use coppice_trace::{Error, Kind, Node, Objects, OsText, Result, disk};
+use coppice_trace::{Error, Kind, Meta, Node, Objects, OsText, Result, disk};
 use parking_lot::Mutex;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 use super::intent::{Mark, mark_of};
+use crate::git::{Files, MAX_FILE_BYTES};
 
+/// The `statfs` types of NFS, SMB and SMB2, which refuse a lease for other reasons than a writer.
+const NETWORK_FILESYSTEMS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+
+/// Its paths are those that a branch has. A relative one starts at the project.
 pub struct Folder {
-    root: OwnedFd,
+    /// The project's folder, and then its repositories, each with the path that a branch has it at.
+    roots: Vec<(PathBuf, OwnedFd)>,
+    /// Of the first.
     pub path: PathBuf,
     /// How each file of a real folder was when it was first looked at. Its user may be editing meanwhile.
     seen: Mutex<HashMap<PathBuf, Mark>>,
@@ -31,10 +39,14 @@ fn open_folder(start: impl std::os::fd::AsFd, path: &Path) -> rustix::io::Result
 }
 
 impl Folder {
-    pub fn real(project: &Path) -> Result<Self> {
+    /// `roots` are a policy's. The first stands for `path`, and the others for themselves.
+    pub fn real<'a>(path: &Path, roots: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
+        let mut roots = roots.into_iter();
+        let first = (roots.next().unwrap_or(path).to_owned(), open_folder(CWD, path)?);
+        let others = roots.filter_map(|root| Some((root.to_owned(), open_folder(CWD, root).ok()?)));
         Ok(Self {
-            root: open_folder(CWD, project)?,
-            path: project.to_owned(),
+            roots: [first].into_iter().chain(others).collect(),
+            path: path.to_owned(),
             is_real: true,
             owner: None,
             seen: Mutex::default(),
@@ -43,7 +55,7 @@ impl Folder {
 
     pub fn of_sandbox(init: i32) -> Result<Self> {
         Ok(Self {
-            root: std::fs::File::open(format!("/proc/{init}/root"))?.into(),
+            roots: vec![("/".into(), File::open(format!("/proc/{init}/root"))?.into())],
             path: "/".into(),
             is_real: false,
             owner: None,
@@ -56,7 +68,49 @@ impl Folder {
     }
 
     pub fn folder(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
-        open_folder(&self.root, path.strip_prefix("/").unwrap_or(path))
+        let mut within = self.roots.iter().filter_map(|(root, opened)| Some((opened, path.strip_prefix(root).ok()?)));
+        let (root, rest) =
+            if path.is_relative() { (&self.roots[0].1, path) } else { within.next().ok_or(Errno::NOENT)? };
+        open_folder(root, rest)
+    }
+
+    pub fn roots(&self) -> impl Iterator<Item = &Path> {
+        self.roots.iter().map(|(root, _)| root.as_path())
+    }
+
+    /// Where a path of a real folder is on the host.
+    pub fn real_path(&self, path: &Path) -> PathBuf {
+        self.path.join(path.strip_prefix(&self.roots[0].0).unwrap_or(path))
+    }
+
+    /// `None` also where the way there leads through something that isn't a folder.
+    pub fn stat_of(&self, path: &Path) -> Result<Option<Stat>> {
+        match self.stat_or_errno(path) {
+            Err(Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            found => found.map_err(|errno| Error::from(errno).at(path)),
+        }
+    }
+
+    fn stat_or_errno(&self, path: &Path) -> rustix::io::Result<Option<Stat>> {
+        if let Some((_, opened)) = self.roots.iter().find(|(root, _)| root == path) {
+            return rustix::fs::fstat(opened).map(Some);
+        }
+        match self.parent(path) {
+            Err(Errno::NOENT) => Ok(None),
+            found => found.and_then(|(parent, name)| disk::stat(parent, name)),
+        }
+    }
+
+    pub fn open(&self, path: &Path) -> Result<File> {
+        self.at(path, |parent, name| Ok(disk::open_file(parent, name)?))
+    }
+
+    /// Whether a process of the host's has this regular file open for writing.
+    pub fn has_writer(&self, path: &Path) -> bool {
+        let is_local =
+            |file: &File| rustix::fs::fstatfs(file).is_ok_and(|it| !NETWORK_FILESYSTEMS.contains(&(it.f_type as u32)));
+        self.stat_of(path).is_ok_and(|stat| stat.is_some_and(|stat| disk::file_type(&stat).is_file()))
+            && self.open(path).is_ok_and(|file| crate::sys::has_writer(file.as_fd()) && is_local(&file))
     }
 
     /// The folder that holds `path`, and the name in it.
@@ -72,16 +126,37 @@ impl Folder {
     }
 }
 
+impl Files for Folder {
+    fn stat(&self, path: &Path) -> anyhow::Result<Option<(FileType, Meta)>> {
+        Ok(self.stat_of(path)?.map(|stat| (disk::file_type(&stat), disk::basic_meta(&stat))))
+    }
+
+    fn names(&self, path: &Path) -> anyhow::Result<Vec<OsText>> {
+        match self.folder(path).and_then(disk::names) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(Vec::new()),
+            names => Ok(names.map_err(|errno| Error::from(errno).at(path))?),
+        }
+    }
+
+    fn read(&self, path: &Path) -> anyhow::Result<Option<Vec<u8>>> {
+        let Some(stat) = self.stat_of(path)?.filter(|stat| disk::file_type(stat).is_file()) else { return Ok(None) };
+        anyhow::ensure!(stat.st_size as u64 <= MAX_FILE_BYTES, "{} is larger than 1 GiB", path.display());
+        let mut bytes = Vec::with_capacity(stat.st_size as usize);
+        self.open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
+    }
+}
+
 impl Target for Folder {
     fn look(&self, _: &impl Objects, path: &Path) -> Result<Found> {
-        match self.parent(path).and_then(|(parent, name)| disk::stat(parent, name)) {
+        match self.stat_or_errno(path) {
             Ok(Some(stat)) => {
                 if self.is_real {
                     self.seen.lock().entry(path.to_owned()).or_insert(mark_of(&stat));
                 }
                 Ok(Found::Something(stat.st_mode))
             }
-            Ok(None) | Err(Errno::NOENT) => Ok(Found::Nothing),
+            Ok(None) => Ok(Found::Nothing),
             Err(Errno::NOTDIR | Errno::LOOP) => Ok(Found::Blocked),
             Err(errno) => Err(Error::from(errno).at(path)),
         }
@@ -92,6 +167,9 @@ impl Target for Folder {
     }
 
     fn has_bytes_of(&self, objects: &impl Objects, path: &Path, node: &Node) -> Result<bool> {
+        if node.entries().is_some() {
+            return Ok(true);
+        }
         self.at(path, |parent, name| match &node.kind {
             Kind::File { content, .. } => content.matches(objects, &disk::open_file(parent, name)?),
             Kind::Symlink(target) => Ok(rustix::fs::readlinkat(parent, name, Vec::new())?.as_bytes() == target.bytes()),

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
+use crate::git::Files;
 
 /// Beyond this many, syncing the whole filesystem is quicker than syncing each.
 const MOST_SYNCED_SINGLY: usize = 200;
@@ -20,6 +21,12 @@ const MOST_SYNCED_SINGLY: usize = 200;
 #[derive(Serialize, Deserialize)]
 pub struct Intent {
     pub root: OsText,
+    /// As for [`Folder::real`]. With none, as in version 1, its paths are relative.
+    #[serde(default)]
+    pub roots: Vec<OsText>,
+    /// Git's lock files that it takes. Each has its name inside.
+    #[serde(default)]
+    pub locks: Vec<OsText>,
     /// Of the staging folders.
     pub name: String,
     /// A rename stays on its mount, so each has a staging folder at its top.
@@ -30,7 +37,7 @@ pub struct Intent {
 
 impl Format for Intent {
     const NAME: &'static str = "intent";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
     const ENCODING: Encoding = Encoding::Json;
 }
 
@@ -96,7 +103,13 @@ impl Intent {
         sync_all(paths.iter().map(|path| folder.folder(path)), &self.open_tops(folder))
     }
 
+    /// Also lets go of its locks.
     pub fn remove_stages(&self, folder: &Folder) -> Result<()> {
+        for lock in self.locks.iter().map(OsText::path) {
+            if Files::read(folder, lock)?.is_some_and(|text| text == self.name.as_bytes()) {
+                folder.parent(lock).and_then(|(parent, name)| fs::unlinkat(parent, name, AtFlags::empty()))?;
+            }
+        }
         for top in self.open_tops(folder) {
             match std::fs::remove_dir_all(path_of(&top).join(&self.name)) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -172,7 +185,7 @@ impl Intent {
                 let opened = folder.folder(top)?;
                 std::fs::create_dir_all(path_of(&opened).join(kept.parent().unwrap_or(&kept)))?;
                 fs::renameat(stage, aside, opened, &kept)?;
-                return Ok(Some(top.join(kept)));
+                return Ok(Some(folder.real_path(&top.join(kept))));
             }
         }
         Ok(None)

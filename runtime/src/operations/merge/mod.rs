@@ -1,77 +1,51 @@
-//! Merges a revision's files into a running branch, whose processes stand still meanwhile and then go on.
+//! Merges a revision's files into a running branch, whose processes stand still meanwhile and then go on. The modules
+//! here also merge to and from real folders, by the same rules.
 
 mod apply;
 mod base;
+mod checkout;
 mod folder;
+mod git_branch;
+mod git_files;
+mod held;
 mod host;
+mod incoming;
 mod intent;
 mod recovery;
+mod rules;
+mod sync;
 mod transaction;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 pub use base::{Scope, nearest_common};
 use coppice_sandbox::{Layout, Policy};
-use coppice_trace::merge::{self, Edit, OnConflict, Plan};
-use coppice_trace::{Branch, Commit, Content, Event, Id, Kind, Meta, Node, Objects, Root, Writer, diff, directory};
+use coppice_trace::merge::{OnConflict, Plan};
+use coppice_trace::{Branch, Commit, Content, Event, Id, Kind, Meta, Node, Objects, Root, diff, directory};
 use folder::Folder;
+use incoming::{Choices, Incoming};
 use parking_lot::Mutex;
+use rules::{Sandbox, Sides};
 
 use crate::Error;
-use crate::api::{Change, Merge, Merged};
+use crate::api::{Merge, Merged};
+use crate::git::{self, Direction};
 use crate::live::{Live, Occasion};
 use crate::runtime::{Caller, Runtime, Turn};
 
-const MAX_CONFLICTS_NAMED: usize = 200;
-
-/// Changes that are to go into a sandbox.
-pub struct Incoming<'a> {
-    writer: Mutex<Writer<'a>>,
-    changes: Vec<diff::Change>,
-    source: Id,
-    on_conflict: OnConflict,
-    folder: Folder,
-    policy: Arc<Policy>,
-    /// Such as "merge try into main".
-    action: String,
+/// A merge that nothing is in the way of.
+struct Prepared<'a> {
+    incoming: Incoming<'a>,
+    plan: Plan,
+    event: Event,
+    being_written: HashSet<PathBuf>,
 }
 
-impl Incoming<'_> {
-    fn plan(&self) -> Result<Vec<Edit>> {
-        let Plan { edits, conflicts } =
-            merge::plan(&mut self.writer.lock(), self.changes.clone(), self.source, &self.folder, self.on_conflict)?;
-        let (project, opening) =
-            (self.policy.project.path(), format!("cannot {}, so nothing was changed", self.action));
-        let is_protected = |path: &&PathBuf| self.policy.protects(path);
-        let protected: Vec<_> =
-            edits.iter().map(|edit| &edit.path).chain(&conflicts).filter(is_protected).cloned().collect();
-        if !protected.is_empty() {
-            bail!(refusal(format!("{opening}: these are read-only or hidden there"), project, &protected));
-        }
-        if !conflicts.is_empty() {
-            bail!(refusal(format!("{opening}: these conflict"), project, &conflicts).hint(
-                match conflicts.iter().any(|path| path.starts_with(project)) {
-                    true => "make them agree in either branch, or pass --on-conflict keep or --on-conflict take",
-                    false => "none is in the project, so --project-only would merge",
-                }
-            ));
-        }
-        Ok(edits)
-    }
-
-    pub fn write(&self, caller: &dyn Caller) -> Result<Vec<Change>> {
-        let edits = self.plan()?;
-        let written = transaction::carry_out(&*self.writer.lock(), &self.folder, &edits, caller, &|_, _| Ok(()));
-        written.with_context(|| format!("cannot {}, so nothing was changed", self.action))?;
-        Ok(describe(self.policy.project.path(), &edits))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.changes.is_empty()
-    }
+/// Whether a commit is one that a sync took of the real folder.
+fn is_snapshot(commit: &Commit) -> bool {
+    !commit.parents.is_empty() && matches!(commit.events[..], [Event::Created { .. }])
 }
 
 impl Runtime {
@@ -92,79 +66,155 @@ impl Runtime {
         &self,
         turn: &mut Turn,
         branch: &Branch,
-        (from, request): (Id, &Merge),
+        asked: (Id, &Merge),
         first_made_on: Option<Id>,
         caller: &dyn Caller,
     ) -> Result<Merged> {
-        let Merge { on_conflict, dry_run, .. } = *request;
+        let _in_use = self.store.in_use();
+        let prepared = self.prepare_merge(turn.live()?, branch, asked, first_made_on)?;
+        self.finish_merge(turn, branch, prepared, asked.1.dry_run, caller)
+    }
+
+    fn check_mergeable(policy: &Policy, live: &Live, project_only: bool, action: &str) -> Result<()> {
+        if !policy.has_root_of(&live.policy)
+            && (!project_only || policy.image.as_ref().is_some_and(|image| !image.has_folder))
+        {
+            let image = policy.image.as_ref().map(|image| format!("the image {}", image.source));
+            let base = image.unwrap_or("the host's files".to_owned());
+            bail!(Error::conflict(format!("cannot {action}: it stands on another base, {base}")));
+        }
+        if policy.project != live.policy.project {
+            bail!(Error::conflict(format!("cannot {action}: it is of another project, {}", policy.project)));
+        }
+        Ok(())
+    }
+
+    /// Plans while the branch's processes run, so that a refusal doesn't cost them a capture. `None` if the branch has
+    /// that revision already.
+    fn prepare_merge(
+        &self,
+        live: &Live,
+        branch: &Branch,
+        (from, request): (Id, &Merge),
+        first_made_on: Option<Id>,
+    ) -> Result<Option<Prepared<'_>>> {
+        let Merge { on_conflict, no_git, verbatim, .. } = *request;
         let project_only = request.project_only || request.base.is_some();
         if request.base.is_none() && !request.leave_out.is_empty() {
             bail!(Error::invalid(
                 "only a merge with a base can leave paths out, or later ones would take them for merged"
             ));
         }
-        let (_in_use, theirs) = (self.store.in_use(), self.store.load::<Commit>(from)?);
-        let (live, action) = (turn.live()?, format!("merge {} into {}", request.from, branch.name));
-        let policy: Policy = self.store.load(self.policy_of(from)?)?;
-        if !policy.has_root_of(&live.policy)
-            && (!project_only || policy.image.as_ref().is_some_and(|image| !image.has_folder))
-        {
-            let base =
-                policy.image.map_or("the host's files".to_owned(), |image| format!("the image {}", image.source));
-            bail!(Error::conflict(format!("cannot {action}: it stands on another base, {base}")));
-        }
-        if policy.project != live.policy.project {
-            bail!(Error::conflict(format!("cannot {action}: it is of another project, {}", policy.project)));
-        }
-        let (mut writer, mut changes, mut is_new) = (self.store.writer(), Vec::new(), false);
-        let (start, layout) = (self.origin_of(from)?.files, Layout::plan(&policy, self.home.path())?);
+        let (theirs, policy) = (self.store.load::<Commit>(from)?, self.store.load::<Policy>(self.policy_of(from)?)?);
+        let (direction, source, action, sides) = match is_snapshot(&theirs) {
+            true => (
+                Direction::Sync,
+                "your folder",
+                format!("sync {}", branch.name),
+                "keep (the branch's) or take (yours)".to_owned(),
+            ),
+            false => {
+                let sides = format!("keep ({}'s) or take ({}'s)", branch.name, request.from);
+                (Direction::Merge, &*theirs.branch, format!("merge {} into {}", request.from, branch.name), sides)
+            }
+        };
+        Self::check_mergeable(&policy, live, project_only, &action)?;
+        let (origin, layout) = (self.origin_of(from)?.files, Layout::plan(&policy, self.home.path())?);
         let given = request.base.as_ref().map(|base| self.commit_at(base)).transpose()?;
-        if let Some((_, base)) = &given {
-            let left_out =
-                HashSet::<_>::from_iter(request.leave_out.iter().map(|path| policy.project.path().join(path)));
-            let is_wanted = |path: &Path| {
-                path.starts_with(&policy.project) && !path.ancestors().any(|path| left_out.contains(path))
-            };
-            changes = host::changes(&mut writer, &layout, [base.files, theirs.files], is_wanted)?;
-            is_new = !changes.is_empty();
-        }
-        let ours = self.last_interim(branch, live.recorder.lock().interim());
+        let ours = first_made_on.unwrap_or(self.last_interim(branch, live.recorder.lock().interim()));
+        let mut bases = Vec::from_iter(given.iter().map(|(_, base)| (Scope::Project, base.files)));
         let scopes = [Scope::Project].into_iter().chain((!project_only).then_some(Scope::Elsewhere));
         for scope in scopes.filter(|_| given.is_none()) {
-            let bases = nearest_common(&*self.store, &[first_made_on.unwrap_or(ours)], from, scope)?;
-            if !bases.contains(&from) {
-                let base = self.base_tree(&mut writer, &bases, start, scope)?;
-                let is_wanted = |path: &Path| path.starts_with(&policy.project) == (scope == Scope::Project);
-                changes.extend(host::changes(&mut writer, &layout, [base, theirs.files], is_wanted)?);
-                is_new = true;
+            let common = nearest_common(&*self.store, &[ours], from, scope)?;
+            if !common.contains(&from) {
+                bases.push((scope, self.stored_tree(|writer| self.base_tree(writer, &common, origin, scope))?));
             }
         }
-        if !is_new {
-            return Ok(Merged { step: None, changes: Vec::new(), refusal: None });
+
+        let mut incoming =
+            Incoming::new(self, Folder::of_sandbox(live.init_pid())?, live.policy.clone(), theirs.files, action);
+        incoming.choices = Choices::new(policy.project.path(), on_conflict, &request.keep, &request.take)?;
+        incoming.advice =
+            format!("settle them with --on-conflict markers, {sides}, or with --keep PATH and --take PATH");
+        let left_out = HashSet::<_>::from_iter(request.leave_out.iter().map(|path| policy.project.path().join(path)));
+        let snapshot = self.files_of(if direction == Direction::Sync {
+            self.snapshot_in(&[ours])?
+        } else {
+            self.origin_of(from)?.id
+        })?;
+        let (being_written, mut is_new) = (HashSet::from_iter(live.files_being_written()), false);
+        for &(scope, base) in &bases {
+            let is_wanted = |path: &Path| {
+                policy.is_in_project(path) == (scope == Scope::Project)
+                    && !path.ancestors().any(|path| left_out.contains(path))
+            };
+            let changes = host::changes(incoming.writer.get_mut(), &layout, [base, theirs.files], is_wanted)?;
+            is_new |= given.is_none() || !changes.is_empty();
+            if verbatim {
+                incoming.changes.extend(changes);
+                continue;
+            }
+            let files = &|| live.recorder.lock().read_files(&self.store);
+            let sandbox = Some(Sandbox { files, layers: &live.layers, layout: &layout, being_written: &being_written });
+            incoming.add(&Sides { direction, source, origin, base, snapshot, sandbox, no_git }, changes)?;
         }
-        let (folder, policy) = (Folder::of_sandbox(live.init_pid())?, live.policy.clone());
-        let incoming =
-            Incoming { writer: writer.into(), changes, source: theirs.files, on_conflict, folder, policy, action };
-        // Once while its processes run, so that a refusal doesn't cost them a capture.
-        let edits = incoming.plan()?;
-        let being_written: HashSet<_> = live.files_being_written().into_iter().collect();
-        for edit in edits.iter().filter(|edit| being_written.contains(&edit.path)) {
+        if !is_new {
+            return Ok(None);
+        }
+        let (base, left_out, keep, take) =
+            (given.map(|(id, _)| id), request.leave_out.clone(), request.keep.clone(), request.take.clone());
+        let event = Event::Merged {
+            from,
+            project_only,
+            on_conflict,
+            first_made_on,
+            base,
+            left_out,
+            keep,
+            take,
+            no_git,
+            verbatim,
+        };
+        Ok(Some(Prepared { plan: incoming.plan()?, incoming, event, being_written }))
+    }
+
+    fn finish_merge(
+        &self,
+        turn: &mut Turn,
+        branch: &Branch,
+        prepared: Option<Prepared>,
+        dry_run: bool,
+        caller: &dyn Caller,
+    ) -> Result<Merged> {
+        let Some(Prepared { incoming, plan, event, being_written }) = prepared else {
+            return Ok(Merged { step: None, changes: Vec::new(), refusal: None });
+        };
+        for edit in plan.edits.iter().filter(|edit| being_written.contains(&edit.path)) {
             caller.warn(format!(
                 "a process of {} is writing to {}, and keeps the old file",
                 branch.name,
                 edit.path.display()
             ));
         }
-        let changes = Mutex::new(describe(incoming.policy.project.path(), &edits));
-        if dry_run {
-            return Ok(Merged { step: None, changes: changes.into_inner(), refusal: None });
+        let plan = Mutex::new(plan);
+        let write = || incoming.write(caller).map(|written| *plan.lock() = written);
+        let commit = || self.commit_step(turn, branch, Occasion::Edit(&write, &event), &|warning| caller.warn(warning));
+        let step = (!dry_run).then(commit).transpose()?;
+        let changes = incoming.report(&plan.lock(), caller);
+        Ok(Merged { refusal: step.as_ref().and_then(|step| step.refusal()), step, changes })
+    }
+
+    /// For a branch that has just started with more hidden paths than its step had.
+    pub(super) fn hide_from_git(&self, live: &Live, caller: &dyn Caller) {
+        let hide = || {
+            let (folder, action) = (Folder::of_sandbox(live.init_pid())?, "tell git what is hidden".to_owned());
+            let mut incoming = Incoming::new(self, folder, live.policy.clone(), directory::empty(), action);
+            incoming.git.writes = git::for_hidden_paths(&incoming.folder, &live.policy, &self.home.scratch())?;
+            if incoming.git.writes.is_empty() { Ok(()) } else { incoming.write(caller).map(drop) }
+        };
+        if let Err(error) = hide() {
+            caller.warn(format!("git will take the hidden files for changed: {error:#}"));
         }
-        let write = || incoming.write(caller).map(|written| *changes.lock() = written);
-        let (base, left_out) = (given.map(|(id, _)| id), request.leave_out.clone());
-        let occasion =
-            Occasion::Edit(&write, &Event::Merged { from, project_only, on_conflict, first_made_on, base, left_out });
-        let step = self.commit_step(turn, branch, occasion, &|warning| caller.warn(warning))?;
-        Ok(Merged { refusal: step.refusal(), step: Some(step), changes: changes.into_inner() })
     }
 
     /// What it takes for a sandbox at `commit` to have these texts. A path without one is deleted.
@@ -174,10 +224,13 @@ impl Runtime {
         commit: &Commit,
         files: &BTreeMap<String, Option<String>>,
     ) -> Result<Incoming<'_>> {
-        let (mut writer, mut changes) = (self.store.writer(), Vec::new());
+        let (folder, action) = (Folder::of_sandbox(live.init_pid())?, "amend the step".to_owned());
+        let mut incoming = Incoming::new(self, folder, live.policy.clone(), commit.files, action);
+        incoming.choices.otherwise = OnConflict::Take;
+        let writer = incoming.writer.get_mut();
         for (name, text) in files {
             let path: PathBuf = live.policy.project.path().join(name).components().collect();
-            let old = directory::find(&writer, commit.files, &path)?.filter(|node| node.kind != Kind::Whiteout);
+            let old = directory::find(writer, commit.files, &path)?.filter(|node| node.kind != Kind::Whiteout);
             if path.components().any(|part| part == Component::ParentDir)
                 || !live.layout.captures(&path)
                 || old.as_ref().and_then(Node::entries).is_some()
@@ -188,43 +241,14 @@ impl Runtime {
             let new =
                 Meta { mode: 0o666 & !live.policy.umask, uid, gid, ..Meta::default() }.owned_by(live.policy.user());
             let meta = old.clone().filter(|node| node.content().is_some()).map_or(new, |node| node.meta);
-            let content = text.as_ref().map(|text| Content::store(&mut writer, text.as_bytes())).transpose()?;
+            let content = text.as_ref().map(|text| Content::store(writer, text.as_bytes())).transpose()?;
             let change = diff::Change {
                 path,
                 old,
                 new: content.map(|content| Node { meta, kind: Kind::File { content, link: None } }),
             };
-            changes.extend((!change.is_nothing()).then_some(change));
+            incoming.changes.extend((!change.is_nothing()).then_some(change));
         }
-        changes.sort_by(|a, b| a.path.cmp(&b.path));
-        let (folder, policy, action) =
-            (Folder::of_sandbox(live.init_pid())?, live.policy.clone(), "amend the step".to_owned());
-        Ok(Incoming {
-            writer: writer.into(),
-            changes,
-            source: commit.files,
-            on_conflict: OnConflict::Take,
-            folder,
-            policy,
-            action,
-        })
+        Ok(incoming)
     }
-}
-
-/// A folder that comes or goes with its entries is implied by those.
-fn describe(project: &Path, edits: &[Edit]) -> Vec<Change> {
-    let parents: HashSet<_> = edits.iter().filter_map(|edit| edit.path.parent()).collect();
-    let is_implied = |edit: &&Edit| parents.contains(&*edit.path) && (edit.old_mode.is_none() || edit.new.is_none());
-    let describe = |edit: &Edit| Change::new(project, &edit.path, edit.old_mode, edit.new.as_ref().map(Node::st_mode));
-    edits.iter().filter(|edit| !is_implied(edit)).filter_map(describe).collect()
-}
-
-fn refusal(opening: String, project: &Path, paths: &[PathBuf]) -> Error {
-    let paths: Vec<_> =
-        paths.iter().map(|path| path.strip_prefix(project).unwrap_or(path).to_string_lossy().into_owned()).collect();
-    let mut listed: String = paths.iter().take(MAX_CONFLICTS_NAMED).map(|path| format!("\n  {path}")).collect();
-    if paths.len() > MAX_CONFLICTS_NAMED {
-        listed += &format!("\n  and {} more", paths.len() - MAX_CONFLICTS_NAMED);
-    }
-    Error { paths, ..Error::conflict(format!("{opening}:{listed}")) }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use coppice_trace::codec;
+use coppice_trace::{OsText, codec};
 
 use super::folder::Folder;
 use super::intent::Intent;
@@ -36,20 +36,21 @@ impl Runtime {
     }
 
     fn settle(&self, intent: &mut Intent, is_next: bool, warn: &dyn Fn(String)) -> Result<()> {
-        let is_there = |top| intent.root.path().join(intent.stage(top)).is_dir();
-        let is_whole = intent.root.path().is_dir() && (intent.moves.is_empty() || (0..intent.tops.len()).all(is_there));
-        match (is_whole, is_next) {
-            (true, _) => {}
+        let is_whole = |folder: &Folder| {
+            intent.moves.is_empty() || (0..intent.tops.len()).all(|top| folder.folder(&intent.stage(top)).is_ok())
+        };
+        let open = || Folder::real(intent.root.path(), intent.roots.iter().map(OsText::path));
+        let folder = match (intent.root.path().is_dir().then(open).transpose()?.filter(is_whole), is_next) {
+            (Some(folder), _) => folder,
             // Its disk may be yet to be mounted.
-            (false, false) => return Ok(()),
-            (false, true) => {
+            (None, false) => return Ok(()),
+            (None, true) => {
                 warn(format!("an earlier apply was cut short, and can't be undone without its folder {}", intent.name));
                 return self.keep_intent(&intent.name, None);
             }
-        }
-        let folder = Folder::real(intent.root.path())?;
+        };
         if !intent.moves.is_empty() {
-            intent.undo(&folder)?.iter().for_each(|kept| warn(transaction::was_changed(&folder.path.join(kept))));
+            intent.undo(&folder)?.iter().for_each(|kept| warn(transaction::was_changed(kept)));
             warn(format!("an apply to {} was cut short, and is undone", intent.root));
             intent.moves.clear();
             self.keep_intent(&intent.name, Some(intent))?;

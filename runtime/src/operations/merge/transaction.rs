@@ -14,7 +14,10 @@ use rustix::fs::{self, AtFlags, Mode, Stat, StatxFlags};
 use rustix::io::Errno;
 
 use super::folder::Folder;
+use super::git_files;
 use super::intent::{Entry, Intent, Move, mark_of, sync_all};
+use crate::git;
+use crate::helper::AttributeCopier;
 use crate::runtime::{Caller, progress};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,23 +32,33 @@ pub enum Stage {
 /// Keeps an intent where the next daemon will find it.
 pub type Record<'a> = &'a dyn Fn(&Intent, Stage) -> Result<()>;
 
-/// `edits` has parents before their children.
+pub struct Work<'a> {
+    pub folder: &'a Folder,
+    /// Parents come before their children.
+    pub edits: &'a [Edit],
+    /// Those of the edits that are to git's own files. They are made under git's locks.
+    pub guarded: &'a [git::Write],
+    pub attributes: &'a AttributeCopier,
+}
+
 pub fn carry_out(
     objects: &impl Objects,
-    folder: &Folder,
-    edits: &[Edit],
+    Work { folder, edits, guarded, attributes }: Work,
     caller: &dyn Caller,
     record: Record,
 ) -> Result<()> {
     let name = format!(".coppice-apply-{:x}", jiff::Timestamp::now().as_nanosecond());
-    let mut intent = Intent { root: folder.path.clone().into(), name, tops: Vec::new(), moves: Vec::new() };
+    let (roots, locks) = (folder.roots().map(Into::into).collect(), git_files::locks_for(guarded));
+    let mut intent =
+        Intent { root: folder.path.clone().into(), roots, locks, name, tops: Vec::new(), moves: Vec::new() };
     let tops = choose_tops(folder, edits, &mut intent)?;
     record(&intent, Stage::UnderWay)?;
     let mut change = || {
         let stages = make_stages(folder, &intent)?;
-        let transaction = Transaction { folder, edits, tops: &tops, stages };
+        let transaction = Transaction { folder, edits, tops: &tops, stages, attributes };
         intent.moves = transaction.stage(objects, &intent, caller)?;
         record(&intent, Stage::UnderWay)?;
+        git_files::lock(folder, &intent, guarded)?;
         transaction.swap(&intent)?;
         let moves = std::mem::take(&mut intent.moves);
         record(&intent, Stage::Done).inspect_err(|_| intent.moves = moves)
@@ -116,7 +129,7 @@ fn make_stages(folder: &Folder, intent: &Intent) -> Result<Vec<OwnedFd>> {
         fs::mkdirat(&top, &intent.name, Mode::RWXU)?;
         disk::open_directory(&top, OsStr::new(&intent.name))
     };
-    let about = |top: &Path| format!("writing in {}", folder.path.join(top).display());
+    let about = |top: &Path| format!("writing in {}", folder.real_path(top).display());
     intent.tops.iter().map(|top| make(top.path()).with_context(|| about(top.path()))).collect()
 }
 
@@ -126,6 +139,7 @@ struct Transaction<'a> {
     /// For each edit, which of the stages is its own.
     tops: &'a [usize],
     stages: Vec<OwnedFd>,
+    attributes: &'a AttributeCopier,
 }
 
 impl Transaction<'_> {
@@ -149,7 +163,11 @@ impl Transaction<'_> {
                 } else {
                     fs::linkat(stage, first, stage, &name, AtFlags::empty())?;
                 }
-                files.extend(new.content().filter(|_| self.folder.is_real).map(|_| (stage, name.clone())));
+                if new.content().is_some() && self.folder.is_real {
+                    self.copy_attributes(edit, disk::open_file(stage, OsStr::new(&name))?)
+                        .with_context(|| about(edit))?;
+                    files.push((stage, name.clone()));
+                }
             }
             moves.push(self.describe(edit, top, &name).with_context(|| about(edit))?);
         }
@@ -157,6 +175,15 @@ impl Transaction<'_> {
         let files = files.iter().map(|(stage, name)| disk::open_file(stage, OsStr::new(name)).map(Into::into));
         sync_all(files, &self.stages).and_then(|()| intent.sync_names(self.folder)).context("writing the new files")?;
         Ok(moves)
+    }
+
+    /// From the file that it replaces, or else from the nearest folder, as if it had been written in place.
+    fn copy_attributes(&self, edit: &Edit, staged: std::fs::File) -> Result<()> {
+        let model = match edit.old_mode.is_some_and(|mode| fs::FileType::from_raw_mode(mode).is_file()) {
+            true => Some(self.folder.open(&edit.path)?.into()),
+            false => edit.path.ancestors().skip(1).find_map(|folder| self.folder.folder(folder).ok()),
+        };
+        self.attributes.copy(model.context("the folder is gone")?.as_fd(), staged.as_fd())
     }
 
     /// With the present time, or a build tool would take its older outputs for current.

@@ -23,7 +23,7 @@ use crate::api::{Create, Permissions, ShowPolicy, ShownPolicy};
 use crate::live::{MEMORY_WATCH, Origin, check_pid_max};
 use crate::runtime::{Caller, Runtime};
 use crate::supervision::check_hook;
-use crate::{Error, egress};
+use crate::{Error, egress, git};
 
 /// The sandbox has its own of these.
 const SYSTEM_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
@@ -108,7 +108,7 @@ fn asked_for(
     let home = if base.image.is_some() { base.env.get("HOME") } else { base.home.as_ref() };
     let place = |path: &OsText| {
         let in_home = path.path().strip_prefix("~").ok().zip(home).map(|(rest, home)| home.path().join(rest));
-        in_home.unwrap_or_else(|| project.join(path))
+        in_home.unwrap_or_else(|| base.start().join(path))
     };
     let named = read_only.iter().chain(&writable).map(place).collect();
     let resolve_all = |paths: Vec<OsText>, what: Role| -> Result<Vec<OsText>> {
@@ -212,7 +212,7 @@ impl Runtime {
 
     pub(super) fn beginning(&self, request: Create, caller: &dyn Caller) -> Result<Beginning> {
         let is_bare = request.image.is_some() && request.dir.is_empty();
-        let project = if is_bare { PathBuf::new() } else { self.project_at(&request.dir)? };
+        let start = if is_bare { PathBuf::new() } else { self.project_at(&request.dir)? };
         let env: BTreeMap<_, _> = request.inherited.into_iter().chain(request.env.clone()).collect();
         if let Some((name, _)) =
             env.iter().find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.bytes().contains(&0))
@@ -221,6 +221,8 @@ impl Runtime {
         }
         let home = request.home.as_ref().and_then(|home| home.path().canonicalize().ok());
         let home = home.filter(|home| home.is_dir() && !is_system(home) && !home.starts_with(self.home.path()));
+        let top = (request.whole_repository && !is_bare).then(|| git::repository_around(&start, home.as_deref()));
+        let project = top.flatten().filter(|top| self.home.check_apart_from(top).is_ok()).unwrap_or(start.clone());
         // Of the host's scratch folders a branch sees only the project and the home folder.
         let is_seen = |path: &PathBuf| {
             let is_private =
@@ -232,6 +234,7 @@ impl Runtime {
         };
         let mut base = Policy::default();
         (base.project, base.home) = (project.clone().into(), home.clone().map(Into::into));
+        base.subfolder = (start != project).then(|| start.clone().into());
         (base.env, base.umask, base.host) = (env, request.umask.unwrap_or(0o022) & 0o777, this_host());
         if let Some(image) = &request.image {
             base = self.on_image(base, image, request.env, caller)?;
@@ -256,6 +259,7 @@ impl Runtime {
         self.keep_private(self.home.path(), home.as_deref(), caller);
         let leads = Leads {
             project: &project,
+            start: &start,
             home: home.as_deref(),
             env: &policy.env,
             store: self.home.path(),
@@ -264,12 +268,16 @@ impl Runtime {
             asked: &named,
             program: &request.program,
         };
-        let home::Surveyed { view, seeds, warnings } = match &policy.image {
+        let home::Surveyed { view, seeds, repositories, warnings } = match &policy.image {
             None => home::survey(leads),
             Some(image) if image.has_folder => home::survey_project(leads),
             Some(_) => Default::default(),
         };
         warnings.into_iter().for_each(|warning| caller.warn(warning));
+        if policy.access.is_read_only(&project.join(".git")) {
+            policy.access.read_only.extend(repositories.iter().cloned());
+        }
+        policy.repositories = repositories;
         let visibility = view.visibility();
         policy.view = policy.image.is_none().then_some(view);
         for path in writable {
@@ -290,6 +298,26 @@ impl Runtime {
             policy.env.entry(name.to_owned()).or_insert(value.into());
         }
         Ok(Beginning { policy, visibility, seeds })
+    }
+
+    /// What is private in a folder that is taken in for a history's project.
+    pub(super) fn visibility_in(&self, folder: &Path, policy: &Policy) -> Visibility {
+        if policy.view.is_some() && folder == policy.project.path() {
+            return policy.visibility();
+        }
+        let (env, home, store) = (&BTreeMap::new(), policy.home.as_ref().map(OsText::path), self.home.path());
+        let leads = Leads {
+            project: folder,
+            start: folder,
+            home,
+            env,
+            store,
+            private: &[],
+            hidden: &[],
+            asked: &[],
+            program: &[],
+        };
+        home::survey_project(leads).view.visibility()
     }
 
     pub fn show_policy(&self, request: ShowPolicy, caller: &dyn Caller) -> Result<ShownPolicy> {

@@ -30,14 +30,20 @@ pub struct Grant {
 
 /// Its paths are joined to real ones.
 fn check_form(policy: &Policy) -> Result<()> {
-    let Policy { project, home, volumes, access, hidden, view, image, env, hosts, .. } = policy;
-    let lists = [volumes, &access.read_only, &access.writable, hidden].into_iter().flatten();
+    let Policy { project, subfolder, repositories, home, volumes, access, hidden, view, image, env, hosts, .. } =
+        policy;
+    let lists = [repositories, volumes, &access.read_only, &access.writable, hidden].into_iter().flatten();
     let viewed = view.iter().flat_map(|view| view.private.iter().chain(&view.shown));
     if lists.clone().count() + hosts.len() > 4 * MAX_RULES || viewed.clone().count() > 10 * MAX_RULES {
         bail!("its policy has too many rules");
     }
     let is_plain = |path: &Path| path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
-    let mut paths = lists.chain(viewed).chain([project]).chain(home).chain(image.iter().map(|image| &image.workdir));
+    let mut paths = lists
+        .chain(viewed)
+        .chain([project])
+        .chain(subfolder)
+        .chain(home)
+        .chain(image.iter().map(|image| &image.workdir));
     if let Some(path) = paths.find(|path| !is_plain(path.path()) || is_system(path.path())) {
         bail!("its policy has the path {path}, which no branch can have");
     }
@@ -56,8 +62,18 @@ fn home_in(env: &BTreeMap<String, OsText>) -> Option<PathBuf> {
 /// show nothing.
 fn view_for(env: &BTreeMap<String, OsText>, store: &Path, asked: &[PathBuf]) -> View {
     let (project, home) = ("".as_ref(), home_in(env));
-    home::survey(Leads { project, home: home.as_deref(), env, store, private: &[], hidden: &[], asked, program: &[] })
-        .view
+    home::survey(Leads {
+        project,
+        start: project,
+        home: home.as_deref(),
+        env,
+        store,
+        private: &[],
+        hidden: &[],
+        asked,
+        program: &[],
+    })
+    .view
 }
 
 impl Grant {

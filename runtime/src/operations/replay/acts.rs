@@ -87,12 +87,30 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                 }
                 (Event::ProcessesLost { .. }, _) => Act::Restart(None),
                 (Event::Narrowed { policy }, _) => Act::Restart(Some(*policy)),
-                (Event::Merged { from, project_only, on_conflict, first_made_on, base, left_out }, _) => Act::Merge(
+                (
+                    Event::Merged {
+                        from,
+                        project_only,
+                        on_conflict,
+                        first_made_on,
+                        base,
+                        left_out,
+                        keep,
+                        take,
+                        no_git,
+                        verbatim,
+                    },
+                    _,
+                ) => Act::Merge(
                     Merge {
                         project_only: *project_only,
                         on_conflict: *on_conflict,
                         base: base.map(|base| base.to_string()),
                         leave_out: left_out.clone(),
+                        keep: keep.clone(),
+                        take: take.clone(),
+                        no_git: *no_git,
+                        verbatim: *verbatim,
                         ..Merge::new(from.to_string(), "")
                     },
                     first_made_on.or(Event::interim_in(events)).or(parents.first().copied()),

@@ -1,19 +1,18 @@
 //! The files of a push that a push of the project with git would not have sent.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coppice_checkpoint::Image;
 use coppice_sandbox::Policy;
 use coppice_trace::{Commit, Id, Objects, Store, diff, directory};
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
+use crate::git::{Class, Sorter, Stored};
 use crate::operations::permissions::is_system;
 
 /// Beyond this many in a list, folders stand for their files.
 const MAX_LINES: usize = 40;
-const MAX_PATTERN_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Inventory {
@@ -22,61 +21,6 @@ pub struct Inventory {
     outside: BTreeSet<PathBuf>,
     /// The host's files that processes hold, of which their image has copies.
     held: BTreeSet<PathBuf>,
-}
-
-/// Git's patterns, as one step has them.
-struct Patterns<'a> {
-    store: &'a Store,
-    tree: Id,
-    project: &'a Path,
-    /// The repository's own file, and then the user's.
-    general: Vec<Gitignore>,
-    by_folder: HashMap<PathBuf, Gitignore>,
-}
-
-impl<'a> Patterns<'a> {
-    fn new(store: &'a Store, tree: Id, policy: &'a Policy) -> Result<Self> {
-        let project = policy.project.path();
-        let mut patterns = Self { store, tree, project, general: Vec::new(), by_folder: HashMap::new() };
-        // The copies of the user's settings have whichever file `core.excludesFile` names.
-        let copies = policy.view.iter().flat_map(|view| &view.copied).map(|path| path.path().to_owned());
-        let is_a_list = |path: &PathBuf| ["ignore", "exclude"].iter().any(|word| path.to_string_lossy().contains(word));
-        for file in [project.join(".git/info/exclude")].into_iter().chain(copies.filter(is_a_list)) {
-            patterns.general.push(patterns.read(project, &file)?);
-        }
-        Ok(patterns)
-    }
-
-    fn read(&self, folder: &Path, file: &Path) -> Result<Gitignore> {
-        let content = directory::find(self.store, self.tree, file)?.and_then(|node| node.content());
-        let bytes = content.filter(|content| content.size <= MAX_PATTERN_BYTES).map(|content| content.read(self.store));
-        let mut builder = GitignoreBuilder::new(folder);
-        // Git passes over a pattern that it can't read, too.
-        String::from_utf8_lossy(&bytes.transpose()?.unwrap_or_default())
-            .lines()
-            .for_each(|line| drop(builder.add_line(None, line)));
-        Ok(builder.build().unwrap_or_else(|_| Gitignore::empty()))
-    }
-
-    /// The file itself or the outermost folder above it that is ignored.
-    fn ignoring<'p>(&mut self, file: &'p Path) -> Result<Option<&'p Path>> {
-        let inside = Vec::from_iter(file.ancestors().take_while(|path| *path != self.project));
-        if inside.iter().any(|path| path.ends_with(".git")) {
-            return Ok(None);
-        }
-        for path in inside.into_iter().rev() {
-            let folders = || path.ancestors().skip(1).take_while(|folder| folder.starts_with(self.project));
-            if let Some(folder) = path.parent().filter(|folder| !self.by_folder.contains_key(*folder)) {
-                self.by_folder.insert(folder.to_owned(), self.read(folder, &folder.join(".gitignore"))?);
-            }
-            let lists = folders().map(|folder| &self.by_folder[folder]).chain(&self.general);
-            let mut verdicts = lists.map(|list| list.matched(path, path != file));
-            if verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore()) {
-                return Ok(Some(path));
-            }
-        }
-        Ok(None)
-    }
 }
 
 impl Inventory {
@@ -90,17 +34,18 @@ impl Inventory {
                 Some(parent) => store.load::<Commit>(*parent)?.files,
                 None => policy.image.as_ref().map_or_else(directory::empty, |image| image.files),
             };
-            let mut patterns = Patterns::new(store, commit.files, &policy)?;
+            let files = Stored { store, tree: commit.files };
+            let mut sorter = Sorter::new(files, [files; 2], &policy);
             for change in diff::changes(store, Path::new("/"), before, commit.files)? {
                 if change.new.is_none_or(|node| node.content().is_none()) {
                     continue;
                 }
-                let Ok(inside) = change.path.strip_prefix(patterns.project) else {
-                    inventory.outside.insert(change.path);
+                let Ok(inside) = change.path.strip_prefix(&policy.project) else {
+                    inventory.outside.extend((!policy.is_in_project(&change.path)).then_some(change.path));
                     continue;
                 };
-                if let Some(named) = patterns.ignoring(&change.path)? {
-                    let named = named.strip_prefix(patterns.project)?.to_owned();
+                if let Class::Ignored(named) = sorter.class_of(&change.path, false, false)? {
+                    let named = named.strip_prefix(&policy.project)?.to_owned();
                     inventory.ignored.entry(named).or_default().insert(inside.to_owned());
                 }
             }

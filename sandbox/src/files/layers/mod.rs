@@ -65,6 +65,12 @@ impl Stack {
         self.0.tree
     }
 
+    /// Where the topmost layer that has a path has it. The caller knows from the tree that it is there.
+    pub fn file(&self, path: &Path) -> Option<PathBuf> {
+        let mut places = self.layers().map(|layer| layer.files.join(crate::mounts::relative(path)));
+        places.find(|place| place.symlink_metadata().is_ok())
+    }
+
     pub(crate) fn folders(&self) -> Vec<OsText> {
         self.layers().map(|layer| layer.files.clone().into()).collect()
     }

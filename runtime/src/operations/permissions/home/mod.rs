@@ -33,6 +33,8 @@ const MAX_NAMED: usize = 5;
 pub struct Leads<'a> {
     /// Empty if it is no folder of this host's.
     pub project: &'a Path,
+    /// The folder in it that programs start in.
+    pub start: &'a Path,
     pub home: Option<&'a Path>,
     pub env: &'a BTreeMap<String, OsText>,
     pub store: &'a Path,
@@ -55,6 +57,8 @@ impl Leads<'_> {
 pub struct Surveyed {
     pub view: View,
     pub seeds: Seeds,
+    /// The git folders outside the project that its work trees belong to.
+    pub repositories: Vec<OsText>,
     pub warnings: Vec<String>,
 }
 
@@ -90,7 +94,7 @@ pub fn survey(leads: Leads) -> Surveyed {
     survey.path_folders().iter().for_each(|folder| survey.show_path_folder(folder));
     // The second word may be an interpreter's script.
     for program in survey.leads.program.iter().take(2).filter(|word| word.bytes().contains(&b'/')) {
-        let program = survey.leads.project.join(program);
+        let program = survey.leads.start.join(program);
         if survey.is_the_users(&program) {
             survey.show_program(&program);
         }
@@ -106,7 +110,10 @@ pub fn survey_project(leads: Leads) -> Surveyed {
     let mut survey = Survey::new(leads);
     survey.walk_project();
     survey.withheld.clear();
-    Surveyed { seeds: Seeds::default(), ..survey.finish() }
+    let mut surveyed = survey.finish();
+    surveyed.seeds.links.clear();
+    surveyed.seeds.files.retain(|path, _| surveyed.repositories.iter().any(|folder| path.starts_with(folder)));
+    surveyed
 }
 
 fn name_of(path: &Path) -> Cow<'_, str> {
@@ -184,6 +191,7 @@ struct Survey<'a> {
     /// What may be a secret in a folder that is shown unasked.
     doubtful: BTreeSet<PathBuf>,
     shown: BTreeSet<PathBuf>,
+    repositories: BTreeSet<PathBuf>,
     /// What the project leads to, and isn't shown for that.
     withheld: BTreeSet<PathBuf>,
     links: BTreeMap<PathBuf, OsText>,
@@ -244,6 +252,7 @@ impl<'a> Survey<'a> {
             stores,
             doubtful,
             shown,
+            repositories: BTreeSet::new(),
             withheld,
             links,
             copies,
@@ -348,7 +357,9 @@ impl<'a> Survey<'a> {
         let visibility = self.visibility(&asked);
         let (seeds, mut view) = (self.seeds(&visibility), visibility.view());
         view.copied = seeds.files.keys().map(|path| path.as_path().into()).collect();
-        Surveyed { warnings: self.warnings(&visibility, &view), view, seeds }
+        let mut repositories = Vec::from_iter(self.repositories.iter().map(|folder| OsText::from(&**folder)));
+        repositories.dedup_by(|inner, outer| inner.path().starts_with(outer));
+        Surveyed { warnings: self.warnings(&visibility, &view), view, seeds, repositories }
     }
 
     fn visibility(&self, asked: &[PathBuf]) -> Visibility {

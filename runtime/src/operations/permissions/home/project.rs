@@ -119,7 +119,7 @@ impl Survey<'_> {
         self.links.extend(trail.links);
     }
 
-    /// A worktree's or a submodule's repository is shown only if that names the project in turn, which no clone can
+    /// A worktree's or a submodule's repository is taken in only if that names the project in turn, which no clone can
     /// bring about.
     fn show_repository(&mut self, dot_git: &Path) {
         let Some(trail) = git_folder(dot_git).and_then(|folder| self.trail(&folder)) else { return };
@@ -130,7 +130,7 @@ impl Survey<'_> {
         let is_a_submodule = read("config").is_some_and(|config| {
             scrub::values(&config, "worktree").any(|path| dot_git.parent().is_some_and(|top| names(path, top)))
         });
-        if !self.folders.is_private(&own) {
+        if own.starts_with(self.leads.project) {
             return;
         }
         if !is_a_worktree && !is_a_submodule {
@@ -139,8 +139,19 @@ impl Survey<'_> {
         }
         let common =
             read("commondir").and_then(|path| own.join(path.trim()).canonicalize().ok()).unwrap_or(own.clone());
+        // Git keeps a linked work tree's folder in the repository's, and anything else could name any folder.
+        let is_its_own = common == own || own.parent() == Some(&common.join("worktrees"));
+        if !is_its_own
+            || self.credentials.is_private(&common)
+            || self.leads.hides(&common)
+            || self.leads.store.starts_with(&common)
+        {
+            self.withheld.insert(own);
+            return;
+        }
         self.links.extend(trail.links);
-        self.show_folder(&common);
+        self.shown.insert(common.clone());
+        self.repositories.insert(common.clone());
         let submodules = super::entries(&common.join("modules"));
         for folder in [common.clone(), own].into_iter().chain(submodules) {
             for name in ["config", "config.worktree"] {

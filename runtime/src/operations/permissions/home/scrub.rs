@@ -69,6 +69,8 @@ const MAVEN_ELEMENTS: &[&str] =
     &["activeProfiles", "interactiveMode", "localRepository", "mirrors", "offline", "pluginGroups", "profiles"];
 /// These hold variables and commands, under any names.
 const OPEN_SECTIONS: &[&str] = &["env", "env_vars", "hooks", "tasks", "vars", "project"];
+/// A branch has no key to sign with.
+const GIT_SIGNING_KEYS: &[&str] = &["forcesignannotated", "gpgsign"];
 const SECRET_WORDS: &[&str] = &["auth", "cookie", "credential", "header", "key", "pass", "pwd", "secret", "token"];
 const SECRET_STARTS: &[&str] = &["bearer ", "ghp_", "gho_", "github_pat_", "glpat-", "--password", "--token"];
 
@@ -172,6 +174,9 @@ fn keys(text: &str, syntax: Syntax) -> String {
             words.next().unwrap_or_default().to_lowercase()
         };
         let (start, word) = (statement.trim_start(), first_word(&statement));
+        if syntax == Syntax::Git && GIT_SIGNING_KEYS.contains(&&*word) {
+            continue;
+        }
         let is_open = OPEN_SECTIONS.contains(&&*word);
         let is_header = start.starts_with('[');
         if is_header {

@@ -1,0 +1,98 @@
+//! People edit while an agent works: `sync` and `checkout`.
+
+use coppice_tests::*;
+
+#[apply(scenario)]
+fn edits_and_commits_come_into_the_running_branch(rig: &Rig) {
+    rig.repository("");
+    rig.host("git branch old; coppice new main");
+    rig.exec("main", "sed -i 1s/.*/agent/ a; KEPT=alive");
+    assert!(rig.json("sync main")[0]["step"].is_null());
+    rig.host("sed -i 9s/.*/user/ a; git rm -q b; git commit -qam user; git branch -qD old; touch new");
+    assert!(rig.run("sync main --dry-run").ends_with("Would sync 3 changes"));
+    assert!(rig.run("sync main").ends_with("as main@2"));
+    assert_eq!(
+        rig.exec("main", &format!("sed -n '1p;$p' a; echo $KEPT; {GIT_STATE}; git branch | wc -l")),
+        "agent\nuser\nalive\nuser\ntrunk\n M a\n?? new\n1"
+    );
+    assert_eq!(rig.run("diff main --name-status"), "M\ta");
+    rig.host("sed -i 9s/.*/later/ a; rm new");
+    rig.exec("main", "git commit -qam agent");
+    rig.run("apply main");
+    assert_eq!(rig.host(&format!("sed -n '1p;$p' a; {GIT_STATE}")), "agent\nlater\nagent\ntrunk\n M a");
+    rig.host("sed -i 1s/.*/mended/ a");
+    rig.run("sync main");
+    assert_eq!(rig.exec("main", "sed -n '1p;$p' a; ls"), "mended\nlater\na");
+    for line in ["gc --keep 0", "verify", "log --graph", "replay main again --mask [0-9a-f]{7,}"] {
+        rig.run(line);
+    }
+    rig.fsck();
+}
+
+#[apply(rootless_scenario)]
+fn a_rollback_past_a_sync_takes_back_none_of_the_users_work(rig: &Rig) {
+    rig.repository("");
+    rig.run("new main");
+    rig.exec("main", "echo first >>a");
+    rig.host("echo user >>b; git commit -qam user; touch new");
+    rig.run("sync main");
+    rig.exec("main", "echo second >>a; git commit -qam second");
+    rig.run("apply main");
+    rig.run("rollback main main@1");
+    rig.run("apply main");
+    assert_eq!(rig.host("tail -qn1 a b; ls; git log --format=%s | grep -c user"), "first\nuser\na\nb\nnew\n1");
+    rig.run("sync main");
+    assert_eq!(rig.exec("main", "tail -qn1 a b; ls"), "first\nuser\na\nb\nnew");
+}
+
+#[apply(rootless_scenario)]
+fn what_a_sync_leaves_out_is_not_written_back_over_the_users(rig: &Rig) {
+    rig.repository(
+        "mkdir tests out; echo old | tee tests/t out/o .env secret >/dev/null; printf 'out\\n.env\\n' >.gitignore",
+    );
+    rig.run("new main --ro tests --hide secret");
+    rig.exec("main", "echo agent | tee out/o .env a");
+    rig.host("echo user | tee tests/t out/o .env secret a");
+    rig.try_run("sync main").fails(1, &["\n  a\n", "take (yours)"]);
+    let told = rig.told("sync main --take a");
+    assert!(told.contains("tests/t") && told.contains(": out"), "{told}");
+    assert_eq!(rig.exec("main", "cat tests/t out/o .env a"), "old\nagent\nuser\nuser");
+    rig.run("apply main");
+    assert_eq!(rig.host("cat tests/t out/o .env secret a | uniq"), "user");
+}
+
+#[apply(rootless_scenario)]
+fn a_checkout_is_a_copy_that_runs_nothing(rig: &Rig) {
+    rig.repository("echo key >secret; echo secret >.gitignore");
+    rig.run("new main --hide secret");
+    rig.exec("main", "echo 1 >>a; git commit -qam one; echo 2 >>b; git config core.fsmonitor 'touch ran'");
+    rig.host("coppice checkout main ~/view/now; coppice checkout main@0 ~/start");
+    assert_eq!(
+        rig.host(&format!("cd ~/view/now; git fsck; {GIT_STATE}; ls; cd ~/start; {GIT_STATE}")),
+        "one\ntrunk\n M b\na\nb\nstart\ntrunk"
+    );
+    rig.try_run("checkout main ../home").fails(1, &["not empty"]);
+    rig.try_run("checkout main inside").fails(2, &["outside the project"]);
+    rig.try_run("checkout main@0 ../new --follow").fails(2, &["only a branch"]);
+}
+
+#[apply(scenario)]
+fn a_followed_folder_keeps_up_both_ways(rig: &Rig) {
+    rig.repository("mkdir ro; echo old >ro/f; echo target >.gitignore");
+    rig.run("new main --ro ro");
+    let following = Running::start(&mut rig.coppice(&["checkout", "main", "../view", "--follow"]));
+    let await_view =
+        |test: &str| rig.host(&format!("{}; cd ../view; {}", eventually("[ -e ../view/a ]"), eventually(test)));
+    rig.exec("main", "sed -i 1s/.*/agent/ a; git commit -qam agent; mkdir -p d/e; touch d/e/f");
+    await_view("[ -e d/e/f -a \"$(git log -1 --format=%s)\" = agent ]");
+    rig.host("cd ../view; mkdir target; touch target/junk; echo mine >ro/f; rm -r d; sed -i 9s/.*/user/ a; touch last");
+    await_that("the branch has the edits", || rig.try_run("cat main last").status == 0);
+    assert_eq!(rig.exec("main", "sed -n '1p;$p' a; cat ro/f; ls; rm b"), "agent\nuser\nold\na\nb\nlast\nro");
+    await_view("[ ! -e b ]");
+    rig.run("gc --keep 0");
+    rig.run("rollback main main@0");
+    await_view("[ -e b -a ! -e last -a \"$(git log -1 --format=%s)\" = start ]");
+    rig.run("discard main");
+    following.finish().fails(1, &["ro/f is read-only", "no branch"]);
+    assert_eq!(rig.host("git status -s"), "");
+}
