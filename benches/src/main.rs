@@ -12,6 +12,7 @@ mod images;
 mod llama;
 mod meta;
 mod node;
+mod repositories;
 mod results;
 mod sessions;
 mod subject;
@@ -33,6 +34,7 @@ fn main() -> Result<()> {
         heaps::measure,
         crowds::measure,
         builds::measure,
+        repositories::measure,
         gateway::measure,
         caches::measure,
         supervision::measure,

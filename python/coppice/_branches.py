@@ -266,7 +266,7 @@ class Branch(Revision):
         }
         return Merge.model_validate(self._wire.call("merge", request | _choices(on_conflict, keep, take, git)))
 
-    def sync(
+    def sync_folder(
         self,
         *,
         dir: PathLike | None = None,

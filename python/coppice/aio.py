@@ -121,7 +121,7 @@ class Branch(Revision):
     exec = _awaited(_branches.Branch.exec)
     rollback = _awaited(_branches.Branch.rollback)
     merge = _awaited(_branches.Branch.merge)
-    sync = _awaited(_branches.Branch.sync)
+    sync_folder = _awaited(_branches.Branch.sync_folder)
     watch = _wrapping(_branches.Branch.watch, Watch)
     handle = _wrapping(_branches.Branch.handle, Handler)
     wait = _awaited(_branches.Branch.wait)

@@ -11,9 +11,9 @@ fn branch_with(rig: &Rig, host: &str, step: &str) {
 }
 
 #[track_caller]
-fn is_refused_whole(rig: &Rig, path: &str) {
+fn is_refused(rig: &Rig, line: &str, path: &str) {
     let before = rig.host(SNAPSHOT);
-    rig.try_run("apply main").fails(1, &[path]);
+    rig.try_run(line).fails(1, &[path]);
     assert_eq!(rig.host(SNAPSHOT), before);
 }
 
@@ -54,7 +54,7 @@ fn any_conflict_stops_the_whole_apply(rig: &Rig) {
         ("added", "mkdir added", "rmdir added"),
     ] {
         rig.host(meddle);
-        is_refused_whole(rig, path);
+        is_refused(rig, "apply main", path);
         rig.host(undo);
     }
     rig.host("echo 2 >edited");
@@ -75,7 +75,7 @@ fn a_write_that_fails_undoes_those_before_it(rig: &Rig) {
 fn a_link_that_the_user_put_in_the_way_is_not_followed(rig: &Rig) {
     branch_with(rig, "mkdir folder; echo 1 >folder/file", "echo 2 | tee folder/file folder/new");
     rig.host("mv folder ~; ln -s ~/folder folder");
-    is_refused_whole(rig, "folder");
+    is_refused(rig, "apply main", "folder");
 }
 
 #[apply(rootless_scenario)]
@@ -128,11 +128,12 @@ fn siblings_can_be_applied_in_turn_and_again(rig: &Rig) {
     rig.exec("try-1", "echo one >x");
     rig.exec("try-2", "echo two >x");
     for (branch, text) in [("try-1", "one"), ("try-2", "two"), ("try-1", "one"), ("try-2", "two")] {
-        rig.run(&format!("apply {branch}"));
+        rig.run(&format!("apply {branch} --replace"));
         assert_eq!(rig.host("cat x"), text);
     }
     rig.exec("try-1", "touch y");
-    rig.run("apply try-1");
+    is_refused(rig, "apply try-1", "x");
+    rig.run("apply try-1 --replace");
     assert_eq!(rig.host("cat x; rm x y"), "one");
     rig.run("apply try-1");
     assert_eq!(rig.host("ls -A"), "x\ny");

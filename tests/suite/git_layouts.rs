@@ -184,3 +184,23 @@ fn the_first_status_in_a_fork_reads_only_what_has_changed(rig: &Rig) {
     rig.run("fork main copy");
     assert_eq!(rig.exec("copy", "git status -s; cat ~/read; git fsck"), " M b\nb");
 }
+
+#[apply(rootless_scenario)]
+fn a_reftable_is_joined(rig: &mut Rig) {
+    rig.env.insert("PATH", format!("{}/bin:{}/newer_git/bin:/usr/bin:/bin", rig.root.display(), tools()).into());
+    rig.env.insert("GIT_DEFAULT_REF_FORMAT", "reftable".into());
+    rig.repository("test -d .git/reftable");
+    rig.run("new main");
+    rig.exec("main", "echo 1 >>a; git commit -qam one; git checkout -qb fix; echo 2 >>a; git commit -qam two; git worktree add -q tree");
+    rig.run("apply main");
+    assert_eq!(
+        rig.host(&format!("{GIT_STATE}; git log -1 --format=%s trunk; cd tree; {GIT_STATE}")),
+        "two\nfix\n?? tree/\none\ntwo\ntree"
+    );
+    rig.host("echo 3 >>b; git commit -qam three");
+    rig.run("sync main");
+    rig.exec("main", "echo loose >>a");
+    rig.run("apply main --branch review");
+    assert_eq!(rig.host("git log -1 --format=%s review~"), "three");
+    rig.fsck();
+}

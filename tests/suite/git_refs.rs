@@ -125,7 +125,8 @@ fn hooks_and_settings_that_run_programs_never_arrive(rig: &Rig) {
     rig.exec(
         "main",
         r#"git remote add up https://example.org/x; git remote add bad 'ext::touch ran'; git config alias.st '!touch ran'
-        git clone -q . nested; git init -q --bare bare.git; cp -r bare.git plain; mkdir sub; echo 'gitdir: ../../x' >sub/.git
+        git clone -q . nested; git init -q --bare bare.git; cp -r bare.git plain; mkdir sub; echo 'gitdir: ../nested/.git/logs/x' >sub/.git
+        mkdir nested/.git/logs/x; cp -r bare.git/{HEAD,config,objects,refs} nested/.git/logs/x
         for g in .git nested/.git bare.git plain; do git config -f $g/config core.fsmonitor 'touch ran'; done
         for h in .git/hooks nested/.git/hooks bare.git/hooks .githooks; do printf '#!/bin/sh\ntouch ran' | install /dev/stdin $h/post-commit; done"#,
     );
@@ -213,4 +214,15 @@ fn a_second_fork_is_joined_with_the_first_or_replaces_it(rig: &Rig) {
     rig.run("apply try-2");
     assert_eq!(rig.host("tail -n1 a"), "two");
     rig.fsck();
+}
+
+#[apply(rootless_scenario)]
+fn a_commit_of_the_users_that_came_through_another_history_is_not_taken_back(rig: &Rig) {
+    branch_with(rig, "", ":");
+    rig.host("git commit -qm mine --allow-empty; coppice new later");
+    rig.exec("later", "echo 1 >>a; git commit -qam one");
+    for line in ["merge later main", "apply main", "rollback main main@0", "apply main"] {
+        rig.run(line);
+    }
+    assert_eq!(rig.host("git log --format=%s | grep -c mine"), "1");
 }

@@ -96,3 +96,15 @@ fn a_followed_folder_keeps_up_both_ways(rig: &Rig) {
     following.finish().fails(1, &["ro/f is read-only", "no branch"]);
     assert_eq!(rig.host("git status -s"), "");
 }
+
+#[apply(rootless_scenario)]
+fn a_git_branch_that_a_sync_could_not_follow_stays_checked_out(rig: &Rig) {
+    rig.repository("");
+    rig.run("new main");
+    rig.exec("main", "echo agent >>a; git commit -qam agent");
+    rig.host("git checkout -qb feature; echo user >>b; git commit -qam user");
+    rig.run("sync main");
+    assert_eq!(rig.exec("main", GIT_STATE), "agent\ntrunk\n M b");
+    rig.run("apply main");
+    assert_eq!(rig.host(&format!("{GIT_STATE}; git log -1 --format=%s trunk")), "user\nfeature\n M a\nagent");
+}

@@ -1,5 +1,5 @@
 //! A client that rewrites a project in a branch and applies it, over and over. The real folder must always be one whole
-//! generation of it.
+//! generation of it, with that generation's git commit checked out.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -47,7 +47,10 @@ fn script(listing: &Listing) -> String {
         [_, mode, text] => format!("echo {text} >{path}; chmod {mode} {path}\n"),
         _ => unreachable!("a generation has no other entries"),
     };
-    format!("rm -rf ./*\n{}", String::from_iter(listing.iter().map(line)))
+    // A command that a fault cut short may have left git's locks.
+    let commit = "find .git -name '*.lock' -delete; git add -A
+        git -c user.name=trial -c user.email= -c gc.auto=0 commit -qm generation --allow-empty";
+    format!("rm -rf ./*\n{}{commit}", String::from_iter(listing.iter().map(line)))
 }
 
 pub struct Applier<'a> {
@@ -64,7 +67,9 @@ impl<'a> Applier<'a> {
         let project = site.folder.join(BRANCH);
         fs::create_dir(&project)?;
         crate::disk::run(
-            std::process::Command::new("bash").args(["-ec", &script(&generation(0))]).current_dir(&project),
+            std::process::Command::new("bash")
+                .args(["-ec", &format!("git init -q\n{}\nsync -f .", script(&generation(0)))])
+                .current_dir(&project),
         )?;
         site.create(BRANCH, &project)?;
         Ok(Self { site, project, applied: 0, first: 0, has_written_next: false })
@@ -88,7 +93,9 @@ impl<'a> Applier<'a> {
 
     fn listing(&self) -> Result<Listing> {
         let mut listing = Listing::new();
-        for entry in walkdir::WalkDir::new(&self.project).min_depth(1) {
+        for entry in
+            walkdir::WalkDir::new(&self.project).min_depth(1).into_iter().filter_entry(|it| it.file_name() != ".git")
+        {
             let (path, metadata) = entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?)))?;
             let mode = metadata.permissions().mode() & 0o7777;
             let described = match metadata {
@@ -136,6 +143,9 @@ impl<'a> Applier<'a> {
             );
         }
         self.check_record().with_context(|| format!("the folder isn't generation {} on record", self.applied))?;
+        let check = "git fsck --no-dangling --no-progress; test -z \"$(git --no-optional-locks status -s; find .git -name '*.lock' | tee /dev/stderr)\"";
+        crate::disk::run(std::process::Command::new("bash").args(["-ec", check]).current_dir(&self.project))
+            .with_context(|| format!("the repository isn't that of generation {}", self.applied))?;
         if self.applied >= self.first + GENERATIONS_PER_BRANCH {
             self.site.call(&api::Discard::new(BRANCH))?;
             self.site.create(BRANCH, &self.project)?;

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::{Error, sys};
 
@@ -102,6 +102,9 @@ impl Git {
 fn checked(words: &[impl AsRef<OsStr>], output: Output) -> Result<Vec<u8>> {
     if !output.status.success() {
         let (name, said) = (words[0].as_ref().display(), String::from_utf8_lossy(&output.stderr));
+        if ["Out of diskspace", "No space left on device"].iter().any(|words| said.contains(words)) {
+            return Err(std::io::Error::from_raw_os_error(libc::ENOSPC)).with_context(|| format!("git {name} failed"));
+        }
         bail!("git {name} failed: {}", Vec::from_iter(said.trim().lines().take(5)).join("; "));
     }
     Ok(output.stdout)

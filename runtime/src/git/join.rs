@@ -1,20 +1,17 @@
 //! Joins the git folders of a three-way merge. `apply`, `merge`, `sync` and `checkout` all do it here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_sandbox::{Policy, Stack};
 use coppice_trace::diff::Change;
-use coppice_trace::{Kind, Node, OsText};
+use coppice_trace::{Id, Kind, Node, OsText};
 
-use super::folders::{git_folder_named_in, is_repository, named_from};
-use super::index::Hash;
-use super::refs::{self, Outcome, Sides};
-use super::scratch::{Head, Scratch, Write, is_id};
+use super::folders::{git_folder_named_in, is_repository};
+use super::scratch::{Scratch, Write};
 use super::settings::{self, Filter, Settings};
-use super::{Class, Files, Sorter, Stored, staging};
+use super::{Class, Files, Sorter, Stored};
 use crate::Error;
 
 /// What a repository that is new to our side keeps, beside its harmless settings. None of it runs or leads elsewhere.
@@ -31,16 +28,6 @@ const DATA: [&str; 11] = [
     "reftable",
     "shallow",
 ];
-/// One of these is in a git folder while a command of git's is half done.
-const UNDER_WAY: [(&str, &str); 7] = [
-    ("MERGE_HEAD", "merge"),
-    ("rebase-merge", "rebase"),
-    ("rebase-apply", "rebase"),
-    ("CHERRY_PICK_HEAD", "cherry-pick"),
-    ("REVERT_HEAD", "revert"),
-    ("sequencer", "cherry-pick"),
-    ("BISECT_LOG", "bisection"),
-];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -50,6 +37,19 @@ pub enum Direction {
     Merge,
     /// From the user's folder to a branch.
     Sync,
+}
+
+/// The name of their side in a sync.
+pub const SYNC_SOURCE: &str = "your folder";
+
+/// What an apply knows of the user's side, to keep it from harm.
+#[derive(Clone, Copy)]
+pub struct UsersSide<'a> {
+    /// The paths that the branch couldn't see.
+    pub hidden: &'a [OsText],
+    /// Gives each tree that was taken from a real folder, and so has commits of the user's.
+    pub trees: &'a dyn Fn() -> Result<Vec<Id>>,
+    pub was_synced: bool,
 }
 
 #[derive(Default)]
@@ -62,7 +62,7 @@ pub struct Plan {
     pub remarks: Vec<String>,
     pub warnings: Vec<String>,
     /// They hold those files.
-    scratches: Vec<Scratch>,
+    pub(super) scratches: Vec<Scratch>,
 }
 
 pub struct Joiner<'a> {
@@ -77,6 +77,7 @@ pub struct Joiner<'a> {
     pub real_path: &'a dyn Fn(&Path) -> PathBuf,
     pub policy: &'a Policy,
     pub direction: Direction,
+    pub users: Option<UsersSide<'a>>,
     /// The name of their side.
     pub source: &'a str,
     pub scratch: &'a Path,
@@ -106,10 +107,7 @@ impl Joiner<'_> {
                 for folder in change.path.ancestors().take_while(|folder| folder.starts_with(&root)) {
                     let is_one = match known.get(folder) {
                         Some(is_one) => *is_one,
-                        None if folder != root && !folder.strip_prefix(&root)?.iter().any(|name| name == "modules") => {
-                            false
-                        }
-                        None => *known.entry(folder.to_owned()).or_insert(is_repository(&self.theirs, folder)?),
+                        None => *known.entry(folder.to_owned()).or_insert(self.is_joined(&root, folder)?),
                     };
                     if is_one {
                         owner = Some(folder.to_owned());
@@ -145,7 +143,7 @@ impl Joiner<'_> {
         Ok(())
     }
 
-    fn shown(&self, path: &Path) -> String {
+    pub(super) fn shown(&self, path: &Path) -> String {
         path.strip_prefix(&self.policy.project).unwrap_or(path).display().to_string()
     }
 
@@ -162,14 +160,18 @@ impl Joiner<'_> {
                 return Ok(());
             }
             Some(target) => {
-                let is_in_place =
-                    (self.real_path)(root) == root || !text.iter().any(|text| text[7..].trim_ascii().starts_with(b"/"));
+                let name = OsText::from_bytes(text.as_deref().unwrap_or_default()["gitdir:".len()..].trim_ascii());
+                // After a link, `..` would lead elsewhere than it reads.
+                let is_plain = !name.path().iter().skip_while(|part| *part == "..").any(|part| part == "..");
+                let is_in_place = is_plain && (name.path().is_relative() || (self.real_path)(root) == root);
                 let is_ours = self.policy.is_in_project(&target) || !self.policy.is_in_project(root);
-                is_in_place
-                    && is_ours
-                    && !self.ours.has(root)?
-                    && self.theirs.has(&target.join("HEAD"))?
-                    && matches!(sorter.class_of(&target, true, false)?, Class::Git(_))
+                let linked = target.parent().filter(|above| above.ends_with("worktrees")).and_then(Path::parent);
+                let common = linked.unwrap_or(&target);
+                let Class::Git(top) = sorter.class_of(common, true, false)? else {
+                    plan.warnings.push(self.left_out(root));
+                    return Ok(());
+                };
+                is_in_place && is_ours && !self.ours.has(root)? && self.is_joined(&top, common)?
             }
             None => {
                 change.new.is_none()
@@ -180,11 +182,19 @@ impl Joiner<'_> {
         match (is_taken, &change.new) {
             (true, _) => plan.changes.push(change),
             (false, None) => plan.warnings.push(format!("{} deleted {}, which stays", self.source, self.shown(root))),
-            (false, Some(_)) => {
-                plan.warnings.push(format!("{} is left out, since git would follow it elsewhere", self.shown(root)))
-            }
+            (false, Some(_)) => plan.warnings.push(self.left_out(root)),
         }
         Ok(())
+    }
+
+    fn left_out(&self, link: &Path) -> String {
+        format!("{} is left out, since git would follow it elsewhere", self.shown(link))
+    }
+
+    /// Whether a folder at or under a root of git's is a repository, and so is joined as one.
+    fn is_joined(&self, root: &Path, folder: &Path) -> Result<bool> {
+        let may_be = folder == root || folder.strip_prefix(root)?.iter().any(|name| name == "modules");
+        Ok(may_be && is_repository(&self.theirs, folder)?)
     }
 
     /// Copies a repository that only their side has.
@@ -281,227 +291,6 @@ impl Joiner<'_> {
         if touches(&["config"]) {
             self.join_settings(folder, false, plan)?;
         }
-        if !touches(&["HEAD", "refs", "packed-refs", "reftable"]) {
-            return Ok(());
-        }
-        let mut ours = Scratch::of(self.scratch, self.ours, folder, self.hash_of(folder)?)?;
-        let read = |files: &Stored| match is_repository(files, folder)? {
-            true => Scratch::of(self.scratch, files, folder, ours.hash),
-            false => Scratch::empty(self.scratch, folder, ours.hash, false),
-        };
-        let (base, theirs) = (read(&self.base)?, read(&self.theirs)?);
-        let is_later = self.direction != Direction::Merge && self.snapshot.node(folder)? != self.base.node(folder)?;
-        let snapshot = is_later.then(|| read(&self.snapshot)).transpose()?;
-        let in_play = self.worktrees_in_play(folder, &theirs)?;
-        let stashes = self.fetch(folder, [&base, &ours], &theirs, &in_play)?;
-
-        let mut pinned = self.busy_worktrees(folder, &in_play)?;
-        let settings = String::from_utf8_lossy(&self.ours.read(&folder.join("config"))?.unwrap_or_default())
-            .replace([' ', '\t'], "");
-        let is_bare = settings.lines().any(|line| line.trim().eq_ignore_ascii_case("bare=true"));
-        let outcome = loop {
-            let (direction, source, snapshot) = (self.direction, self.source, snapshot.as_ref().unwrap_or(&base));
-            let sides = Sides {
-                base: &base,
-                ours: &ours,
-                theirs: &theirs,
-                snapshot,
-                direction,
-                is_bare,
-                in_play: &in_play,
-                pinned: &pinned,
-                source,
-            };
-            let outcome = sides.join(&stashes)?;
-            match self.move_indexes(folder, &mut ours, (&theirs, &in_play), &outcome)? {
-                Some((worktree, reason)) => drop(pinned.insert(worktree, reason)),
-                None => break outcome,
-            }
-        };
-        self.set_refs(&ours, &outcome)?;
-        let place = if folder == self.policy.project.path().join(".git") || !folder.starts_with(&self.policy.project) {
-            String::new()
-        } else {
-            format!("in {}, ", self.shown(folder))
-        };
-        plan.remarks.extend(outcome.remarks.iter().map(|remark| format!("{place}{remark}")));
-        plan.warnings.extend(outcome.warnings.iter().map(|warning| format!("{place}{warning}")));
-        let large = ours.large_files(self.theirs, &|name| self.ours.has(&folder.join(name)))?;
-        plan.objects.extend(large.into_iter().chain(ours.new_objects()?).map(|(name, file)| (folder.join(name), file)));
-        plan.writes.extend(ours.writes(self.ours)?);
-        plan.scratches.push(ours);
-        Ok(())
-    }
-
-    fn hash_of(&self, folder: &Path) -> Result<Hash> {
-        Ok(Hash::in_settings(&self.ours.read(&folder.join("config"))?.unwrap_or_default()))
-    }
-
-    /// The folder that has a work tree's files.
-    fn top_of(&self, folder: &Path, worktree: &Path) -> Result<Option<PathBuf>> {
-        let own = folder.join(worktree);
-        let named = match self.theirs.read(&own.join("gitdir"))? {
-            Some(dot_git) => named_from(&own, &dot_git).parent().map(Path::to_owned),
-            None if own.ends_with(".git") => own.parent().map(Path::to_owned),
-            None => {
-                let settings = settings::read(&self.theirs.read(&own.join("config"))?.unwrap_or_default())?;
-                settings
-                    .get(&"core.worktree".into())
-                    .and_then(|all| all.last())
-                    .map(|path| named_from(&own, path.bytes()))
-            }
-        };
-        Ok(named)
-    }
-
-    fn worktrees_in_play(&self, folder: &Path, theirs: &Scratch) -> Result<BTreeSet<PathBuf>> {
-        let mut in_play = BTreeSet::new();
-        for worktree in theirs.heads.keys() {
-            let is_joined = |top: &Path| {
-                top.starts_with(&self.policy.project)
-                    || !self.policy.is_in_project(folder) && self.ours_stored.is_some()
-            };
-            // The user's own record says where a work tree of theirs is.
-            let file = folder.join(worktree).join("gitdir");
-            let is_same =
-                self.ours.read(&file)?.map_or(Ok(true), |ours| anyhow::Ok(Some(ours) == self.theirs.read(&file)?))?;
-            if is_same && self.top_of(folder, worktree)?.is_some_and(|top| is_joined(&top)) {
-                in_play.insert(worktree.clone());
-            }
-        }
-        Ok(in_play)
-    }
-
-    /// Those that are in the middle of a merge or the like on either side, each with that reason.
-    fn busy_worktrees(&self, folder: &Path, in_play: &BTreeSet<PathBuf>) -> Result<BTreeMap<PathBuf, String>> {
-        let mut busy = BTreeMap::new();
-        for worktree in in_play {
-            for (name, what) in UNDER_WAY {
-                let path = folder.join(worktree).join(name);
-                if self.ours.has(&path)? {
-                    busy.insert(worktree.clone(), format!("a {what} is under way on it"));
-                } else if self.theirs.has(&path)? {
-                    busy.insert(worktree.clone(), format!("{} is in the middle of a {what}", self.source));
-                }
-            }
-        }
-        Ok(busy)
-    }
-
-    /// Gives our scratch the objects of their new commits, each checked against its id. Returns their new stashes.
-    fn fetch(
-        &self,
-        folder: &Path,
-        [base, ours]: [&Scratch; 2],
-        theirs: &Scratch,
-        in_play: &BTreeSet<PathBuf>,
-    ) -> Result<Vec<String>> {
-        let layers = self.ours_stored.map(|(_, layers)| layers);
-        let objects = match self.ours_stored {
-            Some((files, _)) => ours.lay_out_objects("borrowed", files, &|_| Ok(false), layers)?,
-            None => (self.real_path)(&folder.join("objects")),
-        };
-        ours.borrow_objects(&objects)?;
-        theirs.borrow_objects(&objects)?;
-        theirs.lay_out_objects(
-            "objects",
-            self.theirs,
-            &|name| Ok(objects.join(name.strip_prefix("objects")?).exists()),
-            layers,
-        )?;
-
-        let stashes = self.new_stashes(folder, base, theirs)?;
-        let heads = in_play.iter().filter_map(|worktree| theirs.heads[worktree].commit(&theirs.refs));
-        let changed = refs::changed(base, theirs, self.direction).into_iter().map(|(_, id)| id);
-        let known = ours.tips();
-        let tips = Vec::from_iter(changed.chain(heads).chain(&stashes).filter(|id| !known.contains(id)).cloned());
-        if tips.is_empty() {
-            return Ok(stashes);
-        }
-        let known = Vec::from_iter(known.into_iter().cloned());
-        theirs.send(&tips, &known, &objects, &ours.git(""))?;
-        for worktree in in_play.iter().filter(|_| self.direction == Direction::Apply) {
-            let top = self.top_of(folder, worktree)?.unwrap_or_default();
-            ours.check_spares(
-                &tips,
-                &known,
-                self.policy.hidden.iter().filter_map(|it| it.path().strip_prefix(&top).ok()),
-            )?;
-        }
-        Ok(stashes)
-    }
-
-    fn new_stashes(&self, folder: &Path, base: &Scratch, theirs: &Scratch) -> Result<Vec<String>> {
-        let (name, log) = (OsText::from("refs/stash"), Path::new("logs/refs/stash"));
-        let Some(top) = theirs.refs.get(&name).filter(|top| base.refs.get(&name) != Some(top)).cloned() else {
-            return Ok(Vec::new());
-        };
-        if self.direction == Direction::Sync {
-            return Ok(Vec::new());
-        }
-        let logged = |files: &Stored| -> Result<BTreeSet<String>> {
-            let text = files.read(&folder.join(log))?.unwrap_or_default();
-            let ids = text.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(1));
-            Ok(ids.filter(|id| is_id(id, base.hash)).map(|id| String::from_utf8_lossy(id).into_owned()).collect())
-        };
-        let mut all = logged(&self.theirs)?;
-        all.insert(top);
-        Ok(all.difference(&logged(&self.base)?).cloned().collect())
-    }
-
-    /// Has each index follow its `HEAD`. Returns a work tree whose index can't, with the reason.
-    fn move_indexes(
-        &self,
-        folder: &Path,
-        ours: &mut Scratch,
-        (theirs, in_play): (&Scratch, &BTreeSet<PathBuf>),
-        outcome: &Outcome,
-    ) -> Result<Option<(PathBuf, String)>> {
-        in_play.iter().for_each(|worktree| ours.drop_index(worktree));
-        for (worktree, head) in outcome.heads.iter().filter(|(worktree, _)| in_play.contains(*worktree)) {
-            let (own, to) = (folder.join(worktree), head.commit(&outcome.refs));
-            if !ours.heads.contains_key(worktree) {
-                ours.adopt_worktree(theirs, worktree)?;
-                ours.put(&worktree.join("gitdir"), &self.theirs.read(&own.join("gitdir"))?.unwrap_or_default())?;
-            }
-            let from = ours.heads.get(worktree).and_then(|head| head.commit(&ours.refs)).cloned();
-            if from.as_ref() == to {
-                continue;
-            }
-            ours.copy_index(self.ours, worktree)?;
-            let top = self.top_of(folder, worktree)?.unwrap_or_default();
-            let is_sparse = self.ours.has(&own.join("info/sparse-checkout"))?;
-            let is_left_out = |path: &[u8]| Ok(is_sparse && !self.theirs.has(&top.join(OsText::from_bytes(path)))?);
-            let may_unstage = self.direction != Direction::Apply;
-            let asked = staging::Move { from: from.as_ref(), to, may_unstage, is_left_out: &is_left_out };
-            if let Some(path) = staging::move_index(&ours.git(worktree), asked)? {
-                return Ok(Some((
-                    worktree.clone(),
-                    format!("you have staged another version of {}", OsText::from_bytes(path)),
-                )));
-            }
-        }
-        Ok(None)
-    }
-
-    fn set_refs(&self, ours: &Scratch, outcome: &Outcome) -> Result<()> {
-        let (message, mut commands) = (format!("coppice: from {}", self.source), Vec::new());
-        for (name, id) in outcome.refs.iter().filter(|(name, id)| ours.refs.get(*name) != Some(id)) {
-            commands.extend([b"update ", name.bytes(), b"\0", id.as_bytes(), b"\0\0"].concat());
-        }
-        for name in ours.refs.keys().filter(|name| !outcome.refs.contains_key(*name)) {
-            commands.extend([b"delete ", name.bytes(), b"\0\0"].concat());
-        }
-        if !commands.is_empty() {
-            ours.git("").run(&["update-ref", "-m", &message, "--no-deref", "-z", "--stdin"], &commands)?;
-        }
-        for (worktree, head) in outcome.heads.iter().filter(|(path, head)| ours.heads.get(*path) != Some(head)) {
-            let words: &[&OsStr] = match head {
-                Head::On(name) => &["symbolic-ref".as_ref(), "-m".as_ref(), message.as_ref(), "HEAD".as_ref(), name],
-                Head::Detached(id) => &["update-ref", "-m", &message, "--no-deref", "HEAD", id].map(OsStr::new),
-            };
-            ours.git(worktree).run(words, &[])?;
-        }
-        Ok(())
+        if touches(&["HEAD", "refs", "packed-refs", "reftable"]) { self.join_history(folder, plan) } else { Ok(()) }
     }
 }

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use coppice_trace::OsText;
 
-use super::Direction;
 use super::scratch::{Head, Refs, Scratch};
+use super::{Direction, SYNC_SOURCE};
 
 pub struct Sides<'a> {
     pub base: &'a Scratch,
@@ -20,6 +20,9 @@ pub struct Sides<'a> {
     pub snapshot: &'a Scratch,
     pub direction: Direction,
     pub is_bare: bool,
+    /// Gives the ids that the user's refs had whenever a branch took their folder in.
+    pub users_tips: &'a dyn Fn() -> Result<Vec<String>>,
+    pub was_synced: bool,
     /// The work trees whose files are among those that are joined.
     pub in_play: &'a BTreeSet<PathBuf>,
     /// Why each of some of those must stay at its commit.
@@ -56,6 +59,10 @@ pub fn changed<'a>(base: &Scratch, theirs: &'a Scratch, direction: Direction) ->
         ["refs/heads/", "refs/tags/", "refs/notes/"].iter().any(|kind| is_under(name, kind))
             || direction != Direction::Apply && is_under(name, "refs/remotes/")
     };
+    // What a sync has set aside is the user's already.
+    let set_aside_in_sync = format!("refs/heads/coppice-{}-", SYNC_SOURCE.replace(' ', "-"));
+    let travels =
+        |name: &OsText| travels(name) && !(direction == Direction::Apply && is_under(name, &set_aside_in_sync));
     theirs.refs.iter().filter(|(name, id)| travels(name) && base.refs.get(*name) != Some(id)).collect()
 }
 
@@ -126,7 +133,7 @@ impl Sides<'_> {
     /// Whether all that going from `ours` to `theirs` leaves behind is the branch's own, from an earlier `apply`.
     fn drops_none_of_the_users(&self, ours: &str, theirs: &String) -> Result<bool> {
         Ok(self.direction != Direction::Apply
-            || self.count(ours, [theirs])? == self.count(ours, self.snapshot.tips().into_iter().chain([theirs]))?)
+            || self.count(ours, [theirs])? == self.count(ours, (self.users_tips)()?.iter().chain([theirs]))?)
     }
 
     /// Returns why it can't be moved.
@@ -152,8 +159,7 @@ impl Sides<'_> {
                 }
                 return Ok(None);
             }
-            Some(_) if is_untouched => Some("commits of yours on it were rewritten"),
-            Some(_) => Some("both sides have committed"),
+            Some(_) => Some("each side has commits that the other lacks"),
         };
         let is_worked_on =
             |side: &Scratch| self.in_play.iter().any(|worktree| side.heads.get(worktree) == Some(&on_it));
@@ -197,6 +203,15 @@ impl Sides<'_> {
         let reason = match (ours, commit) {
             _ if let Some(reason) = self.pinned.get(worktree) => Some(reason.as_str()),
             _ if ours != base || ours_commit != base_commit => Some("it has moved on both sides"),
+            // The branch may not have followed the user there, and then has its files without its commits.
+            (_, Some(commit))
+                if self.was_synced
+                    && ours == snapshot
+                    && let Some(ours) = ours_commit
+                    && !self.is_ancestor(ours, commit)? =>
+            {
+                Some("it has commits that the other lacks")
+            }
             _ if is_taken => Some("another work tree has that branch"),
             _ if theirs.commit(&outcome.refs) != commit => Some("that branch differs between the sides"),
             (Some(Head::Detached(id)), _) if !self.is_reachable(id, outcome.refs.values().chain(commit))? => {

@@ -30,7 +30,7 @@ pub struct Sorter<'a> {
 }
 
 impl<'a> Sorter<'a> {
-    /// `origin` is the tree at step 0.
+    /// The user's and the repository's own lists of what is ignored are read from `origin`.
     pub fn new(origin: Stored<'a>, trees: [Stored<'a>; 2], policy: &'a Policy) -> Self {
         Self { trees, ignores: trees.map(|tree| Ignores::new(tree, origin, policy)), policy, known: HashMap::new() }
     }

@@ -111,7 +111,14 @@ impl Runtime {
                 self.with_writes(files, git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
         }
         match git::for_hidden_paths(&files, policy, &self.home.scratch()) {
-            Ok(writes) => files = self.with_writes(files, writes)?,
+            Ok(writes) => {
+                if writes.iter().any(|write| write.path.ends_with("index")) {
+                    caller.warn(
+                        "git tracks a hidden path, so its history shows that unless you hide .git too".to_owned(),
+                    );
+                }
+                files = self.with_writes(files, writes)?
+            }
             Err(error) => caller.warn(format!("git will take the hidden files for changed: {error:#}")),
         }
         self.stack_on(files.tree, &|| Ok(Some(tree)), caller).map(|layers| layers.tree())

@@ -32,11 +32,10 @@ impl Runtime {
         if differences.is_empty() {
             return Ok(Vec::new());
         }
-        let [origin, old, new] =
-            [self.origin_of(id)?.files, from, to.files].map(|tree| Stored { store: &self.store, tree });
+        let [old, new] = [from, to.files].map(|tree| Stored { store: &self.store, tree });
         let (mut sorter, hash) = (
-            Sorter::new(origin, [old, new], policy),
-            asked.with_binary_patches.then(|| hash_in(origin, project)).transpose()?,
+            Sorter::new(old, [old, new], policy),
+            asked.with_binary_patches.then(|| hash_in(old, project)).transpose()?,
         );
         let named = asked.paths.iter().flat_map(|path| [policy.start().join(path), project.join(path)]);
         let named = named.map(|path| directory::resolve(&path, |_| Ok(None))).collect::<Result<Vec<_>, _>>()?;

@@ -47,6 +47,7 @@ impl Post {
 }
 
 pub struct Status {
+    pub is_git: bool,
     pub pid: i32,
     pub threads: u32,
     pub has_handlers: bool,
@@ -100,6 +101,7 @@ impl<'a> Caller<'a> {
         };
         let last = |name| Ok::<u32, anyhow::Error>(field(name)?.rsplit('\t').next().unwrap_or_default().parse()?);
         Ok(Status {
+            is_git: field("Name:")? == "git",
             pid: last("Tgid:")? as i32,
             threads: last("Threads:")?,
             has_handlers: u64::from_str_radix(field("SigCgt:")?, 16)? != 0,

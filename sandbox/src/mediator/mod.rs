@@ -289,6 +289,15 @@ impl Server {
         if !disk::file_type(&stat).is_file() {
             return Ok(Reply::GoOn);
         }
+        // Without root, a lower file's first link gives it another inode number. A local `git clone` checks that number
+        // and dies, but it copies what it can't link.
+        if is_link
+            && crate::is_rootless()
+            && self.uppers.layer_of(&caller.post.path_of(&file)?)?.is_some_and(|layer| layer != uppers::Layer::Upper)
+            && caller.status()?.is_git
+        {
+            return Ok(Reply::Done(Err(Errno::XDEV)));
+        }
         if stat.st_nlink > 1 {
             self.links.join(&caller.post.path_of(&file)?);
         }

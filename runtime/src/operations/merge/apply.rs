@@ -8,12 +8,12 @@ use coppice_trace::{Commit, Id, Objects, Owner, codec, diff, directory};
 
 use super::folder::Folder;
 use super::held::{Asked, Held, Target};
-use super::incoming::{Choices, Incoming};
+use super::incoming::{Choices, Incoming, advice_for};
 use super::intent::Intent;
 use super::rules::Sides;
 use super::transaction::Stage;
 use crate::api::{Apply, Change};
-use crate::git::Direction;
+use crate::git::{Direction, UsersSide};
 use crate::runtime::{Caller, Runtime};
 
 impl Target {
@@ -95,17 +95,21 @@ impl Runtime {
         let base = held.base_for(id, &withdrawn)?;
         let mut incoming = Incoming::new(self, target.open(&policy)?, policy.clone(), commit.files, action);
         incoming.choices = Choices::new(policy.project.path(), request.on_conflict, &request.keep, &request.take)?;
-        incoming.advice = "settle them with --on-conflict markers, keep (yours) or take (the branch's), or with --keep PATH and --take PATH".to_owned();
+        incoming.advice = advice_for("keep (yours) or take (the branch's)");
         if held.has_others_than(branch.as_deref()) && !request.replace {
             incoming.advice += "; --replace takes back what other branches applied";
         }
+        let ids = Vec::from_iter(withdrawn.iter().map(|it| it.id).chain([id]));
+        let (snapshot, last) = (self.snapshot_in(&ids)?, self.store.load::<Policy>(self.policy_at(&request.rev, id)?)?);
+        let users =
+            UsersSide { hidden: &last.hidden, trees: &|| self.trees_taken_in(&ids), was_synced: snapshot != origin.id };
         let sides = Sides {
             direction: Direction::Apply,
             source: branch.as_ref().unwrap_or(&commit.branch),
             origin: origin.files,
             base,
-            snapshot: self
-                .files_of(self.snapshot_in(&Vec::from_iter(withdrawn.iter().map(|it| it.id).chain([id])))?)?,
+            snapshot: self.files_of(snapshot)?,
+            users: Some(users),
             sandbox: None,
             no_git: request.no_git,
         };

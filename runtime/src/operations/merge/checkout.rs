@@ -150,6 +150,7 @@ impl Mirror<'_> {
                 base,
                 snapshot: origin,
                 sandbox: None,
+                users: None,
                 no_git: false,
             },
             changes,

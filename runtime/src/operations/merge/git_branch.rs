@@ -27,7 +27,7 @@ impl Runtime {
     pub fn make_git_branch(&self, request: MakeGitBranch, caller: &dyn Caller) -> Result<GitBranch> {
         let id = self.files_to_take(&request.rev, caller)?;
         let (origin, action) = (self.origin_of(id)?, format!("make a git branch of {}", request.rev));
-        let policy: &Policy = &self.store.load(self.policy_of(origin.id)?)?;
+        let policy: &Policy = &self.store.load(self.policy_at(&request.rev, id)?)?;
         let target = &self.target_of(&action, request.dir.as_ref(), origin.id, policy)?;
         let (origin, scratch) = (Stored { store: &self.store, tree: origin.files }, &self.home.scratch());
         let maker = Maker { runtime: self, request: &request, policy, target, origin, scratch, caller };

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use coppice_sandbox::Policy;
 use coppice_trace::merge::OnConflict;
-use coppice_trace::{Application, Commit, Id, Lineage, Objects, OsText, Refs};
+use coppice_trace::{Application, Commit, Event, Id, Lineage, Objects, OsText, Refs};
 
 use super::base::{Scope, leads_to, merged, nearest_common};
 use crate::Error;
@@ -63,6 +63,19 @@ impl Runtime {
         };
         let is_the_project = place.is_none() && path == policy.project.path();
         Ok(Target { path, is_the_project, has_same_owners: is_the_project && policy.image.is_none() })
+    }
+
+    /// The trees of all that leads to some commits and was taken from a real folder, in histories that they merged too.
+    pub(super) fn trees_taken_in(&self, ids: &[Id]) -> Result<Vec<Id>> {
+        let (mut due, mut seen, mut trees) = (ids.to_vec(), HashSet::new(), Vec::new());
+        while let Some(id) = due.pop() {
+            if seen.insert(id) {
+                let Commit { parents, events, files, .. } = self.store.load(id)?;
+                trees.extend(events.iter().any(|event| matches!(event, Event::Created { .. })).then_some(files));
+                due.extend(parents.into_iter().chain(Event::interim_in(&events)));
+            }
+        }
+        Ok(trees)
     }
 
     /// The real folder as some commits of one history last took it in: a snapshot, or else their step 0.

@@ -19,6 +19,8 @@ use crate::{Error, git};
 
 const MAX_CONFLICTS_NAMED: usize = 200;
 const MAX_NAMED_IN_A_LINE: usize = 8;
+/// In place of a reason, for what is withheld and needs no word.
+pub const UNTOLD: &str = "";
 
 /// How conflicts are settled.
 #[derive(Default)]
@@ -185,7 +187,7 @@ impl<'a> Incoming<'a> {
             if paths.len() > MAX_NAMED_IN_A_LINE {
                 named += &format!(" and {} more", paths.len() - MAX_NAMED_IN_A_LINE);
             }
-            if !paths.is_empty() {
+            if !paths.is_empty() && why != UNTOLD {
                 caller.warn(format!("{why}: {named}"));
             }
         }
@@ -212,4 +214,9 @@ impl<'a> Incoming<'a> {
         };
         edits.iter().filter(|edit| !is_implied(edit)).filter_map(describe).collect()
     }
+}
+
+/// `sides` says what keeping and taking mean.
+pub fn advice_for(sides: &str) -> String {
+    format!("settle them with --on-conflict markers, {sides}, or with --keep PATH and --take PATH")
 }

@@ -25,7 +25,7 @@ use coppice_sandbox::{Layout, Policy};
 use coppice_trace::merge::{OnConflict, Plan};
 use coppice_trace::{Branch, Commit, Content, Event, Id, Kind, Meta, Node, Objects, Root, diff, directory};
 use folder::Folder;
-use incoming::{Choices, Incoming};
+use incoming::{Choices, Incoming, advice_for};
 use parking_lot::Mutex;
 use rules::{Sandbox, Sides};
 
@@ -109,7 +109,7 @@ impl Runtime {
         let (direction, source, action, sides) = match is_snapshot(&theirs) {
             true => (
                 Direction::Sync,
-                "your folder",
+                git::SYNC_SOURCE,
                 format!("sync {}", branch.name),
                 "keep (the branch's) or take (yours)".to_owned(),
             ),
@@ -134,8 +134,7 @@ impl Runtime {
         let mut incoming =
             Incoming::new(self, Folder::of_sandbox(live.init_pid())?, live.policy.clone(), theirs.files, action);
         incoming.choices = Choices::new(policy.project.path(), on_conflict, &request.keep, &request.take)?;
-        incoming.advice =
-            format!("settle them with --on-conflict markers, {sides}, or with --keep PATH and --take PATH");
+        incoming.advice = advice_for(&sides);
         let left_out = HashSet::<_>::from_iter(request.leave_out.iter().map(|path| policy.project.path().join(path)));
         let snapshot = self.files_of(if direction == Direction::Sync {
             self.snapshot_in(&[ours])?
@@ -156,7 +155,8 @@ impl Runtime {
             }
             let files = &|| live.recorder.lock().read_files(&self.store);
             let sandbox = Some(Sandbox { files, layers: &live.layers, layout: &layout, being_written: &being_written });
-            incoming.add(&Sides { direction, source, origin, base, snapshot, sandbox, no_git }, changes)?;
+            incoming
+                .add(&Sides { direction, source, origin, base, snapshot, sandbox, users: None, no_git }, changes)?;
         }
         if !is_new {
             return Ok(None);

@@ -9,7 +9,7 @@ use coppice_trace::diff::Change;
 use coppice_trace::merge::{OnConflict, Target};
 use coppice_trace::{Id, Kind, Node, Objects, OsText, disk};
 
-use super::incoming::Incoming;
+use super::incoming::{Incoming, UNTOLD};
 use crate::git::{self, Class, Direction, Files, Joiner, Sorter, Stored};
 
 /// The files that SQLite keeps beside a database. The last is only a cache of the first.
@@ -33,6 +33,7 @@ pub struct Sides<'a> {
     /// The user's folder as the branch last took it in.
     pub snapshot: Id,
     pub sandbox: Option<Sandbox<'a>>,
+    pub users: Option<git::UsersSide<'a>>,
     pub no_git: bool,
 }
 
@@ -79,8 +80,7 @@ impl<'a> Incoming<'a> {
             match sorter.class_of(&path, is_folder(&change), change.new.is_none())? {
                 // A step has only a part of one that the host shows.
                 Class::Git(root) if !sides.sandbox.as_ref().is_some_and(|it| it.layout.shows_host(&root)) => {
-                    let is_barred = sides.direction == Direction::Sync && policy.protects(&path);
-                    of_git.entry(root).or_default().extend((!is_barred).then_some(change))
+                    of_git.entry(root).or_default().push(change)
                 }
                 _ if sides.direction == Direction::Sync && policy.protects(&path) => {
                     self.withhold(KEPT_PROTECTED, path)
@@ -130,7 +130,12 @@ impl<'a> Incoming<'a> {
             }
         }
         self.changes.extend(plain);
-        if !sides.no_git && !of_git.is_empty() {
+        let is_barred =
+            |root: &PathBuf, _: &mut _| sides.no_git || sides.direction == Direction::Sync && policy.protects(root);
+        for (root, _) in of_git.extract_if(.., is_barred) {
+            self.withhold(UNTOLD, root);
+        }
+        if !of_git.is_empty() {
             self.join_repositories(sides, of_git, &mut sorter)?;
         }
         Ok(())
@@ -166,6 +171,7 @@ impl<'a> Incoming<'a> {
             real_path: &|path| self.folder.real_path(path),
             policy: &self.policy,
             direction: sides.direction,
+            users: sides.users,
             source: sides.source,
             scratch: &self.runtime.home.scratch(),
         };
