@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 from pathlib import Path
 
 from support import AGENT, Case, bash, cli, eventually, write
@@ -32,6 +33,29 @@ class Branches(Case):
         self.assertIsInstance(main.log()[-1].events[0], events.Merged)
         main.apply()
         self.assertEqual(Path("f").read_text(), "é\n2\n3\n")
+
+    def test_work_goes_into_a_repository_while_its_user_edits(self):
+        def git(command):
+            words = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", *command.split()]
+            return subprocess.check_output(words, text=True).strip()
+
+        os.mkdir("sub")
+        for path, text in ("sub/f", "1\n2\n3\n"), (".gitignore", "out\n"):
+            write(path, text)
+        for command in "init -q", "add .", "commit -qm start":
+            git(command)
+        main = coppice.new(dir="sub")
+        main.exec("sed -i 1s/1/agent/ f; touch out")
+        self.assertEqual({each.path: each.left_out for each in main.diff()}, {"sub/f": None, "sub/out": "ignored"})
+        write("sub/f", "user\n2\n3\n")
+        self.assertRaises(coppice.Conflict, main.sync_folder)
+        self.assertRaises(TypeError, main.sync_folder, keep="sub")
+        main.sync_folder(keep=["sub"])
+        self.assertEqual([each.path for each in main.diff(paths=["f"])], ["sub/f"])
+        self.assertEqual(main.git_branch("review", message="Mine"), git("rev-parse review"))
+        self.assertEqual(git("show review:sub/f"), "agent\n2\n3")
+        main.checkout(Path.home() / "copy")
+        self.assertEqual((Path.home() / "copy/sub/f").read_text(), "agent\n2\n3\n")
 
     def test_errors_are_typed_and_have_hints(self):
         with coppice.new("main") as main:

@@ -40,6 +40,8 @@ class Mcp(Case):
             self.assertIn("@2 Merged", await call("log", rev="main"))
             await call("rollback", branch="main", rev="main@1")
             self.assertEqual(await call("cat", rev="main", path="f"), "1\n2\n3\n")
+            write("mine", "user\n")
+            self.assertIn("A\tmine\nSynced 1 change", await call("sync", branch="main"))
             await call("discard", branch="try-2")
             self.assertEqual(len((await call("ls")).splitlines()), 3)
 

@@ -150,3 +150,20 @@ fn a_reused_name_does_not_undo_its_predecessor(rig: &Rig) {
     }
     assert_eq!(rig.host("ls -A"), "a\nb");
 }
+
+#[apply(rootless_scenario)]
+fn one_that_version_1_left_half_done_is_undone(rig: &Rig) {
+    rig.run("new main");
+    rig.run("daemon stop");
+    rig.host(
+        "mkdir .coppice-apply-1; echo old >.coppice-apply-1/old-0; echo new >f; touch -d @7 f .coppice-apply-1/old-0",
+    );
+    let moves =
+        serde_json::json!([{ "path": "f", "top": 0, "old": { "leaf": [4, 7, 0] }, "new": { "leaf": [4, 7, 0] } }]);
+    let intent = serde_json::json!({ "format": 1, "root": rig.project, "name": ".coppice-apply-1", "tops": [""], "moves": moves });
+    let store = coppice_trace::Store::open(&rig.store).unwrap();
+    store.update_refs(|refs| refs.set_intent(".coppice-apply-1", Some(intent.to_string().as_bytes()))).unwrap();
+    drop(store);
+    assert!(rig.told("ls").contains("is undone"));
+    assert_eq!(rig.host("ls -A; cat f"), "f\nold");
+}

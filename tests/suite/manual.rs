@@ -73,7 +73,7 @@ fn the_readmes_commands_do_what_it_says(rig: &Rig) {
         &wait(8111),
         &uses[1..].concat(),
         &by_hand.replace("server &'", &format!("server & {}'", wait(8000))),
-        &format!("PYTHONPATH=../../../python {}/python/bin/python -B - <<'END'", tools()),
+        &format!("PYTHONPATH={}/python {}/python/bin/python -B - <<'END'", rig.root.display(), tools()),
         &blocks_of_readme("## And more", "python")[0],
         "END\nwc -l <~/doors.jsonl",
     ];

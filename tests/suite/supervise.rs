@@ -123,3 +123,20 @@ fn the_status_tells_whether_the_merged_work_passes(rig: &Rig) {
         assert_eq!((finished.status, &finished.object()["branch"].is_string()), (status, &true), "{command}");
     }
 }
+
+#[apply(rootless_scenario)]
+fn workers_that_use_git_and_leave_byte_code_do_not_collide(rig: &Rig) {
+    rig.repository("echo '*.pyc' >.gitignore");
+    let model = Model::start(|asked, line| {
+        let Some(digest) = asked.question() else {
+            let file = if asked.body.contains("first job") { "a" } else { "b" };
+            let command = format!("git status; echo {file} | tee -a {file} x.pyc; git commit -qam {file}");
+            return line.answer(asked, (asked.turn() == 0).then_some(&command));
+        };
+        assert!(!digest["workers"].as_array().unwrap().iter().any(|it| it["changed_files"].to_string().contains('.')));
+        line.say(json!({ "actions": [] }));
+    });
+    let line = "supervise --worker _ --worker _ --meta-model boss --check _";
+    let done = rig.try_job(&model, line, &["first job", "second job", "grep a a && grep b b"]).object();
+    assert_eq!((&done["conflicts"], &done["score"]["reward"]), (&json!([]), &json!(1.0)));
+}

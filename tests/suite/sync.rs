@@ -26,6 +26,9 @@ fn edits_and_commits_come_into_the_running_branch(rig: &Rig) {
     for line in ["gc --keep 0", "verify", "log --graph", "replay main again --mask [0-9a-f]{7,}"] {
         rig.run(line);
     }
+    rig.run("push main ../remote");
+    let elsewhere = "export COPPICE_HOME=~/other; trap 'coppice daemon stop' EXIT; coppice pull ../remote main >&2; coppice exec main 'head -n1 a'";
+    assert_eq!(rig.host(elsewhere), "mended");
     rig.fsck();
 }
 
@@ -89,7 +92,10 @@ fn a_followed_folder_keeps_up_both_ways(rig: &Rig) {
     await_that("the branch has the edits", || rig.try_run("cat main last").status == 0);
     assert_eq!(rig.exec("main", "sed -n '1p;$p' a; cat ro/f; ls; rm b"), "agent\nuser\nold\na\nb\nlast\nro");
     await_view("[ ! -e b ]");
-    rig.run("gc --keep 0");
+    for line in ["gc --keep 0", "replay main again --mask [0-9a-f]{7,}", "push main ../remote"] {
+        rig.run(line);
+    }
+    rig.host("export COPPICE_HOME=~/other; trap 'coppice daemon stop' EXIT; coppice pull ../remote main; coppice cat main last; coppice verify");
     rig.run("rollback main main@0");
     await_view("[ -e b -a ! -e last -a \"$(git log -1 --format=%s)\" = start ]");
     rig.run("discard main");

@@ -58,6 +58,9 @@ pub enum Event {
         no_git: bool,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         verbatim: bool,
+        /// Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        of_folder: bool,
     },
     /// The branch came back from an incomplete step with its files alone.
     ProcessesLost {

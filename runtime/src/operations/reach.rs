@@ -67,13 +67,20 @@ impl<'a, V: Visitor, O: Objects> Walker<'a, V, O> {
                 .chain(image.contents().map(Part::Content))
                 .try_for_each(|part| self.part(part))?;
         }
-        let first_made_on =
-            |event: &Event| if let Event::Merged { first_made_on, .. } = event { *first_made_on } else { None };
+        // A replay needs these, and no other history keeps them.
+        let merged = |event: &Event| match event {
+            Event::Merged { from, base: Some(base), first_made_on, of_folder: true, .. } => {
+                [*first_made_on, Some(*from), Some(*base)]
+            }
+            Event::Merged { first_made_on, .. } => [*first_made_on, None, None],
+            _ => [None; 3],
+        };
         self.tree(commit.files)?;
         Ok(commit
             .events
             .iter()
-            .filter_map(first_made_on)
+            .flat_map(merged)
+            .flatten()
             .chain(Event::interim_in(&commit.events))
             .chain(commit.parents)
             .collect())

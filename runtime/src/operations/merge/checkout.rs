@@ -19,6 +19,8 @@ use crate::operations::import::{Earlier, Import};
 use crate::runtime::{Caller, Nobody, Runtime};
 use crate::{Error, ErrorKind};
 
+/// The branch that the commits of a folder's edits name. No real one can be called so.
+pub const CHECKOUT_BRANCH: &str = "(checkout)";
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// In a large project, looking for changes takes at most this share of the time.
 const MAX_BUSY_SHARE: u32 = 5;
@@ -215,7 +217,7 @@ impl Mirror<'_> {
         let saved = edits.drain(..).map(|change| Edit { path: change.path, old_mode: None, new: change.new });
         let tree = runtime.stored_tree(|writer| Ok(Tree(self.shown.0).edited(writer, saved)?))?;
         let keep = |tree| {
-            let mut commit = Commit::new("(checkout)".to_owned(), branch.policy, tree);
+            let mut commit = Commit::new(CHECKOUT_BRANCH.to_owned(), branch.policy, tree);
             commit.parents = vec![branch.tip];
             runtime.keep_commit(&commit).map(|id| (id.to_string(), runtime.store.pin(&in_use, Root::Commit(id))))
         };

@@ -163,6 +163,7 @@ impl Runtime {
         }
         let (base, left_out, keep, take) =
             (given.map(|(id, _)| id), request.leave_out.clone(), request.keep.clone(), request.take.clone());
+        let of_folder = direction == Direction::Sync || theirs.branch == checkout::CHECKOUT_BRANCH;
         let event = Event::Merged {
             from,
             project_only,
@@ -174,6 +175,7 @@ impl Runtime {
             take,
             no_git,
             verbatim,
+            of_folder,
         };
         Ok(Some(Prepared { plan: incoming.plan()?, incoming, event, being_written }))
     }

@@ -99,6 +99,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                         take,
                         no_git,
                         verbatim,
+                        ..
                     },
                     _,
                 ) => Act::Merge(
