@@ -53,7 +53,7 @@ fn where_both_committed_the_files_are_joined_and_the_ref_is_named(rig: &Rig) {
     branch_with(rig, "git branch coppice-main-trunk/in-the-way", "sed -i 1s/.*/agent/ a; git commit -qam agent");
     rig.host("sed -i 9s/.*/user/ a; git commit -qam user");
     for subject in ["agent", "again"] {
-        assert!(rig.told("apply main --on-conflict take").contains("that of main is coppice-main-trunk-2"));
+        assert!(rig.told("apply main --on-conflict take").contains("the commits of main are on coppice-main-trunk-2"));
         assert_eq!(
             rig.host("git log -1 --format=%s coppice-main-trunk-2; sed -n '1p;$p' a"),
             format!("{subject}\nagent\nuser")
@@ -225,4 +225,12 @@ fn a_commit_of_the_users_that_came_through_another_history_is_not_taken_back(rig
         rig.run(line);
     }
     assert_eq!(rig.host("git log --format=%s | grep -c mine"), "1");
+}
+
+#[apply(rootless_scenario)]
+fn a_user_who_has_switched_branches_is_told_where_the_commits_are(rig: &Rig) {
+    branch_with(rig, "git branch old", "echo 1 >>a; git commit -qam one");
+    rig.host("git checkout -q old");
+    assert!(rig.told("apply main").contains("you have left git's trunk"));
+    assert_eq!(rig.host(&format!("{GIT_STATE}; git log -1 --format=%s trunk")), "start\nold\n M a\none");
 }

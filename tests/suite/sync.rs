@@ -114,3 +114,52 @@ fn a_git_branch_that_a_sync_could_not_follow_stays_checked_out(rig: &Rig) {
     rig.run("apply main");
     assert_eq!(rig.host(&format!("{GIT_STATE}; git log -1 --format=%s trunk")), "user\nfeature\n M a\nagent");
 }
+
+#[apply(rootless_scenario)]
+fn what_an_apply_leaves_out_stays_due_and_no_sync_erases_it(rig: &Rig) {
+    rig.repository("mkdir build .husky; echo old | tee build/o .husky/h .env >/dev/null; printf 'build\\n.env\\n' >.gitignore; git config core.hooksPath .husky");
+    rig.run("new main");
+    rig.exec("main", "echo agent | tee build/o .husky/h; rm .env; echo 1 >>a; git commit -qm one a");
+    rig.host("touch build/mine");
+    assert!(rig.told("apply main --no-git").contains("are yours and stay (--take PATH overrides): .env"));
+    rig.host("echo user >>b");
+    rig.run("sync main");
+    assert_eq!(rig.exec("main", "cat build/o .husky/h; ls build; test ! -e .env; echo 2 >>a"), "agent\nagent\no");
+    assert_eq!(rig.host("cat build/o .husky/h .env | uniq"), "old");
+    assert!(!rig.told("apply main --take build --take .husky --keep .env").contains("warning"));
+    assert_eq!(rig.host("cat build/o .husky/h .env; git log -1 --format=%s"), "agent\nagent\nold\none");
+    rig.exec("main", "echo 3 >>a");
+    assert_eq!(rig.told("apply main"), "");
+    for line in ["gc --keep 0", "verify", "log --graph"] {
+        rig.run(line);
+    }
+}
+
+#[apply(rootless_scenario)]
+fn where_both_committed_the_branch_keeps_its_commits_and_a_git_branch_merges_the_users(rig: &Rig) {
+    rig.repository("touch fixed");
+    rig.run("new main --ro fixed");
+    rig.exec("main", "echo agent >>a; git commit -qam agent");
+    rig.host("echo user | tee -a b fixed; git commit -qam user");
+    rig.run("apply main");
+    rig.run("sync main");
+    assert_eq!(rig.exec("main", GIT_STATE), "agent\ntrunk\n M b");
+    rig.run("apply main --branch review");
+    assert_eq!(rig.host("git diff --name-only trunk...review; git log -1 --format=%s review^"), "a\nagent");
+    rig.exec("main", "git stash -q; echo clash >>b; git commit -qam clash; git rebase coppice-your-folder-trunk || :");
+    rig.try_run("apply main --branch half").fails(1, &["middle of a rebase"]);
+}
+
+#[apply(rootless_scenario)]
+fn a_rollback_past_a_sync_takes_back_the_branchs_work_or_conflicts(rig: &Rig) {
+    rig.repository("");
+    rig.host("coppice new main; echo user >>b; git commit -qam user; coppice sync main");
+    rig.exec("main", "echo agent >>a; git commit -qam agent");
+    for line in ["apply main", "rollback main main@0", "apply main"] {
+        rig.run(line);
+    }
+    assert_eq!(rig.host(GIT_STATE), "user\ntrunk");
+    rig.host("coppice new lines; for i in 1 2; do coppice exec lines \"echo A$i >>a\"; coppice apply lines; echo H$i >>a; coppice sync lines; done");
+    rig.run("rollback lines lines@1");
+    rig.try_run("apply lines").fails(1, &["\n  a\n"]);
+}

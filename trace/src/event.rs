@@ -77,6 +77,10 @@ pub enum Event {
     Interim {
         id: Id,
     },
+    /// Only in a commit that is no step: an `apply` of its parent left these paths out, and its tree has them as they were.
+    Withheld {
+        paths: Vec<OsText>,
+    },
     ShellStarted {
         pid: i32,
     },

@@ -174,7 +174,7 @@ pub fn synced(out: &mut Out, SyncFolder { branch, dry_run, .. }: &SyncFolder, me
 pub fn applied(out: &mut Out, changes: &[Change], is_dry_run: bool) -> io::Result<()> {
     written(out, changes)?;
     match changes.len() {
-        0 => writeln!(out, "The project folder already has every change"),
+        0 => writeln!(out, "No file in the project folder was changed"),
         count => writeln!(out, "{} {}", if is_dry_run { "Would apply" } else { "Applied" }, counted(count, "change")),
     }
 }

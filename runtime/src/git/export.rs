@@ -26,9 +26,17 @@ pub struct NewCommit<'a> {
     pub paths: BTreeSet<PathBuf>,
     /// The commit of each submodule that moves.
     pub submodules: Vec<(PathBuf, String)>,
+    /// A commit of the user's whose changes `files` has. It is the second parent, unless the first has it.
+    pub synced: Option<Synced<'a>>,
     pub message: &'a str,
     /// A name and a time, in place of the user's and the present.
     pub author: Option<(&'a str, i64)>,
+}
+
+pub struct Synced<'a> {
+    pub commit: String,
+    /// Whether a sync leaves a path out, so that the commit's own version counts.
+    pub is_left_out: &'a dyn Fn(&Path) -> bool,
 }
 
 pub struct Exporter<'a> {
@@ -146,6 +154,23 @@ impl<'a> Exporter<'a> {
         };
         run(&["read-tree", parent.as_deref().unwrap_or("--empty")], &[])?;
         let before = run(&["write-tree", "--missing-ok"], &[])?;
+        let mut second = None;
+        if let (Some(first), Some(synced)) = (&parent, &new.synced)
+            && git.ask(&["rev-parse", "-q", "--verify", &format!("{}^{{commit}}", synced.commit)])?.is_some()
+            && let Some(base) = git.ask(&["merge-base", first, &synced.commit])?
+            && base.trim_ascii() != synced.commit.as_bytes()
+        {
+            let base = String::from_utf8_lossy(base.trim_ascii()).into_owned();
+            let mut changed = staging::differences(&git, [Some(&base), Some(&synced.commit)])?;
+            changed.retain(|it| {
+                it.new.mode == SUBMODULE || (synced.is_left_out)(&self.top.join(OsText::from_bytes(&*it.path)))
+            });
+            run(
+                &["update-index", "-z", "--index-info"],
+                &Vec::from_iter(changed.iter().flat_map(|it| it.new.at(&it.path))),
+            )?;
+            second = Some(&synced.commit);
+        }
         let listed = |is_deleted: bool| {
             Vec::from_iter(names.iter().filter(|name| name.0 == is_deleted).flat_map(|name| name.1.clone()))
         };
@@ -157,7 +182,7 @@ impl<'a> Exporter<'a> {
             run(&["update-index", "-z", "--index-info"], &version.at(name.as_os_str().as_encoded_bytes()))?;
         }
         let tree = run(&["write-tree", "--missing-ok"], &[])?;
-        if tree == before && new.author.is_none() {
+        if tree == before && new.author.is_none() && second.is_none() {
             return Ok(parent);
         }
         let mut git = self.git.clone();
@@ -171,7 +196,7 @@ impl<'a> Exporter<'a> {
                 .iter()
                 .fold(git, |git, (_, time)| git.with(&format!("GIT_{role}_DATE"), format!("@{time} +0000")));
         }
-        let parents = parent.iter().flat_map(|parent| ["-p", parent]);
+        let parents = parent.iter().chain(second).flat_map(|parent| ["-p", parent]);
         git.line(&Vec::from_iter(["commit-tree", &tree].into_iter().chain(parents)), new.message.as_bytes()).map(Some)
     }
 

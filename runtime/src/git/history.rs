@@ -24,6 +24,16 @@ const UNDER_WAY: [(&str, &str); 7] = [
     ("BISECT_LOG", "bisection"),
 ];
 
+/// The command of git's that is half done in a work tree's git folder.
+pub fn under_way(files: &dyn Files, git_folder: &Path) -> Result<Option<&'static str>> {
+    for (name, what) in UNDER_WAY {
+        if files.has(&git_folder.join(name))? {
+            return Ok(Some(what));
+        }
+    }
+    Ok(None)
+}
+
 impl Joiner<'_> {
     pub(super) fn join_history(&self, folder: &Path, plan: &mut Plan) -> Result<()> {
         let mut ours = Scratch::of(self.scratch, self.ours, folder, self.hash_of(folder)?)?;
@@ -128,13 +138,10 @@ impl Joiner<'_> {
     fn busy_worktrees(&self, folder: &Path, in_play: &BTreeSet<PathBuf>) -> Result<BTreeMap<PathBuf, String>> {
         let mut busy = BTreeMap::new();
         for worktree in in_play {
-            for (name, what) in UNDER_WAY {
-                let path = folder.join(worktree).join(name);
-                if self.ours.has(&path)? {
-                    busy.insert(worktree.clone(), format!("a {what} is under way on it"));
-                } else if self.theirs.has(&path)? {
-                    busy.insert(worktree.clone(), format!("{} is in the middle of a {what}", self.source));
-                }
+            if let Some(what) = under_way(self.ours, &folder.join(worktree))? {
+                busy.insert(worktree.clone(), format!("a {what} is under way on it"));
+            } else if let Some(what) = under_way(&self.theirs, &folder.join(worktree))? {
+                busy.insert(worktree.clone(), format!("{} is in the middle of a {what}", self.source));
             }
         }
         Ok(busy)

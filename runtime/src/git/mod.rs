@@ -21,9 +21,10 @@ mod sorter;
 mod staging;
 
 pub use command::Git;
-pub use export::{Exporter, NewCommit, head_in};
+pub use export::{Exporter, NewCommit, Synced, head_in};
 pub use files::{Files, MAX_FILE_BYTES, Stored};
 pub use folders::{common_folder, git_folder_of, repository_around};
+pub use history::under_way;
 pub use index::{Hash, hex};
 pub use join::{Direction, Joiner, Plan, SYNC_SOURCE, UsersSide};
 pub use prepare::{for_hidden_paths, with_stats_of, without_signing};

@@ -82,6 +82,9 @@ impl Sides<'_> {
         for (name, id) in changed(self.base, self.theirs, self.direction) {
             // What an `apply` didn't bring is no change of the user's.
             let is_news = self.direction != Direction::Sync || self.snapshot.refs.get(name) != Some(id);
+            if let Some(last) = self.last_of_the_users(name, id)? {
+                self.move_ref(name, &last, &mut outcome)?;
+            }
             if is_news && let Some(reason) = self.move_ref(name, id, &mut outcome)? {
                 refused.push((name, id, reason));
             }
@@ -91,9 +94,9 @@ impl Sides<'_> {
                 ["refs/tags/", "refs/notes/"].into_iter().find(|kind| is_under(name, kind)).unwrap_or("refs/heads/");
             let aside = self.set_aside(kind, &short_name(name), id, &mut outcome.refs)?;
             let (name, source) = (short_name(name), self.source);
-            outcome
-                .warnings
-                .push(format!("git's {name} stays where it is, since {reason}; that of {source} is {aside}"));
+            outcome.warnings.push(format!(
+                "git's {name} stays where it is, since {reason}; the commits of {source} are on {aside}"
+            ));
         }
         for worktree in self.in_play {
             self.move_head(worktree, &mut outcome)?;
@@ -136,11 +139,33 @@ impl Sides<'_> {
             || self.count(ours, [theirs])? == self.count(ours, (self.users_tips)()?.iter().chain([theirs]))?)
     }
 
+    /// Where an applied ref goes back to if the branch has dropped its own commits from it, and the user's under those too.
+    fn last_of_the_users(&self, name: &OsText, theirs: &String) -> Result<Option<String>> {
+        let is_applied = |ours: &&String| self.direction == Direction::Apply && self.base.refs.get(name) == Some(ours);
+        let Some(ours) = self.ours.refs.get(name).filter(is_applied).filter(|_| is_under(name, "refs/heads/")) else {
+            return Ok(None);
+        };
+        if self.is_ancestor(ours, theirs)? || self.drops_none_of_the_users(ours, theirs)? {
+            return Ok(None);
+        }
+        let others = String::from_iter((self.users_tips)()?.iter().chain([theirs]).map(|id| format!("^{id}\n")));
+        let words = ["rev-list", "--first-parent", "--count", "--ignore-missing", "--stdin"];
+        let own = self.ours.git("").line(&words, format!("{others}{ours}\n").as_bytes())?;
+        let last = self.ours.git("").ask(&["rev-parse", "-q", "--verify", &format!("{ours}~{own}")])?;
+        let last = last.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned()).filter(|last| last != ours);
+        Ok(match last {
+            Some(last) if self.drops_none_of_the_users(ours, &last)? => Some(last),
+            _ => None,
+        })
+    }
+
     /// Returns why it can't be moved.
     fn move_ref(&self, name: &OsText, theirs: &String, outcome: &mut Outcome) -> Result<Option<String>> {
         let (ours, on_it) = (self.ours.refs.get(name), Head::On(name.clone()));
         let users = Vec::from_iter(self.ours.heads.iter().filter(|(_, head)| **head == on_it).map(|(path, _)| path));
-        let is_untouched = ours == self.base.refs.get(name);
+        // An applied commit of the branch's may never have got onto the user's ref.
+        let start = if self.direction == Direction::Sync { self.snapshot } else { self.base };
+        let is_untouched = ours == start.refs.get(name);
         let is_a_line = !is_under(name, "refs/tags/");
         let reason = match ours {
             Some(ours) if ours == theirs => return Ok(None),
@@ -153,9 +178,7 @@ impl Sides<'_> {
             Some(ours) if self.is_ancestor(theirs, ours)? => {
                 if is_untouched {
                     let (name, source) = (short_name(name), self.source);
-                    outcome
-                        .warnings
-                        .push(format!("git's {name} stays where it is, though {source} took commits of yours off it"));
+                    outcome.warnings.push(format!("git's {name} keeps commits of yours that {source} lacks"));
                 }
                 return Ok(None);
             }
@@ -182,6 +205,13 @@ impl Sides<'_> {
             outcome
                 .remarks
                 .extend(is_under(name, "refs/heads/").then(|| format!("git's {} {verb} {id}", short_name(name))));
+            let has_left = |worktree: &PathBuf| {
+                self.base.heads.get(worktree) == Some(&on_it) && self.theirs.heads.get(worktree) == Some(&on_it)
+            };
+            if self.direction == Direction::Apply && users.is_empty() && self.in_play.iter().any(has_left) {
+                let (name, source) = (short_name(name), self.source);
+                outcome.warnings.push(format!("you have left git's {name}, which has the commits of {source}; here their changes are uncommitted edits"));
+            }
             outcome.refs.insert(name.clone(), theirs.clone());
         }
         Ok(reason.map(str::to_owned))

@@ -92,14 +92,14 @@ impl Runtime {
         let (held, is_a_step) = (Held::by(self, &target.path, origin)?, branch.as_ref() != Some(&request.rev));
         let withdrawn =
             held.withdrawn_by(&Asked { id, branch: branch.as_deref(), is_a_step, replace: request.replace })?;
-        let base = held.base_for(id, &withdrawn)?;
+        let ids = Vec::from_iter(withdrawn.iter().map(|it| it.id).chain([id]));
+        let (base, mut ended) = held.with_withheld(held.base_for(id, &withdrawn, &policy)?, &ids)?;
         let mut incoming = Incoming::new(self, target.open(&policy)?, policy.clone(), commit.files, action);
         incoming.choices = Choices::new(policy.project.path(), request.on_conflict, &request.keep, &request.take)?;
         incoming.advice = advice_for("keep (yours) or take (the branch's)");
         if held.has_others_than(branch.as_deref()) && !request.replace {
             incoming.advice += "; --replace takes back what other branches applied";
         }
-        let ids = Vec::from_iter(withdrawn.iter().map(|it| it.id).chain([id]));
         let (snapshot, last) = (self.snapshot_in(&ids)?, self.store.load::<Policy>(self.policy_at(&request.rev, id)?)?);
         let users =
             UsersSide { hidden: &last.hidden, trees: &|| self.trees_taken_in(&ids), was_synced: snapshot != origin.id };
@@ -116,8 +116,13 @@ impl Runtime {
         incoming.add(&sides, self.changes_under(policy.roots(), [base, commit.files])?)?;
         let plan = incoming.plan()?;
         if !request.dry_run {
-            let ended = held.ended_with(id, &withdrawn)?;
-            self.write_to_folder(&incoming, &plan, caller, &|refs| held.record(refs, id, branch.as_deref(), &ended))?;
+            ended.extend(held.ended_with(id, &withdrawn)?);
+            let paths = Vec::from_iter(incoming.withheld.values().flatten().map(|path| path.as_path().into()));
+            let note = (!paths.is_empty()).then(|| held.note_withheld((id, &commit), base, paths)).transpose()?;
+            self.write_to_folder(&incoming, &plan, caller, &|refs| {
+                held.record(refs, id, branch.as_deref(), &ended)?;
+                note.map_or(Ok(()), |(note, branch)| held.record(refs, note, Some(branch), &[]))
+            })?;
         }
         Ok(incoming.report(&plan, caller))
     }

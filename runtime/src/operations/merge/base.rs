@@ -4,6 +4,7 @@ use std::collections::{BinaryHeap, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
+use coppice_sandbox::Policy;
 use coppice_trace::merge::{self, Edit, OnConflict, Tree};
 use coppice_trace::{Commit, Event, Id, Meta, Node, Objects, Writer, diff, directory};
 
@@ -54,13 +55,41 @@ pub fn nearest_common(objects: &impl Objects, ours: &[Id], theirs: Id, scope: Sc
     Ok(found)
 }
 
+/// A base without the user's edits, which lead from `before` to `after`. Where those can't be taken out, it gets a node
+/// that no file is like, so that the path conflicts. Git's folders stay, since refs have rules of their own.
+pub fn without_edits(writer: &mut Writer, base: Id, [before, after]: [Id; 2], policy: &Policy) -> Result<Id> {
+    let mut changes = diff::changes(writer, Path::new("/"), after, before)?;
+    changes.retain(|it| it.path.starts_with(&policy.project) && !it.path.iter().any(|name| name == ".git"));
+    let mut plan = merge::plan(writer, changes, before, &Tree(base), &|_| OnConflict::Refuse)?;
+    plan.edits.extend(plan.conflicts.into_iter().map(|path| Edit {
+        path,
+        old_mode: None,
+        new: Some(Node::whiteout()),
+    }));
+    Ok(Tree(base).edited(writer, plan.edits)?)
+}
+
+/// A tree that has another's version of some paths.
+pub fn with_paths_of<'a>(
+    writer: &mut Writer,
+    mut tree: Id,
+    other: Id,
+    paths: impl IntoIterator<Item = &'a Path>,
+) -> Result<Id> {
+    for path in paths {
+        let node = directory::find(writer, other, path)?;
+        tree = with_node(writer, tree, path, node)?;
+    }
+    Ok(tree)
+}
+
 /// Whether `newer` has the project's changes of `older`, or is that.
 pub fn leads_to(objects: &impl Objects, older: Id, newer: Id) -> Result<bool> {
     Ok(nearest_common(objects, &[older], newer, Scope::Project)?.contains(&older))
 }
 
 /// A tree with another node at a path, or none. That has no effect where the folder above is missing.
-pub fn with_node(writer: &mut Writer, tree: Id, path: &Path, node: Option<Node>) -> Result<Id> {
+fn with_node(writer: &mut Writer, tree: Id, path: &Path, node: Option<Node>) -> Result<Id> {
     let cleared = Tree(tree).edited(writer, [Edit { path: path.to_owned(), old_mode: None, new: None }])?;
     let above = path.parent().map(|parent| directory::find(writer, cleared, parent)).transpose()?.flatten();
     match node.filter(|_| path.parent() == Some("/".as_ref()) || above.is_some_and(|above| above.entries().is_some())) {
@@ -113,7 +142,7 @@ impl Runtime {
 }
 
 /// At a conflict neither version is a base for both sides, so the one before them is.
-pub fn merged(writer: &mut Writer, older: Id, ours: Id, theirs: Id, on_conflict: OnConflict) -> Result<Id> {
+fn merged(writer: &mut Writer, older: Id, ours: Id, theirs: Id, on_conflict: OnConflict) -> Result<Id> {
     let changes = diff::changes(writer, Path::new("/"), older, theirs)?;
     let mut plan = merge::plan(writer, changes, theirs, &Tree(ours), &|_| on_conflict)?;
     for path in plan.conflicts {

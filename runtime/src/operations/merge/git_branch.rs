@@ -19,6 +19,8 @@ struct Maker<'a> {
     policy: &'a Policy,
     target: &'a Target,
     origin: Stored<'a>,
+    /// The user's folder at the last sync, if there was one.
+    snapshot: Option<Stored<'a>>,
     scratch: &'a Path,
     caller: &'a dyn Caller,
 }
@@ -29,8 +31,11 @@ impl Runtime {
         let (origin, action) = (self.origin_of(id)?, format!("make a git branch of {}", request.rev));
         let policy: &Policy = &self.store.load(self.policy_at(&request.rev, id)?)?;
         let target = &self.target_of(&action, request.dir.as_ref(), origin.id, policy)?;
+        let snapshot = Some(self.snapshot_in(&[id])?).filter(|snapshot| *snapshot != origin.id);
+        let snapshot =
+            snapshot.map(|id| self.files_of(id)).transpose()?.map(|tree| Stored { store: &self.store, tree });
         let (origin, scratch) = (Stored { store: &self.store, tree: origin.files }, &self.home.scratch());
-        let maker = Maker { runtime: self, request: &request, policy, target, origin, scratch, caller };
+        let maker = Maker { runtime: self, request: &request, policy, target, origin, snapshot, scratch, caller };
         maker.make(id).with_context(|| format!("cannot {action}"))
     }
 }
@@ -96,6 +101,10 @@ impl<'a> Maker<'a> {
         inner: &mut Vec<(PathBuf, Exporter<'a>, String)>,
     ) -> Result<Option<String>> {
         let head = match git::git_folder_of(&files, top)? {
+            Some(own) if let Some(what) = git::under_way(&files, &own)? => {
+                let error = Error::conflict(format!("it is in the middle of a {what}"));
+                bail!(error.hint("finish or abort that in the branch, or name an earlier step"))
+            }
             Some(_) => exporter.fetch_head(files, &self.policy.hidden)?,
             None => exporter.head()?,
         };
@@ -140,7 +149,11 @@ impl<'a> Maker<'a> {
                 folder.strip_prefix(top)?.display()
             ));
         }
-        exporter.commit(head, NewCommit { files, paths, submodules, message, author: None })
+        let users = self.snapshot.map(|snapshot| git::head_in(snapshot, top, self.scratch)).transpose()?.flatten();
+        let is_left_out = &|path: &Path| self.policy.protects(path);
+        let synced = users.and_then(|(_, head)| head).filter(|users| Some(users) != start.as_ref());
+        let synced = synced.map(|commit| git::Synced { commit, is_left_out });
+        exporter.commit(head, NewCommit { files, paths, submodules, synced, message, author: None })
     }
 
     fn commit_each(&self, exporter: &Exporter) -> Result<Option<String>> {
@@ -156,7 +169,14 @@ impl<'a> Maker<'a> {
             let author = Some((&*asked.author, to.time.as_second()));
             tip = exporter.commit(
                 tip,
-                NewCommit { files: trees[1], paths, submodules: Vec::new(), message: &asked.message, author },
+                NewCommit {
+                    files: trees[1],
+                    paths,
+                    submodules: Vec::new(),
+                    synced: None,
+                    message: &asked.message,
+                    author,
+                },
             )?;
         }
         Ok(tip)

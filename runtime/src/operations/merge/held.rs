@@ -10,9 +10,20 @@ use coppice_sandbox::Policy;
 use coppice_trace::merge::OnConflict;
 use coppice_trace::{Application, Commit, Event, Id, Lineage, Objects, OsText, Refs};
 
-use super::base::{Scope, leads_to, merged, nearest_common};
+use super::base::{Scope, leads_to, nearest_common, with_paths_of, without_edits};
 use crate::Error;
 use crate::runtime::Runtime;
+
+/// The branch of a commit that notes what an apply left out. No real one can be called so.
+const WITHHELD_BRANCH: &str = "(withheld)";
+
+/// What an apply left out. The folder lacks those changes, so they stay due, and a sync doesn't take them for undone.
+pub struct Withheld {
+    application: Application,
+    /// It has the versions that the folder started from.
+    pub tree: Id,
+    pub paths: Vec<OsText>,
+}
 
 fn is_snapshot(application: &Application) -> bool {
     application.branch.as_deref() == Some("")
@@ -34,6 +45,8 @@ pub struct Held<'a> {
     folder: OsText,
     /// Newest first, and of each branch only the last.
     applications: Vec<Application>,
+    /// The notes of what those left out.
+    withheld: Vec<Application>,
 }
 
 /// How a revision is to be applied.
@@ -93,10 +106,49 @@ impl Runtime {
 impl<'a> Held<'a> {
     pub fn by(runtime: &'a Runtime, folder: &Path, origin: Lineage) -> Result<Self> {
         let (mut applications, mut names) = (runtime.store.refs(|refs| refs.applications(origin.id))?, HashSet::new());
-        applications.retain(|it| {
-            it.folder.path() == folder && (is_snapshot(it) || it.branch.clone().is_none_or(|name| names.insert(name)))
-        });
-        Ok(Self { runtime, origin, folder: folder.into(), applications })
+        applications.retain(|it| it.folder.path() == folder);
+        let withheld = applications.extract_if(.., |it| it.branch.as_deref() == Some(WITHHELD_BRANCH)).collect();
+        applications.retain(|it| is_snapshot(it) || it.branch.clone().is_none_or(|name| names.insert(name)));
+        Ok(Self { runtime, origin, folder: folder.into(), applications, withheld })
+    }
+
+    /// What was left out of the applied steps that lead to some commits.
+    pub fn withheld_from(&self, ids: &[Id]) -> Result<Vec<Withheld>> {
+        let (store, mut found) = (&*self.runtime.store, Vec::new());
+        for application in &self.withheld {
+            let Commit { parents, events, files, .. } = store.load(application.id)?;
+            if let ([Event::Withheld { paths }], &[applied]) = (&events[..], &parents[..])
+                && nearest_common(store, ids, applied, Scope::Project)?.contains(&applied)
+            {
+                // Without its branch, ending it ends no other note.
+                let application = Application { branch: None, ..application.clone() };
+                found.push(Withheld { application, tree: files, paths: paths.clone() });
+            }
+        }
+        Ok(found)
+    }
+
+    /// A base from which those changes are still due, and the notes that an apply from there ends.
+    pub fn with_withheld(&self, base: Id, ids: &[Id]) -> Result<(Id, Vec<Application>)> {
+        let withheld = self.withheld_from(ids)?;
+        let base = self.runtime.stored_tree(|writer| {
+            withheld
+                .iter()
+                .try_fold(base, |base, it| with_paths_of(writer, base, it.tree, it.paths.iter().map(OsText::path)))
+        })?;
+        Ok((base, withheld.into_iter().map(|it| it.application).collect()))
+    }
+
+    /// Stores the note that an apply of a commit from a base leaves these paths out. [`Held::record`] puts it in force.
+    pub fn note_withheld(
+        &self,
+        (id, commit): (Id, &Commit),
+        base: Id,
+        paths: Vec<OsText>,
+    ) -> Result<(Id, &'static str)> {
+        let mut note = Commit::new(WITHHELD_BRANCH.to_owned(), commit.policy, base);
+        (note.parents, note.step, note.events) = (vec![id], commit.step + 1, vec![Event::Withheld { paths }]);
+        Ok((self.runtime.keep_commit(&note)?, WITHHELD_BRANCH))
     }
 
     fn leads_to(&self, older: Id, newer: Id) -> Result<bool> {
@@ -135,7 +187,7 @@ impl<'a> Held<'a> {
     }
 
     /// The tree whose difference from the revision's is to be written.
-    pub fn base_for(&self, id: Id, withdrawn: &[Application]) -> Result<Id> {
+    pub fn base_for(&self, id: Id, withdrawn: &[Application], policy: &Policy) -> Result<Id> {
         let (runtime, store, start) = (self.runtime, &*self.runtime.store, (self.origin.files, Scope::Project));
         // The same step is checked afresh, unless the folder has moved on from it.
         let others = Vec::from_iter(self.ids().into_iter().filter(|other| *other != id));
@@ -161,8 +213,8 @@ impl<'a> Held<'a> {
                 let is_in_base = nearest_common(store, &bases, snapshot.id, Scope::Project)?.contains(&snapshot.id);
                 if is_in_base && !self.leads_to(snapshot.id, id)? {
                     let commit: Commit = store.load(snapshot.id)?;
-                    let without_edits = runtime.joined_tree(writer, &commit.parents, start, OnConflict::Take)?;
-                    tree = merged(writer, commit.files, tree, without_edits, OnConflict::Take)?;
+                    let before = runtime.joined_tree(writer, &commit.parents, start, OnConflict::Take)?;
+                    tree = without_edits(writer, tree, [before, commit.files], policy)?;
                 }
             }
             Ok(tree)

@@ -138,7 +138,7 @@ impl<'a> Incoming<'a> {
             bail!(self.refusal(why, &plan.conflicts).hint(
                 match plan.conflicts.iter().any(|path| self.policy.is_in_project(path)) {
                     true if self.choices.otherwise == OnConflict::Markers =>
-                        "they aren't text on both sides, so pass --keep PATH or --take PATH for each",
+                        "one side deleted them, or they aren't text; pass --keep PATH or --take PATH for each",
                     true => &self.advice,
                     false => "none is in the project, so --project-only would merge",
                 }

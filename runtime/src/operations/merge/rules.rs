@@ -17,6 +17,8 @@ const SIDECARS: [&str; 3] = ["-wal", "-journal", "-shm"];
 
 const KEPT_IGNORED: &str =
     "git ignores these and both sides changed them, so they stay as they are (--take PATH overrides)";
+const KEPT_DELETED: &str =
+    "git ignores these and the branch deleted them, but they are yours and stay (--take PATH overrides)";
 const KEPT_IN_USE: &str = "git ignores these and a process is writing to them, so they stay as they are";
 const KEPT_HOOKS: &str =
     "git would run these as hooks or read them as settings, so they are left out (--take PATH overrides)";
@@ -142,7 +144,10 @@ impl<'a> Incoming<'a> {
     }
 
     fn withhold(&mut self, why: &'static str, path: PathBuf) {
-        self.withheld.entry(why).or_default().push(path);
+        // What the user has said to keep is settled.
+        if self.choices.named_for(&path) != Some(OnConflict::Keep) || [UNTOLD, KEPT_PROTECTED].contains(&why) {
+            self.withheld.entry(why).or_default().push(path);
+        }
     }
 
     fn hooks_among_files(&self, sides: &Sides) -> Result<Vec<PathBuf>> {
@@ -231,6 +236,8 @@ impl<'a> Incoming<'a> {
         let nodes = [self.stored(sides.base).node(root)?, self.stored(self.source).node(root)?];
         let why = if changes.iter().any(|change| self.is_being_written(sides, &change.path)) {
             KEPT_IN_USE
+        } else if nodes[1].is_none() && self.is_the_users(sides, root)? {
+            KEPT_DELETED
         } else if !is_the_users_file && self.has_own_change(root, nodes)? {
             KEPT_IGNORED
         } else {
@@ -240,6 +247,14 @@ impl<'a> Incoming<'a> {
         };
         self.withhold(why, root.to_owned());
         Ok(false)
+    }
+
+    /// Whether the real folder has an ignored path that came from there. No diff shows its deletion, and no commit has it.
+    fn is_the_users(&self, sides: &Sides, path: &Path) -> Result<bool> {
+        Ok(sides.direction == Direction::Apply
+            && !path.ends_with("__pycache__")
+            && self.stored(sides.snapshot).has(path)?
+            && self.folder.has(path)?)
     }
 
     /// The binary files among some changes that have a sidecar on any side, and those whose sidecars are among them.
@@ -298,6 +313,12 @@ impl<'a> Incoming<'a> {
         let (named, is_in_use) =
             (self.choices.named_for(database), parts.iter().any(|path| self.is_being_written(sides, path)));
         let is_its_default = is_ignored && named != Some(OnConflict::Take);
+        if is_its_default && theirs[0].is_none() && self.is_the_users(sides, database)? {
+            parts
+                .into_iter()
+                .for_each(|path| self.withhold(if path == database { KEPT_DELETED } else { UNTOLD }, path));
+            return Ok(());
+        }
         let is_taken = is_ours(&base)?
             || if is_its_default {
                 sides.direction == Direction::Sync

@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use coppice_sandbox::Policy;
-use coppice_trace::{Commit, Event, Id, Meta, Objects, Root, directory};
+use coppice_trace::merge::OnConflict;
+use coppice_trace::{Commit, Event, Id, Meta, Objects, Root};
 
-use super::base::with_node;
+use super::base::with_paths_of;
 use super::held::Held;
+use super::incoming::Choices;
 use super::{Prepared, Scope, nearest_common};
 use crate::api::{Merge, Merged, SyncFolder};
 use crate::operations::import::{Earlier, Import};
@@ -26,14 +28,8 @@ impl Runtime {
     /// A snapshot that has the base's version of some paths. A later `apply` would otherwise take the branch's older
     /// version for a change of its own, and write that over the user's.
     fn without<'a>(&self, mut snapshot: Commit, base: Id, paths: impl Iterator<Item = &'a PathBuf>) -> Result<Commit> {
-        snapshot.files = self.stored_tree(|writer| {
-            let mut tree = snapshot.files;
-            for path in paths {
-                let node = directory::find(writer, base, path)?;
-                tree = with_node(writer, tree, path, node)?;
-            }
-            Ok(tree)
-        })?;
+        snapshot.files =
+            self.stored_tree(|writer| with_paths_of(writer, snapshot.files, base, paths.map(PathBuf::as_path)))?;
         Ok(snapshot)
     }
 
@@ -65,7 +61,7 @@ impl Runtime {
 
     pub fn sync(&self, request: SyncFolder, caller: &dyn Caller) -> Result<Merged> {
         let in_use = self.store.in_use();
-        let (snapshot, held, unread) = self.take_snapshot(&request, caller)?;
+        let (snapshot, held, mut unread) = self.take_snapshot(&request, caller)?;
         let _pin = self.store.pin(&in_use, Root::Tree(snapshot.files));
         drop(in_use);
         let SyncFolder { branch, dry_run, on_conflict, keep, take, no_git, .. } = request;
@@ -77,6 +73,16 @@ impl Runtime {
             let common = nearest_common(&*self.store, &snapshot.parents, ours, Scope::Project)?;
             let origin = self.origin_of(ours)?.files;
             let base = self.stored_tree(|writer| self.base_tree(writer, &common, origin, Scope::Project))?;
+            let choices = Choices::new(live.policy.project.path(), on_conflict, &merge.keep, &merge.take)?;
+            // Git's folders have rules of their own.
+            let is_due = |path: &PathBuf| {
+                choices.named_for(path) != Some(OnConflict::Take)
+                    && path.starts_with(&live.policy.project)
+                    && !path.ends_with(".git")
+            };
+            for withheld in held.withheld_from(&[ours])? {
+                unread.extend(withheld.paths.iter().map(|path| path.path().to_owned()).filter(is_due));
+            }
             let snapshot = self.without(snapshot, base, unread.iter())?;
             let mut id = self.keep_commit(&snapshot)?;
             let Some(mut prepared) = self.prepare_merge(live, &branch, (id, &merge), None)? else {
