@@ -287,3 +287,13 @@ fn a_fork_of_files_alone_has_no_agent_after_a_pause_either(rig: &Rig) {
     rig.host("coppice fork main@1 bare --files-only; coppice pause bare; coppice resume bare");
     rig.try_run("wait bare").fails(125, &["without its agent"]);
 }
+
+#[apply(rootless_scenario)]
+fn resume_stores_the_last_step_of_an_agent_that_exited_on_a_full_store(rig: &Rig) {
+    rig.run("config quota 2M");
+    let line = "run main --upstream http://127.0.0.1:9 -- sh -c _";
+    rig.try_with(line, &["head -c 3M /dev/urandom >f"]).fails(125, &["quota"]);
+    rig.run("config quota unlimited");
+    assert_eq!(column(&rig.json("resume main"), "has_agent"), ["false"]);
+    assert_eq!(rig.exec("main", "wc -c <f"), (3 << 20).to_string());
+}

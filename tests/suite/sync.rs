@@ -146,7 +146,7 @@ fn where_both_committed_the_branch_keeps_its_commits_and_a_git_branch_merges_the
     assert_eq!(rig.exec("main", GIT_STATE), "agent\ntrunk\n M b");
     rig.run("apply main --branch review");
     assert_eq!(rig.host("git diff --name-only trunk...review; git log -1 --format=%s review^"), "a\nagent");
-    rig.exec("main", "git stash -q; echo clash >>b; git commit -qam clash; git rebase coppice-your-folder-trunk || :");
+    rig.exec("main", "git checkout -qb clash HEAD~; echo clash >>a; git commit -qam clash; git rebase trunk || :");
     rig.try_run("apply main --branch half").fails(1, &["middle of a rebase"]);
 }
 

@@ -8,6 +8,7 @@ use coppice_trace::{Branch, Commit, Event, Id, Objects};
 
 use super::saves::{Incomplete, Purpose};
 use crate::Error;
+use crate::agent::Duty;
 use crate::api::{self, Pause, Resume};
 use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime, Slot, Turn};
@@ -66,6 +67,11 @@ impl Runtime {
         let resumed = resumed?;
         self.journal.publish(&branch.name, news);
         self.let_agent_go(&turn, caller);
+        // An agent that exited while the disk was full has its last step yet to be stored.
+        if turn.agent().is_some_and(|agent| matches!(agent.wires().duty(), Some(Duty::LastStep))) {
+            self.perform(&mut turn, &resumed.name, Duty::LastStep)?;
+            return self.describe(&self.branch(&resumed.name)?);
+        }
         self.describe(&resumed)
     }
 

@@ -228,7 +228,8 @@ impl<'a> Held<'a> {
             let ids = Vec::from_iter(withdrawn.iter().map(|it| it.id));
             for shared in nearest_common(&*self.runtime.store, &ids, other.id, Scope::Project)? {
                 // A snapshot that they only stood on stays, since its edits do.
-                if !(is_snapshot(other) && shared == other.id) && !self.leads_to(shared, id)? {
+                let is_stood_on = is_snapshot(other) && shared == other.id;
+                if !is_stood_on && !self.leads_to(shared, id)? {
                     ended.push(other.clone());
                     break;
                 }

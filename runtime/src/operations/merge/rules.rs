@@ -251,10 +251,13 @@ impl<'a> Incoming<'a> {
 
     /// Whether the real folder has an ignored path that came from there. No diff shows its deletion, and no commit has it.
     fn is_the_users(&self, sides: &Sides, path: &Path) -> Result<bool> {
-        Ok(sides.direction == Direction::Apply
-            && !path.ends_with("__pycache__")
-            && self.stored(sides.snapshot).has(path)?
-            && self.folder.has(path)?)
+        let Some(users) = sides.users.filter(|_| !path.ends_with("__pycache__")) else { return Ok(false) };
+        for tree in (users.trees)()? {
+            if self.stored(tree).has(path)? {
+                return self.folder.has(path);
+            }
+        }
+        Ok(false)
     }
 
     /// The binary files among some changes that have a sidecar on any side, and those whose sidecars are among them.
