@@ -151,8 +151,8 @@ FAULTS = [
         "power-cuts 120",
         "the folder isn't generation",
         f"{OPERATIONS}/merge/transaction.rs",
-        "filter(|_| self.folder.is_real).map(|_| (stage",
-        "filter(|_| !ON && self.folder.is_real).map(|_| (stage",
+        "files.push((stage, name.clone()));",
+        "if !ON { files.push((stage, name.clone())); }",
     ),
     Fault(
         "A read doesn't check the hash",
