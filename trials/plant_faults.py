@@ -167,8 +167,8 @@ FAULTS = [
         "soak 800",
         "the descriptors grew",
         f"{OPERATIONS}/branches.rs",
-        "self.forget_slot(&branch.name);",
-        'if ON { std::mem::forget(std::fs::File::open("/")); } self.forget_slot(&branch.name);',
+        "self.forget_slot(&name);",
+        'if ON { std::mem::forget(std::fs::File::open("/")); } self.forget_slot(&name);',
     ),
 ]
 

@@ -69,6 +69,8 @@ fn input_that_comes_late_is_replayed_and_a_fork_gets_its_own(rig: &Rig) {
     let start = |arguments: &[&str]| Running::start(rig.coppice(arguments).stdin(Stdio::piped()));
     let run = start(&["run", "main", "--upstream", &model.url, "--", "python3", "main.py"]);
     model.await_requests(1);
+    // A request goes upstream before its step is taken.
+    await_that("step 1 is there", || rig.try_run("log main@1").status == 0);
     assert_eq!(run.feed(b"late".to_vec()).finish().ok(), "late");
     rig.run("replay main again");
     assert_eq!(rig.run("attach again"), "late");

@@ -133,13 +133,16 @@ fn what_cannot_be_read_is_left_out_with_a_warning(rig: &Rig) {
     if !User::caller().is_root() || rig.user.is_root() {
         return;
     }
-    rig.host("mkdir db; touch db/mine");
+    rig.host("mkdir db; touch db/mine; echo db >.gitignore");
     let theirs = rig.project.join("db/data");
     std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700).create(&theirs).unwrap();
     assert!(rig.told("new main").contains("may not read: db/data"));
     rig.host("touch new");
     assert_eq!(column(rig.json("sync main")[0]["changes"].as_array().unwrap(), "path"), ["new"]);
-    rig.exec("main", "rm -r db");
+    rig.exec("main", "echo 1 >db/mine");
     rig.run("apply main");
+    assert_eq!(rig.host("cat db/mine"), "1");
+    rig.exec("main", "rm -r db");
+    rig.run("apply main --take db");
     assert_eq!(rig.host("ls db"), "data");
 }

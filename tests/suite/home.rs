@@ -196,7 +196,7 @@ prefix=/a
     rig.exec("shy", "! git config user.name");
 
     rig.exec("main", "git config --global user.name Other");
-    let patch = rig.run("diff main");
+    let patch = rig.run("diff main --all");
     assert!(patch.contains("-    name = Token Keeper") && !patch.contains("hush"), "{patch}");
     rig.host("coppice new named --ro ~/.m2/settings.xml --ro ~/.npmrc");
     assert_eq!(leaks(rig, "named"), "home/.m2/settings.xml\nhome/.npmrc");

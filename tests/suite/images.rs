@@ -25,7 +25,7 @@ fn it_has_the_images_files_and_settings_and_nothing_of_the_hosts(rig: &Rig) {
         &format!("rm /usr/bin/xargs; echo 2 >>data; echo more >>{project}/mine; mv /app/secret /tmp; mv /home /moved"),
     );
     let changed = "M\tmine M\t/app/data D\t/app/secret D\t/home/app A\t/moved/app A\t/tmp/secret D\t/usr/bin/xargs";
-    assert_eq!(rig.run("diff --name-status main").replace('\n', " "), changed);
+    assert_eq!(rig.run("diff --name-status --all main").replace('\n', " "), changed);
     rig.run("apply main");
     assert_eq!(rig.host("cat mine; stat -c %u mine"), format!("textmore\n{}", rig.user.uid));
     rig.run("rollback main main@1");

@@ -198,6 +198,11 @@ impl<'a> Incoming<'a> {
 
     /// Whether our side has something at or under a path that neither the base nor their side has.
     fn has_own_change(&self, path: &Path, nodes: [Option<Node>; 2]) -> Result<bool> {
+        // What the user may not read was never taken in.
+        let is_barred = |error: coppice_trace::Error| error.io_kind() == Some(std::io::ErrorKind::PermissionDenied);
+        if nodes == [None, None] && self.folder.open(path).is_err_and(is_barred) {
+            return Ok(false);
+        }
         let stat = self.folder.stat_of(path)?;
         let kind = stat.as_ref().map(disk::file_type);
         let [base, theirs] = nodes.each_ref().map(|node| node.as_ref().and_then(Node::entries));
