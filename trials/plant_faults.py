@@ -87,7 +87,7 @@ FAULTS = [
         "differ in a step's files",
         f"{OPERATIONS}/undo.rs",
         "let id = writer.save(&commit)?;",
-        "let commit = if ON { Commit { files: draft.commit.files, ..commit } } else { commit };"
+        "let mut commit = commit; if ON { commit.files = draft.commit.files; }"
         "let id = writer.save(&commit)?;",
     ),
     Fault(

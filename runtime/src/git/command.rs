@@ -11,6 +11,8 @@ use crate::{Error, sys};
 
 /// These keep git from starting the programs that a repository names.
 const NO_PROGRAMS: [&str; 4] = ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false"];
+/// With less than this, a disk counts as full.
+const MIN_FREE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub struct Git {
@@ -76,11 +78,11 @@ impl Git {
     }
 
     pub fn run_into(&self, words: &[impl AsRef<OsStr>], input: &[u8], output: Stdio) -> Result<Vec<u8>> {
-        checked(words, self.finish(words, input, [Stdio::piped(), output])?)
+        self.checked(words, self.finish(words, input, [Stdio::piped(), output])?)
     }
 
     pub fn run_from(&self, words: &[impl AsRef<OsStr>], input: std::fs::File) -> Result<Vec<u8>> {
-        checked(words, self.finish(words, &[], [input.into(), Stdio::piped()])?)
+        self.checked(words, self.finish(words, &[], [input.into(), Stdio::piped()])?)
     }
 
     pub fn run(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
@@ -95,19 +97,22 @@ impl Git {
     /// For a question, to which status 1 means no.
     pub fn ask(&self, words: &[impl AsRef<OsStr>]) -> Result<Option<Vec<u8>>> {
         let output = self.finish(words, &[], [Stdio::null(), Stdio::piped()])?;
-        if output.status.code() == Some(1) { Ok(None) } else { checked(words, output).map(Some) }
+        if output.status.code() == Some(1) { Ok(None) } else { self.checked(words, output).map(Some) }
     }
-}
 
-fn checked(words: &[impl AsRef<OsStr>], output: Output) -> Result<Vec<u8>> {
-    if !output.status.success() {
+    fn checked(&self, words: &[impl AsRef<OsStr>], output: Output) -> Result<Vec<u8>> {
+        if output.status.success() {
+            return Ok(output.stdout);
+        }
         let (name, said) = (words[0].as_ref().display(), String::from_utf8_lossy(&output.stderr));
-        if ["Out of diskspace", "No space left on device"].iter().any(|words| said.contains(words)) {
+        // Git doesn't always say why a write failed.
+        let is_full =
+            rustix::fs::statvfs(&self.folder).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < MIN_FREE_BYTES);
+        if is_full || ["Out of diskspace", "No space left on device"].iter().any(|words| said.contains(words)) {
             return Err(std::io::Error::from_raw_os_error(libc::ENOSPC)).with_context(|| format!("git {name} failed"));
         }
-        bail!("git {name} failed: {}", Vec::from_iter(said.trim().lines().take(5)).join("; "));
+        bail!("git {name} failed: {}", Vec::from_iter(said.trim().lines().take(5)).join("; "))
     }
-    Ok(output.stdout)
 }
 
 /// The parts of an output that each end in this byte.

@@ -90,7 +90,7 @@ pub fn edited(scratch: &Path, text: &[u8], changes: &Settings) -> Result<Vec<u8>
             let action = if place == 0 { "--replace-all" } else { "--add" };
             let words: [&OsStr; 7] =
                 ["config".as_ref(), "--file".as_ref(), file.as_ref(), action.as_ref(), "--".as_ref(), key, value];
-            Git::plain().run(&words, &[])?;
+            Git::plain().within(temp.path()).run(&words, &[])?;
         }
     }
     Ok(std::fs::read(file)?)

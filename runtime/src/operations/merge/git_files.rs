@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::Write as _;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -127,13 +126,19 @@ pub fn lock(folder: &Folder, intent: &Intent, writes: &[Write]) -> Result<()> {
     await_locks(folder, writes)?;
     for path in intent.locks.iter().map(OsText::path) {
         let Ok((parent, name)) = folder.parent(path) else { continue };
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = match fs::openat(&parent, name, flags, Mode::from_raw_mode(0o644)) {
-            Err(Errno::EXIST) => bail!(is_taken(folder, path)),
-            opened => opened?,
+        // A link has its target even after a power cut, so the next daemon can tell it from a lock of git's.
+        let made = match fs::symlinkat(&intent.name, &parent, name) {
+            // Some filesystems, such as FAT, have no links.
+            Err(Errno::PERM) => {
+                fs::openat(&parent, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::RUSR)
+                    .and_then(|file| rustix::io::write(file, intent.name.as_bytes()).map(drop))
+            }
+            made => made,
         };
-        let written = File::from(file).write_all(intent.name.as_bytes());
-        written.inspect_err(|_| _ = fs::unlinkat(&parent, name, AtFlags::empty()))?;
+        match made {
+            Err(Errno::EXIST) => bail!(is_taken(folder, path)),
+            made => made?,
+        }
     }
     for write in writes {
         if folder.read(&write.path)? != write.old {

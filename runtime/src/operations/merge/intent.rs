@@ -24,7 +24,7 @@ pub struct Intent {
     /// As for [`Folder::real`]. With none, as in version 1, its paths are relative.
     #[serde(default)]
     pub roots: Vec<OsText>,
-    /// Git's lock files that it takes. Each has its name inside.
+    /// Git's lock files that it takes. Each is a link to its name, or else has that inside.
     #[serde(default)]
     pub locks: Vec<OsText>,
     /// Of the staging folders.
@@ -105,11 +105,16 @@ impl Intent {
 
     /// Also lets go of its locks.
     pub fn remove_stages(&self, folder: &Folder) -> Result<()> {
+        let mut unlocked = Vec::new();
         for lock in self.locks.iter().map(OsText::path) {
-            if Files::read(folder, lock)?.is_some_and(|text| text == self.name.as_bytes()) {
-                folder.parent(lock).and_then(|(parent, name)| fs::unlinkat(parent, name, AtFlags::empty()))?;
+            let Ok((parent, name)) = folder.parent(lock) else { continue };
+            let target = fs::readlinkat(&parent, name, Vec::new()).ok().map(|target| target.into_bytes());
+            if target.or(Files::read(folder, lock)?).is_some_and(|owner| owner == self.name.as_bytes()) {
+                fs::unlinkat(&parent, name, AtFlags::empty())?;
+                unlocked.extend(folder.is_real.then_some(Ok(parent)));
             }
         }
+        sync_all(unlocked.into_iter(), &self.open_tops(folder))?;
         for top in self.open_tops(folder) {
             match std::fs::remove_dir_all(path_of(&top).join(&self.name)) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
