@@ -87,8 +87,7 @@ FAULTS = [
         "differ in a step's files",
         f"{OPERATIONS}/undo.rs",
         "let id = writer.save(&commit)?;",
-        "let mut commit = commit; if ON { commit.files = draft.commit.files; }"
-        "let id = writer.save(&commit)?;",
+        "let mut commit = commit; if ON { commit.files = draft.commit.files; } let id = writer.save(&commit)?;",
     ),
     Fault(
         "A files-only fork gets processes back at a restart",
