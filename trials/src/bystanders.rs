@@ -97,7 +97,8 @@ impl<'a> Bystanders<'a> {
         let before = self.branch(AGENT)?;
         self.site.call(&api::Resume::new(AGENT))?;
         let has_gone_on = || self.branch(AGENT).map(|now| now.step > before.step || !now.has_agent);
-        await_that("the agent goes on", has_gone_on)?;
+        await_that("the agent goes on", has_gone_on)
+            .with_context(|| format!("from {before:?}, with {:?}", self.site.call(&api::ListProcesses::new())))?;
         if !self.branch(AGENT)?.has_agent {
             self.renew_agent(self.site.call(&api::Wait::new(AGENT))?)?;
         }

@@ -35,6 +35,7 @@ def write(turn: int) -> None:
 for turn in range(TURNS):
     assert int(FILE.read_text()) == turn
     persist(partial(fetch, "/files/1", None))
+    # No step has the download yet, so this is when a `gc` could take it.
+    time.sleep(0.1)
     persist(partial(fetch, "/chat/completions", b'{"model": "m", "messages": [{"role": "user", "content": "go"}]}'))
     persist(partial(write, turn + 1))
-    time.sleep(0.1)
