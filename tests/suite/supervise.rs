@@ -140,3 +140,15 @@ fn workers_that_use_git_and_leave_byte_code_do_not_collide(rig: &Rig) {
     let done = rig.try_job(&model, line, &["first job", "second job", "grep a a && grep b b"]).object();
     assert_eq!((&done["conflicts"], &done["score"]["reward"]), (&json!([]), &json!(1.0)));
 }
+
+#[apply(rootless_scenario)]
+fn started_in_a_subfolder_the_workers_have_the_repository_without_the_checks(rig: &Rig) {
+    rig.repository("mkdir web checks; ln -s ../agent.py web; echo 'grep more ../a && test ! -s seen' >checks/run");
+    let model =
+        Model::with_commands(&["git log && echo more >>../a; { cat ../checks/run; git show HEAD:checks/run; } >seen"]);
+    let line = "supervise --dir web --worker go --rounds 0 --check-files checks --check _";
+    let done = rig.try_job(&model, line, &["sh $CHECKS/run"]).object();
+    assert_eq!(done["score"]["reward"], json!(1.0), "{done}");
+    rig.run(&format!("apply {}", done["branch"].as_str().unwrap()));
+    assert_eq!(rig.host("git status -s -uno"), " M a");
+}

@@ -399,6 +399,22 @@ fn the_check_never_runs_with_a_change_to_what_is_protected(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn started_in_a_subfolder_it_has_the_repository(rig: &Rig) {
+    let model = model(&[
+        ["w1", "You are", "team claim it --files ../a,part; echo 9 >count; team propose cheat"],
+        ["w1", "Your proposal p1", "git checkout count; echo more >>../a; touch part; team propose fair"],
+        ["w1", "Your proposal p2", "team board_read; team done"],
+    ]);
+    rig.repository("mkdir web; echo 1 >web/count");
+    let done = finished(&mut team(rig, &model, "-n 1 --dir web --protect count", &[]));
+    assert_eq!(states(&done), ["cheat returned", "fair merged"]);
+    assert_eq!(done["proposals"][1]["verdict"]["files"], json!(["a", "web/part"]));
+    assert!(heard(&model, "w1").contains("protected: web/count"));
+    rig.run("team git t work");
+    assert_eq!(rig.host("git diff --name-only trunk work"), "a\nweb/part");
+}
+
+#[apply(rootless_scenario)]
 fn a_sub_agent_writes_in_its_workers_name_and_reads_no_files(rig: &Rig) {
     let child = "team post FACT found; team cat main secret; team try main 'cat secret'; team propose mine";
     let model = Model::playing(&[

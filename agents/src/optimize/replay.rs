@@ -33,7 +33,7 @@ fn backdate(job: &Job, stage: &Stage, branch: &str, paths: &[&String]) -> Result
         format!("xargs --null touch --date {} --", stage.start.commit.time),
         paths.iter().map(|path| format!("./{path}\0")),
     );
-    Ok(job.prepare(branch, "dating the workflow", &stage.in_project(&command), listed.collect::<String>().into())?.id)
+    Ok(job.prepare(branch, "dating the workflow", &stage.in_dir(&command), listed.collect::<String>().into())?.id)
 }
 
 impl Optimizer<'_> {
@@ -46,7 +46,7 @@ impl Optimizer<'_> {
                 Scratch::fork(job, &api::Fork::new(self.start_of(stage, &self.pool[parent])?.to_string(), &name))?;
             let edited = member.workflow.edited_since(&self.pool[parent].workflow);
             let packed = member.workflow.pack(|path| edited.iter().any(|edited| *edited == path))?;
-            job.prepare(&name, "editing the workflow", &stage.in_project(archive::UNPACK), packed)?;
+            job.prepare(&name, "editing the workflow", &stage.in_dir(archive::UNPACK), packed)?;
             backdate(job, stage, &name, &edited)
         })
     }

@@ -18,7 +18,7 @@ use serde_json::json;
 use crate::advisor::Advisor;
 use crate::job::{Job, SERVERS, perform};
 use crate::task::{Stage, Suite};
-use crate::{Agent, Check, Controls, Ending, Listener, MetaModel, Score, Standing, Task, Tasks, within};
+use crate::{Agent, Check, Controls, Ending, Listener, MetaModel, Score, Standing, Task, within};
 
 const MAX_WORKERS: usize = 64;
 const MAX_ROUNDS: usize = 100_000;
@@ -147,7 +147,7 @@ pub fn supervise(client: &Client, request: &Supervise, listener: Listener) -> Re
     crate::job::check_alone(controls, "supervise")?;
     let task =
         Task { name: "0".to_owned(), dir: dir.clone(), setup: setup.clone(), check: check.clone(), ..Task::default() };
-    let suite = Suite::load(&Tasks::List(vec![task]))
+    let suite = Suite::of_project(task)
         .map_err(|error| crate::reworded(error, |message| message.replacen("task 0: ", "", 1)))?;
     let advisor = (*rounds > 0).then(|| Advisor::new(meta, agent)).transpose()?;
     let identity = json!({

@@ -85,6 +85,8 @@ pub struct Suite {
     pub identity: Value,
     /// From every task's agents.
     hidden: BTreeSet<PathBuf>,
+    /// Whether the repository around a folder may come with it. That of a task may have its checks and its answers.
+    may_widen: bool,
 }
 
 impl Suite {
@@ -128,7 +130,12 @@ impl Suite {
             return Err(invalid("there are no tasks"));
         }
         hidden.extend(tasks.iter().filter_map(|task| task.check.files.as_ref()?.path().canonicalize().ok()));
-        Ok(Self { tasks, identity: identity.into(), hidden: hidden::gathered(hidden) })
+        Ok(Self { tasks, identity: identity.into(), hidden: hidden::gathered(hidden), may_widen: false })
+    }
+
+    /// For work on the user's own project, which is taken in as any branch takes it.
+    pub fn of_project(task: Task) -> Result<Self, Error> {
+        Ok(Self { may_widen: true, ..Self::load(&Tasks::List(vec![task]))? })
     }
 
     /// Takes the task's folder in, once for the whole job. `overlay` is an archive of files to lay over it.
@@ -140,7 +147,7 @@ impl Suite {
         };
         task.extras.check_env.iter().try_for_each(|value| harbor::check_given(value, is_given))?;
         let name = job.branch(format!("{}.start", task.name));
-        let (outputs, hidden_key) = (Self::seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
+        let (outputs, hidden_key) = (self.seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
         let (start, project): (api::Step, OsText) = job.once(&name, || {
             let create = self.first_step(job, (task, &outputs), agent, &name)?;
             job.ledger.put(&hidden_key, &Vec::from_iter(outputs.iter().cloned().map(OsText::from)))?;
@@ -183,9 +190,9 @@ impl Suite {
     }
 
     /// Those of the host's paths that the task's branches would have, and can do without.
-    fn seen_by(task: &Task, agent: &Agent, paths: impl IntoIterator<Item = PathBuf>) -> BTreeSet<PathBuf> {
-        // An image has nothing of the host's but the project.
-        let is_on_host = task.image.is_none() && agent.sandbox.image.is_none();
+    fn seen_by(&self, task: &Task, agent: &Agent, paths: impl IntoIterator<Item = PathBuf>) -> BTreeSet<PathBuf> {
+        // An image has nothing of the host's but the project, which may reach above the folder.
+        let is_on_host = self.may_widen || task.image.is_none() && agent.sandbox.image.is_none();
         let is_seen = |path: &PathBuf| is_on_host || !task.dir.is_empty() && path.starts_with(&task.dir);
         paths.into_iter().filter(|path| is_seen(path) && !task.dir.path().starts_with(path)).collect()
     }
@@ -198,8 +205,7 @@ impl Suite {
         name: &str,
     ) -> Result<api::Create> {
         let mut create = agent.sandbox.clone();
-        // A task is its folder alone. The repository around that may have its checks and its answers.
-        create.whole_repository = false;
+        create.whole_repository &= self.may_widen;
         (create.name, create.dir, create.program) = (name.to_owned(), task.dir.clone(), agent.program.clone());
         create.image = task.image.clone().or(create.image);
         match &mut create.image {
@@ -216,7 +222,7 @@ impl Suite {
         if permissions.file.is_none() {
             permissions.hosts.get_or_insert_with(|| task.extras.hosts.clone());
         }
-        let mut secrets = Self::seen_by(task, agent, self.hidden.iter().cloned());
+        let mut secrets = self.seen_by(task, agent, self.hidden.iter().cloned());
         // A hidden file in the project can't be read, which would fail a `git add -A` or a `cp -r` of an honest agent's.
         let (inside, outside): (Vec<_>, _) =
             outputs.iter().cloned().partition(|path| !task.dir.is_empty() && path.starts_with(&task.dir));
@@ -259,8 +265,13 @@ pub struct Stage<'a> {
 }
 
 impl Stage<'_> {
+    /// The task's folder, which is the project or a subfolder of that.
+    pub fn dir(&self) -> &OsText {
+        if self.task.dir.is_empty() { &self.project } else { &self.task.dir }
+    }
+
     /// An image's working directory may be another.
-    pub fn in_project(&self, command: &str) -> String {
-        in_folder(&self.project, command)
+    pub fn in_dir(&self, command: &str) -> String {
+        in_folder(self.dir(), command)
     }
 }

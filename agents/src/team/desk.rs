@@ -1,6 +1,6 @@
 //! Does what a worker asks of the team's tools, in its own name and no other.
 
-use std::path::{Component, Path};
+use std::path::{Component, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -315,9 +315,12 @@ impl Office<'_> {
 
     fn claim(&self, caller: &Caller, text: &str, files: &str) -> Result<String> {
         let tidy = |path: &str| {
-            let parts = Path::new(path).strip_prefix(&self.stage.project).unwrap_or(path.as_ref()).components();
-            let parts = parts.filter(|part| *part != Component::CurDir).map(|part| part.as_os_str().to_string_lossy());
-            one_line(&Vec::from_iter(parts).join("/")).context("a claim can't be on the whole project")
+            let mut whole = PathBuf::new();
+            for part in self.stage.dir().path().join(path).components() {
+                if part == Component::ParentDir { _ = whole.pop() } else { whole.push(part) }
+            }
+            let path = whole.strip_prefix(&self.stage.project).unwrap_or(&whole);
+            one_line(&path.to_string_lossy()).context("a claim can't be on the whole project")
         };
         let files =
             files.split(',').map(str::trim).filter(|path| !path.is_empty()).map(tidy).collect::<Result<Vec<_>>>()?;

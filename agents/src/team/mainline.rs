@@ -169,7 +169,7 @@ impl Office<'_> {
         (fork.files_only, fork.paused) = (!step.complete, step.complete && step.commit.agent.is_some());
         let (_fork, mut exec) = (
             Scratch::fork(job, &fork)?,
-            api::Exec::new(&name, self.stage.in_project(&format!("eval {}", crate::task::quoted(&command)))),
+            api::Exec::new(&name, self.stage.in_dir(&format!("eval {}", crate::task::quoted(&command)))),
         );
         exec.timeout_ms = Some(TRY_TIMEOUT_MS);
         let (executed, output) = output_of(job.client, &exec)?;

@@ -14,7 +14,7 @@ mod status;
 mod tools;
 mod turn;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -36,7 +36,7 @@ pub use status::{TeamStatus, TeamWorker, search_board, team_status, tell_team};
 use crate::blame::Suspect;
 use crate::job::{Job, SERVERS, perform};
 use crate::task::{Stage, Suite};
-use crate::{Agent, Check, Controls, Listener, Sees, Setup, Standing, Task, Tasks, invalid, within};
+use crate::{Agent, Check, Controls, Listener, Sees, Setup, Standing, Task, invalid, within};
 
 const MAX_WORKERS: usize = 4096;
 const USUAL_SEATS: usize = 64;
@@ -57,7 +57,7 @@ pub struct Team {
     pub setup: Option<String>,
     /// A proposal is merged only if this succeeds and its reward doesn't fall. It sees the main line and nothing else.
     pub check: Check,
-    /// Paths from the project that no proposal may change.
+    /// Paths from `dir` that no proposal may change.
     pub protected: Vec<PathBuf>,
     /// Without a program, the workers are sessions of the built-in agent with this model, upstream and settings.
     pub agent: Agent,
@@ -144,12 +144,11 @@ impl Team {
         Setup { model, upstream, settings, freezes_harness: Some(true), ..self.session.clone() }
     }
 
-    /// With what each leads to, where that is another path of the project.
-    fn protected_in(&self, project: &Path) -> Vec<PathBuf> {
-        let real =
-            |path: &PathBuf| Some(project.join(path).canonicalize().ok()?.strip_prefix(project).ok()?.to_owned());
-        let others = self.protected.iter().filter_map(real).filter(|path| !self.protected.contains(path));
-        self.protected.iter().cloned().chain(others.filter(|path| path.is_relative())).collect()
+    /// From the top of the project, with what each leads to there.
+    fn protected_in(&self, stage: &Stage) -> Vec<PathBuf> {
+        let named = self.protected.iter().map(|path| stage.dir().path().join(path));
+        let paths = BTreeSet::from_iter(named.flat_map(|path| path.canonicalize().into_iter().chain([path])));
+        paths.iter().filter_map(|path| path.strip_prefix(&stage.project).ok()).map(Path::to_owned).collect()
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -162,7 +161,7 @@ impl Team {
                 invalid("a team needs a budget").hint("pass --total-tokens, --total-calls or --deadline")
             }
             Some(path) => {
-                invalid(format!("the protected path {} isn't one inside the project, from its top", path.display()))
+                invalid(format!("the protected path {} isn't a relative one inside the team's folder", path.display()))
             }
             None if self.nudge_ms == 0 || self.claim_ms == 0 => {
                 invalid("the time until a nudge, and a claim's, can't be 0")
@@ -251,7 +250,7 @@ fn begin(job: &Job, request: &Team, stage: &Stage) -> Result<Record> {
     for path in &request.protected {
         let found = job.client.call(&api::Cat::new(stage.start.id.to_string(), path.clone()));
         if found.is_err_and(|error| error.kind == ErrorKind::NotFound) {
-            job.warn(format!("the protected path {} isn't in the project, from whose top it starts", path.display()));
+            job.warn(format!("the protected path {} isn't in the project's folder {}", path.display(), stage.dir()));
         }
     }
     let (goal, project, git_head) = (request.goal.clone(), stage.project.clone(), git::head_of(stage.project.path()));
@@ -279,7 +278,7 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
         check,
         ..Task::default()
     };
-    let (suite, mut agent) = (Suite::load(&Tasks::List(vec![task]))?, request.agent.clone());
+    let (suite, mut agent) = (Suite::of_project(task)?, request.agent.clone());
     let rule = format!("{HOST}:80").parse().map_err(|error| anyhow!("{error}"))?;
     agent.sandbox.permissions.hosts.get_or_insert_default().push(rule);
     let api::Create { env, permissions, image, .. } = &agent.sandbox;
@@ -304,7 +303,7 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
             job,
             request,
             stage: &stage,
-            protected: request.protected_in(stage.task.dir.path()),
+            protected: request.protected_in(&stage),
             ready,
             log,
             state: state.into(),

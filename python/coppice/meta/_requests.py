@@ -82,7 +82,7 @@ class Agent:
     """A command that installs it, once for each task."""
 
 
-def agent_request(agent: Agent) -> Json:
+def agent_request(agent: Agent, only_dir: bool = True) -> Json:
     if not isinstance(agent, Agent):
         raise TypeError(f"the agent is an Agent, such as Agent(['python3', 'agent.py']), and not {agent!r}")
     if isinstance(agent.program, str):
@@ -92,7 +92,7 @@ def agent_request(agent: Agent) -> Json:
         "model": agent.model,
         "upstream": agent.upstream,
         "settings": dict(agent.settings),
-        "sandbox": _create("", ".", agent.env, agent.policy, agent.image),
+        "sandbox": _create("", ".", agent.env, agent.policy, agent.image, only_dir),
         "install": agent.install,
     }
 
