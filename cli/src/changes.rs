@@ -161,8 +161,8 @@ pub struct Apply {
 impl Apply {
     pub fn run(self, client: &Client) -> Result<u8> {
         if let Some(name) = self.git_branch {
-            let mut request = api::MakeGitBranch::new(self.rev, name).as_this_user();
-            (request.dir, request.message) = (absolute(self.dir)?, self.message);
+            let mut request = api::MakeGitBranch::new(self.rev, name);
+            (request.dir, request.message, request.env) = (absolute(self.dir)?, self.message, api::git_variables());
             return print(self.format, &[call(client, &request)?], |out, made| {
                 let api::GitBranch { name, commit, commits, .. } = &made[0];
                 writeln!(
@@ -174,7 +174,7 @@ impl Apply {
             });
         }
         let mut request = api::Apply::new(self.rev);
-        (request.dir, request.replace) = (absolute(self.dir)?, self.replace);
+        (request.dir, request.replace, request.env) = (absolute(self.dir)?, self.replace, api::git_variables());
         (request.on_conflict, request.keep, request.take, request.no_git, request.dry_run) = self.settling.fields();
         // If the daemon was killed half-way, the next one puts the folder right as it starts.
         let changes = call(client, &request).inspect_err(|_| drop(call(client, &api::Status::new())))?;

@@ -31,6 +31,10 @@ OnConflict = Literal["refuse", "keep", "take", "markers"]
 _READ_BY_GIT = re.compile(r"HOME|PATH|EMAIL|TZ|XDG_CONFIG_HOME|GIT_CONFIG_GLOBAL|GIT_(AUTHOR|COMMITTER)_.*")
 
 
+def _git_variables() -> Json:
+    return {name: os_text(value) for name, value in os.environ.items() if _READ_BY_GIT.fullmatch(name)}
+
+
 def _paths(paths: Sequence[PathLike]) -> list[str | list[int]]:
     if isinstance(paths, str):
         raise TypeError(f"paths come as a list, such as [{paths!r}]")
@@ -118,13 +122,18 @@ class Revision:
 
         `replace` takes back what other branches have applied. In a conflict, `keep` is the folder's side.
         """
-        request = {"rev": self.rev, "dry_run": dry_run, "dir": _folder(dir), "replace": replace}
+        request = {
+            "rev": self.rev,
+            "dry_run": dry_run,
+            "dir": _folder(dir),
+            "replace": replace,
+            "env": _git_variables(),
+        }
         return _changes(self._wire.call("apply", request | _choices(on_conflict, keep, take, git)))
 
     def git_branch(self, name: str, *, message: str | None = None, dir: PathLike | None = None) -> str:
         """Makes a git branch of its commits, and one more for the rest. Returns git's id of the last."""
-        env = {name: os_text(value) for name, value in os.environ.items() if _READ_BY_GIT.fullmatch(name)}
-        request = {"rev": self.rev, "name": name, "message": message, "dir": _folder(dir), "env": env}
+        request = {"rev": self.rev, "name": name, "message": message, "dir": _folder(dir), "env": _git_variables()}
         return str(self._wire.call("git-branch", request)["commit"])
 
     def checkout(self, dir: PathLike) -> None:

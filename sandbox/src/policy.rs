@@ -150,6 +150,11 @@ impl Policy {
         self.hidden.iter().any(|hidden| path.starts_with(hidden))
     }
 
+    /// Whether it hides a path of the project that another policy shows.
+    pub fn hides_more_than(&self, other: &Self) -> bool {
+        self.hidden.iter().any(|path| self.is_in_project(path.path()) && !other.hides(path.path()))
+    }
+
     /// Allows only what both do. `None` if they are for different surroundings.
     pub fn shared_with(&self, other: &Self) -> Option<Self> {
         let [ours, theirs] = [self, other]

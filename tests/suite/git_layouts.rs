@@ -176,6 +176,82 @@ fn a_hidden_file_is_never_committed_as_empty(rig: &Rig) {
     }
 }
 
+/// Shell text that prints each secret among the repository's objects, once git has found the repository sound.
+const SECRETS_IN_GIT: &str = "git fsck --no-dangling --no-progress && git status -s
+    { git cat-file --batch-all-objects --batch; find .git -path '*/lfs/objects/*' -type f -exec cat {} +; } |
+    grep -ao 'secret-[a-z]*' | sort -u | xargs";
+
+fn use_newer_git(rig: &mut Rig) {
+    rig.env.insert("PATH", format!("{}/bin:{}/newer_git/bin:/usr/bin:/bin", rig.root.display(), tools()).into());
+}
+
+#[apply(rootless_scenario)]
+fn a_newer_git_has_none_either(rig: &mut Rig) {
+    use_newer_git(rig);
+    keeps_hidden_paths_from_git(rig);
+}
+
+#[apply(scenario)]
+fn git_has_no_version_of_a_hidden_path(rig: &Rig) {
+    keeps_hidden_paths_from_git(rig);
+}
+
+fn keeps_hidden_paths_from_git(rig: &Rig) {
+    rig.repository(
+        "git lfs install --local >/dev/null; git lfs track -- '*.bin' >/dev/null; mkdir keys; touch keys/empty empty
+        echo secret-old >.env; echo secret-large >keys/k.bin; echo secret-late >late; echo secret-shown | tee keys/same same",
+    );
+    rig.host(
+        "echo secret-amended >.env; git commit -qam two; echo secret-new >.env; git commit -qa --amend -m two; git gc -q
+        echo secret-stashed >keys/s; git stash -qu -- keys/s; git add -N a; echo secret-synced >later",
+    );
+    rig.run("new main --hide .env --hide keys --hide later");
+    assert_eq!(rig.exec("main", SECRETS_IN_GIT), "secret-late secret-shown");
+    rig.exec(
+        "main",
+        "echo 1 >>a; git stash -q; git stash pop -q; git checkout -qb fix; git commit -qam one; git checkout -q trunk
+        git merge -q --no-ff -m joined fix; git reset -q --hard; git gc -q; git log -p -- a >/dev/null",
+    );
+    assert_eq!(rig.told("apply main").matches("warning").count(), 0);
+
+    rig.host("echo secret-newer >.env; echo 2 >>b; git add .; git commit -qm three");
+    rig.run("sync main");
+    assert_eq!(
+        rig.exec("main", &format!("git gc -q; git log -1 --format=%s; {SECRETS_IN_GIT}")),
+        "three\nsecret-late secret-shown"
+    );
+
+    // A fork hides more, and then gets commits from a branch that doesn't, and goes back to a step that doesn't.
+    rig.run("fork main copy --hide late");
+    rig.exec("main", "git checkout -qb side; echo secret-side >late; git commit -qam side; git checkout -q trunk");
+    rig.run("merge main copy");
+    assert_eq!(rig.exec("copy", &format!("git log -1 --format=%s side; {SECRETS_IN_GIT}")), "side\nsecret-shown");
+    rig.exec("copy", "echo 3 >>a; git commit -qam four");
+    rig.try_run("apply copy").fails(1, &["hidden", "late"]);
+    rig.run("apply main");
+    assert_eq!(rig.told("apply copy").matches("warning").count(), 0);
+    rig.run("rollback copy main@0");
+    assert_eq!(rig.exec("copy", SECRETS_IN_GIT), "secret-shown");
+
+    rig.fsck();
+    assert_eq!(
+        rig.host("git show HEAD:.env HEAD:later side:late; git remote"),
+        "secret-newer\nsecret-synced\nsecret-side"
+    );
+}
+
+#[apply(rootless_scenario)]
+fn a_hidden_submodule_has_no_history_either(rig: &Rig) {
+    rig.repository("");
+    rig.host(
+        "git init -q ~/answers; (cd ~/answers; echo secret-answer >x; git add x; git commit -qm x)
+        git submodule -q add ~/answers deep/answers; git commit -qm answers",
+    );
+    rig.run("new main --hide deep");
+    let objects = "git --git-dir .git/modules/deep/answers --work-tree . cat-file --batch-all-objects --batch-check";
+    assert_eq!(rig.exec("main", &format!("{objects} | cut -d' ' -f2 | sort | xargs")), "commit tree");
+}
+
 #[apply(scenario)]
 fn the_first_status_in_a_fork_reads_only_what_has_changed(rig: &Rig) {
     rig.repository("echo '* filter=note' >.gitattributes; touch -d '1 hour ago' a b .gitattributes");
@@ -186,8 +262,25 @@ fn the_first_status_in_a_fork_reads_only_what_has_changed(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn a_clone_that_borrows_its_objects_is_joined(rig: &Rig) {
+    rig.repository("echo secret-old >.env");
+    rig.host("git clone -q --bare . ~/lender; rm -rf .git a b .env; git clone -q --shared ~/lender .");
+    rig.try_run("new blind --hide .env").fails(1, &["borrows objects", "git repack"]);
+    rig.host("coppice new main --ro ~/lender; coppice fork main other");
+    rig.exec("main", "echo 1 >>a; git commit -qam one");
+    rig.run("merge main other");
+    rig.exec("other", "echo 2 >>b; git commit -qam two; git fsck --no-dangling");
+    rig.run("apply other");
+    rig.host("echo 3 >>b; git commit -qam three; coppice sync main");
+    assert_eq!(rig.exec("main", "git log --format=%s | xargs; git status -s"), "three two one start");
+    rig.fsck();
+    rig.host("git repack -qad; rm .git/objects/info/alternates; coppice new blind --hide .env");
+    assert_eq!(rig.exec("blind", &format!("git log -1 --format=%s; {SECRETS_IN_GIT}")), "three");
+}
+
+#[apply(rootless_scenario)]
 fn a_reftable_is_joined(rig: &mut Rig) {
-    rig.env.insert("PATH", format!("{}/bin:{}/newer_git/bin:/usr/bin:/bin", rig.root.display(), tools()).into());
+    use_newer_git(rig);
     rig.env.insert("GIT_DEFAULT_REF_FORMAT", "reftable".into());
     rig.repository("test -d .git/reftable");
     rig.run("new main");

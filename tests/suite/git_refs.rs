@@ -119,6 +119,39 @@ fn a_merge_that_is_under_way_is_not_disturbed(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn no_file_that_git_would_run_or_read_arrives_however_it_is_named(rig: &Rig) {
+    rig.repository("touch kept");
+    for (number, (setup, options, file)) in [
+        ("git config --global core.hooksPath hooks", "", "hooks/pre-commit"),
+        ("git config --global core.hooksPath hooks; ln -s real hooks", "", "real/pre-commit"),
+        ("git config core.hooksPath .husky/_", "", ".husky/pre-commit"),
+        ("git config core.hooksPath web/hooks; mkdir web", "--dir web --only-dir", "hooks/pre-commit"),
+        ("ln -s ../../check.sh .git/hooks/pre-commit", "", "check.sh"),
+        ("rm -r .git/hooks; ln -s ../scripts .git/hooks", "", "scripts/pre-commit"),
+        ("git config includeIf.onbranch:later.path ../later.conf", "", "later.conf"),
+        ("git config include.path ../one.conf; git config -f one.conf include.path two.conf", "", "two.conf"),
+        ("git config -f one.conf core.hooksPath deep; git config include.path ../one.conf", "", "deep/pre-push"),
+        ("git init -q inner; git -C inner config core.hooksPath own", "", "inner/own/pre-commit"),
+        ("mv ~/.gitconfig dotfile; ln -s $PWD/dotfile ~/.gitconfig", "", "dotfile"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        rig.host(&format!("{setup}; coppice new b{number} {options}"));
+        rig.exec(
+            &format!("b{number}"),
+            &format!("mkdir -p $(dirname {file}); echo '#planted' >>{file}; touch work{number}"),
+        );
+        let told = rig.told(&format!("apply b{number}"));
+        assert!(told.contains("git would run these") && told.contains(file), "{setup}: {told}");
+        assert_eq!(rig.host(&format!("grep -rl planted . || :; find -name work{number} | wc -l")), "1", "{setup}");
+    }
+    rig.host("git config core.hooksPath by/hooks; coppice new link");
+    rig.exec("link", "mkdir -p way/hooks; touch way/hooks/pre-commit; ln -s way by");
+    assert!(rig.told("apply link").contains("overrides): by"));
+}
+
+#[apply(rootless_scenario)]
 fn hooks_and_settings_that_run_programs_never_arrive(rig: &Rig) {
     rig.repository("mkdir .githooks; touch .githooks/README; git config core.hooksPath .githooks");
     rig.run("new main");

@@ -136,6 +136,23 @@ fn what_an_apply_leaves_out_stays_due_and_no_sync_erases_it(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn what_was_left_out_of_one_fork_stays_due_after_another_is_applied(rig: &Rig) {
+    rig.repository("mkdir hooks; echo old >hooks/h; git config core.hooksPath hooks");
+    rig.run("new main");
+    rig.exec("main", "echo agent >hooks/h");
+    rig.run("apply main");
+    rig.run("fork main other");
+    rig.exec("other", "echo 1 >>a");
+    assert!(rig.told("apply other").contains("hooks/h"));
+    rig.host("echo user >>b; coppice sync main");
+    assert_eq!(rig.exec("main", "cat hooks/h; tail -qn1 a b"), "agent\n1\nuser");
+    rig.run("apply main --take hooks");
+    assert_eq!(rig.host("cat hooks/h"), "agent");
+    rig.host("echo user >hooks/h; coppice sync main");
+    assert_eq!(rig.exec("main", "cat hooks/h"), "user");
+}
+
+#[apply(rootless_scenario)]
 fn where_both_committed_the_branch_keeps_its_commits_and_a_git_branch_merges_the_users(rig: &Rig) {
     rig.repository("touch fixed");
     rig.run("new main --ro fixed");

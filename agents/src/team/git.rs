@@ -19,7 +19,8 @@ pub fn head_of(folder: &Path) -> Option<String> {
 /// tree stays as it is. Gives the number of commits.
 pub fn team_to_git(client: &Client, name: &str, branch: &str) -> Result<usize, Error> {
     let state = state_of(client, name)?;
-    let mut request = api::MakeGitBranch::new(state.main().to_string(), branch).as_this_user();
+    let mut request = api::MakeGitBranch::new(state.main().to_string(), branch);
+    request.env = api::git_variables();
     (request.dir, request.parent) = (Some(state.project.clone()), state.git_head.clone());
     for (id, pair) in state.merged.iter().zip(state.line.windows(2)) {
         let (proposal, rev) = (&state.proposals[id - 1], pair[1].to_string());

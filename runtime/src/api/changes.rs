@@ -38,6 +38,8 @@ request! {
         dir: Option<OsText>,
         /// Takes back what other branches of its history have applied there.
         replace: bool,
+        /// The caller's variables that git reads, as [`git_variables`] gives them. They lead to the settings that name hooks.
+        env: BTreeMap<String, OsText>,
         on_conflict: OnConflict,
         /// Paths from the project, at and under which a conflict leaves the folder's file.
         keep: Vec<OsText>,
@@ -114,7 +116,7 @@ request! {
         dir: Option<OsText>,
         /// Of the last commit.
         message: Option<String>,
-        /// The caller's variables that git reads, such as `HOME`. [`MakeGitBranch::as_this_user`] fills these in.
+        /// The caller's variables that git reads, as [`git_variables`] gives them.
         env: BTreeMap<String, OsText>,
         /// In place of the revision's commits and the rest: one for each of these.
         commits: Vec<GitCommit>,
@@ -123,16 +125,15 @@ request! {
     }
 }
 
-impl MakeGitBranch {
-    pub fn as_this_user(self) -> Self {
-        let is_read = |name: &str| {
-            ["HOME", "PATH", "EMAIL", "TZ", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"].contains(&name)
-                || name.starts_with("GIT_AUTHOR_")
-                || name.starts_with("GIT_COMMITTER_")
-        };
-        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into())));
-        Self { env: variables.filter(|(name, _)| is_read(name)).collect(), ..self }
-    }
+/// Those of this process's variables that git reads, such as `HOME`.
+pub fn git_variables() -> BTreeMap<String, OsText> {
+    let is_read = |name: &str| {
+        ["HOME", "PATH", "EMAIL", "TZ", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"].contains(&name)
+            || name.starts_with("GIT_AUTHOR_")
+            || name.starts_with("GIT_COMMITTER_")
+    };
+    let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into())));
+    variables.filter(|(name, _)| is_read(name)).collect()
 }
 
 request! {

@@ -14,7 +14,7 @@ use super::folders::{common_folder, git_folder_of};
 use super::index::Hash;
 use super::scratch::{Scratch, TempFolder};
 use super::staging::{self, Version};
-use super::{Files, Git, Stored};
+use super::{Direction, Files, Git, Stored};
 use crate::Error;
 
 /// The mode of its entry in a tree.
@@ -28,6 +28,8 @@ pub struct NewCommit<'a> {
     pub submodules: Vec<(PathBuf, String)>,
     /// A commit of the user's whose changes `files` has. It is the second parent, unless the first has it.
     pub synced: Option<Synced<'a>>,
+    /// One more parent, of whose changes `files` has later versions.
+    pub merged: Option<String>,
     pub message: &'a str,
     /// A name and a time, in place of the user's and the present.
     pub author: Option<(&'a str, i64)>,
@@ -68,11 +70,6 @@ impl<'a> Exporter<'a> {
         Ok(Self { git, top: top.to_owned(), prefix, reference, scratch })
     }
 
-    fn real(&self, name: &str) -> Result<PathBuf> {
-        let path = self.git.run(&["rev-parse", "--path-format=absolute", "--git-path", name], &[])?;
-        Ok(OsText::from_bytes(path.strip_suffix(b"\n").unwrap_or(&path)).path().to_owned())
-    }
-
     /// The user's own.
     pub fn head(&self) -> Result<Option<String>> {
         let found = self.git.ask(&["rev-parse", "-q", "--verify", "HEAD"])?;
@@ -84,7 +81,7 @@ impl<'a> Exporter<'a> {
         let Some((theirs, Some(head))) = head_in(files, &self.top, self.scratch)? else { return Ok(None) };
         let listed = self.git.line(&["for-each-ref", "--format=%(objectname)"], &[])?;
         let known = Vec::from_iter(listed.lines().map(str::to_owned).chain(self.head()?));
-        let objects = self.real("objects")?;
+        let objects = git_path(&self.git, "objects")?;
         theirs.borrow_objects(&objects)?;
         let is_known = |name: &Path| name.strip_prefix("objects").is_ok_and(|name| objects.join(name).exists());
         theirs.lay_out_objects("objects", files, &|name| Ok(is_known(name)), None)?;
@@ -94,8 +91,8 @@ impl<'a> Exporter<'a> {
             &known,
             hidden.iter().filter_map(|path| path.path().strip_prefix(&self.top).ok()),
         )?;
-        theirs.send(&tips, &known, &objects, &self.git)?;
-        let large = self.real("lfs/objects")?;
+        theirs.send([&tips, &known], &objects, &self.git, Direction::Apply)?;
+        let large = git_path(&self.git, "lfs/objects")?;
         for (name, copy) in theirs.large_files(files, &|name| {
             Ok(name.strip_prefix("lfs/objects").is_ok_and(|name| large.join(name).exists()))
         })? {
@@ -109,6 +106,10 @@ impl<'a> Exporter<'a> {
 
     pub fn resolve(&self, commit: &str) -> Result<String> {
         self.git.line(&["rev-parse", "--verify", "--end-of-options", &format!("{commit}^{{commit}}")], &[])
+    }
+
+    pub fn is_ancestor(&self, older: &str, newer: &str) -> Result<bool> {
+        Ok(self.git.ask(&["merge-base", "--is-ancestor", older, newer])?.is_some())
     }
 
     /// The folder of each that a commit has, with the commit that it names there.
@@ -147,7 +148,11 @@ impl<'a> Exporter<'a> {
         for path in new.paths.union(&rules) {
             write_out(new.files, path, &work.join(&self.prefix).join(path.strip_prefix(&self.top)?))?;
         }
-        let git = self.git.clone().with("GIT_DIR", self.real(".")?).with("GIT_INDEX_FILE", temp.path().join("index"));
+        let git = self
+            .git
+            .clone()
+            .with("GIT_DIR", git_path(&self.git, ".")?)
+            .with("GIT_INDEX_FILE", temp.path().join("index"));
         let git = git.with("GIT_WORK_TREE", &work).within(&work);
         let run = |words: &[&str], input: &[u8]| {
             git.line(&[&["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"], words].concat(), input)
@@ -182,7 +187,7 @@ impl<'a> Exporter<'a> {
             run(&["update-index", "-z", "--index-info"], &version.at(name.as_os_str().as_encoded_bytes()))?;
         }
         let tree = run(&["write-tree", "--missing-ok"], &[])?;
-        if tree == before && new.author.is_none() && second.is_none() {
+        if tree == before && new.author.is_none() && second.is_none() && new.merged.is_none() {
             return Ok(parent);
         }
         let mut git = self.git.clone();
@@ -196,7 +201,7 @@ impl<'a> Exporter<'a> {
                 .iter()
                 .fold(git, |git, (_, time)| git.with(&format!("GIT_{role}_DATE"), format!("@{time} +0000")));
         }
-        let parents = parent.iter().chain(second).flat_map(|parent| ["-p", parent]);
+        let parents = parent.iter().chain(second).chain(&new.merged).flat_map(|parent| ["-p", parent]);
         git.line(&Vec::from_iter(["commit-tree", &tree].into_iter().chain(parents)), new.message.as_bytes()).map(Some)
     }
 
@@ -206,6 +211,26 @@ impl<'a> Exporter<'a> {
         let range = self.head()?.map_or(tip.to_owned(), |head| format!("{head}..{tip}"));
         Ok(self.git.line(&["rev-list", "--count", &range, "--"], &[])?.parse()?)
     }
+}
+
+/// Whether merging a commit would add nothing to the `HEAD` of a real folder, as after a merge, a rebase or a squash. A
+/// commit that git can't merge there, or no longer has, isn't in it.
+pub fn head_has(folder: &Path, commit: &str, scratch: &Path) -> Result<bool> {
+    let (git, temp) = (Git::of_user(folder, []), TempFolder::within(scratch)?);
+    let compare = || {
+        let objects = git_path(&git, "objects")?;
+        std::fs::create_dir(temp.path().join("info"))?;
+        std::fs::write(temp.path().join("info/alternates"), objects.as_os_str().as_encoded_bytes())?;
+        let merged = git.clone().with("GIT_OBJECT_DIRECTORY", temp.path());
+        let merged = merged.line(&["merge-tree", "--write-tree", "HEAD", commit], &[])?;
+        anyhow::Ok(merged == git.line(&["rev-parse", "HEAD^{tree}"], &[])?)
+    };
+    Ok(compare().unwrap_or(false))
+}
+
+fn git_path(git: &Git, name: &str) -> Result<PathBuf> {
+    let path = git.run(&["rev-parse", "--path-format=absolute", "--git-path", name], &[])?;
+    Ok(OsText::from_bytes(path.strip_suffix(b"\n").unwrap_or(&path)).path().to_owned())
 }
 
 /// The repository of the work tree at `top`, and the commit that this is at.

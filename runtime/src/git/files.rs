@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use coppice_trace::{Id, Kind, Meta, Node, OsText, Store, directory};
+use coppice_trace::{Content, Id, Kind, Meta, Node, OsText, Store, directory};
 use rustix::fs::FileType;
+
+use super::Write;
 
 /// Bounds a file that is read whole, such as an index.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -43,6 +45,23 @@ impl Stored<'_> {
         let mut listing = directory::list(self.store, entries.unwrap_or_else(directory::empty))?;
         listing.retain(|_, node| node.kind != Kind::Whiteout);
         Ok(listing)
+    }
+
+    /// Stores the tree that has these writes. Each file keeps its time, which for an index tells git which entries it
+    /// can trust.
+    pub fn with_writes(self, writes: impl IntoIterator<Item = Write>) -> Result<Self> {
+        let (mut writer, mut tree) = (self.store.writer(), self.tree);
+        for Write { path, new, .. } in writes {
+            let above = directory::trail(&writer, tree, path.parent().unwrap_or(&path))?.pop();
+            let above = above.map(|node| node.meta).unwrap_or_default();
+            let meta = self.node(&path)?.map_or(Meta { mode: 0o644, ..above.clone() }, |node| node.meta);
+            let kind = Kind::File { content: Content::store(&mut writer, &new.unwrap_or_default())?, link: None };
+            tree = directory::graft(&mut writer, tree, &path, Node { meta, kind }, &|_| above.clone())?;
+        }
+        if tree != self.tree {
+            writer.commit_lazily(|_| Ok(()))?;
+        }
+        Ok(Self { tree, ..self })
     }
 }
 

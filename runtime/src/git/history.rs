@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use coppice_trace::OsText;
 
+use super::command::records;
 use super::folders::{is_repository, named_from};
 use super::index::Hash;
 use super::refs::{self, Outcome, Sides};
@@ -157,7 +158,10 @@ impl Joiner<'_> {
     ) -> Result<Vec<String>> {
         let layers = self.ours_stored.map(|(_, layers)| layers);
         let objects = match self.ours_stored {
-            Some((files, _)) => ours.lay_out_objects("borrowed", files, &|_| Ok(false), layers)?,
+            Some((files, _)) => {
+                ours.put("borrowed/info/alternates".as_ref(), &self.lenders_of(folder)?)?;
+                ours.lay_out_objects("borrowed", files, &|_| Ok(false), layers)?
+            }
             None => (self.real_path)(&folder.join("objects")),
         };
         ours.borrow_objects(&objects)?;
@@ -178,13 +182,24 @@ impl Joiner<'_> {
             return Ok(stashes);
         }
         let known = Vec::from_iter(known.into_iter().cloned());
-        theirs.send(&tips, &known, &objects, &ours.git(""))?;
+        let sent = theirs.send([&tips, &known], &objects, &ours.git(""), self.direction);
+        // Only ours are checked against their ids. Theirs can tell that a hidden blob is why they couldn't be sent.
+        let holder = if sent.is_ok() { ours } else { theirs };
         let hidden = self.users.map_or(&[][..], |users| users.hidden);
         for worktree in in_play.iter().filter(|_| !hidden.is_empty()) {
             let top = self.top_of(folder, worktree)?.unwrap_or_default();
-            ours.check_spares(&tips, &known, hidden.iter().filter_map(|it| it.path().strip_prefix(&top).ok()))?;
+            holder.check_spares(&tips, &known, hidden.iter().filter_map(|it| it.path().strip_prefix(&top).ok()))?;
         }
-        Ok(stashes)
+        sent.map(|()| stashes)
+    }
+
+    /// The lines that name the folders from which the user's repository borrows objects, of those that our branch sees.
+    fn lenders_of(&self, folder: &Path) -> Result<Vec<u8>> {
+        let objects = folder.join("objects");
+        let listed = self.snapshot.read(&objects.join("info/alternates"))?.unwrap_or_default();
+        let lenders = records(&listed, b'\n').filter_map(|name| named_from(&objects, name).canonicalize().ok());
+        let seen = lenders.filter(|lender| (self.shows_host)(lender));
+        Ok(seen.flat_map(|lender| [lender.as_os_str().as_encoded_bytes(), b"\n"].concat()).collect())
     }
 
     fn new_stashes(&self, folder: &Path, base: &Scratch, theirs: &Scratch) -> Result<Vec<String>> {
@@ -227,8 +242,11 @@ impl Joiner<'_> {
             ours.copy_index(self.ours, worktree)?;
             let top = self.top_of(folder, worktree)?.unwrap_or_default();
             let is_sparse = self.ours.has(&own.join("info/sparse-checkout"))?;
-            let is_left_out = |path: &[u8]| Ok(is_sparse && !self.theirs.has(&top.join(OsText::from_bytes(path)))?);
             let may_unstage = self.direction != Direction::Apply;
+            let is_left_out = |name: &[u8]| {
+                let path = top.join(OsText::from_bytes(name));
+                Ok(may_unstage && self.policy.hides(&path) || is_sparse && !self.theirs.has(&path)?)
+            };
             let asked = staging::Move { from: from.as_ref(), to, may_unstage, is_left_out: &is_left_out };
             if let Some(path) = staging::move_index(&ours.git(worktree), asked)? {
                 return Ok(Some((

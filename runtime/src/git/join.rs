@@ -50,6 +50,8 @@ pub struct UsersSide<'a> {
     /// Gives each tree that was taken from a real folder, and so has commits of the user's.
     pub trees: &'a dyn Fn() -> Result<Vec<Id>>,
     pub was_synced: bool,
+    /// Their variables that git reads.
+    pub env: &'a BTreeMap<String, OsText>,
 }
 
 #[derive(Default)]
@@ -73,6 +75,8 @@ pub struct Joiner<'a> {
     pub ours: &'a dyn Files,
     /// Where our side is a branch: its files, and layers that have many of them on disk.
     pub ours_stored: Option<(Stored<'a>, &'a Stack)>,
+    /// Whether that branch sees the host's own file at a path.
+    pub shows_host: &'a dyn Fn(&Path) -> bool,
     /// Otherwise, where a path of the branch's is on the host.
     pub real_path: &'a dyn Fn(&Path) -> PathBuf,
     pub policy: &'a Policy,
@@ -263,6 +267,10 @@ impl Joiner<'_> {
         for key in BTreeSet::from_iter(base.keys().chain(theirs.keys())) {
             match theirs.get(key) {
                 same if same == base.get(key) || same == ours.get(key) => {}
+                values if super::hidden::is_about_hiding(key) => {
+                    let may_lack = is_new || self.direction != Direction::Apply && !self.policy.hidden.is_empty();
+                    taken.extend(values.filter(|_| may_lack).map(|it| (key.clone(), it.clone())))
+                }
                 Some(values) if filter.takes(key, values, ours.get(key)) => {
                     drop(taken.insert(key.clone(), values.clone()))
                 }

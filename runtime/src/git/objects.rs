@@ -12,7 +12,7 @@ use coppice_sandbox::Stack;
 
 use super::index::hex;
 use super::scratch::Scratch;
-use super::{Files, Git, Stored};
+use super::{Direction, Files, Git, Stored};
 use crate::Error;
 
 /// A pack of no objects is this header and its checksum.
@@ -29,6 +29,12 @@ fn holds_objects(name: &Path) -> bool {
         }
         folder => folder.is_some_and(|folder| folder.len() == 2),
     }
+}
+
+/// Whether a folder of objects is a partial clone's, which lacks some that its trees name.
+fn is_partial(objects: &Path) -> bool {
+    let mut packs = fs::read_dir(objects.join("pack")).into_iter().flatten().flatten();
+    packs.any(|entry| entry.path().extension().is_some_and(|ending| ending == "promisor"))
 }
 
 fn revisions(tips: &[String], known: &[String]) -> String {
@@ -82,17 +88,26 @@ impl Scratch {
     }
 
     /// Gives the receiver all that leads to `tips` and not to `known`. `objects` is the folder of those that it has.
-    pub fn send(&self, tips: &[String], known: &[String], objects: &Path, receiver: &Git) -> Result<()> {
-        let mut packs = fs::read_dir(objects.join("pack")).into_iter().flatten().flatten();
-        // A partial clone lacks objects that its trees name, and old histories have padded modes.
-        let (missing, check) = match packs.any(|entry| entry.path().extension().is_some_and(|it| it == "promisor")) {
-            true => ("--missing=allow-any", "--fsck-objects"),
-            false => ("--missing=error", "--strict=zeroPaddedFilemode=ignore"),
+    pub fn send(
+        &self,
+        [tips, known]: [&[String]; 2],
+        objects: &Path,
+        receiver: &Git,
+        direction: Direction,
+    ) -> Result<()> {
+        let (missing, check): (_, &[_]) = match direction {
+            // A branch goes on lacking what is hidden from it.
+            Direction::Merge | Direction::Sync if is_partial(&self.path().join("objects")) => {
+                ("--missing=allow-any", &["--fsck-objects", "--promisor"])
+            }
+            _ if is_partial(objects) => ("--missing=allow-any", &["--fsck-objects"]),
+            // Old histories have padded modes.
+            _ => ("--missing=error", &["--strict=zeroPaddedFilemode=ignore"]),
         };
         let (words, pack) = (["pack-objects", "--revs", "--stdout", "-q", missing], self.path().join("work/pack"));
         self.git("").run_into(&words, revisions(tips, known).as_bytes(), File::create(&pack)?.into())?;
         if pack.metadata()?.len() > PACK_HEADER_BYTES + self.hash.bytes() as u64 {
-            receiver.run_from(&["index-pack", "--stdin", check], File::open(pack)?)?;
+            receiver.run_from(&[&["index-pack", "--stdin"], check].concat(), File::open(pack)?)?;
         }
         Ok(())
     }

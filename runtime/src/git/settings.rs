@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use coppice_trace::OsText;
@@ -94,22 +94,4 @@ pub fn edited(scratch: &Path, text: &[u8], changes: &Settings) -> Result<Vec<u8>
         }
     }
     Ok(std::fs::read(file)?)
-}
-
-/// The folders of hooks, and the files of settings, that a repository's own settings name. They may be among its files.
-pub fn hooks_among_files(top: &Path, git_folder: &Path, text: &[u8]) -> Result<Vec<PathBuf>> {
-    let lower = text.to_ascii_lowercase();
-    if memchr::memmem::find(&lower, b"path").is_none() {
-        return Ok(Vec::new());
-    }
-    let mut named = Vec::new();
-    for (key, values) in read(text)? {
-        let start = match key.bytes() {
-            b"core.hookspath" => top,
-            key if key.starts_with(b"include") && key.ends_with(b".path") => git_folder,
-            _ => continue,
-        };
-        named.extend(values.iter().map(|value| named_from(start, value.bytes())).filter(|path| path != top));
-    }
-    Ok(named)
 }

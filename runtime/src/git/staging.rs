@@ -96,7 +96,7 @@ pub struct Move<'a> {
     pub to: Option<&'a String>,
     /// Whether a staged version may be dropped, as in a branch, whose history has it.
     pub may_unstage: bool,
-    /// Whether a sparse checkout leaves out a new path.
+    /// Whether the work tree lacks a new path, which is hidden or outside a sparse checkout.
     pub is_left_out: &'a dyn Fn(&[u8]) -> Result<bool>,
 }
 

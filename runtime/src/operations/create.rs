@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use coppice_sandbox::{Layout, Policy};
 use coppice_trace::model::Order;
-use coppice_trace::{Branch, Commit, Content, Event, Handler, Id, Kind, Meta, Node, OsText, Writer, directory, disk};
+use coppice_trace::{Branch, Commit, Event, Handler, Id, Meta, Node, Objects, OsText, Writer, directory, disk};
 
 use super::import::{Import, Imported};
 use super::permissions::Beginning;
@@ -13,7 +13,7 @@ use super::present::Source;
 use super::saves::moved_to;
 use crate::Error;
 use crate::api::{Create, Step};
-use crate::git::{self, Stored};
+use crate::git::{self, Hider, Stored};
 use crate::live::{Live, Origin};
 use crate::runtime::{Caller, Runtime, Turn};
 
@@ -106,40 +106,11 @@ impl Runtime {
         };
         let (layers, mut files) = (self.stack_on(tree, &image, caller)?, Stored { store: &self.store, tree });
         for top in work_trees {
-            files = self.with_writes(files, git::with_stats_of(&layers, &files, top, policy)?)?;
-            files =
-                self.with_writes(files, git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
+            files = files.with_writes(git::with_stats_of(&layers, &files, top, policy)?)?;
+            files = files.with_writes(git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
         }
-        match git::for_hidden_paths(&files, policy, &self.home.scratch()) {
-            Ok(writes) => {
-                if writes.iter().any(|write| write.path.ends_with("index")) {
-                    caller.warn(
-                        "git tracks a hidden path, so its history shows that unless you hide .git too".to_owned(),
-                    );
-                }
-                files = self.with_writes(files, writes)?
-            }
-            Err(error) => caller.warn(format!("git will take the hidden files for changed: {error:#}")),
-        }
+        files = Hider { policy, layers: Some(&layers), scratch: &self.home.scratch() }.hide(files)?;
         self.stack_on(files.tree, &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
-    }
-
-    /// Each file keeps its time, which for an index tells git which entries it can trust.
-    fn with_writes<'a>(&self, files: Stored<'a>, writes: impl IntoIterator<Item = git::Write>) -> Result<Stored<'a>> {
-        let (mut writer, mut tree) = (self.store.writer(), files.tree);
-        for git::Write { path, new, .. } in writes {
-            let above = directory::trail(&writer, tree, path.parent().unwrap_or(&path))?
-                .pop()
-                .map(|node| node.meta)
-                .unwrap_or_default();
-            let meta = files.node(&path)?.map_or(Meta { mode: 0o644, ..above.clone() }, |node| node.meta);
-            let kind = Kind::File { content: Content::store(&mut writer, &new.unwrap_or_default())?, link: None };
-            tree = directory::graft(&mut writer, tree, &path, Node { meta, kind }, &|_| above.clone())?;
-        }
-        if tree != files.tree {
-            writer.commit_lazily(|_| Ok(()))?;
-        }
-        Ok(Stored { tree, ..files })
     }
 
     /// The step's processes come along, unless an agent is among them.
@@ -158,6 +129,12 @@ impl Runtime {
         let policy = self.fork_policy(rev, (from, &parent), request.permissions, caller)?;
         self.check_nothing_hidden_is_held(&parent, policy).with_context(|| format!("cannot start from {rev}"))?;
 
+        let (narrower, mut files) =
+            (self.store.load::<Policy>(policy)?, Stored { store: &self.store, tree: parent.files });
+        if narrower.hides_more_than(&self.store.load(parent.policy)?) {
+            files = Hider { policy: &narrower, layers: None, scratch: &self.home.scratch() }.hide(files)?;
+        }
+
         let mut writer = self.store.writer();
         let ((agent, started), orders) = ((agent.store)(&mut writer)?, agent.orders);
         let narrowed = (policy != parent.policy).then_some(Event::Narrowed { policy });
@@ -169,7 +146,7 @@ impl Runtime {
             .collect();
         let handlers = self.handlers_at(rev, &parent)?;
         let mut commit = parent.followed_by(before.tip, request.name, policy, events);
-        commit.agent = Some(agent);
+        (commit.agent, commit.files) = (Some(agent), files.tree);
         self.found(turn, writer, commit, (&handlers, orders), caller)
     }
 
@@ -190,9 +167,6 @@ impl Runtime {
         let branch = Branch { orders, ..Branch::new(commit.branch.clone(), id, commit.policy, self.journal.end()) };
         self.store.update_refs(|refs| refs.add_branch(&branch, handlers))?;
         self.announce_commit(&branch, Some(id), &commit);
-        if commit.events.iter().any(|event| matches!(event, Event::Narrowed { .. })) {
-            self.hide_from_git(&live, caller);
-        }
         self.install(&mut turn, &branch, live, caller)?;
         Ok(Step::new(id, commit))
     }

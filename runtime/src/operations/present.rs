@@ -76,7 +76,7 @@ impl Runtime {
     }
 
     /// A commit with the branch's files of now, which its next step will count as an ancestor.
-    fn interim(&self, name: &str) -> Result<(Branch, Id)> {
+    pub(super) fn interim(&self, name: &str) -> Result<(Branch, Id)> {
         self.with_files(name, |branch, files, recorder| {
             let Some(recorder) = recorder else {
                 let last = self.last_interim(&branch, None);

@@ -232,7 +232,7 @@ impl Runtime {
     /// Makes a sandbox the branch's, and sets its agent going.
     pub(super) fn install(&self, turn: &mut Turn, branch: &Branch, live: Live, caller: &dyn Caller) -> Result<()> {
         if branch.pending.iter().any(|event| matches!(event, Event::Narrowed { .. })) {
-            self.hide_from_git(&live, caller);
+            self.hide_from_git(&live, branch, caller)?;
         }
         let supervisor = self.supervisor(&branch.name, &live);
         live.egress.start(&supervisor);

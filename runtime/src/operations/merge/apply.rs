@@ -89,11 +89,13 @@ impl Runtime {
         let _alone = self.applying.lock();
         self.settle_applies(Some(&target.path), &|warning| caller.warn(warning))?;
 
-        let (held, is_a_step) = (Held::by(self, &target.path, origin)?, branch.as_ref() != Some(&request.rev));
+        let (mut held, is_a_step) = (Held::by(self, &target.path, origin)?, branch.as_ref() != Some(&request.rev));
+        held.adopt_export(id, &policy)?;
         let withdrawn =
             held.withdrawn_by(&Asked { id, branch: branch.as_deref(), is_a_step, replace: request.replace })?;
         let ids = Vec::from_iter(withdrawn.iter().map(|it| it.id).chain([id]));
-        let (base, mut ended) = held.with_withheld(held.base_for(id, &withdrawn, &policy)?, &ids)?;
+        let withheld = held.withheld_from(&ids)?;
+        let base = held.with_withheld(held.base_for(id, &withdrawn, &policy)?, &withheld)?;
         let mut incoming = Incoming::new(self, target.open(&policy)?, policy.clone(), commit.files, action);
         incoming.choices = Choices::new(policy.project.path(), request.on_conflict, &request.keep, &request.take)?;
         incoming.advice = advice_for("keep (yours) or take (the branch's)");
@@ -101,8 +103,10 @@ impl Runtime {
             incoming.advice += "; --replace takes back what other branches applied";
         }
         let (snapshot, last) = (self.snapshot_in(&ids)?, self.store.load::<Policy>(self.policy_at(&request.rev, id)?)?);
-        let users =
-            UsersSide { hidden: &last.hidden, trees: &|| self.trees_taken_in(&ids), was_synced: snapshot != origin.id };
+        let mut env = request.env;
+        env.extend(std::env::home_dir().filter(|_| !env.contains_key("HOME")).map(|it| ("HOME".into(), it.into())));
+        let (trees, was_synced) = (&|| self.trees_taken_in(&ids), snapshot != origin.id);
+        let users = UsersSide { hidden: &last.hidden, trees, was_synced, env: &env };
         let sides = Sides {
             direction: Direction::Apply,
             source: branch.as_ref().unwrap_or(&commit.branch),
@@ -116,13 +120,11 @@ impl Runtime {
         incoming.add(&sides, self.changes_under(policy.roots(), [base, commit.files])?)?;
         let plan = incoming.plan()?;
         if !request.dry_run {
-            ended.extend(held.ended_with(id, &withdrawn)?);
-            let paths = Vec::from_iter(incoming.withheld.values().flatten().map(|path| path.as_path().into()));
-            let note = (!paths.is_empty()).then(|| held.note_withheld((id, &commit), base, paths)).transpose()?;
-            self.write_to_folder(&incoming, &plan, caller, &|refs| {
-                held.record(refs, id, branch.as_deref(), &ended)?;
-                note.map_or(Ok(()), |(note, branch)| held.record(refs, note, Some(branch), &[]))
-            })?;
+            held.ended_with(id, &withdrawn)?.into_iter().for_each(|application| held.end(application));
+            let left_out = incoming.withheld.values().flatten().map(|path| path.as_path().into()).collect();
+            held.settle(withheld, (id, base), left_out)?;
+            held.add(id, branch.as_deref());
+            self.write_to_folder(&incoming, &plan, caller, &|refs| held.record(refs))?;
         }
         Ok(incoming.report(&plan, caller))
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use coppice_sandbox::Policy;
 use coppice_trace::{Commit, Id, Objects};
 
-use super::held::Target;
+use super::held::{Held, Target};
 use crate::Error;
 use crate::api::{GitBranch, MakeGitBranch};
 use crate::git::{self, Class, Exporter, Files, Git, NewCommit, Sorter, Stored};
@@ -21,6 +21,8 @@ struct Maker<'a> {
     origin: Stored<'a>,
     /// The user's folder at the last sync, if there was one.
     snapshot: Option<Stored<'a>>,
+    /// The tip of an earlier git branch of this work, which the user has merged.
+    merged: Option<String>,
     scratch: &'a Path,
     caller: &'a dyn Caller,
 }
@@ -34,9 +36,15 @@ impl Runtime {
         let snapshot = Some(self.snapshot_in(&[id])?).filter(|snapshot| *snapshot != origin.id);
         let snapshot =
             snapshot.map(|id| self.files_of(id)).transpose()?.map(|tree| Stored { store: &self.store, tree });
-        let (origin, scratch) = (Stored { store: &self.store, tree: origin.files }, &self.home.scratch());
-        let maker = Maker { runtime: self, request: &request, policy, target, origin, snapshot, scratch, caller };
-        maker.make(id).with_context(|| format!("cannot {action}"))
+        let (files, scratch) = (Stored { store: &self.store, tree: origin.files }, &self.home.scratch());
+        let mut held = Held::by(self, &target.path, origin)?;
+        let merged = held.merged_export(id, |_| Ok(true))?.map(|export| export.tip);
+        let request = &request;
+        let maker = Maker { runtime: self, request, policy, target, origin: files, snapshot, merged, scratch, caller };
+        let made = maker.make(id).with_context(|| format!("cannot {action}"))?;
+        held.export(id, &made.commit)?;
+        self.store.update_refs(|refs| held.record(refs))?;
+        Ok(made)
     }
 }
 
@@ -60,7 +68,8 @@ impl<'a> Maker<'a> {
             false => self.commit_each(&exporter)?,
         };
         let Some(tip) = tip.filter(|tip| {
-            !self.request.commits.is_empty() || self.head_at_start(top).ok().flatten().as_ref() != Some(tip)
+            let known = [self.head_at_start(top).ok().flatten(), self.merged.clone()];
+            !self.request.commits.is_empty() || !known.iter().flatten().any(|known| known == tip)
         }) else {
             bail!(Error::conflict("it has no commit and no change that git would track"));
         };
@@ -100,7 +109,7 @@ impl<'a> Maker<'a> {
         (files, mut paths, message): (Stored, BTreeSet<PathBuf>, &str),
         inner: &mut Vec<(PathBuf, Exporter<'a>, String)>,
     ) -> Result<Option<String>> {
-        let head = match git::git_folder_of(&files, top)? {
+        let mut head = match git::git_folder_of(&files, top)? {
             Some(own) if let Some(what) = git::under_way(&files, &own)? => {
                 let error = Error::conflict(format!("it is in the middle of a {what}"));
                 bail!(error.hint("finish or abort that in the branch, or name an earlier step"))
@@ -108,6 +117,14 @@ impl<'a> Maker<'a> {
             Some(_) => exporter.fetch_head(files, &self.policy.hidden)?,
             None => exporter.head()?,
         };
+        let mut merged = self.merged.clone().filter(|_| top == self.policy.project.path());
+        if let Some((own, earlier)) = head.clone().zip(merged.clone()) {
+            if exporter.is_ancestor(&own, &earlier)? {
+                head = merged.take();
+            } else if exporter.is_ancestor(&earlier, &own)? {
+                merged = None;
+            }
+        }
         // A file that was committed and then put back is no change since step 0, yet differs from `HEAD`.
         let start = self.head_at_start(top)?;
         if start.is_some() && start != head {
@@ -153,7 +170,7 @@ impl<'a> Maker<'a> {
         let is_left_out = &|path: &Path| self.policy.protects(path);
         let synced = users.and_then(|(_, head)| head).filter(|users| Some(users) != start.as_ref());
         let synced = synced.map(|commit| git::Synced { commit, is_left_out });
-        exporter.commit(head, NewCommit { files, paths, submodules, synced, message, author: None })
+        exporter.commit(head, NewCommit { files, paths, submodules, synced, merged, message, author: None })
     }
 
     fn commit_each(&self, exporter: &Exporter) -> Result<Option<String>> {
@@ -174,6 +191,7 @@ impl<'a> Maker<'a> {
                     paths,
                     submodules: Vec::new(),
                     synced: None,
+                    merged: None,
                     message: &asked.message,
                     author,
                 },

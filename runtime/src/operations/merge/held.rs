@@ -2,13 +2,13 @@
 //!
 //! A snapshot is a commit whose parents are all that the folder had by then, so merge bases follow from the graph.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use coppice_sandbox::Policy;
 use coppice_trace::merge::OnConflict;
-use coppice_trace::{Application, Commit, Event, Id, Lineage, Objects, OsText, Refs};
+use coppice_trace::{Application, Commit, Event, Id, Lineage, Objects, OsText, Refs, Store, directory};
 
 use super::base::{Scope, leads_to, nearest_common, with_paths_of, without_edits};
 use crate::Error;
@@ -16,13 +16,36 @@ use crate::runtime::Runtime;
 
 /// The branch of a commit that notes what an apply left out. No real one can be called so.
 const WITHHELD_BRANCH: &str = "(withheld)";
+/// Among the applications, that of a commit which notes an [`Export`]. The commit's own branch is git's id.
+const EXPORTED_BRANCH: &str = "(exported)";
+/// The same, once its step has been taken for applied.
+const MERGED_BRANCH: &str = "(merged)";
 
 /// What an apply left out. The folder lacks those changes, so they stay due, and a sync doesn't take them for undone.
 pub struct Withheld {
-    application: Application,
+    note: Id,
+    applied: Id,
     /// It has the versions that the folder started from.
-    pub tree: Id,
+    tree: Id,
     pub paths: Vec<OsText>,
+}
+
+impl Withheld {
+    /// Whether a tree has another version of a path than the folder started from.
+    pub fn differs_from(&self, store: &Store, tree: Id, path: &Path) -> Result<bool> {
+        let version = |tree| anyhow::Ok(directory::find(store, tree, path)?.map(|node| (node.meta.mode, node.kind)));
+        Ok(version(self.tree)? != version(tree)?)
+    }
+}
+
+/// A step that was made a git branch of.
+#[derive(Clone)]
+pub struct Export {
+    note: Id,
+    pub is_adopted: bool,
+    pub id: Id,
+    /// Git's id of the last commit.
+    pub tip: String,
 }
 
 fn is_snapshot(application: &Application) -> bool {
@@ -40,13 +63,18 @@ pub struct Target {
 }
 
 pub struct Held<'a> {
-    runtime: &'a Runtime,
-    origin: Lineage,
-    folder: OsText,
+    pub(super) runtime: &'a Runtime,
+    pub(super) origin: Lineage,
+    pub(super) folder: OsText,
     /// Newest first, and of each branch only the last.
     applications: Vec<Application>,
     /// The notes of what those left out.
     withheld: Vec<Application>,
+    /// Newest first.
+    pub(super) exports: Vec<Export>,
+    /// What the store doesn't know yet.
+    added: Vec<Application>,
+    ended: Vec<Application>,
 }
 
 /// How a revision is to be applied.
@@ -108,51 +136,128 @@ impl<'a> Held<'a> {
         let (mut applications, mut names) = (runtime.store.refs(|refs| refs.applications(origin.id))?, HashSet::new());
         applications.retain(|it| it.folder.path() == folder);
         let withheld = applications.extract_if(.., |it| it.branch.as_deref() == Some(WITHHELD_BRANCH)).collect();
+        let mut exports = Vec::new();
+        for it in
+            applications.extract_if(.., |it| matches!(it.branch.as_deref(), Some(EXPORTED_BRANCH | MERGED_BRANCH)))
+        {
+            let Commit { parents, branch: tip, .. } = runtime.store.load(it.id)?;
+            let is_adopted = it.branch.as_deref() == Some(MERGED_BRANCH);
+            exports.extend(parents.first().map(|&id| Export { note: it.id, is_adopted, id, tip }));
+        }
         applications.retain(|it| is_snapshot(it) || it.branch.clone().is_none_or(|name| names.insert(name)));
-        Ok(Self { runtime, origin, folder: folder.into(), applications, withheld })
+        let (added, ended) = Default::default();
+        Ok(Self { runtime, origin, folder: folder.into(), applications, withheld, exports, added, ended })
     }
 
     /// What was left out of the applied steps that lead to some commits.
     pub fn withheld_from(&self, ids: &[Id]) -> Result<Vec<Withheld>> {
         let (store, mut found) = (&*self.runtime.store, Vec::new());
-        for application in &self.withheld {
-            let Commit { parents, events, files, .. } = store.load(application.id)?;
+        for note in &self.withheld {
+            let Commit { parents, events, files, .. } = store.load(note.id)?;
             if let ([Event::Withheld { paths }], &[applied]) = (&events[..], &parents[..])
                 && nearest_common(store, ids, applied, Scope::Project)?.contains(&applied)
             {
-                // Without its branch, ending it ends no other note.
-                let application = Application { branch: None, ..application.clone() };
-                found.push(Withheld { application, tree: files, paths: paths.clone() });
+                found.push(Withheld { note: note.id, applied, tree: files, paths: paths.clone() });
             }
         }
         Ok(found)
     }
 
-    /// A base from which those changes are still due, and the notes that an apply from there ends.
-    pub fn with_withheld(&self, base: Id, ids: &[Id]) -> Result<(Id, Vec<Application>)> {
-        let withheld = self.withheld_from(ids)?;
-        let base = self.runtime.stored_tree(|writer| {
+    /// A base from which those changes are still due.
+    pub fn with_withheld(&self, base: Id, withheld: &[Withheld]) -> Result<Id> {
+        self.runtime.stored_tree(|writer| {
             withheld
                 .iter()
                 .try_fold(base, |base, it| with_paths_of(writer, base, it.tree, it.paths.iter().map(OsText::path)))
-        })?;
-        Ok((base, withheld.into_iter().map(|it| it.application).collect()))
+        })
     }
 
-    /// Stores the note that an apply of a commit from a base leaves these paths out. [`Held::record`] puts it in force.
-    pub fn note_withheld(
-        &self,
-        (id, commit): (Id, &Commit),
-        base: Id,
-        paths: Vec<OsText>,
-    ) -> Result<(Id, &'static str)> {
-        let mut note = Commit::new(WITHHELD_BRANCH.to_owned(), commit.policy, base);
-        (note.parents, note.step, note.events) = (vec![id], commit.step + 1, vec![Event::Withheld { paths }]);
-        Ok((self.runtime.keep_commit(&note)?, WITHHELD_BRANCH))
+    /// Stores a commit that says something of a step. `name` stands in place of its branch.
+    fn keep_note(&self, step: Id, name: &str, files: Id, events: Vec<Event>) -> Result<Id> {
+        let commit: Commit = self.runtime.store.load(step)?;
+        let mut note = Commit::new(name.to_owned(), commit.policy, files);
+        (note.parents, note.step, note.events) = (vec![step], commit.step + 1, events);
+        self.runtime.keep_commit(&note)
     }
 
-    fn leads_to(&self, older: Id, newer: Id) -> Result<bool> {
+    /// Notes that the folder has a step, or with an empty `branch` that it is a snapshot of the folder.
+    pub fn add(&mut self, id: Id, branch: Option<&str>) {
+        let application = Application { id, branch: branch.map(str::to_owned), folder: self.folder.clone() };
+        match branch {
+            Some(WITHHELD_BRANCH) => self.withheld.insert(0, application.clone()),
+            Some(EXPORTED_BRANCH | MERGED_BRANCH) => {}
+            _ => self.applications.insert(0, application.clone()),
+        }
+        self.added.push(application);
+    }
+
+    pub fn end(&mut self, application: Application) {
+        self.added.retain(|added| added.id != application.id);
+        self.ended.push(application);
+    }
+
+    /// Notes that a step became the git commit `tip`.
+    pub fn export(&mut self, id: Id, tip: &str) -> Result<()> {
+        let note = self.keep_note(id, tip, self.runtime.files_of(id)?, Vec::new())?;
+        self.add(note, Some(EXPORTED_BRANCH));
+        Ok(())
+    }
+
+    /// Notes that the folder has an export's step. That happens once, so the step can be taken back as any other.
+    pub(super) fn adopt(&mut self, export: &Export) {
+        self.end_note(export.note);
+        self.add(export.note, Some(MERGED_BRANCH));
+        self.add(export.id, None);
+    }
+
+    fn end_note(&mut self, id: Id) {
+        // Without its branch, ending it ends no other note.
+        self.end(Application { id, branch: None, folder: self.folder.clone() });
+    }
+
+    /// Notes that the folder lacks a step's changes to some paths, from a base.
+    pub fn withhold(&mut self, id: Id, base: Id, paths: Vec<OsText>) -> Result<()> {
+        if !paths.is_empty() {
+            let note = self.keep_note(id, WITHHELD_BRANCH, base, vec![Event::Withheld { paths }])?;
+            self.add(note, Some(WITHHELD_BRANCH));
+        }
+        Ok(())
+    }
+
+    /// Notes what an apply of `id` leaves out. Of the `earlier` notes it settles the paths that it changes and writes. The
+    /// others stay with their own step, since other branches may share that.
+    pub fn settle(
+        &mut self,
+        earlier: Vec<Withheld>,
+        (id, base): (Id, Id),
+        mut left_out: BTreeSet<OsText>,
+    ) -> Result<()> {
+        let (files, mut noted) = (self.runtime.files_of(id)?, BTreeSet::new());
+        for note in earlier {
+            let mut open = Vec::new();
+            for path in &note.paths {
+                if left_out.contains(path) || !note.differs_from(&self.runtime.store, files, path.path())? {
+                    open.push(path.clone());
+                }
+            }
+            if self.leads_to(note.applied, id)? {
+                noted.extend(open.iter().cloned());
+            }
+            if open != note.paths {
+                self.end_note(note.note);
+                self.withhold(note.applied, note.tree, open)?;
+            }
+        }
+        left_out.retain(|path| !noted.contains(path));
+        self.withhold(id, base, left_out.into_iter().collect())
+    }
+
+    pub(super) fn leads_to(&self, older: Id, newer: Id) -> Result<bool> {
         leads_to(&*self.runtime.store, older, newer)
+    }
+
+    pub(super) fn has(&self, id: Id) -> Result<bool> {
+        Ok(nearest_common(&*self.runtime.store, &self.ids(), id, Scope::Project)?.contains(&id))
     }
 
     fn ids(&self) -> Vec<Id> {
@@ -238,18 +343,9 @@ impl<'a> Held<'a> {
         Ok(ended)
     }
 
-    /// `branch` is empty for a snapshot.
-    pub fn record(
-        &self,
-        refs: &Refs,
-        id: Id,
-        branch: Option<&str>,
-        ended: &[Application],
-    ) -> coppice_trace::Result<()> {
-        ended.iter().try_for_each(|application| refs.withdraw_application(self.origin.id, application))?;
-        refs.add_application(
-            self.origin.id,
-            &Application { id, branch: branch.map(str::to_owned), folder: self.folder.clone() },
-        )
+    /// Puts in force all that was noted.
+    pub fn record(&self, refs: &Refs) -> coppice_trace::Result<()> {
+        self.ended.iter().try_for_each(|application| refs.withdraw_application(self.origin.id, application))?;
+        self.added.iter().try_for_each(|application| refs.add_application(self.origin.id, application))
     }
 }

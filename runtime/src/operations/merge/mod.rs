@@ -4,6 +4,7 @@
 mod apply;
 mod base;
 mod checkout;
+mod exported;
 mod folder;
 mod git_branch;
 mod git_files;
@@ -31,7 +32,7 @@ use rules::{Sandbox, Sides};
 
 use crate::Error;
 use crate::api::{Merge, Merged};
-use crate::git::{self, Direction};
+use crate::git::{self, Direction, Hider, Stored};
 use crate::live::{Live, Occasion};
 use crate::runtime::{Caller, Runtime, Turn};
 
@@ -131,8 +132,13 @@ impl Runtime {
             }
         }
 
+        let mut files = Stored { store: &self.store, tree: theirs.files };
+        if live.policy.hides_more_than(&policy) && !no_git {
+            let hider = Hider { policy: &live.policy, layers: Some(&live.layers), scratch: &self.home.scratch() };
+            files = hider.hide_history(files)?;
+        }
         let mut incoming =
-            Incoming::new(self, Folder::of_sandbox(live.init_pid())?, live.policy.clone(), theirs.files, action);
+            Incoming::new(self, Folder::of_sandbox(live.init_pid())?, live.policy.clone(), files.tree, action);
         incoming.choices = Choices::new(policy.project.path(), on_conflict, &request.keep, &request.take)?;
         incoming.advice = advice_for(&sides);
         let left_out = HashSet::<_>::from_iter(request.leave_out.iter().map(|path| policy.project.path().join(path)));
@@ -147,7 +153,7 @@ impl Runtime {
                 policy.is_in_project(path) == (scope == Scope::Project)
                     && !path.ancestors().any(|path| left_out.contains(path))
             };
-            let changes = host::changes(incoming.writer.get_mut(), &layout, [base, theirs.files], is_wanted)?;
+            let changes = host::changes(incoming.writer.get_mut(), &layout, [base, files.tree], is_wanted)?;
             is_new |= given.is_none() || !changes.is_empty();
             if verbatim {
                 incoming.changes.extend(changes);
@@ -206,17 +212,18 @@ impl Runtime {
         Ok(Merged { refusal: step.as_ref().and_then(|step| step.refusal()), step, changes })
     }
 
-    /// For a branch that has just started with more hidden paths than its step had.
-    pub(super) fn hide_from_git(&self, live: &Live, caller: &dyn Caller) {
-        let hide = || {
-            let (folder, action) = (Folder::of_sandbox(live.init_pid())?, "tell git what is hidden".to_owned());
-            let mut incoming = Incoming::new(self, folder, live.policy.clone(), directory::empty(), action);
-            incoming.git.writes = git::for_hidden_paths(&incoming.folder, &live.policy, &self.home.scratch())?;
-            if incoming.git.writes.is_empty() { Ok(()) } else { incoming.write(caller).map(drop) }
-        };
-        if let Err(error) = hide() {
-            caller.warn(format!("git will take the hidden files for changed: {error:#}"));
+    /// For a branch that has just started with a narrower policy than its step had.
+    pub(super) fn hide_from_git(&self, live: &Live, branch: &Branch, caller: &dyn Caller) -> Result<()> {
+        if !live.policy.hides_more_than(&self.store.load(self.store.load::<Commit>(branch.tip)?.policy)?) {
+            return Ok(());
         }
+        let (_in_use, scratch) = (self.store.in_use(), &self.home.scratch());
+        let files = Stored { store: &self.store, tree: live.recorder.lock().read_files(&self.store)? };
+        let hidden = Hider { policy: &live.policy, layers: Some(&live.layers), scratch }.hide(files)?;
+        let (folder, action) = (Folder::of_sandbox(live.init_pid())?, "keep hidden paths from git".to_owned());
+        let mut incoming = Incoming::new(self, folder, live.policy.clone(), hidden.tree, action);
+        incoming.changes = diff::changes(&*self.store, "/".as_ref(), files.tree, hidden.tree)?;
+        if incoming.is_empty() { Ok(()) } else { incoming.write(caller).map(drop) }
     }
 
     /// What it takes for a sandbox at `commit` to have these texts. A path without one is deleted.

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coppice_sandbox::{Layout, Stack};
 use coppice_trace::diff::Change;
 use coppice_trace::merge::{OnConflict, Target};
 use coppice_trace::{Id, Kind, Node, Objects, OsText, disk};
 
 use super::incoming::{Incoming, UNTOLD};
-use crate::git::{self, Class, Direction, Files, Joiner, Sorter, Stored};
+use crate::git::{self, Class, Direction, Files, Git, Joiner, Sorter, Stored};
 
 /// The files that SQLite keeps beside a database. The last is only a cache of the first.
 const SIDECARS: [&str; 3] = ["-wal", "-journal", "-shm"];
@@ -37,6 +37,12 @@ pub struct Sides<'a> {
     pub sandbox: Option<Sandbox<'a>>,
     pub users: Option<git::UsersSide<'a>>,
     pub no_git: bool,
+}
+
+impl Sides<'_> {
+    fn shows_host(&self, path: &Path) -> bool {
+        self.sandbox.as_ref().is_some_and(|sandbox| sandbox.layout.shows_host(path))
+    }
 }
 
 /// Our side, where that is a branch.
@@ -75,19 +81,18 @@ impl<'a> Incoming<'a> {
         let mut sorter = Sorter::new(self.stored(sides.origin), trees, &policy);
         let (mut of_git, mut ignored, mut plain) =
             (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        let hooks = self.hooks_among_files(sides)?;
+        let hooks = self.hooks_among(sides, &changes)?;
         for change in changes.into_iter().filter(|change| !change.is_nothing()) {
             let path = change.path.clone();
             let cache = path.ancestors().find(|above| above.ends_with("__pycache__") && policy.is_in_project(above));
+            let is_link = matches!(change.new, Some(Node { kind: Kind::Symlink(_), .. }));
             match sorter.class_of(&path, is_folder(&change), change.new.is_none())? {
                 // A step has only a part of one that the host shows.
-                Class::Git(root) if !sides.sandbox.as_ref().is_some_and(|it| it.layout.shows_host(&root)) => {
-                    of_git.entry(root).or_default().push(change)
-                }
+                Class::Git(root) if !sides.shows_host(&root) => of_git.entry(root).or_default().push(change),
                 _ if sides.direction == Direction::Sync && policy.protects(&path) => {
                     self.withhold(KEPT_PROTECTED, path)
                 }
-                _ if hooks.iter().any(|hook| path.starts_with(hook))
+                _ if hooks.iter().any(|hook| path.starts_with(hook) || is_link && hook.starts_with(&path))
                     && self.choices.named_for(&path) != Some(OnConflict::Take) =>
                 {
                     if !is_folder(&change) {
@@ -150,13 +155,23 @@ impl<'a> Incoming<'a> {
         }
     }
 
-    fn hooks_among_files(&self, sides: &Sides) -> Result<Vec<PathBuf>> {
-        let top = self.policy.project.path();
-        let Some(own) = git::git_folder_of(&self.folder, top)?.filter(|_| sides.direction == Direction::Apply) else {
-            return Ok(Vec::new());
-        };
-        let common = git::common_folder(&self.folder, &own)?;
-        git::hooks_among_files(top, &common, &Files::read(&self.folder, &common.join("config"))?.unwrap_or_default())
+    /// The paths of a real folder that git runs or reads, in each repository that has one of the changes.
+    fn hooks_among(&self, sides: &Sides, changes: &[Change]) -> Result<Vec<PathBuf>> {
+        let Some(users) = sides.users else { return Ok(Vec::new()) };
+        let project = self.policy.project.path();
+        let changed = changes.iter().filter(|change| change.path.starts_with(project));
+        let folders = BTreeSet::from_iter(changed.flat_map(|change| change.path.ancestors().skip(1)));
+        let inner = folders.into_iter().filter(|it| it.starts_with(project)).map(|it| self.folder.real_path(it));
+        let (around, mut hooks) = (self.folder.path.ancestors().skip(1).map(Path::to_owned), Vec::new());
+        for top in inner.chain(around).filter(|top| top.join(".git").exists()) {
+            let home = users.env.get("HOME").map(OsText::path);
+            let found = git::hooks_and_settings(&Git::of_user(&top, users.env), &top, home)
+                .with_context(|| format!("cannot tell which files git runs as hooks in {}", top.display()))?;
+            hooks
+                .extend(found.iter().filter_map(|path| Some(project.join(path.strip_prefix(&self.folder.path).ok()?))));
+        }
+        hooks.retain(|path| path != project);
+        Ok(hooks)
     }
 
     fn join_repositories(
@@ -173,6 +188,7 @@ impl<'a> Incoming<'a> {
             snapshot: self.stored(sides.snapshot),
             ours: ours_stored.as_ref().map_or(&self.folder as &dyn Files, |(files, _)| files),
             ours_stored,
+            shows_host: &|path| sides.shows_host(path),
             real_path: &|path| self.folder.real_path(path),
             policy: &self.policy,
             direction: sides.direction,

@@ -12,6 +12,7 @@ use super::held::Held;
 use super::incoming::Choices;
 use super::{Prepared, Scope, nearest_common};
 use crate::api::{Merge, Merged, SyncFolder};
+use crate::git::{Hider, Stored};
 use crate::operations::import::{Earlier, Import};
 use crate::runtime::{Caller, Runtime};
 
@@ -35,13 +36,15 @@ impl Runtime {
 
     /// Returns it with the paths that were not read.
     fn take_snapshot(&self, request: &SyncFolder, caller: &dyn Caller) -> Result<(Commit, Held<'_>, Vec<PathBuf>)> {
-        let origin = self.origin_of(self.branch(&request.branch)?.tip)?;
+        let ours = self.interim(&self.branch(&request.branch)?.name)?.1;
+        let origin = self.origin_of(ours)?;
         let policy_id = self.policy_of(origin.id)?;
         let policy: Policy = self.store.load(policy_id)?;
         let target = self.target_of(&format!("sync {}", request.branch), request.dir.as_ref(), origin.id, &policy)?;
         let _alone = self.applying.lock();
         self.settle_applies(Some(&target.path), &|warning| caller.warn(warning))?;
-        let held = Held::by(self, &target.path, origin)?;
+        let mut held = Held::by(self, &target.path, origin)?;
+        held.adopt_export(ours, &policy)?;
         let (parents, time) = (held.parents(), jiff::Timestamp::now());
         let last: Commit = self.store.load(parents[0])?;
         let earlier =
@@ -52,7 +55,9 @@ impl Runtime {
         let imported =
             import.add_to(&mut writer, last.files, (&target.path, target.is_the_project), &|_| Meta::default())?;
         writer.commit_lazily(|_| Ok(()))?;
-        let mut snapshot = Commit::new(SNAPSHOT_BRANCH.to_owned(), policy_id, imported.tree);
+        let hider = Hider { policy: &policy, layers: None, scratch: &self.home.scratch() };
+        let tree = hider.hide_history(Stored { store: &self.store, tree: imported.tree })?.tree;
+        let mut snapshot = Commit::new(SNAPSHOT_BRANCH.to_owned(), policy_id, tree);
         let (project, files, bytes) = (target.path.into(), imported.files, imported.bytes);
         snapshot.events = vec![Event::Created { project, files, bytes, image: None }];
         (snapshot.parents, snapshot.step, snapshot.time) = (parents, last.step + 1, time);
@@ -61,7 +66,7 @@ impl Runtime {
 
     pub fn sync(&self, request: SyncFolder, caller: &dyn Caller) -> Result<Merged> {
         let in_use = self.store.in_use();
-        let (snapshot, held, mut unread) = self.take_snapshot(&request, caller)?;
+        let (snapshot, mut held, mut unread) = self.take_snapshot(&request, caller)?;
         let _pin = self.store.pin(&in_use, Root::Tree(snapshot.files));
         drop(in_use);
         let SyncFolder { branch, dry_run, on_conflict, keep, take, no_git, .. } = request;
@@ -81,7 +86,9 @@ impl Runtime {
                     && !path.ends_with(".git")
             };
             for withheld in held.withheld_from(&[ours])? {
-                unread.extend(withheld.paths.iter().map(|path| path.path().to_owned()).filter(is_due));
+                for path in withheld.paths.iter().map(|path| path.path().to_owned()).filter(is_due) {
+                    unread.extend(withheld.differs_from(&self.store, base, &path)?.then_some(path));
+                }
             }
             let snapshot = self.without(snapshot, base, unread.iter())?;
             let mut id = self.keep_commit(&snapshot)?;
@@ -101,7 +108,8 @@ impl Runtime {
             }
             // It is true of the folder whether or not the merge goes through.
             if !dry_run {
-                self.store.update_refs(|refs| held.record(refs, id, Some(""), &[]))?;
+                held.add(id, Some(""));
+                self.store.update_refs(|refs| held.record(refs))?;
             }
             self.finish_merge(turn, &branch, Some(prepared), dry_run, caller)
         })
