@@ -1,5 +1,6 @@
 //! Merges a revision's changes into the real project folder.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -105,8 +106,12 @@ impl Runtime {
         let (snapshot, last) = (self.snapshot_in(&ids)?, self.store.load::<Policy>(self.policy_at(&request.rev, id)?)?);
         let mut env = request.env;
         env.extend(std::env::home_dir().filter(|_| !env.contains_key("HOME")).map(|it| ("HOME".into(), it.into())));
-        let (trees, was_synced) = (&|| self.trees_taken_in(&ids), snapshot != origin.id);
-        let users = UsersSide { hidden: &last.hidden, trees, was_synced, env: &env };
+        let taken_in = OnceCell::<Vec<Id>>::new();
+        let trees = &|| match taken_in.get() {
+            Some(trees) => Ok(trees.clone()),
+            None => self.trees_taken_in(&ids).inspect(|trees| _ = taken_in.set(trees.clone())),
+        };
+        let users = UsersSide { hidden: &last.hidden, trees, was_synced: snapshot != origin.id, env: &env };
         let sides = Sides {
             direction: Direction::Apply,
             source: branch.as_ref().unwrap_or(&commit.branch),
