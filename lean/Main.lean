@@ -13,6 +13,11 @@ def respond (world : World) (question : Json) : Except String (World × Json) :=
     | .ok next => return (next, json% { Ok: $(showWorld next) })
     | .error failure => return (world, json% { Err: $(showFailure failure) })
   | "foresee" => return (world, showWorld (world.after (← readOperation (← field question "operation"))))
+  | "foresee unreviewed" =>
+    let branches := world.branches.map fun (name, branch) =>
+      (name, { branch with policy := { branch.policy with reviews := [] } })
+    let unreviewed : World := { world with branches }
+    return (world, showWorld (unreviewed.after (← readOperation (← field question "operation"))))
   | "commit" => return (world, showCommit (world.history.get (← field question "id")))
   | "replay" => return (world, showState (world.history.replay (← field question "id")))
   | "prompts" => return (world, toJson (Gateway.prompts {} [] (← field question "turns")))

@@ -77,7 +77,7 @@ FAULTS = [
         "A layer lacks its whiteouts",
         "model 40",
         "differ in (the sandbox|the replay|a step's files)|the daemon gave|the replay diverged",
-        "sandbox/src/files/layers/mason.rs",
+        "sandbox/src/files/layers/builder.rs",
         "let node = new.unwrap_or_else",
         "if ON && new.is_none() { continue; } let node = new.unwrap_or_else",
     ),

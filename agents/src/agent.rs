@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use coppice_protocols::check_upstream;
 use coppice_runtime::model::Order;
-use coppice_runtime::{Error, Id, OsText, api, check_upstream};
+use coppice_runtime::{Error, Id, OsText, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

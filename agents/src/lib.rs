@@ -32,11 +32,14 @@ mod task;
 mod team;
 mod text;
 
+use std::time::{Duration, Instant};
+
 pub use advisor::MetaModel;
 pub use agent::Agent;
 pub use atif::export;
 pub use bisect::{Bisect, Bisected, Probe, bisect};
 pub use check::{Check, Score, Sees};
+use coppice_runtime::{Client, Error, ErrorKind, api};
 pub use episode::{Cost, Ending};
 pub use evolve::{Candidate, Evolve, Evolved, Pair, evolve};
 pub use explore::{Explore, Explored, Strategy, Trial, explore};
@@ -60,10 +63,6 @@ pub use team::{
 };
 #[doc(hidden)]
 pub use text::typed_text;
-
-use std::time::{Duration, Instant};
-
-use coppice_runtime::{Client, Error, ErrorKind, api};
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)

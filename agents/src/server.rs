@@ -1,22 +1,18 @@
 //! A model's server, asked directly and not through a branch's gateway.
 
-use std::io::Read;
-use std::net::IpAddr;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_runtime::{Client, Error, ErrorKind, Keys, check_upstream};
-use reqwest::StatusCode;
+use coppice_protocols::{ModelClient, check_upstream, vendor_root};
+use coppice_runtime::{Client, Error, ErrorKind, Keys};
+use reqwest::{Method, Request, StatusCode};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use crate::excerpts::brief;
 use crate::invalid;
-use crate::job::LOOK;
 
-/// For each read.
-const PATIENCE: Duration = Duration::from_secs(600);
-const MAX_ANSWER_BYTES: usize = 256 << 20;
+const READ_TIMEOUT: Duration = Duration::from_secs(600);
 /// Anthropic's API has no default.
 pub const MAX_REPLY_TOKENS: u64 = 8192;
 
@@ -30,66 +26,59 @@ pub struct Server {
     root: String,
     pub is_anthropic: bool,
     is_vendors: bool,
-    http: reqwest::blocking::Client,
 }
 
 impl Server {
     pub fn new(upstream: Option<&str>, is_anthropic: bool) -> Result<Self> {
-        let vendor = if is_anthropic { "https://api.anthropic.com" } else { "https://api.openai.com" };
-        let root = check_upstream(upstream.unwrap_or(vendor)).map_err(|error| invalid(error.to_string()))?;
-        let url = reqwest::Url::parse(&root)?;
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        #[expect(deprecated, reason = "it is the gateway's provider too")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut http =
-            reqwest::blocking::Client::builder().timeout(PATIENCE).redirect(reqwest::redirect::Policy::none());
-        if url.scheme() == "http" && (host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())) {
-            http = http.no_proxy().tls_certs_only([]);
-        }
-        Ok(Self { root, is_anthropic, is_vendors: upstream.is_none(), http: http.build()? })
+        let root = check_upstream(upstream.unwrap_or(vendor_root(is_anthropic)));
+        Ok(Self {
+            root: root.map_err(|error| invalid(error.to_string()))?,
+            is_anthropic,
+            is_vendors: upstream.is_none(),
+        })
     }
 
-    /// `on_bytes` gets the body as it comes. It gives up when the client hangs up.
-    pub fn send(&self, client: &Client, path: &str, body: String, mut on_bytes: impl FnMut(&[u8])) -> Result<Answer> {
-        let (root, keys) = (&self.root, client.keys());
+    fn request(&self, keys: &Keys, path: &str, body: String) -> Result<Request> {
         let key = if self.is_anthropic { &keys.anthropic } else { &keys.openai };
         ensure!(key.is_some() || !self.is_vendors, Error::new(ErrorKind::Conflict, Keys::absence(self.is_anthropic)));
-        let request = self.http.post(format!("{root}{path}")).header("content-type", "application/json").body(body);
-        let request = match (key, self.is_anthropic) {
-            (key, true) => request
-                .header("anthropic-version", "2023-06-01")
-                .header("x-api-key", key.as_deref().unwrap_or_default()),
-            (Some(key), false) => request.bearer_auth(key),
-            (None, false) => request,
-        };
-        // On a thread of its own, so that an interruption needn't wait for it.
-        let (sender, pieces) = mpsc::sync_channel(64);
-        let fetching = std::thread::Builder::new().spawn(move || {
-            let (mut reply, mut buffer) = (request.send().map_err(reqwest::Error::without_url)?, vec![0; 64 << 10]);
-            while let count @ 1.. = reply.read(&mut buffer)? {
-                sender.send(buffer[..count].to_vec())?;
-            }
-            let seconds = reply.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-            anyhow::Ok((reply.status(), seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())))
-        })?;
-        let mut bytes = Vec::new();
-        loop {
-            ensure!(!client.is_cancelled(), "it was interrupted");
-            ensure!(bytes.len() <= MAX_ANSWER_BYTES, "{root} sent more than {} MiB", MAX_ANSWER_BYTES >> 20);
-            match pieces.recv_timeout(LOOK) {
-                Ok(piece) => {
-                    on_bytes(&piece);
-                    bytes.extend(piece);
-                }
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => break,
-            }
+        let mut request = Request::new(Method::POST, format!("{}{path}", self.root).parse()?);
+        *request.body_mut() = Some(body.into());
+        let headers = request.headers_mut();
+        headers.insert("content-type", "application/json".try_into()?);
+        if self.is_anthropic {
+            headers.insert("anthropic-version", "2023-06-01".try_into()?);
+            headers.insert("x-api-key", key.as_deref().unwrap_or_default().try_into()?);
+        } else if let Some(key) = key {
+            headers.insert("authorization", format!("Bearer {key}").try_into()?);
         }
-        let fetched = fetching.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let (status, retry_after) = fetched.with_context(|| format!("no answer from {root}"))?;
-        let body = String::from_utf8_lossy(&bytes);
-        let body = if keys.appear_in(&bytes) { body.replace(key.as_deref().unwrap_or("*"), "*") } else { body.into() };
-        Ok(Answer { status, retry_after, body })
+        Ok(request)
+    }
+
+    /// Posts a request, and gives `on_bytes` the body as it comes. It gives up when the client hangs up.
+    pub fn send(&self, client: &Client, path: &str, body: String, mut on_bytes: impl FnMut(&[u8])) -> Result<Answer> {
+        let (models, request) = (ModelClient::shared()?, self.request(client.keys(), path, body)?);
+        let fetching = async {
+            let (mut response, mut body) =
+                (timeout(READ_TIMEOUT, models.send(request, client.keys())).await??, Vec::new());
+            while timeout(READ_TIMEOUT, response.advance()).await?? {
+                let arrived = response.take();
+                on_bytes(&arrived);
+                body.extend(arrived);
+            }
+            let seconds =
+                response.head.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+            let retry_after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+            let (status, rest) = (response.head.status(), response.finish());
+            on_bytes(&rest);
+            body.extend(rest);
+            anyhow::Ok(Answer { status, retry_after, body: String::from_utf8_lossy(&body).into_owned() })
+        };
+        models.tasks.block_on(async {
+            tokio::select! {
+                answer = fetching => answer.with_context(|| format!("no answer from {}", self.root)),
+                () = client.until_cancelled() => bail!("it was interrupted"),
+            }
+        })
     }
 
     /// Its kind is `Failed` if the cause may pass.

@@ -111,12 +111,12 @@ impl Registers {
     }
 
     /// Of a thread on the detour: makes its call the sequel of another. The prelude belongs at the new stack pointer.
-    pub fn take_prelude(&mut self, code: u64, sequel: Sequel, prelude: &mut Prelude) {
+    pub fn take_prelude(&mut self, code: u64, sequel: FollowUp, prelude: &mut Prelude) {
         let (offset, expected) = match sequel {
-            Sequel::AfterAllOf(bytes) => (AFTER_TRANSFER, bytes.min(i32::MAX as u64)),
+            FollowUp::AfterAllOf(bytes) => (AFTER_TRANSFER, bytes.min(i32::MAX as u64)),
             // No call transfers that many.
-            Sequel::Never => (AFTER_TRANSFER, i32::MAX as u64),
-            Sequel::WhenReady => (AFTER_POLL, 0),
+            FollowUp::Never => (AFTER_TRANSFER, i32::MAX as u64),
+            FollowUp::WhenReady => (AFTER_POLL, 0),
         };
         let frame = DetourFrame { return_to: code + offset, ..self.take_detour(code) };
         *prelude = Prelude { frame, expected, number: self.0[ORIG_RAX], ..*prelude };
@@ -155,7 +155,7 @@ pub struct Prelude {
 const _: () = assert!(size_of::<Prelude>() == size_of::<DetourFrame>() + RED_ZONE as usize);
 
 /// When a call follows its prelude. Otherwise the prelude's result is its own.
-pub enum Sequel {
+pub enum FollowUp {
     /// Once the prelude has transferred that many bytes.
     AfterAllOf(u64),
     Never,

@@ -11,12 +11,13 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::{Gap, Owner, Writer};
 
 use crate::arch::Cpu;
-use crate::family::{self, INIT, Kin};
+use crate::family::{self, INIT, ProcessIds};
 use crate::files::{self, Backups, Collector, Controlling, Descriptor, OutsidePipe, Unwatched};
 use crate::freeze::{self, Member, Task};
+use crate::freezer::{Freezer, Records, Settled};
+use crate::host_mappings::HostMapping;
 use crate::image::{Image, Life, Living, Process};
 use crate::inject::{Batch, Site};
-use crate::loans::Loan;
 use crate::memory::{KernelPages, Maps, Memory, Watch};
 use crate::obstacle::{self, Obstacle};
 use crate::probes::KERNEL;
@@ -25,8 +26,7 @@ use crate::process::Attributes;
 use crate::script::Call;
 use crate::sys::{self, Resource};
 use crate::thread::Thread;
-use crate::timers::{Clocks, Lead};
-use crate::warden::{Records, Settled, Warden};
+use crate::timers::{ClockOffsets, Clocks};
 use crate::{Namespaces, Observations, waits, zombie};
 
 /// When something passing is in the way: how many milliseconds processes run before each further try, and which.
@@ -44,17 +44,15 @@ enum Runners {
 }
 
 /// What a capture needs to know about the sandbox.
-pub struct Surroundings<'a> {
+pub struct CaptureContext<'a> {
     pub pipes: &'a [OutsidePipe],
     /// The caller's own ends of the sandbox's sockets, pipes and terminals, which it mustn't use meanwhile. They are
     /// captured as if a process held them, and a restore hands each back with its note.
     pub lent: &'a [(Vec<u8>, BorrowedFd<'a>)],
     /// Where TCP connections from outside come from. A restored process finds them closed.
-    pub visitors: &'a HashSet<SocketAddr>,
+    pub forwarded: &'a HashSet<SocketAddr>,
     /// Where TCP connections lead outside. A restored process finds them reset, so it can't take a part for the whole.
     pub exits: &'a [SocketAddr],
-    /// Is called once the processes have stopped, before anything is read.
-    pub first: &'a (dyn Fn() + Sync),
     /// The folders whose files are all part of each step.
     pub versioned: &'a [PathBuf],
     /// Where all processes are of the caller's own user, the ids by which they know that.
@@ -70,21 +68,21 @@ pub type Capture = Result<Image, Vec<Gap>>;
 
 /// Follows one sandbox from step to step, so that each capture stores only what changed.
 pub struct Tracker {
-    pub(crate) warden: Arc<Warden>,
+    pub(crate) freezer: Arc<Freezer>,
     namespaces: Namespaces,
     /// By pid on the host.
     pub(crate) watches: HashMap<i32, Watch>,
-    pub(crate) lead: Lead,
+    pub(crate) lead: ClockOffsets,
     /// The host's files that its processes were given mappings of.
-    pub(crate) loans: Vec<Loan>,
+    pub(crate) host_mappings: Vec<HostMapping>,
 }
 
 /// An error, and the place among the members of the process that it is about.
 type Failure = (Option<usize>, anyhow::Error);
 
 impl Tracker {
-    pub fn new(warden: Arc<Warden>, namespaces: Namespaces) -> Self {
-        Self { warden, namespaces, watches: HashMap::new(), lead: Lead::default(), loans: Vec::new() }
+    pub fn new(freezer: Arc<Freezer>, namespaces: Namespaces) -> Self {
+        Self { freezer, namespaces, watches: HashMap::new(), lead: ClockOffsets::default(), host_mappings: Vec::new() }
     }
 
     /// Call this when a captured image was not committed, since later ones would build on its pages.
@@ -95,7 +93,7 @@ impl Tracker {
     /// Those that some process has open or mapped for writing just now.
     pub fn files_being_written(&self) -> Vec<PathBuf> {
         let mut found = Unwatched::default();
-        for pid in crate::running(self.warden.init).into_iter().map(|process| process.host_pid) {
+        for pid in crate::running(self.freezer.init).into_iter().map(|process| process.host_pid) {
             Maps::read(pid).into_iter().for_each(|maps| found.add(self.namespaces.root.as_fd(), pid, &maps));
         }
         [found.open, found.mapped].concat()
@@ -104,20 +102,18 @@ impl Tracker {
     /// Stops the processes, captures them, calls `meanwhile`, and lets them go on.
     pub fn capture<T: Send>(
         &mut self,
-        around: &Surroundings,
+        around: &CaptureContext,
         writer: &mut Writer,
         mut meanwhile: impl FnMut(&mut Writer, Unwatched) -> Result<T> + Send,
     ) -> Result<(Capture, T)> {
-        let warden = self.warden.clone();
+        let freezer = self.freezer.clone();
         freeze::as_tracer(|| {
-            let (mut retries, mut members, records) = (RETRIES.into_iter(), Vec::new(), &mut *warden.records.lock());
-            let mut first = Some(around.first);
+            let (mut retries, mut members, records) = (RETRIES.into_iter(), Vec::new(), &mut *freezer.records.lock());
             loop {
-                members = warden.freeze(records, members);
-                first.take().into_iter().for_each(|first| first());
+                members = freezer.freeze(records, members);
                 // Init reaps its own at once.
                 members.retain(|member| {
-                    !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != warden.init
+                    !member.tasks.is_empty() || member.trouble.is_some() || member.host_parent != freezer.init
                 });
                 let mut unwatched = Unwatched::default();
                 let capture =
@@ -140,13 +136,13 @@ impl Tracker {
     /// Calls `meanwhile` with the processes stopped, and captures none of them. A later capture is whole all the same.
     pub fn hold<T: Send>(&mut self, meanwhile: impl FnOnce(Unwatched) -> Result<T> + Send) -> Result<T> {
         freeze::as_tracer(|| {
-            let (records, mut unwatched) = (&mut *self.warden.records.lock(), Unwatched::default());
-            let mut members = self.warden.freeze(records, Vec::new());
+            let (records, mut unwatched) = (&mut *self.freezer.records.lock(), Unwatched::default());
+            let mut members = self.freezer.freeze(records, Vec::new());
             for member in &mut members {
                 // One that is ending has no maps, and no wait to keep.
                 let Ok(maps) = Maps::read(member.window()) else { continue };
                 unwatched.add(self.namespaces.root.as_fd(), member.window(), &maps);
-                let _ = self.warden.settle(member, &maps, &mut records.waits);
+                let _ = self.freezer.settle(member, &maps, &mut records.waits);
             }
             meanwhile(unwatched)
         })?
@@ -157,20 +153,21 @@ impl Tracker {
         members: &mut [Member],
         records: &mut Records,
         unwatched: &mut Unwatched,
-        around: &Surroundings,
+        around: &CaptureContext,
         writer: &mut Writer,
     ) -> Result<Image, Vec<Failure>> {
         let whole = |error| vec![(None, error)];
-        let init = proc::status(self.warden.init).map_err(|error| whole(error.into()))?;
+        let init = proc::status(self.freezer.init).map_err(|error| whole(error.into()))?;
         let pids: HashMap<_, _> = members.iter().map(|member| (member.host_pid, member.pid)).collect();
         self.watches.retain(|_, watch| watch.is_current());
         for adviser in around.observed.take_advisers() {
             self.watches.entry(adviser).and_modify(Watch::forget_advice);
         }
         let root = self.namespaces.root.as_fd();
-        let replaced: Vec<_> = self.loans.iter().filter(|loan| !loan.is_still_inside(root)).collect();
+        let replaced: Vec<_> =
+            self.host_mappings.iter().filter(|host_mapping| !host_mapping.is_still_inside(root)).collect();
 
-        let mut files = Collector::new(around, &self.namespaces, self.warden.init, members);
+        let mut files = Collector::new(around, &self.namespaces, self.freezer.init, members);
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         let (mut zombies, mut statuses) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for zombie in members.iter().filter(|member| member.tasks.is_empty()) {
@@ -181,15 +178,15 @@ impl Tracker {
             let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
             let settled = Maps::read(member.window()).and_then(|maps| {
                 unwatched.add(root, member.window(), &maps);
-                Ok((self.warden.settle(member, &maps, &mut records.waits)?, maps))
+                Ok((self.freezer.settle(member, &maps, &mut records.waits)?, maps))
             });
             let process = member.trouble.take().map_or(settled, Err).and_then(|(settled, mut maps)| {
                 let Some(settled) = settled else {
                     return zombie::describe(member, parent, statuses.remove(&member.pid).flatten());
                 };
-                replaced.iter().for_each(|loan| loan.mark_deleted(&mut maps));
+                replaced.iter().for_each(|host_mapping| host_mapping.mark_deleted(&mut maps));
                 check_independence(member)?;
-                records.book.check(&member.tasks, &init)?;
+                records.confinements.check(&member.tasks, &init)?;
                 for child in zombies.remove(&member.host_pid).unwrap_or_default() {
                     statuses.insert(child, zombie::ask_parent(&settled.site, &mut member.tasks, child)?);
                 }
@@ -204,7 +201,7 @@ impl Tracker {
         let of_holders =
             |errors: Vec<(usize, _)>| errors.into_iter().map(|(index, error)| (Some(index), error)).collect();
         let files = if failures.is_empty() {
-            files.finish(&mut records.book, writer).map_err(of_holders)
+            files.finish(&mut records.confinements, writer).map_err(of_holders)
         } else {
             Err(failures)
         };
@@ -213,14 +210,14 @@ impl Tracker {
             let (kernel, last_pid) =
                 (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
             let segments =
-                self.namespaces.ipc.capture(self.warden.init, &self.namespaces.root, writer).map_err(whole)?;
+                self.namespaces.ipc.capture(self.freezer.init, &self.namespaces.root, writer).map_err(whole)?;
             // After every timer, or those would seem to go off early.
             let clocks = Clocks::capture(self.lead);
             let (cpu, confinement) = (Cpu::this().clone(), Default::default());
             let taken = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes, taken };
             around.sole_user.into_iter().for_each(|user| image.give_to(user));
-            records.book.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
+            records.confinements.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
             let reason = "was in a session or process group that can't be made again";
             family::plan(&family, &image.ids_in_use())
@@ -346,7 +343,7 @@ impl Reader<'_> {
         let root = format!("/proc/{pid}/root");
         let root = (std::fs::read_link(&root)? != *"/").then(|| files.add_link(&root)).transpose()?;
         let of_leader = (leader != pid).then(|| Stat::read(leader)).transpose()?;
-        let kin = Kin::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;
+        let kin = ProcessIds::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;
         let terminal = Controlling::capture(files.init, &kin, &stat)?;
         let living = Living { attributes, threads, memory, descriptors, directory, terminal, root };
         Ok(Process { kin, name: self.member.name.clone(), life: Life::Running(Box::new(living)) })

@@ -13,7 +13,7 @@ use crate::proc::{Fields, Stat};
 pub const INIT: i32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Kin {
+pub struct ProcessIds {
     pub pid: i32,
     pub parent: i32,
     pub group: i32,
@@ -21,7 +21,7 @@ pub struct Kin {
     pub exit_signal: u32,
 }
 
-impl Kin {
+impl ProcessIds {
     pub fn capture(parent: i32, status: &Fields, stat: &Stat) -> Result<Self> {
         let (pid, group, session) = (status.number("NStgid")?, status.number("NSpgid")?, status.number("NSsid")?);
         Ok(Self { pid, parent, group, session, exit_signal: stat.field(38)? })
@@ -30,18 +30,18 @@ impl Kin {
 
 /// One fork of the plan, and the forks that the new process makes in turn.
 #[derive(Debug, PartialEq)]
-pub struct Birth {
-    pub kin: Kin,
+pub struct ForkPlan {
+    pub kin: ProcessIds,
     /// The index of the process in the image; none for a stand-in.
     pub process: Option<usize>,
     /// Made with `CLONE_PARENT`, to be in its maker's session but the child of its maker's parent.
     pub as_sibling: bool,
     /// Made before the process founds a session of its own, so that they stay in the one it came from.
-    pub early: Vec<Birth>,
-    pub late: Vec<Birth>,
+    pub early: Vec<ForkPlan>,
+    pub late: Vec<ForkPlan>,
 }
 
-impl Birth {
+impl ForkPlan {
     /// This birth and all that follow from it, in the order in which they happen.
     pub fn walk(&self) -> Vec<&Self> {
         std::iter::once(self).chain(self.early.iter().chain(&self.late).flat_map(Self::walk)).collect()
@@ -50,9 +50,9 @@ impl Birth {
 
 /// The plan, starting from init. `taken` is every process and thread id in use.
 /// The error is the index of a process whose place can't be reached.
-pub fn plan(family: &[Kin], taken: &HashSet<i32>) -> Result<Birth, usize> {
-    let init = Kin { pid: INIT, parent: 0, group: INIT, session: INIT, exit_signal: 0 };
-    let mut living: HashMap<i32, Kin> = family.iter().map(|kin| (kin.pid, *kin)).collect();
+pub fn plan(family: &[ProcessIds], taken: &HashSet<i32>) -> Result<ForkPlan, usize> {
+    let init = ProcessIds { pid: INIT, parent: 0, group: INIT, session: INIT, exit_signal: 0 };
+    let mut living: HashMap<i32, ProcessIds> = family.iter().map(|kin| (kin.pid, *kin)).collect();
     living.insert(INIT, init);
     let mut planner = Planner { made_by: BTreeMap::new(), stand_ins: HashMap::new() };
     let in_use = |pid: &i32| taken.contains(pid) || family.iter().any(|kin| kin.group == *pid || kin.session == *pid);
@@ -102,19 +102,19 @@ enum Order {
 }
 
 struct Planner {
-    made_by: BTreeMap<i32, Vec<(Kin, Option<usize>, Order)>>,
-    stand_ins: HashMap<i32, Kin>,
+    made_by: BTreeMap<i32, Vec<(ProcessIds, Option<usize>, Order)>>,
+    stand_ins: HashMap<i32, ProcessIds>,
 }
 
 impl Planner {
     fn stand_in(&mut self, pid: i32, parent: i32, group: i32, session: i32) {
-        let kin = Kin { pid, parent, group, session, exit_signal: libc::SIGCHLD as u32 };
+        let kin = ProcessIds { pid, parent, group, session, exit_signal: libc::SIGCHLD as u32 };
         self.stand_ins.insert(pid, kin);
         self.made_by.entry(parent).or_default().push((kin, None, Order::Late));
     }
 
-    fn assemble(&mut self, kin: Kin, process: Option<usize>, as_sibling: bool) -> Birth {
-        let mut birth = Birth { kin, process, as_sibling, early: Vec::new(), late: Vec::new() };
+    fn assemble(&mut self, kin: ProcessIds, process: Option<usize>, as_sibling: bool) -> ForkPlan {
+        let mut birth = ForkPlan { kin, process, as_sibling, early: Vec::new(), late: Vec::new() };
         for (child, process, order) in self.made_by.remove(&kin.pid).unwrap_or_default() {
             let child = self.assemble(child, process, order == Order::Sibling);
             if order == Order::Early { &mut birth.early } else { &mut birth.late }.push(child);

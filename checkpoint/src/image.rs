@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
 use crate::confinement::Layers;
-use crate::family::Kin;
+use crate::family::ProcessIds;
 use crate::files::{Controlling, Descriptor, FileIndex, Files};
 use crate::ipc::Segment;
 use crate::memory::{Backing, KernelPages, Memory};
@@ -57,7 +57,7 @@ impl Format for Image {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Process {
-    pub kin: Kin,
+    pub kin: ProcessIds,
     pub name: String,
     pub life: Life,
 }

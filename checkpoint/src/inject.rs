@@ -45,7 +45,7 @@ pub struct Slot<T>(u64, PhantomData<T>);
 
 /// Which call's result is meant.
 #[derive(Clone, Copy)]
-pub struct Ticket(usize);
+pub struct CallIndex(usize);
 
 /// Calls for the threads of one process, which all run at once.
 pub struct Batch {
@@ -74,9 +74,9 @@ impl Batch {
         self
     }
 
-    pub fn call(&mut self, call: Call) -> Ticket {
+    pub fn call(&mut self, call: Call) -> CallIndex {
         self.calls.push(call.may_fail());
-        Ticket(self.calls.len() - 1)
+        CallIndex(self.calls.len() - 1)
     }
 
     /// For the data that calls point to.
@@ -95,7 +95,7 @@ impl Batch {
         self.script.read(slot.0)
     }
 
-    pub fn result(&self, ticket: Ticket) -> std::io::Result<u64> {
+    pub fn result(&self, ticket: CallIndex) -> std::io::Result<u64> {
         match self.script.read::<Call>(self.calls_at + (ticket.0 * size_of::<Call>()) as u64).result {
             errno @ -4095..0 => Err(std::io::Error::from_raw_os_error(-errno as i32)),
             value => Ok(value as u64),

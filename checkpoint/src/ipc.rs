@@ -10,7 +10,7 @@ use rustix::fs::MemfdFlags;
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 use crate::sys::Attachment;
 use crate::{files, obstacle, proc, sys};
 
@@ -84,7 +84,7 @@ impl Listings {
 
 impl Segment {
     /// A segment that was marked for removal lasts only while it is attached, so it is returned attached.
-    pub fn restore(&self, outside: &mut impl Outside) -> Result<Option<Attachment>> {
+    pub fn restore(&self, outside: &mut impl RestoreHost) -> Result<Option<Attachment>> {
         outside.swap_setting("kernel/shm_next_id", &self.id.to_string())?;
         let id = sys::make_segment(self.key, self.content.size as usize, self.mode & 0o777, (self.uid, self.gid));
         ensure!(id.context("making a shared memory segment")? == self.id, "a shared memory segment got another id");

@@ -2,7 +2,7 @@
 //!
 //! Each kind of kernel resource has one module, with its capture and its restore side by side.
 //!
-//! A restore involves three processes. A *holder* keeps the image's memory ready ([`Staged`]). A copy of it
+//! A restore involves three processes. A *zygote* keeps the image's memory ready ([`Staged`]). A copy of it
 //! becomes the new sandbox's init and rebuilds the tree ([`Staged::rebuild`]). The process that owns the
 //! store takes that over ([`Tracker::park`]), and at once or later lets it run ([`Tracker::release`]).
 
@@ -14,14 +14,15 @@ mod credentials;
 mod family;
 mod files;
 mod freeze;
+mod freezer;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 mod generators;
+mod host_mappings;
 mod image;
 mod inject;
 mod ipc;
-mod loans;
 mod memory;
 mod namespaces;
 mod observations;
@@ -37,21 +38,20 @@ mod sys;
 mod thread;
 mod timers;
 mod waits;
-mod warden;
 mod zombie;
 
-pub use capture::{Capture, Surroundings, Tracker};
+pub use capture::{Capture, CaptureContext, Tracker};
 pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
 pub use freeze::declare_thread_short_lived;
+pub use freezer::{Freezer, Referral};
 pub use image::Image;
 pub use memory::{Blueprint, Loaded, Refill, Relative};
 pub use namespaces::Namespaces;
 pub use observations::Observations;
 pub use proc::{Running, children, cpu_time, running};
-pub use restore::{Handover, Outside, Parked, Rebuilt, Scaffolding, Staged};
+pub use restore::{Handover, Parked, Rebuilt, RestoreHost, Scaffolding, Staged};
 pub use stubs::patch_sigaction;
 pub use sys::{Forked, fork_init, fork_sibling};
-pub use warden::{Referral, Warden};
 
 /// The sandbox lets `userfaultfd` through only with this in an unused argument: a program's own can't be captured.
 pub const USERFAULTFD_PASS: u64 = 0x636f_7070_6963_6521;

@@ -12,19 +12,19 @@ use crate::files::{self, Diagnostics};
 use crate::memory::Watch;
 use crate::sys::ptrace::Tracee;
 use crate::sys::{self, Scan};
-use crate::timers::Dial;
+use crate::timers::TimeOffsets;
 use crate::{proc, waits};
 
 /// What this kernel has of the features that the engine can do without.
 #[derive(Clone, Copy)]
-pub(crate) struct Abilities {
+pub(crate) struct KernelFeatures {
     pub scans_pages: bool,
     pub watches_writes: bool,
     pub shows_guards: bool,
     pub lists_barriers: bool,
 }
 
-pub(crate) static KERNEL: LazyLock<Abilities> = LazyLock::new(|| Abilities {
+pub(crate) static KERNEL: LazyLock<KernelFeatures> = LazyLock::new(|| KernelFeatures {
     scans_pages: page_scan().is_ok(),
     watches_writes: page_scan().and(write_protection()).is_ok(),
     shows_guards: scan_for(sys::PAGE_IS_GUARD).is_ok(),
@@ -96,7 +96,7 @@ pub fn chosen_pids() -> Result<()> {
 }
 
 pub fn time_namespaces() -> Result<()> {
-    Dial::make().map(drop)
+    TimeOffsets::make().map(drop)
 }
 
 pub fn write_protection() -> Result<()> {

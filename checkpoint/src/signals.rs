@@ -40,7 +40,7 @@ impl Handlers {
         })
     }
 
-    /// `inherited` has a bit for each signal whose action the holder has changed.
+    /// `inherited` has a bit for each signal whose action the zygote has changed.
     pub fn restore(&self, inherited: u64, script: &mut Script, calls: &mut Vec<Call>) {
         let reset =
             catchable().filter(|signal| inherited >> (signal - 1) & 1 == 1).map(|signal| (signal, Action::default()));

@@ -129,7 +129,7 @@ const NANOSECONDS: i128 = 1_000_000_000;
 
 /// How far a sandbox's clocks are ahead of this process's.
 #[derive(Clone, Copy, Default)]
-pub struct Lead([i128; 2]);
+pub struct ClockOffsets([i128; 2]);
 
 fn our_clocks() -> [i128; 2] {
     [ClockId::Monotonic, ClockId::Boottime]
@@ -138,13 +138,13 @@ fn our_clocks() -> [i128; 2] {
 }
 
 /// The offsets of a time namespace that no process has entered yet.
-pub struct Dial {
+pub struct TimeOffsets {
     file: File,
     /// How far this process's clocks are ahead of the machine's.
     ours: [i128; 2],
 }
 
-impl Dial {
+impl TimeOffsets {
     /// Gives this process's later children a time namespace, and returns the file that sets it.
     pub fn make() -> Result<OwnedFd> {
         sys::unshare_time().context("making a time namespace")?;
@@ -162,7 +162,7 @@ impl Dial {
     }
 
     /// Has the clocks carry on from `clocks`, as of now.
-    pub fn set(mut self, clocks: Clocks) -> Result<Lead> {
+    pub fn set(mut self, clocks: Clocks) -> Result<ClockOffsets> {
         let now = our_clocks();
         let lead = [0, 1].map(|clock| clocks.0[clock].as_nanos() as i128 - now[clock]);
         let line = |(clock, name): (usize, &str)| {
@@ -171,12 +171,12 @@ impl Dial {
         };
         let lines = [(0, "monotonic"), (1, "boottime")].map(line).concat();
         self.file.write_all(lines.as_bytes()).context("setting the clocks")?;
-        Ok(Lead(lead))
+        Ok(ClockOffsets(lead))
     }
 }
 
 impl Clocks {
-    pub fn capture(lead: Lead) -> Self {
+    pub fn capture(lead: ClockOffsets) -> Self {
         let now = our_clocks();
         Self([0, 1].map(|clock| Duration::from_nanos((now[clock] + lead.0[clock]) as u64)))
     }

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::family::Kin;
+use crate::family::ProcessIds;
 use crate::freeze::{Member, Task};
 use crate::image::{Life, Process};
 use crate::inject::{Batch, Site};
@@ -38,5 +38,5 @@ pub fn describe(member: &Member, parent: i32, told_to_parent: Option<i32>) -> Re
     let is_known = told_to_parent.is_some() || stat.field::<u64>(35)? != 0;
     ensure!(fields.text("State")?.starts_with('Z') && is_known, obstacle::passing("was ending"));
     let life = Life::Zombie { status: told_to_parent.map_or_else(|| stat.field(52), Ok)? };
-    Ok(Process { kin: Kin::capture(parent, &fields, &stat)?, name: member.name.clone(), life })
+    Ok(Process { kin: ProcessIds::capture(parent, &fields, &stat)?, name: member.name.clone(), life })
 }

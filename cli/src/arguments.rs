@@ -399,6 +399,12 @@ pub enum DaemonCommand {
         #[arg(long)]
         force: bool,
     },
+    /// Print the daemon's log; `coppice config log-level debug` adds every request
+    Log {
+        /// Only the last lines
+        #[arg(short = 'n', long, value_name = "N")]
+        lines: Option<usize>,
+    },
     /// Run the daemon in the foreground
     Run {
         #[arg(long, hide = true)]

@@ -81,7 +81,7 @@ enum Side {
 }
 
 #[derive(Args)]
-#[group(id = "settling")]
+
 struct Settling {
     /// Settle each conflict in this way
     #[arg(long, value_name = "HOW")]
@@ -141,7 +141,7 @@ impl Merge {
 pub struct Apply {
     rev: String,
     /// Make this git branch of its commits, and one more for the rest; your files, index and HEAD stay as they are
-    #[arg(long = "branch", value_name = "NAME", conflicts_with_all = ["settling", "replace"])]
+    #[arg(long = "branch", value_name = "NAME", conflicts_with_all = ["on_conflict", "keep", "no_git", "dry_run", "replace"])]
     git_branch: Option<String>,
     /// The message of that last commit
     #[arg(short, long, requires = "git_branch")]
@@ -163,6 +163,7 @@ impl Apply {
         if let Some(name) = self.git_branch {
             let mut request = api::MakeGitBranch::new(self.rev, name);
             (request.dir, request.message, request.env) = (absolute(self.dir)?, self.message, api::git_variables());
+            request.take = self.settling.fields().2;
             return print(self.format, &[call(client, &request)?], |out, made| {
                 let api::GitBranch { name, commit, commits, .. } = &made[0];
                 writeln!(

@@ -1,21 +1,21 @@
 //! Turns each command into a request, and its reply into output.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coppice_agents::host_sessions;
-use coppice_runtime::api::{self, Update};
+use coppice_runtime::api::Update;
 use coppice_runtime::effect::Reversibility;
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Home, OsText};
+use coppice_runtime::{Client, Home, OsText, api};
 
 use crate::arguments::{Command, DaemonCommand, ImagesCommand, Subject};
 use crate::options::{hook, milliseconds};
 use crate::output::{failure_if, print};
-use crate::render;
-use crate::session::{self, if_known};
-use crate::terminal;
+use crate::session::if_known;
 use crate::updates::{Updates, call};
+use crate::{render, session, terminal};
 
 /// Returns the exit status.
 pub fn run(command: Command) -> Result<u8> {
@@ -235,11 +235,11 @@ pub fn run(command: Command) -> Result<u8> {
             print(format, &call(&client, &request)?, render::processes)
         }
         Command::Doctor(format) => {
-            let findings = coppice_runtime::examine(client.home(), &executable);
+            let findings = coppice_daemon::examine(client.home(), &executable);
             print(format, &findings, render::findings)?;
             let failed: Vec<_> = findings
                 .iter()
-                .filter(|finding| finding.status == coppice_runtime::Health::Failure)
+                .filter(|finding| finding.status == coppice_daemon::Health::Failure)
                 .map(|finding| finding.check)
                 .collect();
             failure_if(!failed.is_empty(), format!("coppice can't run here: see {}", failed.join(", ")), None)
@@ -264,8 +264,15 @@ pub fn run(command: Command) -> Result<u8> {
             request.force = force;
             Updates::default().during(|show| client.stop_daemon_with(&request, show)).map(|_| 0)
         }
+        Command::Daemon(DaemonCommand::Log { lines }) => {
+            let log = coppice_daemon::read_log(client.home()).context("cannot read the daemon's log")?;
+            let (log, mut out) = (String::from_utf8_lossy(&log), std::io::stdout().lock());
+            let skipped = lines.map_or(0, |last| log.lines().count().saturating_sub(last));
+            log.lines().skip(skipped).try_for_each(|line| writeln!(out, "{}", render::printable(line)))?;
+            Ok(0)
+        }
         Command::Daemon(DaemonCommand::Run { announce }) => {
-            Ok(coppice_runtime::serve(client.home().clone(), announce, host_sessions(&client)).map(|()| 0)?)
+            Ok(coppice_daemon::serve(client.home().clone(), announce, host_sessions(&client)).map(|()| 0)?)
         }
         Command::Completions { shell } => crate::help::print_completions(&shell).map(|()| 0),
         Command::Demo => crate::demo::run(&executable).map(|()| 0),

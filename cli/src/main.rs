@@ -21,7 +21,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
-use coppice_runtime::{Error, ErrorKind, HELPER_ARGUMENT};
+use coppice_daemon::HELPER_ARGUMENT;
+use coppice_runtime::{Error, ErrorKind};
 use render::style::{ERROR, HINT};
 
 const FAILURE: u8 = 1;
@@ -33,7 +34,7 @@ const READER_LEFT: u8 = 141;
 
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == HELPER_ARGUMENT) {
-        coppice_runtime::run_helper();
+        coppice_daemon::run_helper();
     }
     help::complete_if_asked();
     let Arguments { command } = help::parse();

@@ -7,7 +7,8 @@ use coppice_runtime::api::{Operation, Update};
 use coppice_runtime::{Client, Error};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
-use crate::render::{self, style::WARNING};
+use crate::render::style::WARNING;
+use crate::render::{self};
 
 /// How often progress is printed where it can't be redrawn.
 const LINE_INTERVAL: Duration = Duration::from_secs(2);

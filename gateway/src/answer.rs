@@ -1,6 +1,7 @@
 //! A response that is arriving, or has arrived. Several forks may be reading it.
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
@@ -10,9 +11,6 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::task::AbortHandle;
 
 use crate::http::{Refusal, ResponseHead};
-
-/// Is called, on any thread, when a gateway has something to advance on.
-pub type Bell = Arc<dyn Fn() + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
@@ -30,7 +28,7 @@ pub struct Answer {
     asked: Instant,
     progress: Mutex<Progress>,
     has_ended: Condvar,
-    bells: Mutex<Vec<Bell>>,
+    wakers: Mutex<Vec<Waker>>,
     pub(crate) fetching: Mutex<Option<AbortHandle>>,
 }
 
@@ -42,8 +40,8 @@ impl Answer {
             *count += 1;
             Id::of(format!("{:?} {} {count}", SystemTime::now(), std::process::id()).as_bytes())
         });
-        let (has_ended, bells, fetching) = Default::default();
-        Arc::new(Self { name, asked: Instant::now(), progress: progress.into(), has_ended, bells, fetching })
+        let (has_ended, wakers, fetching) = Default::default();
+        Arc::new(Self { name, asked: Instant::now(), progress: progress.into(), has_ended, wakers, fetching })
     }
 
     pub(crate) fn whole(status: u16, kind: &str, body: String) -> Arc<Self> {
@@ -72,8 +70,8 @@ impl Answer {
         Ok(Self::new(name, Progress { head, body: response.body.read(objects)?, ending, ..Progress::default() }))
     }
 
-    pub(crate) fn tell(&self, bell: &Bell) {
-        self.bells.lock().push(bell.clone());
+    pub(crate) fn tell(&self, waker: &Waker) {
+        self.wakers.lock().push(waker.clone());
     }
 
     pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
@@ -98,7 +96,7 @@ impl Answer {
             self.has_ended.notify_all();
         }
         drop(progress);
-        self.bells.lock().iter().for_each(|bell| bell());
+        self.wakers.lock().iter().for_each(Waker::wake_by_ref);
     }
 
     /// Ends it, unless it has ended.

@@ -1,5 +1,7 @@
 //! Decides which waiting requests go on, and who answers each: the server, a record, an order, or a refusal.
 
+use coppice_protocols::reply;
+use coppice_runtime::Keys;
 use coppice_trace::effect::EffectKind;
 use coppice_trace::model::Source;
 
@@ -7,12 +9,11 @@ use crate::answer::Answer;
 use crate::exchange::{Asking, Exchange};
 use crate::gateway::Gateway;
 use crate::http::Refusal;
-use crate::reply;
 use crate::route::may_ask_a_model;
 use crate::screen::{Clearance, Guard, WILL_RECUR, fault_of_request};
 use crate::steering::Course;
 use crate::unstepped::no_steps_warning;
-use crate::upstream::{Errand, Keys, root_for};
+use crate::upstream::{Outgoing, root_for};
 
 impl Gateway {
     /// Nothing leaves for the model from a step that a review may yet undo.
@@ -31,7 +32,7 @@ impl Gateway {
             if self.can_afford(&exchange) {
                 let is_gated = || is_supervised(EffectKind::ToolCall);
                 let asking = self.ask(&exchange, exchange.call == fork_point, &keys, is_gated);
-                exchange.asking.insert(asking).answer.tell(&self.bell);
+                exchange.asking.insert(asking).answer.tell(&self.waker);
                 self.connections[index].exchange = Some(exchange);
             }
         }
@@ -83,7 +84,7 @@ impl Gateway {
         }
         let siblings = (step.is_some() && exchange.is_restored).then(|| steering.family_of(request));
         let answer =
-            self.network.ask(Errand { request: request.clone(), body, upstream, keys: keys.clone(), siblings });
+            self.network.ask(Outgoing { request: request.clone(), body, upstream, keys: keys.clone(), siblings });
         asking(answer, Source::Upstream, edited)
     }
 }

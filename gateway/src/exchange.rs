@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use coppice_protocols::reply::{self, Reading};
 use coppice_trace::model::{Ending, Source};
 
 use crate::answer::{Answer, Progress};
 use crate::http::Refusal;
 use crate::record::{Entry, Outcome};
-use crate::reply::{self, Reading};
 use crate::request::Request;
 use crate::route::Purpose;
 use crate::screen::Clearance;

@@ -1,13 +1,13 @@
 //! Feeds any bytes to what reads an agent's requests and a model's responses.
 
+use coppice_protocols::conversation::Conversation;
+use coppice_protocols::layout::Layout;
+use coppice_protocols::reply::{self, ToolResult};
 use coppice_trace::codec;
 use coppice_trace::model::{Order, Protocol, Reply};
 use serde::de::IgnoredAny;
 
-use crate::conversation::Conversation;
 use crate::http::{Arrival, Inbox};
-use crate::layout::Layout;
-use crate::reply::{self, ToolResult};
 use crate::steering::Steering;
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Chat, Protocol::Responses, Protocol::Messages];

@@ -3,24 +3,25 @@
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
+use coppice_runtime::Keys;
 use coppice_trace::effect::EffectKind;
 use coppice_trace::model::{Ending, Order, Source};
 use coppice_trace::{Event, Store, Writer};
 use rustix::event::PollFlags;
 
-use crate::answer::{Answer, Bell};
+use crate::answer::Answer;
 use crate::connection::{Connection, Wire};
 use crate::exchange::{Asking, Exchange};
 use crate::http::Refusal;
-
 use crate::record::{Entry, Threads};
 use crate::request::Request;
 use crate::screen::Clearance;
 use crate::steering::Steering;
 use crate::supervision::Held;
-use crate::upstream::{Keys, Network};
+use crate::upstream::Network;
 
 /// Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
@@ -39,7 +40,7 @@ pub struct Gateway {
     pub(crate) journal: Vec<Arc<Entry>>,
     pub(crate) network: Arc<Network>,
     pub(crate) store: Arc<Store>,
-    pub(crate) bell: Bell,
+    pub(crate) waker: Waker,
     /// With none the gateway is held: it takes requests and asks nobody.
     pub(crate) keys: Option<Keys>,
     pub(crate) warnings: Vec<String>,
@@ -263,6 +264,6 @@ impl Gateway {
             said,
             clearance: Clearance::Given(Vec::new()),
         });
-        (self.bell)();
+        self.waker.wake_by_ref();
     }
 }

@@ -9,7 +9,6 @@
 
 mod answer;
 mod connection;
-mod conversation;
 mod dispatch;
 mod exchange;
 #[cfg(feature = "fuzzing")]
@@ -17,11 +16,9 @@ mod exchange;
 pub mod fuzzing;
 mod gateway;
 mod http;
-mod layout;
 mod recall;
 mod record;
 mod replay;
-mod reply;
 mod request;
 mod route;
 mod screen;
@@ -35,12 +32,11 @@ mod transcript;
 mod unstepped;
 mod upstream;
 
-pub use answer::{Answer, Bell};
+pub use answer::Answer;
 pub use gateway::{Gateway, Unanswered};
 pub use replay::{Difference, Masks, Match, Recorded, Script};
-pub use reply::{ModelTurn, read_turn};
 pub use snapshot::{Snapshot, State, Stored};
 pub use supervision::Held;
 pub use transcript::{Detail, transcript};
 pub use unstepped::closing_warnings;
-pub use upstream::{Keys, Network, PLACEHOLDER_KEY, check_upstream};
+pub use upstream::{Network, PLACEHOLDER_KEY};

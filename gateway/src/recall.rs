@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use coppice_protocols::layout::Layout;
 use coppice_trace::model::{ModelResponse, Source};
 use coppice_trace::{Commit, Event, Id, Objects, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::answer::Answer;
-use crate::layout::Layout;
 use crate::replay::Masks;
 
 /// The conversation is compared as a replay does it, and the others only label a request.

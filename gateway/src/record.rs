@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::Bytes;
+use coppice_protocols::conversation::{Conversation, Part};
+use coppice_protocols::layout::Layout;
+use coppice_protocols::reply::Reading;
 use coppice_trace::effect::Reversibility;
 use coppice_trace::model::{ModelRequest, ModelResponse, Protocol, Response, Source};
 use coppice_trace::{Content, Event, Objects, Pin, Rope, Writer};
 use serde::{Deserialize, Serialize};
 
 use crate::answer::Progress;
-use crate::conversation::{Conversation, Part};
-use crate::layout::Layout;
-use crate::reply::Reading;
 use crate::request::Request;
 
 /// An agent with sub-agents keeps several conversations going.

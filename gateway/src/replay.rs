@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coppice_protocols::conversation::Conversation;
+use coppice_protocols::layout::Layout;
 use coppice_trace::model::{ModelResponse, Response};
 use coppice_trace::{Event, Id, Objects, Rope};
 use regex::Regex;
 use similar::TextDiff;
 
 use crate::answer::Answer;
-use crate::conversation::Conversation;
 use crate::gateway::Unanswered;
-use crate::layout::Layout;
 
 /// Requests that were in flight together may come in another order, so this many of the next ones are tried.
 const WINDOW: usize = 32;

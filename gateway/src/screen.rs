@@ -1,6 +1,8 @@
 //! What a gate or a budget lets through. Under either, a response reaches the agent only once it has been read, or is
 //! known to have no model output. Every other is replaced by an error that says why.
 
+use coppice_protocols::layout::Layout;
+use coppice_protocols::reply::{self, Exact};
 use coppice_trace::Decision;
 use coppice_trace::effect::{Reversibility, Verdict};
 use coppice_trace::model::{Ending, Protocol};
@@ -10,8 +12,6 @@ use crate::answer::{Answer, Progress};
 use crate::exchange::Exchange;
 use crate::gateway::Gateway;
 use crate::http::{Refusal, ResponseHead};
-use crate::layout::Layout;
-use crate::reply::{self, Exact};
 use crate::request::Request;
 use crate::route::Purpose;
 use crate::supervision::Held;

@@ -6,13 +6,14 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::task::Waker;
 
 use anyhow::{Context, Result};
 use coppice_trace::model::{Order, Protocol, Source};
 use coppice_trace::{Event, Id, Rope, Store, Writer, codec};
 use serde::{Deserialize, Serialize};
 
-use crate::answer::{Answer, Bell};
+use crate::answer::Answer;
 use crate::connection::{Connection, Wire};
 use crate::exchange::{Asking, Exchange};
 use crate::gateway::Gateway;
@@ -165,7 +166,7 @@ impl Gateway {
         let exchanges = self.connections.iter_mut().filter_map(|connection| connection.exchange.as_mut());
         if let Some(first) = exchanges.filter(|each| is_for_request && each.awaits_step).min_by_key(|each| each.call) {
             Self::note_request(&mut self.journal, first);
-            (self.bell)();
+            self.waker.wake_by_ref();
         }
         self.fresh.clear();
         self.steering.allowance.set_running(self.keys.is_some());
@@ -187,7 +188,7 @@ impl Gateway {
     pub fn restore(
         State { steering, calls, threads, open }: State,
         sockets: Vec<(Vec<u8>, OwnedFd)>,
-        (network, bell): (Arc<Network>, Bell),
+        (network, waker): (Arc<Network>, Waker),
         store: &Arc<Store>,
         find_answer: impl Fn(Id) -> Result<Option<Arc<Answer>>>,
     ) -> Result<Self> {
@@ -201,7 +202,7 @@ impl Gateway {
             journal,
             network,
             store: store.clone(),
-            bell,
+            waker,
             keys,
             warnings,
             held,
@@ -226,7 +227,7 @@ impl Gateway {
             if let Some(Begun { answer, source, said, is_allowed, .. }) = begun {
                 let lost = || Answer::failed("the rest of its answer was lost when the daemon ended".to_owned());
                 let answer = find_answer(answer)?.unwrap_or_else(lost);
-                answer.tell(&gateway.bell);
+                answer.tell(&gateway.waker);
                 let clearance = if is_allowed { Clearance::Given(Vec::new()) } else { Clearance::Unknown };
                 asking = Some(Asking { answer, source, edited: None, said, clearance });
             }

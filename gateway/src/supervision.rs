@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use coppice_protocols::reply::{self, Call, ToolResult};
 use coppice_trace::effect::{Effect, Verdict};
 use coppice_trace::model::{ModelResponse, Order, ToolCall};
 use coppice_trace::{Decision, Event, Objects};
@@ -11,7 +12,6 @@ use crate::answer::Answer;
 use crate::gateway::Gateway;
 use crate::http::Refusal;
 use crate::record::Entry;
-use crate::reply::{self, Call, ToolResult};
 use crate::screen::{Clearance, WILL_RECUR};
 use crate::snapshot::State;
 

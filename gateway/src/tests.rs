@@ -1,13 +1,15 @@
 //! The parts that work on bytes alone.
 
+use coppice_protocols::check_upstream;
+use coppice_protocols::layout::Layout;
+use coppice_runtime::Keys;
 use coppice_trace::model::{Order, Protocol};
 use coppice_trace::{Rope, Store};
 use serde_json::{Value, json};
 
+use crate::Masks;
 use crate::http::{Arrival, Inbox};
-use crate::layout::Layout;
 use crate::steering::Steering;
-use crate::{Keys, Masks, check_upstream};
 
 /// `u1` is a user's message, `a1` the model's call with the id 1, `t1` its result, `s` a system prompt. What follows a
 /// colon changes only the text.
@@ -168,12 +170,13 @@ fn requests_are_the_same_wherever_their_bytes_are_cut() {
 
 #[test]
 fn an_echoed_key_is_blotted_out_wherever_it_is_cut() {
-    let keys = Keys { openai: Some("sk-sk-0123456789".to_owned()), anthropic: Some("none".to_owned()) };
+    let mut keys = Keys::default();
+    (keys.openai, keys.anthropic) = (Some("sk-sk-0123456789".to_owned()), Some("none".to_owned()));
     for size in 1..30 {
         let (mut unsent, mut passed) = (Vec::new(), Vec::new());
         for piece in b"none sk-sk-sk-0123456789 sk-s!".chunks(size) {
             unsent.extend(piece);
-            let safe = keys.blot_out(&mut unsent);
+            let safe = coppice_protocols::redact(&keys, &mut unsent);
             passed.extend(unsent.drain(..safe));
         }
         assert_eq!(passed, b"none sk-**************** sk-s!");
@@ -210,10 +213,14 @@ fn stream(events: Value) -> Vec<u8> {
 }
 
 fn turn_after_refusal(protocol: Protocol, response: &[u8]) -> Value {
-    let refuse = |call| crate::reply::ToolResult { call, text: "no".to_owned(), is_error: true };
-    let results: Vec<_> = crate::reply::read(protocol, response).reply.tool_calls.into_iter().map(refuse).collect();
-    serde_json::from_str(&format!("[{}]", crate::reply::turn_with_results(protocol, false, response, &results, "")))
-        .unwrap()
+    let refuse = |call| coppice_protocols::reply::ToolResult { call, text: "no".to_owned(), is_error: true };
+    let results: Vec<_> =
+        coppice_protocols::reply::read(protocol, response).reply.tool_calls.into_iter().map(refuse).collect();
+    serde_json::from_str(&format!(
+        "[{}]",
+        coppice_protocols::reply::turn_with_results(protocol, false, response, &results, "")
+    ))
+    .unwrap()
 }
 
 #[test]
@@ -281,7 +288,7 @@ fn no_form_of_tool_call_gets_past_a_gate_unread() {
             ),
         ),
     ] {
-        let calls = crate::reply::read(protocol, &response).reply.tool_calls;
+        let calls = coppice_protocols::reply::read(protocol, &response).reply.tool_calls;
         assert!(calls.len() == 1 && calls[0].arguments.contains("rm"), "{}", String::from_utf8_lossy(&response));
         let told = turn_after_refusal(protocol, &response).to_string();
         assert!(told.contains("rm") && told.contains("no"), "{told}");

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use coppice_protocols::conversation::{Conversation, Message, Part};
+use coppice_protocols::layout::Layout;
+use coppice_protocols::reply;
 use coppice_trace::model::{self, ModelCall, ModelRequest, ModelResponse, Protocol};
 use coppice_trace::{Commit, Event, Objects};
 
-use crate::conversation::{Conversation, Message, Part};
-use crate::layout::Layout;
 use crate::record::MAX_THREADS;
-use crate::reply;
 
 #[derive(Clone, Copy)]
 pub struct Detail {

@@ -1,4 +1,4 @@
-//! Mounts a step's layers in a prepared room, and makes that the root. This runs in the sandbox's init.
+//! Mounts a step's layers in prepared namespaces, and makes that the root. This runs in the sandbox's init.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::{Area, Layout};
 use crate::mounts::{self, attach, attach_read_only, copy_of, handle, mount_overlay, relative};
-use crate::room::{self, Folders, Room};
+use crate::namespaces::{self, Folders, PreparedNamespaces};
 use crate::{Overlay, Stack, sys};
 
 /// Where a sandbox finds what the daemon hands it.
@@ -36,7 +36,7 @@ const HOST_CONTROLS: [&str; 12] = [
     "latency_stats",
 ];
 
-/// What an init needs in order to enter a room, besides its namespaces.
+/// What an init needs in order to enter prepared namespaces, besides their descriptors.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
     layout: Layout,
@@ -45,7 +45,7 @@ pub struct Entry {
     layers: Vec<OsText>,
 }
 
-impl Room {
+impl PreparedNamespaces {
     pub fn entry(&self, stack: &Stack) -> Entry {
         Entry { layout: Layout::clone(&self.layout), folder: self.folder.clone().into(), layers: stack.folders() }
     }
@@ -90,12 +90,12 @@ fn make_sure_of(root: impl AsFd + Copy, path: &Path) -> Result<bool> {
     }
 }
 
-/// What an init has once it is in its room.
+/// What an init has once it has entered its namespaces.
 pub struct Entered {
     pub settings: Settings,
     /// The layout as it was mounted.
     pub layout: Layout,
-    /// The places in the entry's layout of the areas that weren't, as for [`Room::leave_out`].
+    /// The places in the entry's layout of the areas that weren't, as for [`PreparedNamespaces::leave_out`].
     pub left_out: Vec<usize>,
     /// Each comes before any that it stands on.
     pub overlays: Vec<Overlay>,
@@ -252,7 +252,7 @@ impl Assembly<'_> {
     fn mount_volume(&mut self, index: usize) -> Result<OwnedFd> {
         let (volume, place) = (&self.layout.volumes[index], self.folders.volume(index));
         if !volume.is_writable || volume.holds_store {
-            // This fails where the room could mount nothing.
+            // This fails where nothing could be mounted ahead.
             self.overlays.extend(Some(Overlay::at(&place)?).filter(|_| !volume.is_copied));
         }
         if volume.is_writable {
@@ -280,7 +280,7 @@ impl Assembly<'_> {
         disk::write_meta(&upper, &disk::read_meta(&model, &rustix::fs::fstat(&model)?)?)?;
         match volume.holds_store {
             true => lower.push(handle(&place)?),
-            false => lower.extend(room::host_layers(&self.folders, volume)?),
+            false => lower.extend(namespaces::host_layers(&self.folders, volume)?),
         }
         mount_overlay(&place, &lower, Some([upper, handle(&self.folders.work(Some(index)))?]))
     }

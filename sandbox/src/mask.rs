@@ -1,4 +1,4 @@
-//! The layers that a room makes for itself: the mask over the host's folders, which has a whiteout for each secret
+//! The layers that are made with a sandbox's namespaces: the mask over the host's folders, which has a whiteout for each secret
 //! and a folder for each mount, and the skeleton under the steps, which has the mount points in private folders.
 
 use std::fs;
@@ -11,7 +11,7 @@ use rustix::fs::{CWD, FileType, Mode};
 
 use crate::layout::{Area, Layout};
 use crate::mounts::relative;
-use crate::room::Folders;
+use crate::namespaces::Folders;
 
 /// A folder in which entries are made at the host's paths.
 struct Mirror {

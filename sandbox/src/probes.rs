@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, mount};
 use rustix::thread::UnshareFlags;
 
 use crate::mounts::{attach_read_only, handle, in_private_mounts, mount_overlay};
-use crate::{Watcher, devices, room, sys};
+use crate::{Watcher, devices, namespaces, sys};
 
 /// Any folder will do that every machine has and no probe needs, since only the probe sees what is mounted on it.
 const SCRATCH: &str = "/sys";
@@ -67,7 +67,7 @@ pub fn pid_namespaces() -> Result<()> {
 
 pub fn network_namespaces() -> Result<()> {
     sys::unshare(UnshareFlags::NEWNET).context("making a network namespace")?;
-    room::start_loopback()
+    namespaces::start_loopback()
 }
 
 pub fn ipc_and_uts_namespaces() -> Result<()> {
@@ -89,7 +89,7 @@ pub fn overlayfs() -> Result<()> {
 
 /// The caller must be in a pid namespace that was made with its capabilities.
 pub fn system_folders() -> Result<()> {
-    sys::unshare(room::OTHER_NAMESPACES)?;
+    sys::unshare(namespaces::OTHER_NAMESPACES)?;
     on_scratch(|make| {
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount("proc", make("proc")?, "proc", flags, None).context("mounting a new /proc")?;

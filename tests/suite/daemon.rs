@@ -22,7 +22,8 @@ fn clients_that_start_at_once_share_one_daemon(rig: &Rig) {
     assert_eq!(column(&rig.json("ls"), "state"), ["running"; 5]);
     // As a client starts one that loses the race.
     let late = rig.try_run("daemon run --announce");
-    assert_eq!([late.ok(), late.stderr, rig.host("cat $COPPICE_HOME/daemon.log")], ["null", "", ""]);
+    assert_eq!([late.ok(), late.stderr], ["null", ""]);
+    assert_eq!(rig.host("coppice daemon log | cut -d\" \" -f3,4"), "INFO started");
     rig.try_run("daemon run").fails(1, &["a daemon already owns"]);
 }
 
@@ -140,4 +141,27 @@ fn responses_that_are_no_steps_do_not_pile_up_in_memory(rig: &Rig) {
     let most: u64 =
         rig.host(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{}/status", rig.daemon_pid())).parse().unwrap();
     assert!(most < 120 << 10, "160 MiB of responses took the daemon to {most} KiB");
+}
+
+#[apply(rootless_scenario)]
+fn the_log_tells_what_happened_and_has_no_key_or_prompt(rig: &Rig) {
+    let model = Model::with_commands(&["echo SESAME"]);
+    rig.run("new quiet");
+    rig.try_run("config log-level loud").fails(2, &["error, warn, info or debug"]);
+    rig.run("config log-level debug");
+    rig.try_job(&model, "supervise --worker SESAME --rounds 0 --check _", &["echo SESAME"]).ok();
+    rig.exec("quiet", "echo SESAME");
+    rig.try_run("say quiet SESAME").fails(1, &["no agent"]);
+    rig.host(r#"curl -s --unix-socket $COPPICE_HOME/daemon.sock http://coppice/v1/exec -d '{"has_input": "SESAME"}'"#);
+    rig.host(&format!("kill -ABRT {}", rig.daemon_pid()));
+    await_that("the daemon has ended", || rig.try_run("daemon status").status == 1);
+    assert_eq!(rig.exec("quiet", "echo back"), "back");
+
+    let log = rig.run("daemon log");
+    for line in ["route=\"exec\" branch=\"quiet\"}: committed", "agent{branch=", "refused", "ended without stopping"] {
+        assert!(log.contains(line), "{line}: {log}");
+    }
+    assert!(!log.contains("route=\"create\" branch=\"quiet\""), "{log}");
+    assert!(!log.contains("SESAME") && !log.contains(KEY), "{log}");
+    assert_eq!(rig.run("daemon log -n 2").lines().count(), 2);
 }

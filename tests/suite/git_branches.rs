@@ -78,3 +78,62 @@ fn what_cannot_be_a_branch_is_refused(rig: &Rig) {
     }
     assert_eq!(column(&rig.json("apply main --branch x"), "commit"), [rig.exec("main", "git rev-parse HEAD")]);
 }
+
+#[apply(rootless_scenario)]
+fn what_the_user_changes_after_a_squash_stays(rig: &Rig) {
+    rig.repository("");
+    for (name, then) in [("one", "coppice sync one"), ("two", ":")] {
+        rig.run(&format!("new {name}"));
+        rig.exec(name, &format!("sed -i 's/^2$/bug/' a; echo {name} | tee -a b >new"));
+        rig.host(&format!(
+            "coppice apply {name} --branch {name}; git merge -q --squash {name}; git commit -qm squashed
+            sed -i s/bug/2/ a; git rm -q new; git commit -qam fixed; {then}"
+        ));
+        rig.exec(name, "echo more >>b");
+        rig.run(&format!("apply {name}"));
+        assert_eq!(rig.host("git status -s; git commit -qam more"), " M b", "{name}");
+    }
+}
+
+#[apply(rootless_scenario)]
+fn it_brings_no_hook_unless_that_is_taken(rig: &Rig) {
+    rig.repository("mkdir hooks; touch hooks/README; git config core.hooksPath hooks");
+    rig.run("new main");
+    rig.exec("main", "echo 1 >>a; printf '#!/bin/sh\\ntouch ~/ran' | install /dev/stdin hooks/post-checkout");
+    assert!(rig.told("apply main --branch one").contains("overrides): hooks/post-checkout"));
+    rig.host("git checkout -q one; test ! -e ~/ran; git checkout -q trunk; git merge -q one; coppice sync main");
+    rig.exec("main", "git add hooks; git commit -qm hook");
+    rig.try_run("apply main --branch two").fails(1, &["hooks/post-checkout", "--take"]);
+    rig.host("! git rev-parse -q --verify two; coppice apply main --branch two --take hooks; git cat-file -e two:hooks/post-checkout");
+}
+
+#[apply(rootless_scenario)]
+fn it_has_none_of_the_users_own_edits_and_moves_forward_with_the_work(rig: &Rig) {
+    rig.repository("touch c");
+    rig.run("new main");
+    rig.exec("main", "echo agent >>a");
+    rig.host("echo private >notes; echo user | tee -a b c; git commit -qm c c; echo again >>c; coppice sync main");
+    rig.run("apply main --branch review");
+    assert_eq!(rig.host("git diff --name-only trunk review"), "a");
+    let first = rig.host("git rev-parse review");
+    rig.try_run("apply main --branch review").fails(1, &["no change"]);
+    rig.exec("main", "git checkout -q a; touch d");
+    rig.run("apply main --branch review");
+    assert_eq!(rig.host("git diff --name-only trunk review; git rev-parse review~"), format!("d\n{first}"));
+    rig.exec("main", "touch e");
+    rig.host("git worktree add -q ~/other review");
+    rig.try_run("apply main --branch review").fails(1, &["is checked out"]);
+}
+
+#[apply(rootless_scenario)]
+fn one_that_the_user_has_merged_and_deleted_stays_deleted(rig: &Rig) {
+    rig.repository("");
+    rig.run("new main");
+    rig.exec("main", "echo agent >>a; git commit -qam agent");
+    rig.host(
+        "echo user >>b; git commit -qam user; coppice sync main; coppice apply main --branch one; git merge -q one",
+    );
+    rig.exec("main", "echo more >>a");
+    rig.host("coppice sync main; git branch -qD one; coppice apply main");
+    assert_eq!(rig.host("git branch --list one; git status -s"), " M a");
+}

@@ -249,7 +249,7 @@ fn a_hidden_submodule_has_no_history_either(rig: &Rig) {
     );
     rig.run("new main --hide deep");
     let objects = "git --git-dir .git/modules/deep/answers --work-tree . cat-file --batch-all-objects --batch-check";
-    assert_eq!(rig.exec("main", &format!("{objects} | cut -d' ' -f2 | sort | xargs")), "commit tree");
+    assert_eq!(rig.exec("main", &format!("{objects} | cut -d' ' -f2 | sort -u | xargs")), "commit tree");
 }
 
 #[apply(scenario)]
@@ -296,4 +296,33 @@ fn a_reftable_is_joined(rig: &mut Rig) {
     rig.run("apply main --branch review");
     assert_eq!(rig.host("git log -1 --format=%s review~"), "three");
     rig.fsck();
+}
+
+#[apply(rootless_scenario)]
+fn a_hidden_file_that_was_only_staged_is_gone_from_git_too(rig: &Rig) {
+    rig.repository("echo secret-first >.env");
+    rig.host(
+        "git worktree add -q ~/linked; echo secret-unstaged >.env; git add .env; git restore --staged .env
+        echo secret-tree >.env; git add .env; git update-ref refs/tools/x $(git write-tree); echo secret-staged >.env; git add .env
+        cd ~/linked; echo secret-linked >.env; echo secret-shown >other; git add .env other",
+    );
+    rig.host("coppice new main --hide .env; cd ~/linked; coppice new linked --hide .env");
+    let secrets = "git fsck --no-dangling --no-progress && git gc -q && git cat-file --batch-all-objects --batch | grep -ao 'secret-[a-z]*'";
+    assert_eq!([rig.exec("main", secrets), rig.exec("linked", secrets)], ["secret-shown"; 2]);
+}
+
+#[apply(rootless_scenario)]
+fn a_commit_of_the_users_that_changes_a_hidden_file_can_be_merged_in_the_branch(rig: &Rig) {
+    rig.repository("echo secret-first >.env");
+    rig.run("new main --hide .env");
+    rig.exec("main", "echo 1 >>a; git commit -qam agent");
+    rig.host("echo secret-second >.env; git commit -qam user; coppice sync main");
+    rig.run("fork main other");
+    rig.exec("main", "git merge --no-edit coppice-your-folder-trunk");
+    rig.exec("other", "git rebase coppice-your-folder-trunk");
+    for name in ["main", "other"] {
+        assert_eq!(rig.exec(name, SECRETS_IN_GIT), "");
+    }
+    assert_eq!(rig.told("apply other").matches("warning").count(), 0);
+    assert_eq!(rig.host("git status -s; git log --format=%s | xargs; cat .env"), "agent user start\nsecret-second");
 }

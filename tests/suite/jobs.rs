@@ -1,7 +1,8 @@
 //! What all meta-agents share: going on after a kill, budgets, concurrency, and failures.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use coppice_tests::*;
 use rustix::process::{Pid, Signal, kill_process};

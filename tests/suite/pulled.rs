@@ -2,7 +2,7 @@
 
 use coppice_runtime::Policy;
 use coppice_tests::*;
-use coppice_trace::{Branch, Commit, Objects, Store, Writer};
+use coppice_trace::{BranchRef, Commit, Objects, Store, Writer};
 
 use crate::agents::COMMANDS;
 use crate::remote::neighbour;
@@ -17,7 +17,8 @@ fn push_altered(rig: &Rig, name: &str, alter: impl FnOnce(&mut Commit, &mut Writ
     let id = writer.save(&commit).unwrap();
     writer
         .commit(|refs| {
-            refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&Branch::new(name.into(), id, commit.policy, 0)))
+            refs.add_commit(id, &commit)
+                .and_then(|()| refs.set_branch(&BranchRef::new(name.into(), id, commit.policy, 0)))
         })
         .unwrap();
     drop(store);

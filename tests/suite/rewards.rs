@@ -1,7 +1,8 @@
 //! A run is scored as it stands, unless there is evidence that the infrastructure failed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use coppice_tests::*;
 use serde_json::{Value, json};

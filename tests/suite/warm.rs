@@ -6,8 +6,8 @@ use coppice_tests::*;
 
 /// The host's processes under the daemon with this name, each with its resident bytes.
 fn helpers(rig: &Rig, name: &str) -> Vec<u64> {
-    let holders = format!("$(pgrep -d, -P {0}),{0}", rig.daemon_pid());
-    let sizes = rig.host(&format!("ps -o comm=,rss= --ppid {holders} | awk '$1 == \"{name}\" {{ print $2 }}'"));
+    let zygotes = format!("$(pgrep -d, -P {0}),{0}", rig.daemon_pid());
+    let sizes = rig.host(&format!("ps -o comm=,rss= --ppid {zygotes} | awk '$1 == \"{name}\" {{ print $2 }}'"));
     sizes.lines().map(|size| size.parse::<u64>().unwrap() << 10).collect()
 }
 
@@ -34,10 +34,10 @@ fn warm_memory_is_bounded_and_forks_outlive_it(rig: &Rig) {
         rig.exec("main", &format!("kill $job; rm -f ready; {heap} & job=$!; {}", eventually("[ -e ready ]")));
         rig.run(&format!("fork main at-{step}"));
     }
-    let big_holders = || helpers(rig, "coppice-holder").into_iter().filter(|bytes| *bytes > 40 << 20).count();
-    await_that("two steps are warm", || big_holders() == 2);
+    let big_zygotes = || helpers(rig, "coppice-zygote").into_iter().filter(|bytes| *bytes > 40 << 20).count();
+    await_that("two steps are warm", || big_zygotes() == 2);
     rig.run("config warm-memory 1M");
-    await_that("none is", || big_holders() == 0);
+    await_that("none is", || big_zygotes() == 0);
     rig.run("fork main@1 again");
     ["at-1", "at-4", "again"].into_iter().for_each(|branch| _ = rig.exec(branch, "kill $job"));
 }

@@ -1,21 +1,9 @@
-//! Byte strings of any size. Large ones are cut where their bytes say, so that an edit stores little.
+//! The names by which events and trees refer to stored bytes.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-
-use fastcdc::v2020::StreamCDC;
-use rustix::io::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{Encoding, Format};
-use crate::{Id, Objects, Result, Writer};
-
-const MIN_CHUNK: usize = 16 << 10;
-const AVERAGE_CHUNK: usize = 64 << 10;
-const MAX_CHUNK: usize = 256 << 10;
+use crate::Id;
 
 /// Up to 256 KiB, `id` names the bytes themselves. Beyond that it names a list of chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -24,154 +12,8 @@ pub struct Content {
     pub id: Id,
 }
 
-/// Chunks by offset. What they don't cover is a hole.
-#[derive(Default, Serialize, Deserialize)]
-struct Chunks(Vec<(u64, Id)>);
-
-impl Format for Chunks {
-    const NAME: &'static str = "chunk list";
-    const VERSION: u32 = 1;
-    const ENCODING: Encoding = Encoding::Binary(*b"CPcl");
-}
-
-impl Chunks {
-    /// Returns the offset at which `source` ended.
-    fn append(&mut self, writer: &mut Writer, start: u64, source: impl Read) -> Result<u64> {
-        let mut end = start;
-        for chunk in StreamCDC::new(source, MIN_CHUNK, AVERAGE_CHUNK, MAX_CHUNK) {
-            let chunk = chunk.map_err(io::Error::from)?;
-            self.0.push((end, writer.put_compressed(&chunk.data)?));
-            end += chunk.length as u64;
-        }
-        Ok(end)
-    }
-}
-
-#[doc(hidden)]
-impl Content {
-    pub fn store(writer: &mut Writer, bytes: &[u8]) -> Result<Self> {
-        let size = bytes.len() as u64;
-        if bytes.len() <= MAX_CHUNK {
-            return Ok(Self { size, id: writer.put_compressed(bytes)? });
-        }
-        let mut chunks = Chunks::default();
-        chunks.append(writer, 0, bytes)?;
-        Ok(Self { size, id: writer.save(&chunks)? })
-    }
-
-    /// Stores the next `size` bytes, which must all be there.
-    pub fn store_stream(writer: &mut Writer, source: impl Read, size: u64) -> Result<Self> {
-        let (mut source, mut bytes, mut chunks) = (source.take(size), Vec::new(), Chunks::default());
-        let stored = if size <= MAX_CHUNK as u64 {
-            bytes.reserve(size as usize);
-            source.read_to_end(&mut bytes)?;
-            Self::store(writer, &bytes)?
-        } else {
-            Self { size: chunks.append(writer, 0, source)?, id: writer.save(&chunks)? }
-        };
-        if stored.size == size { Ok(stored) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()) }
-    }
-
-    /// Stores the first `size` bytes of a newly opened file, without reading its holes.
-    pub fn store_file(writer: &mut Writer, mut file: &File, size: u64) -> Result<Self> {
-        if size <= MAX_CHUNK as u64 {
-            let mut bytes = Vec::with_capacity(size as usize);
-            file.take(size).read_to_end(&mut bytes)?;
-            return Self::store(writer, &bytes);
-        }
-        let mut chunks = Chunks::default();
-        let mut offset = 0;
-        while offset < size {
-            let start = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
-                Ok(start) if start < size => start,
-                Ok(_) | Err(Errno::NXIO) => break,
-                Err(errno) => return Err(errno.into()),
-            };
-            offset = rustix::fs::seek(file, rustix::fs::SeekFrom::Hole(start))?.min(size);
-            file.seek(SeekFrom::Start(start))?;
-            if chunks.append(writer, start, file.take(offset - start))? < offset {
-                return Err(io::Error::other("it shrank while it was being read").into());
-            }
-        }
-        Ok(Self { size, id: writer.save(&chunks)? })
-    }
-
-    /// The objects that hold the bytes, each with its offset.
-    pub fn chunks(&self, objects: &impl Objects) -> Result<Vec<(u64, Id)>> {
-        match self.size {
-            0 => Ok(Vec::new()),
-            size if size <= MAX_CHUNK as u64 => Ok(vec![(0, self.id)]),
-            _ => Ok(objects.load::<Chunks>(self.id)?.0),
-        }
-    }
-
-    pub fn copy_to(&self, objects: &impl Objects, out: &mut impl Write) -> Result<()> {
-        let mut written = 0;
-        for (offset, id) in self.chunks(objects)? {
-            io::copy(&mut io::repeat(0).take(offset.saturating_sub(written)), out)?;
-            let bytes = objects.get(id)?;
-            out.write_all(&bytes)?;
-            written = offset + bytes.len() as u64;
-        }
-        io::copy(&mut io::repeat(0).take(self.size.saturating_sub(written)), out)?;
-        Ok(())
-    }
-
-    pub fn read(&self, objects: &impl Objects) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.copy_to(objects, &mut bytes)?;
-        Ok(bytes)
-    }
-
-    /// Fills an empty file, leaving holes where the original had them.
-    pub fn fill(&self, objects: &impl Objects, file: &File) -> Result<()> {
-        let mut end = 0;
-        for (offset, id) in self.chunks(objects)? {
-            let bytes = objects.get(id)?;
-            file.write_all_at(&bytes, offset)?;
-            end = offset + bytes.len() as u64;
-        }
-        if end != self.size {
-            file.set_len(self.size)?;
-        }
-        Ok(())
-    }
-
-    /// Whether a newly opened file holds exactly these bytes.
-    pub fn matches(&self, objects: &impl Objects, file: &File) -> Result<bool> {
-        if file.metadata()?.len() != self.size {
-            return Ok(false);
-        }
-        if self.size <= MAX_CHUNK as u64 {
-            return Ok(*blake3::Hasher::new().update_reader(file)?.finalize().as_bytes() == self.id.0);
-        }
-        let mut end = 0;
-        for (offset, id) in self.chunks(objects)? {
-            let stored = objects.get(id)?;
-            let mut found = vec![0; stored.len()];
-            if !has_zeros(file, end..offset)? || file.read_exact_at(&mut found, offset).is_err() || found != stored {
-                return Ok(false);
-            }
-            end = offset + stored.len() as u64;
-        }
-        has_zeros(file, end..self.size)
-    }
-}
-
-/// Without reading its holes.
-fn has_zeros(file: &File, mut range: Range<u64>) -> Result<bool> {
-    while !range.is_empty() {
-        let start = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(range.start)) {
-            Ok(start) if start < range.end => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(errno) => return Err(errno.into()),
-        };
-        let mut bytes = vec![0; MAX_CHUNK.min((range.end - start) as usize)];
-        file.read_exact_at(&mut bytes, start)?;
-        if bytes.iter().any(|byte| *byte != 0) {
-            return Ok(false);
-        }
-        range.start = start + bytes.len() as u64;
-    }
-    Ok(true)
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Rope {
+    pub size: u64,
+    pub id: Id,
 }

@@ -28,7 +28,7 @@ pub enum Error {
     #[error("the store's index is damaged: {0}")]
     DamagedIndex(String),
     #[error("the store's index failed: {0}")]
-    Index(rusqlite::Error),
+    Index(String),
 }
 
 impl Error {
@@ -48,21 +48,6 @@ impl Error {
         match self {
             Self::Io(cause) | Self::File { cause, .. } => Some(cause.kind()),
             _ => None,
-        }
-    }
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Self {
-        use rusqlite::ErrorCode::*;
-        match error.sqlite_error_code() {
-            Some(DiskFull) => rustix::io::Errno::NOSPC.into(),
-            Some(SystemIoFailure | CannotOpen | PermissionDenied | ReadOnly | OutOfMemory | TooBig) => {
-                Self::Index(error)
-            }
-            Some(DatabaseBusy | DatabaseLocked) => Self::Index(error),
-            // Every statement is fixed, so a missing column or a value of the wrong type is damage too.
-            _ => Self::DamagedIndex(error.to_string()),
         }
     }
 }

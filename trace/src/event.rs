@@ -2,10 +2,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::effect::{Destination, Effect, Reversibility, Substitute};
-use crate::merge::OnConflict;
 use crate::model::{ModelRequest, ModelResponse, Order, Response, ToolCall, Usage};
 use crate::session::{self, Evaluation, Observation, StateUpdate};
-use crate::{Content, Id, OsText, Rope};
+use crate::{Content, Id, OnConflict, OsText, Rope};
 
 /// One thing that happened in a branch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use rusqlite::types::{Assign, FromSql, FromSqlResult, ToSql, ValueRef};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// The BLAKE3 hash of an object's bytes.
@@ -52,20 +51,6 @@ impl<'de> Deserialize<'de> for Id {
         } else {
             Deserialize::deserialize(deserializer).map(Self)
         }
-    }
-}
-
-#[doc(hidden)]
-impl ToSql for Id {
-    fn to_sql(&self, parameter: Assign) -> rusqlite::Result<()> {
-        self.0.to_sql(parameter)
-    }
-}
-
-#[doc(hidden)]
-impl FromSql for Id {
-    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        FromSql::column_result(value).map(Self)
     }
 }
 

@@ -121,3 +121,12 @@ impl Node {
             }
     }
 }
+
+/// Whether this process is root, in a namespace that has other users too.
+pub fn has_other_users() -> bool {
+    static HAS_OTHERS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+        rustix::process::geteuid().is_root() && !matches!(Vec::from_iter(map.split_ascii_whitespace())[..], [_, _, "1"])
+    });
+    *HAS_OTHERS
+}

@@ -2,12 +2,11 @@
 //!
 //! None of them may hang, fail without a fault, or be unable to go on after one.
 
-use std::fs;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use coppice_agents::{Follow, Instruct, Instruction, OpenSession};

@@ -8,6 +8,7 @@ mod probe;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use coppice_protocols::reply::values_in;
 use coppice_runtime::Event;
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::{self, ModelResponse, Order, Source};
@@ -29,16 +30,14 @@ pub struct Suspect(pub String);
 
 /// A server that has begun its response can tell of a failure only inside it.
 pub fn has_error(body: &str) -> bool {
-    let parts = [body].into_iter().chain(body.lines().filter_map(|line| line.strip_prefix("data:")));
     let is_error =
         |part: Value| !part["error"].is_null() || part["type"] == "error" || part["type"] == "response.failed";
-    (body.contains("error") || body.contains("failed"))
-        && parts.filter_map(|part| serde_json::from_str(part).ok()).any(is_error)
+    (body.contains("error") || body.contains("failed")) && values_in(body.as_bytes()).into_iter().any(is_error)
 }
 
 /// Whether the body of a successful response is a model's, and neither an error nor a proxy's page.
 fn is_sound(body: &str) -> bool {
-    (body.trim_start().starts_with('{') || body.lines().any(|line| line.starts_with("data:"))) && !has_error(body)
+    values_in(body.as_bytes()).iter().any(Value::is_object) && !has_error(body)
 }
 
 fn body_of(job: &Job, holder: &Step, call: u64, of_response: bool) -> Result<String> {

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use coppice_protocols::reply::read_turn;
 use coppice_runtime::model::Protocol;
-use coppice_runtime::read_turn;
 use serde_json::{Value, json};
 
 use super::is_sound;

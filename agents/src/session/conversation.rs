@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use coppice_runtime::Event;
 use coppice_runtime::api::Step;
-use coppice_runtime::model::ToolCall;
-use coppice_runtime::model::Usage;
+use coppice_runtime::model::{ToolCall, Usage};
 use coppice_runtime::session::{Action, Evaluation, Goal, GoalState, Observation, Sender, StateUpdate};
 
 use super::Entry;

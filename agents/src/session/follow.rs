@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coppice_runtime::api::{self, State, Update};
-use coppice_runtime::{Error, ErrorKind, Visitor};
+use coppice_runtime::{Error, ErrorKind, Requester};
 
 use super::conversation::Conversation;
 use super::host::Host;
@@ -16,7 +16,7 @@ use super::{Entry, Follow, ListSessions, Session, SessionNews, Status};
 const TIP_LOOK: Duration = Duration::from_secs(1);
 
 impl Host {
-    pub fn list(&self, _: ListSessions, visitor: &Visitor) -> Result<Vec<Session>> {
+    pub fn list(&self, _: ListSessions, requester: &dyn Requester) -> Result<Vec<Session>> {
         let branches = self.client.call(&api::ListBranches::new())?;
         let states = HashMap::<_, _>::from_iter(branches.iter().map(|branch| (&branch.name, branch.state)));
         let mut table = self.table();
@@ -24,7 +24,7 @@ impl Host {
         let (names, faults) = (Vec::from_iter(roots.flat_map(|root| table.family(root))), table.faults.clone());
         let mut sessions = names.iter().map(|name| table.describe(name)).collect::<Result<Vec<_>>>()?;
         drop(table);
-        faults.into_values().for_each(|fault| visitor.tell(Update::Warning { message: fault.message }));
+        faults.into_values().for_each(|fault| requester.tell(Update::Warning { message: fault.message }));
         sessions.retain_mut(|session| {
             let state = states.get(&session.name);
             if session.status == Status::Idle && matches!(state, Some(State::Stored | State::Paused)) {
@@ -50,10 +50,10 @@ impl Host {
     pub fn follow(
         self: &Arc<Self>,
         Follow { session: name, until_settled }: Follow,
-        visitor: &Visitor,
+        requester: &dyn Requester,
     ) -> Result<Session> {
-        self.revive(&name, visitor)?;
-        let tell = |news: SessionNews| visitor.tell(Update::Session { news: serde_json::json!(news) });
+        self.revive(&name, requester)?;
+        let tell = |news: SessionNews| requester.tell(Update::Session { news: serde_json::json!(news) });
         let (mut told, mut seen, mut cursor) = (Vec::<Arc<Entry>>::new(), None::<(u64, Session, String)>, None);
         loop {
             let since = Instant::now();
@@ -68,7 +68,7 @@ impl Host {
                     let (session, is_settled) = (table.describe(&name)?, until_settled && table.is_settled(&name));
                     let seat = table.seat(&name)?;
                     let now = (seat.changes, session, seat.draft.clone());
-                    let is_due = is_settled || since.elapsed() >= TIP_LOOK || visitor.has_left();
+                    let is_due = is_settled || since.elapsed() >= TIP_LOOK || requester.has_left();
                     Ok((is_due || seen.as_ref() != Some(&now)).then(|| (now, seat.scene.clone(), is_settled)))
                 };
                 look().transpose()
@@ -97,7 +97,7 @@ impl Host {
             if seen.as_ref().is_none_or(|seen| seen.1 != now.1) {
                 tell(SessionNews::State { session: now.1.clone().into() });
             }
-            if is_settled || visitor.has_left() {
+            if is_settled || requester.has_left() {
                 return Ok(now.1);
             }
             seen = Some(now);

@@ -1,13 +1,12 @@
 //! Keeps a store's sessions in its daemon, each with a thread only while it has work.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_runtime::api::Operation;
-use coppice_runtime::{Client, Error, ErrorKind, Guest, Keys, Visitor};
+use coppice_runtime::{Client, Error, ErrorKind, Extension, Keys, Requester};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_json::{Value, json};
 
@@ -30,15 +29,15 @@ pub struct Host {
 
 struct Sessions(Arc<Host>);
 
-/// For [`coppice_runtime::serve`], of the store that the client has.
-pub fn host_sessions(client: &Client) -> Arc<dyn Guest> {
+/// For the daemon of the store that the client has.
+pub fn host_sessions(client: &Client) -> Arc<dyn Extension> {
     let (client, (table, changed, adopting)) =
         (client.relayed(client.home().clone()).with_keys(Keys::default()), Default::default());
     Arc::new(Sessions(Arc::new(Host { client, table, changed, adopting })))
 }
 
-impl Guest for Sessions {
-    fn perform(&self, route: &str, request: Value, visitor: &Visitor) -> Result<Value, Error> {
+impl Extension for Sessions {
+    fn perform(&self, route: &str, request: Value, requester: &dyn Requester) -> Result<Value, Error> {
         fn answer<O: Operation>(request: Value, perform: impl FnOnce(O) -> Result<O::Reply>) -> Result<Value, Error> {
             let request =
                 serde_json::from_value(request).map_err(|error| invalid(format!("malformed request: {error}")));
@@ -46,10 +45,10 @@ impl Guest for Sessions {
         }
         let host = &self.0;
         match route {
-            "open" => answer(request, |request| host.open(request, visitor)),
-            "instruct" => answer(request, |request| host.instruct(request, visitor)),
-            "follow" => answer(request, |request| host.follow(request, visitor)),
-            "list" => answer(request, |request| host.list(request, visitor)),
+            "open" => answer(request, |request| host.open(request, requester)),
+            "instruct" => answer(request, |request| host.instruct(request, requester)),
+            "follow" => answer(request, |request| host.follow(request, requester)),
+            "list" => answer(request, |request| host.list(request, requester)),
             "tree" => answer(request, |request| host.tree(request)),
             _ => Err(Error::new(ErrorKind::NotFound, format!("the running daemon has no operation session/{route}"))),
         }
@@ -206,10 +205,7 @@ impl Host {
         }
         let (host, own_name, file) = (self.clone(), name.to_owned(), seat.file.clone());
         let started = std::thread::Builder::new().name("session".into()).spawn(move || {
-            if catch_unwind(AssertUnwindSafe(|| Worker::run(&host, &own_name, &file))).is_err() {
-                let stop = Stop::new(Cause::Failure, "the daemon hit a fault of its own; daemon.log has the details");
-                let _ = host.change(&own_name, |seat| seat.record.halt(stop));
-            }
+            Worker::run(&host, &own_name, &file);
             let mut table = host.table();
             if let Some(seat) = table.seats.get_mut(&own_name).filter(|seat| Arc::ptr_eq(&seat.file, &file)) {
                 (seat.has_worker, seat.is_resting, seat.scene) = (false, false, None);
@@ -225,9 +221,9 @@ impl Host {
         }
     }
 
-    /// Takes the visitor's keys, and takes up the work of its family that was cut short.
-    pub fn revive(self: &Arc<Self>, name: &str, visitor: &Visitor) -> Result<()> {
-        let (mut table, keys) = (self.table(), visitor.keys());
+    /// Takes the requester's keys, and takes up the work of its family that was cut short.
+    pub fn revive(self: &Arc<Self>, name: &str, requester: &dyn Requester) -> Result<()> {
+        let (mut table, keys) = (self.table(), requester.keys());
         table.seat(name)?;
         let root = table.root(name)?;
         root.keys = keys.or(&root.keys);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use coppice_runtime::session::{Goal, GoalState, Sender};
-use coppice_runtime::{Visitor, api};
+use coppice_runtime::{Requester, api};
 
 use super::host::Host;
 use super::record::{Heartbeat, Letter, Record};
@@ -33,10 +33,10 @@ fn goal_letter(text: String, budget_tokens: Option<u64>) -> Result<Letter> {
 }
 
 impl Host {
-    pub fn instruct(self: &Arc<Self>, request: Instruct, visitor: &Visitor) -> Result<Session> {
+    pub fn instruct(self: &Arc<Self>, request: Instruct, requester: &dyn Requester) -> Result<Session> {
         let Instruct { session: name, instruction } = request;
         let before = self.table().describe(&name)?;
-        let set_going = |change: &dyn Fn(&mut Record)| self.set_going(&name, change, visitor);
+        let set_going = |change: &dyn Fn(&mut Record)| self.set_going(&name, change, requester);
         let post = |letter: Letter| {
             set_going(&|record| {
                 if record.title.is_empty() {
@@ -63,7 +63,7 @@ impl Host {
             Instruction::Heartbeat { every_ms, text } => {
                 let heartbeat = every_ms.map(|every| Heartbeat::new(every, text)).transpose()?;
                 self.update(&name, |record| record.heartbeat = heartbeat)?;
-                self.revive(&name, visitor)?;
+                self.revive(&name, requester)?;
             }
             Instruction::Compact { instructions } => {
                 set_going(&|record| record.compaction = Some(instructions.clone()))?
@@ -84,9 +84,9 @@ impl Host {
                     self.report(&name, Sender::Notice, "was interrupted by the user")?;
                 }
             }
-            Instruction::Rollback { rev } => self.roll_back(&name, &rev, visitor)?,
+            Instruction::Rollback { rev } => self.roll_back(&name, &rev, requester)?,
             Instruction::Fork { rev, name: copy } => {
-                let copy = self.fork(&name, rev.as_deref(), copy, visitor)?;
+                let copy = self.fork(&name, rev.as_deref(), copy, requester)?;
                 return self.table().describe(&copy);
             }
             Instruction::Remove => return self.remove(&name).map(|()| before),
@@ -94,7 +94,7 @@ impl Host {
         self.table().describe(&name)
     }
 
-    fn set_going(self: &Arc<Self>, name: &str, change: &dyn Fn(&mut Record), visitor: &Visitor) -> Result<()> {
+    fn set_going(self: &Arc<Self>, name: &str, change: &dyn Fn(&mut Record), requester: &dyn Requester) -> Result<()> {
         let root = {
             let mut table = self.table();
             let (root, is_at_work) = (table.ancestry(name).pop(), table.root(name)?.is_running());
@@ -107,7 +107,7 @@ impl Host {
             root.filter(|root| root != name)
         };
         let saved = root.as_deref().into_iter().chain([name]).try_for_each(|name| self.save(name));
-        self.revive(name, visitor).and(saved)
+        self.revive(name, requester).and(saved)
     }
 
     fn remove(self: &Arc<Self>, name: &str) -> Result<()> {

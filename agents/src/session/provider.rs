@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use coppice_protocols::reply::{end_of_events, read_turn, values_in};
 use coppice_runtime::model::Protocol;
 use coppice_runtime::session::{Action, Sender};
-use coppice_runtime::{Client, Error, ErrorKind, Event, read_turn};
-use serde_json::Value;
+use coppice_runtime::{Client, Error, ErrorKind, Event};
 
 use super::conversation::observation;
 use super::{Setup, wording};
@@ -50,14 +50,12 @@ pub struct Provider {
     server: Server,
 }
 
-/// Passes on the text in each whole line of a stream, and leaves the rest.
+/// Passes on the text in each whole event of a stream, and leaves the rest.
 fn take_text(unread: &mut Vec<u8>, show: &dyn Fn(Progress)) {
-    let whole = unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-    for line in unread.drain(..whole).as_slice().split(|byte| *byte == b'\n') {
-        let event: Value =
-            line.strip_prefix(b"data:").and_then(|data| serde_json::from_slice(data).ok()).unwrap_or_default();
-        let text = event["choices"][0]["delta"]["content"].as_str().or(event["delta"]["text"].as_str());
-        text.into_iter().for_each(|text| show(Progress::Wrote(text)));
+    for event in values_in(unread.drain(..end_of_events(unread)).as_slice()) {
+        if let Some(text) = event["choices"][0]["delta"]["content"].as_str().or(event["delta"]["text"].as_str()) {
+            show(Progress::Wrote(text));
+        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use coppice_protocols::check_upstream;
 use coppice_runtime::model::{Budget, Protocol};
 use coppice_runtime::session::{Goal, Sender};
-use coppice_runtime::{Error, Id, check_upstream};
+use coppice_runtime::{Error, Id};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{self, Operation, Step};
-use coppice_runtime::{Error, ErrorKind, Visitor};
+use coppice_runtime::{Error, ErrorKind, Requester};
 use jiff::Timestamp;
 
 use super::conversation::{Conversation, depth_in};
@@ -23,11 +23,11 @@ fn revision(session: &str, rev: &str) -> String {
 }
 
 impl Host {
-    fn call<O: Operation>(&self, request: &O, visitor: &Visitor) -> Result<O::Reply, Error> {
+    fn call<O: Operation>(&self, request: &O, requester: &dyn Requester) -> Result<O::Reply, Error> {
         // Telling may block, which a call's own thread mustn't.
         let (sender, updates) = std::sync::mpsc::channel();
         std::thread::scope(|scope| {
-            scope.spawn(move || updates.into_iter().for_each(|update| visitor.tell(update)));
+            scope.spawn(move || updates.into_iter().for_each(|update| requester.tell(update)));
             self.client.call_with(request, move |update| sender.send(update).map_err(std::io::Error::other))
         })
     }
@@ -52,7 +52,7 @@ impl Host {
         }
     }
 
-    pub fn open(self: &Arc<Self>, request: OpenSession, visitor: &Visitor) -> Result<Session> {
+    pub fn open(self: &Arc<Self>, request: OpenSession, requester: &dyn Requester) -> Result<Session> {
         let OpenSession { branch, from, setup } = request;
         let given = &branch.name;
         let found = crate::branch_named(&self.client, given)?.filter(|_| from.is_none());
@@ -84,12 +84,12 @@ impl Host {
                 let mut fork = api::Fork::new(rev, name);
                 fork.files_only = self.log(rev)?.last().is_some_and(|step| step.commit.agent.is_some());
                 fork.permissions = branch.permissions.clone();
-                self.call(&fork, visitor).map(drop)
+                self.call(&fork, requester).map(drop)
             }
             None => {
                 let mut create = branch.clone();
                 create.name = name.to_owned();
-                self.call(&create, visitor).map(drop)
+                self.call(&create, requester).map(drop)
             }
         };
         let name = match &found {
@@ -109,7 +109,7 @@ impl Host {
                 exec.events.push(worker::started(0));
                 kernel::start(&self.client, exec, &setup)?.1?;
             }
-            self.add(&name, Record::new(setup.clone(), depth.unwrap_or(0)), visitor.keys())
+            self.add(&name, Record::new(setup.clone(), depth.unwrap_or(0)), requester.keys())
         };
         settle_in().inspect_err(|_| _ = found.is_none().then(|| self.client.call(&api::Discard::new(&name))))?;
         self.table().describe(&name)
@@ -137,14 +137,14 @@ impl Host {
         Ok(())
     }
 
-    pub fn roll_back(self: &Arc<Self>, name: &str, rev: &str, visitor: &Visitor) -> Result<()> {
+    pub fn roll_back(self: &Arc<Self>, name: &str, rev: &str, requester: &dyn Requester) -> Result<()> {
         let rev = revision(name, rev);
         self.check_is_own(name, &rev)?;
         self.halt(name, "it was rolled back")?;
         let _still = self.hold(name)?;
-        let rolled = self.call(&api::Rollback::new(name, rev), visitor)?;
+        let rolled = self.call(&api::Rollback::new(name, rev), requester)?;
         for effect in &rolled.not_undone {
-            visitor.tell(api::Update::Warning { message: format!("{effect} is not undone") });
+            requester.tell(api::Update::Warning { message: format!("{effect} is not undone") });
         }
         self.update(name, |record| {
             record.halt(Stop::new(Cause::User, format!("it was rolled back to step {}", rolled.branch.step)));
@@ -168,13 +168,19 @@ impl Host {
         Ok(log)
     }
 
-    pub fn fork(&self, name: &str, rev: Option<&str>, copy: Option<String>, visitor: &Visitor) -> Result<String> {
+    pub fn fork(
+        &self,
+        name: &str,
+        rev: Option<&str>,
+        copy: Option<String>,
+        requester: &dyn Requester,
+    ) -> Result<String> {
         let log = self.check_is_own(name, &revision(name, rev.unwrap_or(name)))?;
         let (own, tip) = (self.log(name)?, &log[log.len() - 1]);
         // By the session's name, a step has no wider permissions than the session has now.
         let is_in_own = own.iter().any(|step| step.id == tip.id);
         let rev = if is_in_own { format!("{name}@{}", tip.commit.step) } else { tip.id.to_string() };
-        let make = |copy: &str| self.call(&api::Fork::new(&rev, copy), visitor);
+        let make = |copy: &str| self.call(&api::Fork::new(&rev, copy), requester);
         let copy = match copy {
             Some(copy) => make(&copy).map(|_| copy)?,
             None => self.first_free((2..).map(|number| format!("{name}-{number}")), make)?.0,
@@ -182,7 +188,7 @@ impl Host {
         let source = self.record(name)?;
         let mut record = Record { birth: None, ..copy_of(&source) };
         record.halt(Stop::new(Cause::User, format!("it was forked from {name}@{}", tip.commit.step)));
-        let keys = visitor.keys().or(&self.table().root(name)?.keys);
+        let keys = requester.keys().or(&self.table().root(name)?.keys);
         self.add(&copy, record, keys)?;
         let time = if own.last().is_some_and(|last| last.id == tip.id) { Timestamp::now() } else { tip.commit.time };
         self.copy_children((name, &log), &copy, time).map(|()| copy)

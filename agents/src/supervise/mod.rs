@@ -5,7 +5,6 @@ mod digest;
 mod lookout;
 
 use std::collections::{BTreeSet, VecDeque};
-
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result, ensure};
 
 use super::landlock::{PATH_RULE, PORT_RULE, Ruleset};
-use super::{Book, Kind, Layer, LayerId, PREAMBLE_LENGTH, question, top_layer};
+use super::{Confinements, Kind, Layer, LayerId, PREAMBLE_LENGTH, question, top_layer};
 use crate::files;
 use crate::freeze::Task;
 use crate::inject::{Batch, Site};
@@ -17,16 +17,17 @@ const FAIL_WITH_ESRCH: u64 = libc::SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
 const LOGGING: u64 = 7;
 
 struct Installer<'a> {
-    book: &'a mut Book,
+    confinements: &'a mut Confinements,
     site: &'a Site,
     tasks: &'a mut [Task],
     caller: usize,
 }
 
-impl Book {
+impl Confinements {
     /// `tasks` are all threads of the process. Returns the call's result as the kernel gives it.
     pub fn install(&mut self, site: &Site, tasks: &mut [Task], caller: usize) -> Result<i64> {
-        let (registers, mut installer) = (tasks[caller].registers, Installer { book: self, site, tasks, caller });
+        let (registers, mut installer) =
+            (tasks[caller].registers, Installer { confinements: self, site, tasks, caller });
         let (number, [a, b, c, d, ..]) = (registers.syscall().context("it was in no call")?, registers.arguments());
         let followed = match number {
             libc::SYS_prctl => installer.filter(0, c),
@@ -38,7 +39,7 @@ impl Book {
         // What can't be followed is mostly a mistake, for the kernel to name.
         followed.or_else(|_| {
             let result = installer.call(caller, |_| Call::new(number, [a, b, c, d]));
-            installer.book.is_incomplete |= !matches!(result, Ok(..0));
+            installer.confinements.is_incomplete |= !matches!(result, Ok(..0));
             result
         })
     }
@@ -74,14 +75,14 @@ impl Installer<'_> {
 
     fn add_layer(&mut self, thread: usize, flags: u64, kind: Kind<super::Noted>) -> Result<i64> {
         let layer = Layer { below: self.top(thread)?, flags, kind };
-        let (id, pass) = (self.book.add(layer.clone())?, self.site.pass);
+        let (id, pass) = (self.confinements.add(layer.clone())?, self.site.pass);
         self.call(thread, |script| layer.filter_call(id, pass, script))
     }
 
     fn filters_of(&mut self, thread: usize) -> Result<Vec<(u64, Kind<super::Noted>)>> {
         let top = self.top(thread)?;
         let filters =
-            self.book.layers.under(top).into_iter().filter(|(_, layer)| matches!(layer.kind, Kind::Filter(_)));
+            self.confinements.layers.under(top).into_iter().filter(|(_, layer)| matches!(layer.kind, Kind::Filter(_)));
         Ok(filters.map(|(_, layer)| (layer.flags, layer.kind.clone())).collect())
     }
 
@@ -121,7 +122,7 @@ impl Installer<'_> {
         let number =
             self.call(self.caller, |script| Call::new(libc::SYS_landlock_create_ruleset, [script.bytes(bytes), size]))?;
         if let Ok(fd) = self.borrow(number as u64) {
-            self.book.rulesets.note(fd, Ruleset { attributes, files: Vec::new(), ports: Vec::new() });
+            self.confinements.rulesets.note(fd, Ruleset { attributes, files: Vec::new(), ports: Vec::new() });
         }
         Ok(number)
     }
@@ -132,13 +133,13 @@ impl Installer<'_> {
             unreachable!()
         };
         let file = (kind == PATH_RULE)
-            .then(|| self.borrow(object).and_then(|file| self.book.rulesets.note_file(&file)))
+            .then(|| self.borrow(object).and_then(|file| self.confinements.rulesets.note_file(&file)))
             .transpose()?;
         let fd = self.borrow(number)?;
         let result = self.call(self.caller, |script| {
             Call::new(libc::SYS_landlock_add_rule, [number, kind, script.value([access, object])])
         })?;
-        match (self.book.rulesets.find(fd.as_fd()).filter(|_| result == 0), file) {
+        match (self.confinements.rulesets.find(fd.as_fd()).filter(|_| result == 0), file) {
             (Some(ruleset), Some(file)) => ruleset.files.push((access, file)),
             (Some(ruleset), None) => ruleset.ports.push([access, object]),
             (None, _) => {}
@@ -149,9 +150,9 @@ impl Installer<'_> {
     fn restrict(&mut self, number: u64, flags: u64) -> Result<i64> {
         ensure!(flags & !LOGGING == 0, "it has an unknown flag");
         let fd = self.borrow(number)?;
-        let ruleset = self.book.rulesets.find(fd.as_fd()).context("the ruleset is unknown")?.clone();
+        let ruleset = self.confinements.rulesets.find(fd.as_fd()).context("the ruleset is unknown")?.clone();
         let result = self.call(self.caller, |_| Call::new(libc::SYS_landlock_restrict_self, [number, flags]))?;
-        self.book.is_incomplete |=
+        self.confinements.is_incomplete |=
             result == 0 && !matches!(self.add_layer(self.caller, flags, Kind::Landlock(ruleset)), Ok(0));
         Ok(result)
     }

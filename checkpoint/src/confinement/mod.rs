@@ -151,20 +151,20 @@ pub fn top_layer(answer: std::io::Result<u64>) -> Option<LayerId> {
 
 /// What a running sandbox's threads have confined themselves with.
 #[derive(Default)]
-pub struct Book {
+pub struct Confinements {
     layers: Layers<Noted>,
     pub rulesets: Rulesets,
     /// Whether something was installed that the layers lack.
     is_incomplete: bool,
 }
 
-impl Book {
+impl Confinements {
     pub fn restored(layers: &Layers, root: BorrowedFd) -> Result<Self> {
-        let mut book = Self::default();
+        let mut confinements = Self::default();
         for (id, layer) in &layers.0 {
-            book.layers.0.insert(*id, layer.convert(|ruleset| book.rulesets.take_in(ruleset, root))?);
+            confinements.layers.0.insert(*id, layer.convert(|ruleset| confinements.rulesets.take_in(ruleset, root))?);
         }
-        Ok(book)
+        Ok(confinements)
     }
 
     pub fn note_unknown(&mut self) {

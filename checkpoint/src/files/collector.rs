@@ -12,8 +12,8 @@ use super::nameless::Sources;
 use super::processes::{Handle, Recipient};
 use super::terminal::{self, End, Terminal};
 use super::{Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, socket};
-use crate::capture::Surroundings;
-use crate::confinement::Book;
+use crate::capture::CaptureContext;
+use crate::confinement::Confinements;
 use crate::freeze::Member;
 use crate::memory::{Mapping, Maps};
 use crate::proc::Fields;
@@ -41,7 +41,7 @@ pub(super) struct Ids {
 }
 
 pub struct Collector<'a> {
-    pub(super) around: &'a Surroundings<'a>,
+    pub(super) around: &'a CaptureContext<'a>,
     pub(super) namespaces: &'a Namespaces,
     /// The sandbox's init, as the host numbers it.
     pub init: i32,
@@ -57,7 +57,7 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(around: &'a Surroundings<'a>, namespaces: &'a Namespaces, init: i32, members: &[Member]) -> Self {
+    pub fn new(around: &'a CaptureContext<'a>, namespaces: &'a Namespaces, init: i32, members: &[Member]) -> Self {
         let members = members.iter().map(|member| Ids { host_pid: member.host_pid, pid: member.pid }).collect();
         let (by_inode, by_name, pipes) = Default::default();
         Self {
@@ -162,9 +162,13 @@ impl<'a> Collector<'a> {
     }
 
     /// Each error comes with the process that it is about.
-    pub fn finish(mut self, book: &mut Book, writer: &mut Writer) -> Result<Files, Vec<(usize, anyhow::Error)>> {
+    pub fn finish(
+        mut self,
+        confinements: &mut Confinements,
+        writer: &mut Writer,
+    ) -> Result<Files, Vec<(usize, anyhow::Error)>> {
         let (mut descriptions, mut errors) = (Vec::<Description>::new(), Vec::new());
-        let mut sockets = socket::Census::default();
+        let mut sockets = socket::SocketIndex::default();
         // With no process there is nothing at their other ends.
         let lent = if self.files.is_empty() { &[] } else { self.around.lent };
         self.holder = 0;
@@ -187,7 +191,7 @@ impl<'a> Collector<'a> {
         }
         for index in 0..if errors.is_empty() { self.held.len() } else { 0 } {
             self.holder = self.held[index].holder;
-            match self.describe(index, &mut sockets, book) {
+            match self.describe(index, &mut sockets, confinements) {
                 Ok(description) => descriptions.push(description),
                 Err(error) => errors.push((self.holder, error)),
             }
@@ -195,7 +199,7 @@ impl<'a> Collector<'a> {
         if !errors.is_empty() {
             return Err(errors);
         }
-        book.rulesets.retain(self.held.iter().map(|held| &held.fd));
+        confinements.rulesets.retain(self.held.iter().map(|held| &held.fd));
         let slave_of = |wanted| {
             descriptions
                 .iter()
@@ -226,7 +230,12 @@ impl<'a> Collector<'a> {
         Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions, lent })
     }
 
-    fn describe(&mut self, index: usize, sockets: &mut socket::Census, book: &mut Book) -> Result<Description> {
+    fn describe(
+        &mut self,
+        index: usize,
+        sockets: &mut socket::SocketIndex,
+        confinements: &mut Confinements,
+    ) -> Result<Description> {
         let held = &self.held[index];
         let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
         let (link, stat) = (path_to(&held.fd), held.stat);
@@ -244,8 +253,10 @@ impl<'a> Collector<'a> {
                 Some("inotify") => Kind::Inotify(inotify::capture(self, index)?),
                 Some("[pidfd]") => Kind::Process(Handle::capture(&held.info, flags)?),
                 Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
-                Some("[landlock-ruleset]") if let Some(ruleset) = book.rulesets.find(held.fd.as_fd()).cloned() => {
-                    Kind::Ruleset(book.rulesets.describe(&ruleset, self.namespaces.root.as_fd())?)
+                Some("[landlock-ruleset]")
+                    if let Some(ruleset) = confinements.rulesets.find(held.fd.as_fd()).cloned() =>
+                {
+                    Kind::Ruleset(confinements.rulesets.describe(&ruleset, self.namespaces.root.as_fd())?)
                 }
                 Some(other) => {
                     bail!(obstacle::held(format!("a descriptor of the kind {}", other.trim_matches(['[', ']']))))

@@ -38,7 +38,7 @@ pub use unwatched::Unwatched;
 
 use crate::confinement::Ruleset;
 use crate::obstacle;
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 
 /// A place in [`Files::files`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -235,7 +235,7 @@ impl Files {
         terminals: &Terminals,
         peers: &Peers,
         pass: u64,
-        outside: &mut impl Outside,
+        outside: &mut impl RestoreHost,
     ) -> Result<Opened> {
         let prepare = |file: &File| match file {
             File::Named(named) => named.prepare(outside),

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 
 use super::nameless::Nameless;
 use super::{FileIndex, Files};
-use crate::capture::Surroundings;
-use crate::loans::{Loan, Stamp, Version};
+use crate::capture::CaptureContext;
+use crate::host_mappings::{HostMapping, Stamp, Version};
 use crate::obstacle;
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Named {
@@ -74,7 +74,7 @@ impl Files {
     }
 }
 
-impl Loan {
+impl HostMapping {
     /// Whether the sandbox with this root still has the file at its path.
     pub fn is_still_inside(&self, root: BorrowedFd) -> bool {
         let stat = open_inside(root, self.path.path(), OFlags::PATH).and_then(rustix::fs::fstat);
@@ -94,7 +94,7 @@ impl Named {
         self.backup.map(|(_, content)| content)
     }
 
-    pub fn backed_up(self, root: BorrowedFd, around: &Surroundings, writer: &mut Writer) -> Result<Self> {
+    pub fn backed_up(self, root: BorrowedFd, around: &CaptureContext, writer: &mut Writer) -> Result<Self> {
         let path = self.path.path();
         let is_versioned = around.versioned.iter().any(|folder| path.starts_with(folder));
         if let Some(pid) =
@@ -131,7 +131,7 @@ impl Named {
     }
 
     /// Returns a substitute if the file at the path is no longer the one that was held.
-    pub fn prepare(&self, outside: &mut impl Outside) -> Result<Option<OwnedFd>> {
+    pub fn prepare(&self, outside: &mut impl RestoreHost) -> Result<Option<OwnedFd>> {
         if let Some((recorded, content)) = self.backup
             && Version::at(&self.path).map(|version| version.stamp) != Some(recorded)
         {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::arch::PAGE;
 use crate::memory::{Mapping, pagemap};
 use crate::obstacle;
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 
 /// Without a descriptor the only way in is through a mapping, and reading a hole that way fills it.
 const MAX_MAPPED_ONLY: u64 = 4 << 30;
@@ -109,7 +109,7 @@ impl Nameless {
         rustix::fs::open(path.parent()?, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR).ok()
     }
 
-    pub fn restore(&self, outside: &mut impl Outside) -> Result<OwnedFd> {
+    pub fn restore(&self, outside: &mut impl RestoreHost) -> Result<OwnedFd> {
         if let Some(meta) = &self.meta
             && let Some(file) = self.make_temporary()
         {

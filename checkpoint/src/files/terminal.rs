@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::Collector;
-use crate::family::Kin;
+use crate::family::ProcessIds;
 use crate::obstacle;
 use crate::proc::{self, Stat};
 use crate::sys::{self, Termios};
@@ -63,7 +63,7 @@ pub struct Controlling {
 }
 
 impl Controlling {
-    pub fn capture(init: i32, kin: &Kin, stat: &Stat) -> Result<Option<Self>> {
+    pub fn capture(init: i32, kin: &ProcessIds, stat: &Stat) -> Result<Option<Self>> {
         let Some(number) = number_of(stat.field(7)?).filter(|_| kin.session == kin.pid) else { return Ok(None) };
         let on_host: i32 = stat.field(8)?;
         let is_in_front =

@@ -1,6 +1,6 @@
-//! How a holder lays out an image's pages, so that forks of it can move them into place and share them.
+//! How a zygote lays out an image's pages, so that forks of it can move them into place and share them.
 //!
-//! Pages lie in *windows*, each a piece of one process's address space with room to grow. So the holder of another
+//! Pages lie in *windows*, each a piece of one process's address space with room to grow. So the zygote of another
 //! step can be a copy of this one, in which only the pages that differ are written.
 
 use std::ops::Range;
@@ -12,16 +12,16 @@ use super::pages::{PageIndex, overlap};
 use super::regions::advice;
 use super::{Backing, Region};
 use crate::arch::{HUGE_PAGE, PAGE};
-use crate::family::{self, Birth};
+use crate::family::{self, ForkPlan};
 use crate::files::FileIndex;
+use crate::host_mappings::HostMapping;
 use crate::image::Image;
-use crate::loans::Loan;
 
 /// Empty regions up to this size move with their neighbours, so that the kernel can merge them again later.
 const MAX_BRIDGED: u64 = 64 << 20;
 /// The least room that a window has on either side. It costs addresses alone.
 const MIN_SLACK: u64 = 64 << 20;
-/// The addresses that a new holder keeps for the windows of its descendants, beyond thrice its own.
+/// The addresses that a new zygote keeps for the windows of its descendants, beyond thrice its own.
 const SPARE_ADDRESSES: u64 = 16 << 30;
 /// Fewer written pages of a file are copied into each fork, which is cheaper than a mapping.
 const MIN_LENT_PAGES: u64 = 4;
@@ -33,10 +33,10 @@ pub struct Window {
     /// Where the span starts in the staging area.
     pub offset: u64,
     /// The host file behind it, and the place in that file. Without one it is anonymous memory.
-    pub file: Option<(Loan, u64)>,
+    pub file: Option<(HostMapping, u64)>,
 }
 
-/// Where one range of a process lies in the holder.
+/// Where one range of a process lies in the zygote.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Placement {
     pub target: Range<u64>,
@@ -45,14 +45,14 @@ pub struct Placement {
     pub copied: Vec<Range<u64>>,
 }
 
-/// All that a holder needs, except the bytes of the pages.
+/// All that a zygote needs, except the bytes of the pages.
 #[derive(Serialize, Deserialize)]
 pub struct Blueprint {
     pub(crate) image: Image,
     pub(crate) plan: Plan,
     /// The offsets that go on huge pages.
     pub(crate) dense: Vec<Range<u64>>,
-    /// The offsets at which the holder that this one is a copy of has pages too many.
+    /// The offsets at which the zygote that this one is a copy of has pages too many.
     pub(crate) surplus: Vec<Range<u64>>,
     /// Whether each process is to open a userfaultfd for its tracer.
     pub(crate) watches_writes: bool,
@@ -76,7 +76,7 @@ impl Blueprint {
 }
 
 impl Image {
-    pub(crate) fn births(&self) -> Result<Birth> {
+    pub(crate) fn births(&self) -> Result<ForkPlan> {
         let family: Vec<_> = self.processes.iter().map(|process| process.kin).collect();
         family::plan(&family, &self.ids_in_use())
             .map_err(|index| anyhow!("pid {} has no place in the tree", family[index].pid))
@@ -90,12 +90,12 @@ impl Window {
 }
 
 impl Plan {
-    /// Keeps the windows of `earlier` that still serve. `lend` tells which files may be mapped from the host.
+    /// Keeps the windows of `earlier` that still serve. `mapping_of` tells which files may be mapped from the host.
     pub fn new(
         image: &Image,
         pages: &[impl AsRef<PageIndex>],
         earlier: Option<&Self>,
-        lend: &dyn Fn(FileIndex) -> Option<Loan>,
+        mapping_of: &dyn Fn(FileIndex) -> Option<HostMapping>,
     ) -> Result<Self> {
         let mut plan = Self { used: earlier.map_or(0, |earlier| earlier.used), ..Self::default() };
         plan.placements.resize(pages.len(), Vec::new());
@@ -103,7 +103,7 @@ impl Plan {
         for index in image.births()?.walk().iter().filter_map(|birth| birth.process) {
             let (process, pages) = (&image.processes[index], pages[index].as_ref());
             let Some(living) = process.living() else { continue };
-            let mut pieces = pieces(&living.memory.regions, pages, lend);
+            let mut pieces = pieces(&living.memory.regions, pages, mapping_of);
             // The small windows of files go side by side, where they share page tables.
             pieces.sort_by_key(|piece| piece.file.is_some());
             let kept: Vec<_> = kept.iter().filter(|window| window.pid == process.kin.pid).collect();
@@ -161,11 +161,11 @@ impl Plan {
 /// Regions with stored pages that are restored together.
 struct Piece {
     target: Range<u64>,
-    file: Option<(Loan, u64)>,
+    file: Option<(HostMapping, u64)>,
     copied: Vec<Range<u64>>,
 }
 
-fn pieces(regions: &[Region], pages: &PageIndex, lend: &dyn Fn(FileIndex) -> Option<Loan>) -> Vec<Piece> {
+fn pieces(regions: &[Region], pages: &PageIndex, mapping_of: &dyn Fn(FileIndex) -> Option<HostMapping>) -> Vec<Piece> {
     let can_move = |region: &Region| {
         region.is_plain()
             && (region.end - region.start <= MAX_BRIDGED || stored_in(pages, region.range()).next().is_some())
@@ -183,7 +183,7 @@ fn pieces(regions: &[Region], pages: &PageIndex, lend: &dyn Fn(FileIndex) -> Opt
         let file = match region.backing {
             // The host's mount may forbid running what the sandbox's allows.
             Backing::Private { file, offset } if is_worth_lending && !region.is_executable() => {
-                lend(file).map(|loan| (loan, offset))
+                mapping_of(file).map(|host_mapping| (host_mapping, offset))
             }
             _ => None,
         };

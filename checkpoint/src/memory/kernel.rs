@@ -1,4 +1,4 @@
-//! The vDSO and its data pages. They can't be made, so the holder's are moved to where the process had its own.
+//! The vDSO and its data pages. They can't be made, so the zygote's are moved to where the process had its own.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

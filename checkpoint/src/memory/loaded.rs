@@ -1,4 +1,4 @@
-//! An image as the owner of the store keeps it beside a holder, and the writing of its pages into that holder.
+//! An image as the owner of the store keeps it beside a zygote, and the writing of its pages into that zygote.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -13,8 +13,8 @@ use super::blueprint::{Plan, join_neighbours};
 use super::pages::{self, PageIndex, PageSet, Segment, Stored};
 use crate::arch::{HUGE_PAGE, PAGE};
 use crate::generators;
+use crate::host_mappings::{HostFiles, HostMapping};
 use crate::image::{Image, Life};
-use crate::loans::{HostFiles, Loan};
 use crate::probes::KERNEL;
 use crate::sys::ptrace::Tracee;
 
@@ -31,16 +31,16 @@ pub struct Loaded {
     host_files: HostFiles,
 }
 
-/// A holder that a new one could be a copy of.
+/// A zygote that a new one could be a copy of.
 #[derive(Clone, Copy)]
 pub struct Relative<'a> {
     pub loaded: &'a Loaded,
     pub staging: u64,
 }
 
-/// The pages that a new holder lacks.
+/// The pages that a new zygote lacks.
 pub struct Refill {
-    /// Which of the relatives the holder is to be a copy of, if any.
+    /// Which of the relatives the zygote is to be a copy of, if any.
     pub relative: Option<usize>,
     blobs: RunsByBlob,
 }
@@ -75,20 +75,22 @@ impl Loaded {
             }
         }
         let host_files = HostFiles::behind(&image.files);
-        let lend = |file| host_files.lend(file).filter(|loan| is_the_hosts(loan.path.path()));
+        let mapping_of =
+            |file| host_files.mapping_of(file).filter(|host_mapping| is_the_hosts(host_mapping.path.path()));
 
         let shared = relatives.iter().map(|relative| relative.loaded.pages_shared_with(&image, &pages)).enumerate();
         let closest = shared.max_by_key(|(_, shared)| *shared).filter(|(_, shared)| *shared > count(&pages) / 8);
         let mut derived = None;
         if let Some((index, _)) = closest {
             let Relative { loaded, staging } = relatives[index];
-            let plan = Plan::new(&image, &pages, Some(&loaded.blueprint.plan), &lend)?;
+            let plan = Plan::new(&image, &pages, Some(&loaded.blueprint.plan), &mapping_of)?;
             let arena = crate::restore::arena_around(staging, &plan);
             let mut occupied = image.living().flat_map(|living| living.memory.occupied(&image.kernel));
             let fits = plan.used <= plan.capacity && occupied.all(|range| pages::overlap(&range, &arena).is_empty());
             derived = fits.then_some((Some(index), plan));
         }
-        let (relative, plan) = derived.map_or_else(|| Plan::new(&image, &pages, None, &lend).map(|p| (None, p)), Ok)?;
+        let (relative, plan) =
+            derived.map_or_else(|| Plan::new(&image, &pages, None, &mapping_of).map(|p| (None, p)), Ok)?;
 
         let blueprint =
             Blueprint { image, plan, dense: Vec::new(), surplus: Vec::new(), watches_writes: KERNEL.watches_writes };
@@ -112,11 +114,12 @@ impl Loaded {
         self.host_files.are_unchanged()
     }
 
-    pub(crate) fn loans(&self) -> Vec<Loan> {
-        let mut loans: Vec<_> = self.blueprint.plan.windows.iter().filter_map(|w| Some(w.file.clone()?.0)).collect();
-        loans.sort_by(|a, b| a.path.cmp(&b.path));
-        loans.dedup();
-        loans
+    pub(crate) fn host_mappings(&self) -> Vec<HostMapping> {
+        let mut host_mappings: Vec<_> =
+            self.blueprint.plan.windows.iter().filter_map(|w| Some(w.file.clone()?.0)).collect();
+        host_mappings.sort_by(|a, b| a.path.cmp(&b.path));
+        host_mappings.dedup();
+        host_mappings
     }
 
     fn pages_of(&self, pid: i32) -> Option<&PageIndex> {
@@ -147,7 +150,7 @@ impl Loaded {
         blocks
     }
 
-    /// What to write into a copy of the holder of `earlier`, and what to drop from it.
+    /// What to write into a copy of the zygote of `earlier`, and what to drop from it.
     fn differences(&self, earlier: Option<&Self>) -> (RunsByBlob, Vec<Range<u64>>) {
         let (plan, new) = (&self.blueprint.plan, self.blocks());
         let mut old = earlier.map(Self::blocks).unwrap_or_default();
@@ -255,8 +258,8 @@ impl Run {
 }
 
 impl Refill {
-    /// Writes the pages into a holder whose staging area starts at `staging`.
-    pub fn write(self, objects: &(impl Objects + Sync), holder: i32, staging: u64) -> Result<()> {
+    /// Writes the pages into a zygote whose staging area starts at `staging`.
+    pub fn write(self, objects: &(impl Objects + Sync), zygote: i32, staging: u64) -> Result<()> {
         let write_all = |blobs: &[(Id, Vec<Run>)]| -> Result<()> {
             for (id, runs) in blobs {
                 let blob = objects.get(*id)?;
@@ -265,7 +268,7 @@ impl Refill {
                 };
                 let parts: Vec<_> =
                     runs.iter().map(part).collect::<Option<_>>().context("a blob of pages is too short")?;
-                Tracee(holder).write_parts(&parts).context("filling a holder's memory")?;
+                Tracee(zygote).write_parts(&parts).context("filling a zygote's memory")?;
             }
             Ok(())
         };

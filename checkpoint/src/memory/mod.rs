@@ -13,15 +13,14 @@ mod watch;
 use std::ops::Range;
 
 use anyhow::Result;
-use coppice_trace::{Id, codec};
-use serde::{Deserialize, Serialize};
-
 pub use blueprint::{Blueprint, Placement, Plan, Window};
+use coppice_trace::{Id, codec};
 pub use kernel::KernelPages;
 pub use loaded::{Loaded, Refill, Relative};
 pub use maps::{Mapping, Maps};
 pub use pages::Segment;
 pub use regions::{Backing, Region};
+use serde::{Deserialize, Serialize};
 pub use watch::Watch;
 
 use crate::arch::ADDRESS_SPACE_END;
@@ -88,7 +87,7 @@ impl Memory {
         self.kernel_pages_at + kernel.length()
     }
 
-    /// Turns a copy of the holder into this address space. All of the holder goes but `arena`.
+    /// Turns a copy of the zygote into this address space. All of the zygote goes but `arena`.
     pub fn restore(&self, from: &Source, script: &mut Script, calls: &mut Vec<Call>) -> Result<()> {
         let (kernel, kernel_pages_at) = KernelPages::this()?;
         let mut kept = [from.arena.clone(), *kernel_pages_at..kernel_pages_at + kernel.length()];

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags};
 
 use super::{Handover, PATIENCE, stage};
 use crate::capture::Tracker;
-use crate::confinement::Book;
+use crate::confinement::Confinements;
 use crate::files::{self, Table};
 use crate::freeze::{self, Member};
 use crate::generators::{self, Subject};
@@ -21,7 +21,7 @@ use crate::inject::{Batch, Site};
 use crate::memory::{Loaded, Region, Watch};
 use crate::script::Call;
 use crate::sys::ptrace::Tracee;
-use crate::timers::Dial;
+use crate::timers::TimeOffsets;
 use crate::{proc, sys};
 
 /// Tells a process that has a handler for it to draw a new seed.
@@ -32,13 +32,13 @@ pub struct Parked {
     loaded: Arc<Loaded>,
     staging: u64,
     report: OwnedFd,
-    dial: Dial,
+    dial: TimeOffsets,
     timers: Vec<OwnedFd>,
     /// By process; none for a zombie.
     tables: Vec<Option<Table>>,
     /// Each folder that is half read, and the entries that its reader must be given from outside.
     pub listings: Vec<(OwnedFd, Vec<u8>)>,
-    /// What was [lent](crate::Surroundings::lent) to the capture.
+    /// What was [lent](crate::CaptureContext::lent) to the capture.
     pub lent: Vec<(Vec<u8>, OwnedFd)>,
 }
 
@@ -50,12 +50,12 @@ impl Parked {
 }
 
 impl Tracker {
-    /// Takes over what an init has rebuilt of `loaded`, whose holder has its pages at `staging`.
+    /// Takes over what an init has rebuilt of `loaded`, whose zygote has its pages at `staging`.
     pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, handover: Handover) -> Result<Parked> {
         let (image, placements) = (loaded.blueprint().image(), &loaded.blueprint().plan.placements);
-        let warden = &self.warden;
-        let dial = Dial::new(files::borrow(warden.init, handover.dial)?)?;
-        let borrow = |index| files::borrow(warden.init, handover.files[&index]);
+        let freezer = &self.freezer;
+        let dial = TimeOffsets::new(files::borrow(freezer.init, handover.dial)?)?;
+        let borrow = |index| files::borrow(freezer.init, handover.files[&index]);
         let timers = image.files.timers().map(|(index, _)| borrow(index)).collect::<Result<_>>()?;
         let listings = image.files.listings().map(|(index, unread)| Ok((borrow(index)?, unread.to_vec())));
         let listings = listings.collect::<Result<_>>()?;
@@ -66,7 +66,7 @@ impl Tracker {
         await_reports(&report, image.living().count())?;
 
         let host_pids: HashMap<_, _> =
-            proc::running(warden.init).iter().map(|each| (each.pid, each.host_pid)).collect();
+            proc::running(freezer.init).iter().map(|each| (each.pid, each.host_pid)).collect();
         for (index, (process, table)) in image.processes.iter().zip(&tables).enumerate() {
             let (Some(living), Some(table)) = (process.living(), table) else { continue };
             let mut watch = || {
@@ -82,13 +82,13 @@ impl Tracker {
             };
             watch().with_context(|| format!("restoring pid {} ({})", process.kin.pid, process.name))?;
         }
-        let mut book = Book::restored(&image.confinement, warden.root.as_fd())?;
+        let mut confinements = Confinements::restored(&image.confinement, freezer.root.as_fd())?;
         for (index, ruleset) in image.files.rulesets() {
-            let ruleset = book.rulesets.take_in(ruleset, warden.root.as_fd())?;
-            book.rulesets.note(borrow(index)?, ruleset);
+            let ruleset = confinements.rulesets.take_in(ruleset, freezer.root.as_fd())?;
+            confinements.rulesets.note(borrow(index)?, ruleset);
         }
-        warden.records.lock().book = book;
-        self.loans = loaded.loans();
+        freezer.records.lock().confinements = confinements;
+        self.host_mappings = loaded.host_mappings();
         Ok(Parked { loaded, staging, report, dial, timers, tables, listings, lent })
     }
 
@@ -104,8 +104,8 @@ impl Tracker {
         }
         freeze::as_tracer(|| {
             await_reports(&report, image.living().map(|living| living.threads.len()).sum())?;
-            let (warden, records) = (&self.warden, &mut *self.warden.records.lock());
-            let mut members = warden.freeze(records, Vec::new());
+            let (freezer, records) = (&self.freezer, &mut *self.freezer.records.lock());
+            let mut members = freezer.freeze(records, Vec::new());
             // A first thread that had exited does so again, and reports nothing.
             let has_no_leader = |living: &Living, pid| living.threads.first().is_some_and(|thread| thread.tid != pid);
             let leaderless =
@@ -117,7 +117,7 @@ impl Tracker {
             while members.iter().any(is_early) && start.elapsed() < PATIENCE {
                 members.retain(|member| !is_early(member));
                 std::thread::sleep(Duration::from_millis(1));
-                members = warden.freeze(records, members);
+                members = freezer.freeze(records, members);
             }
             // Children first, since a parent waits for its stopped ones.
             for (process, table) in image.processes.iter().zip(&tables).rev() {
@@ -125,10 +125,10 @@ impl Tracker {
                 let member = members.iter_mut().find(|member| member.pid == process.kin.pid);
                 let finished = member
                     .context("it ended")
-                    .and_then(|member| finish(member, living, table, &loaded, (staging, warden.pass), reseed));
+                    .and_then(|member| finish(member, living, table, &loaded, (staging, freezer.pass), reseed));
                 if let Err(error) = finished {
                     // Nothing may run half restored.
-                    let _ = sys::kill(warden.init, libc::SIGKILL);
+                    let _ = sys::kill(freezer.init, libc::SIGKILL);
                     members
                         .iter_mut()
                         .flat_map(|member| &mut member.tasks)

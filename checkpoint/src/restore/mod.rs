@@ -1,4 +1,4 @@
-//! Brings an image back: staged in a holder, rebuilt by a new init, and parked until the tracer lets it go.
+//! Brings an image back: staged in a zygote, rebuilt by a new init, and parked until the tracer lets it go.
 
 mod adopt;
 mod rebuild;
@@ -17,7 +17,7 @@ pub(crate) use stage::arena_around;
 pub(crate) const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// What a new init needs done for it.
-pub trait Outside {
+pub trait RestoreHost {
     /// Writes stored bytes into an empty file.
     fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()>;
     /// Changes one of the sandbox's own settings under `/proc/sys`, and returns what it was.

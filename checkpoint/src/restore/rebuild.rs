@@ -18,12 +18,12 @@ use rustix::process::{Pid, setpgid, setsid};
 use serde::{Deserialize, Serialize};
 
 use super::stage::{Plan, moved_by};
-use super::{Outside, Staged};
-use crate::family::Birth;
+use super::{RestoreHost, Staged};
+use crate::family::ForkPlan;
 use crate::files::{FileIndex, HeldFile, Numbers, Peers, Terminals};
 use crate::image::{Life, Living};
 use crate::memory::Watch;
-use crate::timers::Dial;
+use crate::timers::TimeOffsets;
 use crate::{confinement, sys};
 
 /// What init has to pass on after a rebuild.
@@ -50,7 +50,7 @@ pub struct Handover {
 }
 
 /// What the processes share while they are rebuilt.
-struct Nursery<'a> {
+struct RestoreContext<'a> {
     staged: &'a Staged,
     /// Each process writes a zero when it has its place in the tree, or else a message.
     born: (OwnedFd, OwnedFd),
@@ -63,9 +63,9 @@ struct Nursery<'a> {
 }
 
 impl Staged {
-    /// Runs in a copy of the holder that is init of a ready sandbox. Each process writes to `report` once it
+    /// Runs in a copy of the zygote that is init of a ready sandbox. Each process writes to `report` once it
     /// is ready for [`crate::Tracker::park`].
-    pub fn rebuild(self, report: OwnedFd, outside: &mut impl Outside) -> Result<Rebuilt> {
+    pub fn rebuild(self, report: OwnedFd, outside: &mut impl RestoreHost) -> Result<Rebuilt> {
         let image = self.image();
         // A table that is shared waits for an RCU grace period whenever it grows.
         let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) - 1;
@@ -74,7 +74,7 @@ impl Staged {
             most.min((image.files.most_descriptors() + 2 * image.processes.len()) as u64 + 32) as i32,
         )?);
         sys::set_signal_mask(!0);
-        let nursery = Nursery {
+        let restore_context = RestoreContext {
             staged: &self,
             born: pipe_with(PipeFlags::CLOEXEC)?,
             go: eventfd(0, EventfdFlags::CLOEXEC)?,
@@ -83,13 +83,14 @@ impl Staged {
             terminals: image.files.open_terminals()?,
             peers: image.files.open_peers(image.programs().map(|(pid, _)| pid))?,
         };
-        nursery.fork_all(&self.births.late)?;
+        restore_context.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
-        if image.files.refers_to_processes() || image.has_landlock_rules() || !nursery.peers.is_empty() {
-            nursery.await_births(&mut unborn)?;
+        if image.files.refers_to_processes() || image.has_landlock_rules() || !restore_context.peers.is_empty() {
+            restore_context.await_births(&mut unborn)?;
         }
 
-        let mut opened = image.files.open_all(&nursery.terminals, &nursery.peers, self.pass, outside)?;
+        let mut opened =
+            image.files.open_all(&restore_context.terminals, &restore_context.peers, self.pass, outside)?;
         let rulesets = image.confinement.rulesets().map(|(id, ruleset)| Ok((id, ruleset.restore(self.pass)?)));
         let rulesets = rulesets.collect::<Result<_>>()?;
         confinement::reopen_under_rules(image, &rulesets, &mut opened, self.pass)?;
@@ -106,17 +107,17 @@ impl Staged {
         }
         let held =
             image.living().map(|living| HeldFile::all_of(living, &image.files, &opened)).collect::<Result<Vec<_>>>()?;
-        Numbers::of(&opened, &files, &rulesets).publish(&nursery.numbers)?;
-        nursery.await_births(&mut unborn)?;
+        Numbers::of(&opened, &files, &rulesets).publish(&restore_context.numbers)?;
+        restore_context.await_births(&mut unborn)?;
         image.files.start_notifying(&opened)?;
         sys::unshare_descriptors()?;
-        let dial = Dial::make()?;
+        let dial = TimeOffsets::make()?;
         let attended = image.files.attended().map(|index| Ok((index, opened.descriptions[index].try_clone()?)));
         let attended = attended.collect::<Result<BTreeMap<_, _>>>()?;
         let files = attended.iter().map(|(index, fd)| (*index, fd.as_raw_fd())).collect();
         let handover = Handover { dial: dial.as_raw_fd(), files };
-        rustix::io::write(&nursery.go, &1u64.to_ne_bytes())?;
-        nursery.see_off(&self.births)?;
+        rustix::io::write(&restore_context.go, &1u64.to_ne_bytes())?;
+        restore_context.see_off(&self.births)?;
         sys::set_signal_mask(0);
         let scaffolding = Scaffolding { _segments, _handover: (dial, attended) };
         Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), handover, scaffolding })
@@ -128,7 +129,7 @@ impl Staged {
     }
 }
 
-impl Nursery<'_> {
+impl RestoreContext<'_> {
     fn await_births(&self, unborn: &mut usize) -> Result<()> {
         let mut bytes = [0; 4096];
         while *unborn > 0 {
@@ -142,7 +143,7 @@ impl Nursery<'_> {
     }
 
     /// Gives advice about the staged pages of some processes.
-    fn advise<'a>(&self, births: impl IntoIterator<Item = &'a Birth>, advice: Advice) -> Result<()> {
+    fn advise<'a>(&self, births: impl IntoIterator<Item = &'a ForkPlan>, advice: Advice) -> Result<()> {
         let pids: HashSet<_> = births.into_iter().map(|birth| birth.kin.pid).collect();
         for offsets in self.staged.blueprint.plan.offsets_of(|pid| pids.contains(&pid)) {
             self.staged.arena.advise(moved_by(self.staged.staging(), offsets), advice)?;
@@ -151,9 +152,9 @@ impl Nursery<'_> {
     }
 
     /// Forks each of `births`. A child inherits only the pages that it or its descendants need.
-    fn fork_all(&self, births: &[Birth]) -> Result<()> {
+    fn fork_all(&self, births: &[ForkPlan]) -> Result<()> {
         if let [_, later @ ..] = births {
-            self.advise(later.iter().flat_map(Birth::walk), Advice::LinuxDontFork)?;
+            self.advise(later.iter().flat_map(ForkPlan::walk), Advice::LinuxDontFork)?;
         }
         for (index, birth) in births.iter().enumerate() {
             let pid = birth.kin.pid;
@@ -174,7 +175,7 @@ impl Nursery<'_> {
     }
 
     /// The whole life of a new process in Rust.
-    fn live(&self, birth: &Birth) -> ! {
+    fn live(&self, birth: &ForkPlan) -> ! {
         let (channel, error) = match self.take_place(birth) {
             Err(error) => (&self.born.1, error),
             Ok(()) => match self.set_out(birth) {
@@ -186,7 +187,7 @@ impl Nursery<'_> {
         sys::exit_as(1 << 8)
     }
 
-    fn take_place(&self, birth: &Birth) -> Result<()> {
+    fn take_place(&self, birth: &ForkPlan) -> Result<()> {
         let kin = birth.kin;
         let is_parent = !birth.early.is_empty() || !birth.late.is_empty();
         let advise = |advice| self.advise(is_parent.then_some(birth), advice);
@@ -212,7 +213,7 @@ impl Nursery<'_> {
     }
 
     /// Waits for the stand-ins and zombies among a process's children to end, without it hearing of that.
-    fn see_off(&self, parent: &Birth) -> Result<()> {
+    fn see_off(&self, parent: &ForkPlan) -> Result<()> {
         for birth in self.staged.births.walk() {
             let is_zombie = birth.process.is_some_and(|index| self.staged.plans[index].is_none());
             if birth.kin.parent == parent.kin.pid && (is_zombie || birth.process.is_none() && !leaves_at_once(birth)) {
@@ -223,7 +224,7 @@ impl Nursery<'_> {
         Ok(())
     }
 
-    fn set_out(&self, birth: &Birth) -> Result<Infallible> {
+    fn set_out(&self, birth: &ForkPlan) -> Result<Infallible> {
         if leaves_at_once(birth) {
             sys::exit_as(0);
         }
@@ -256,7 +257,7 @@ impl Nursery<'_> {
 }
 
 /// A stand-in that founds nothing is only there to leave its children to init.
-fn leaves_at_once(birth: &Birth) -> bool {
+fn leaves_at_once(birth: &ForkPlan) -> bool {
     birth.process.is_none() && birth.kin.group != birth.kin.pid
 }
 

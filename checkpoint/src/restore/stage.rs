@@ -1,4 +1,4 @@
-//! The holder's part: an arena with every process's pages, and the calls by which each will rebuild itself.
+//! The zygote's part: an arena with every process's pages, and the calls by which each will rebuild itself.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use rustix::mm::Advice;
 
 use crate::arch::{ADDRESS_SPACE_END, HUGE_PAGE, PAGE};
 use crate::credentials::Credentials;
-use crate::family::Birth;
+use crate::family::ForkPlan;
 use crate::files::Table;
 use crate::image::{Image, Living};
 use crate::memory::{self, Blueprint, KernelPages, Maps, Source, Window};
@@ -25,7 +25,7 @@ const STAGING_OFFSET: u64 = 1 << 30;
 /// An image, ready in this process to be rebuilt by any number of its copies.
 pub struct Staged {
     pub(super) blueprint: Blueprint,
-    pub(super) births: Birth,
+    pub(super) births: ForkPlan,
     pub(super) arena: Arena,
     /// By process; none for a zombie.
     pub(super) plans: Vec<Option<Plan>>,
@@ -38,7 +38,7 @@ pub(super) struct Plan {
     pub on_failure: u64,
 }
 
-/// The arena of a holder whose staging area starts at `staging`.
+/// The arena of a zygote whose staging area starts at `staging`.
 pub(crate) fn arena_around(staging: u64, plan: &memory::Plan) -> Range<u64> {
     staging - STAGING_OFFSET..staging + plan.capacity
 }
@@ -50,7 +50,7 @@ pub(super) fn tables(blueprint: &Blueprint) -> impl Iterator<Item = Option<Table
 
 impl Staged {
     /// The caller must have one thread, and no restartable sequence registered. `earlier` is what it has inherited,
-    /// if it is a copy of another holder. Restored processes get no capability beyond `ceiling`. `pass` lets
+    /// if it is a copy of another zygote. Restored processes get no capability beyond `ceiling`. `pass` lets
     /// calls through the sandbox's filters.
     pub fn new(blueprint: Blueprint, earlier: Option<Self>, ceiling: u64, pass: u64) -> Result<Self> {
         let (arena, inherited) = match earlier {
@@ -59,11 +59,11 @@ impl Staged {
                 // Forks then share this page too. Where the kernel refuses, each is given the code by its tracer.
                 let _ = KernelPages::install_code();
                 let range = arena_around(find_room(&blueprint)? + STAGING_OFFSET, &blueprint.plan);
-                (Arena::reserve(range).context("reserving addresses for a holder")?, memory::Plan::default())
+                (Arena::reserve(range).context("reserving addresses for a zygote")?, memory::Plan::default())
             }
         };
         let staging = arena.range().start + STAGING_OFFSET;
-        open_windows(&arena, staging, &blueprint, &inherited).context("mapping a holder's memory")?;
+        open_windows(&arena, staging, &blueprint, &inherited).context("mapping a zygote's memory")?;
 
         let status = proc::status(std::process::id() as i32)?;
         let (builder, signals) = (Credentials::capture(&status, 0)?, crate::signals::changed(&status)?);
@@ -138,7 +138,7 @@ fn open_windows(arena: &Arena, staging: u64, blueprint: &Blueprint, inherited: &
     }
     for window in blueprint.plan.windows.iter().filter(|window| !inherited.has(window)) {
         match &window.file {
-            Some((loan, offset)) => arena.map_file(place(window), &loan.open()?, *offset)?,
+            Some((host_mapping, offset)) => arena.map_file(place(window), &host_mapping.open()?, *offset)?,
             None => {
                 // Written before it is split, or the kernel won't merge the parts again.
                 let is_split = blueprint.dense.iter().any(|block| window.offsets().contains(&block.start));
@@ -179,7 +179,7 @@ struct ScriptWriter<'a> {
     living: &'a Living,
     table: &'a Table,
     builder: &'a Credentials,
-    /// Those whose actions the holder has changed.
+    /// Those whose actions the zygote has changed.
     signals: u64,
     ceiling: u64,
     pass: u64,

@@ -21,7 +21,7 @@ pub struct CloneArgs {
     pub set_tid_size: u64,
 }
 
-/// Only for the holder and its copies, which have one thread, so no lock can be held across the fork.
+/// Only for the zygote and its copies, which have one thread, so no lock can be held across the fork.
 fn clone3(arguments: &CloneArgs, pass: u64) -> io::Result<i32> {
     // SAFETY: no caller asks for shared memory or another stack, so the child is a plain copy, as after `fork`.
     checked(unsafe { libc::syscall(libc::SYS_clone3, arguments, size_of::<CloneArgs>(), pass) }).map(|pid| pid as i32)

@@ -17,10 +17,11 @@ use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::arch::{DetourFrame, Prelude, Registers, Sequel};
+use crate::arch::{DetourFrame, FollowUp, Prelude, Registers};
+use crate::files;
 use crate::freeze::Task;
 use crate::proc::{self, Fields, Stat};
-use crate::{files, sys::ptrace::Tracee};
+use crate::sys::ptrace::Tracee;
 
 const INTERRUPTED: i64 = -(libc::EINTR as i64);
 /// Made again, unless a signal handler runs first that didn't ask for that.
@@ -259,7 +260,7 @@ fn on_detour(task: &mut Task, code: u64, change: impl FnOnce(&mut Registers, &mu
 fn with_prelude(
     task: &mut Task,
     code: u64,
-    sequel: Sequel,
+    sequel: FollowUp,
     change: impl FnOnce(&mut Registers, &mut Prelude),
 ) -> Result<()> {
     on_detour(task, code, |_, _| {})?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rustix::net::sockopt::{self, Timeout};
 
 use super::with_prelude;
-use crate::arch::Sequel;
+use crate::arch::FollowUp;
 use crate::files;
 use crate::freeze::Task;
 
@@ -45,7 +45,7 @@ pub fn keep_deadline(task: &mut Task, pid: i32, code: u64, number: i64) -> Resul
         return Ok(());
     };
     let events = if direction(number) == Some(Timeout::Recv) { libc::POLLIN } else { libc::POLLOUT };
-    with_prelude(task, code, Sequel::WhenReady, |registers, prelude| {
+    with_prelude(task, code, FollowUp::WhenReady, |registers, prelude| {
         prelude.frame.operand[0] = u64::from(fd as u32) | (events as u64) << 32;
         registers.set_syscall(libc::SYS_poll);
         for (index, argument) in [registers.sp(), 1, milliseconds as u64].into_iter().enumerate() {

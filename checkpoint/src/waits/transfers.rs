@@ -5,7 +5,7 @@ use rustix::fs::OFlags;
 use rustix::net::{SocketType, sockopt};
 
 use super::{RESTART_UNLESS_HANDLED, on_detour, with_prelude};
-use crate::arch::{DetourFrame, Sequel};
+use crate::arch::{DetourFrame, FollowUp};
 use crate::files;
 use crate::freeze::Task;
 
@@ -55,7 +55,7 @@ pub fn resume(task: &mut Task, pid: i32, code: u64, number: i64, done: u64) -> R
     // The program's list mustn't change, and its stack may have no room for a copy. So the rest of the unfinished part
     // goes first, by itself, and then the later parts from where they are listed.
     let later = (list + (index + 1) * size_of::<Part>() as u64, count - index - 1);
-    let sequel = if later.1 == 0 { Sequel::Never } else { Sequel::AfterAllOf(unfinished[1]) };
+    let sequel = if later.1 == 0 { FollowUp::Never } else { FollowUp::AfterAllOf(unfinished[1]) };
     with_prelude(task, code, sequel, |registers, prelude| {
         let first = (registers.sp(), 1);
         prelude.frame.operand = unfinished;

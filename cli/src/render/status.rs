@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 
+use coppice_daemon::{Finding, Health};
+use coppice_runtime::Event;
 use coppice_runtime::api::{
     Branch, Collected, Daemon, Port, Process, RolledBack, Setting, Sizes, State, Step, Verified,
 };
-use coppice_runtime::{Event, Finding, Health};
 use indicatif::{HumanBytes, HumanDuration};
 use jiff::Timestamp;
 

@@ -1,8 +1,7 @@
 //! Anthropic caches a prompt only up to a mark, so a request that has none gets three of the four that are allowed.
 
+use coppice_protocols::layout::{self, Edit, Layout};
 use serde_json::value::RawValue;
-
-use crate::layout::{self, Edit, Layout};
 
 const MARK: &str = r#","cache_control":{"type":"ephemeral"}"#;
 

@@ -9,15 +9,15 @@ use std::collections::BTreeMap;
 
 use budget::Allowance;
 use bytes::Bytes;
+use coppice_protocols::layout::{self, Layout};
+use coppice_protocols::reply::{self, ToolResult};
 use coppice_trace::Id;
 use coppice_trace::model::{Order, Protocol, Reply};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use splice::Splice;
 
-use crate::layout::{self, Layout};
 use crate::recall::Recall;
-use crate::reply::{self, ToolResult};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Steering {

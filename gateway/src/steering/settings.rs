@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use coppice_protocols::layout::Layout;
 use serde_json::{Value, json};
-
-use crate::layout::Layout;
 
 /// None if there is nothing to set. The other fields keep their values' bytes and their order.
 pub fn applied(settings: &BTreeMap<&str, &Value>, body: &[u8]) -> Option<Vec<u8>> {

@@ -2,14 +2,13 @@
 
 use std::cell::OnceCell;
 
+use coppice_protocols::conversation::Message;
+use coppice_protocols::layout::{self, Edit, Layout};
+use coppice_protocols::reply::user_message;
 use coppice_trace::Id;
 use coppice_trace::model::Protocol;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-
-use crate::conversation::Message;
-use crate::layout::{self, Edit, Layout};
-use crate::reply::user_message;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Splice {

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, FileType, Stat};
 
 use super::Watcher;
 use crate::layout::{Area, Layout};
-use crate::room::{Folders, Room};
+use crate::namespaces::{Folders, PreparedNamespaces};
 
 /// A file changed this recently could change again within the same tick of the filesystem's clock.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -65,9 +65,9 @@ pub struct Changes {
 }
 
 impl Changes {
-    pub fn new(watcher: Arc<Watcher>, room: &Room, base: Id) -> Self {
+    pub fn new(watcher: Arc<Watcher>, namespaces: &PreparedNamespaces, base: Id) -> Self {
         let (watched, known, names, inodes, suspects) = Default::default();
-        let (layout, folder) = (room.layout.clone(), room.folder.clone());
+        let (layout, folder) = (namespaces.layout.clone(), namespaces.folder.clone());
         Self { watcher, layout, folder, base, tree: base, watched, overflows: None, known, names, inodes, suspects }
     }
 

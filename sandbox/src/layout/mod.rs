@@ -11,11 +11,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use coppice_policy::{Access, Policy};
 use coppice_trace::{OsText, Owner};
 use serde::{Deserialize, Serialize};
 
 use crate::stamps::Stamps;
-use crate::{Access, Policy};
 
 const SYSTEM: [&str; 3] = ["/proc", "/sys", "/dev"];
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coppice_policy::{Policy, Visibility};
 use coppice_trace::OsText;
 
 use super::{Area, Layout, Volume};
-use crate::{Policy, Visibility, privileges, stores};
+use crate::{privileges, stores};
 
 const SCRATCH: [&str; 3] = ["/tmp", "/run", "/dev/shm"];
 /// These stay folders, in which root can add a user.

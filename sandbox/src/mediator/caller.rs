@@ -17,14 +17,14 @@ use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 use crate::{filter, sys};
 
 /// The mediator's thread has the sandbox's root as its own, so paths mean to it what they mean inside.
-pub struct Post {
+pub struct MediatorContext {
     host_proc: OwnedFd,
     capabilities: CapabilitySets,
     /// Until then, every caller has that root too.
     pub has_seen_chroot: Cell<bool>,
 }
 
-impl Post {
+impl MediatorContext {
     pub fn take_up(root: OwnedFd) -> Result<Self> {
         let host_proc = File::open("/proc")?.into();
         sys::unshare(UnshareFlags::FS)?;
@@ -76,13 +76,13 @@ impl Route {
 }
 
 pub struct Caller<'a> {
-    pub post: &'a Post,
+    pub post: &'a MediatorContext,
     listener: &'a OwnedFd,
     pub call: &'a libc::seccomp_notif,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(post: &'a Post, listener: &'a OwnedFd, call: &'a libc::seccomp_notif) -> Self {
+    pub fn new(post: &'a MediatorContext, listener: &'a OwnedFd, call: &'a libc::seccomp_notif) -> Self {
         Self { post, listener, call }
     }
 

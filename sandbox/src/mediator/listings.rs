@@ -28,13 +28,13 @@ impl Listings {
     }
 
     pub fn answer(&mut self, caller: &Caller) -> Result<Reply> {
-        let [number, buffer, room, ..] = caller.call.data.args;
+        let [number, buffer, capacity, ..] = caller.call.data.args;
         let rest = self.rest_of(&caller.borrow(number as i32)?).context("it is another folder")?;
         let next = |end: &usize| {
             Some(end + usize::from(u16::from_ne_bytes(*rest.get(end + LENGTH_AT..)?.first_chunk()?)).max(1))
         };
         let ends = std::iter::successors(next(&0), next);
-        let Some(end) = ends.take_while(|end| *end <= rest.len().min(room as u32 as usize)).last() else {
+        let Some(end) = ends.take_while(|end| *end <= rest.len().min(capacity as u32 as usize)).last() else {
             return Ok(Reply::Done(Err(Errno::INVAL)));
         };
         caller.write(buffer, &rest[..end])?;

@@ -17,7 +17,7 @@ use rustix::fs::{Access, AtFlags, CWD, OFlags, Stat};
 use super::identity::Identity;
 use super::links::{self, Links};
 use super::uppers::{Layer, Uppers};
-use super::{Caller, Matter, Reply};
+use super::{Caller, Reason, Reply};
 
 #[derive(Default)]
 pub struct SharedMaps {
@@ -80,11 +80,11 @@ impl SharedMaps {
             Some(Layer::CopiedUp) => true,
             Some(Layer::Upper) => links.has(&path) || self.changed_links.contains(&path),
         };
-        Ok(if may_be_stale && !is_restoring { Reply::Refer(Matter::Mapping) } else { Reply::GoOn })
+        Ok(if may_be_stale && !is_restoring { Reply::Refer(Reason::Mapping) } else { Reply::GoOn })
     }
 
     /// Hears of a call that is about to change a file, and returns what has to be done first.
-    pub fn before_change(&mut self, caller: &Caller, file: &OwnedFd, stat: &Stat) -> Result<Option<Matter>> {
+    pub fn before_change(&mut self, caller: &Caller, file: &OwnedFd, stat: &Stat) -> Result<Option<Reason>> {
         let identity = (stat.st_dev, stat.st_ino);
         if stat.st_nlink > 1 {
             self.changed_links.insert(caller.post.path_of(file)?);
@@ -101,7 +101,7 @@ impl SharedMaps {
         copy_up(&path)?;
         let now = path.symlink_metadata()?;
         let identity = Some(identity).filter(|identity| *identity == (now.dev(), now.ino()));
-        Ok(Some(Matter::Changing(StaleMaps { path, identity, mapped: self.mapped.clone() })))
+        Ok(Some(Reason::Changing(StaleMaps { path, identity, mapped: self.mapped.clone() })))
     }
 }
 

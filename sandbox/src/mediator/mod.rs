@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use caller::{Caller, Post};
+use caller::{Caller, MediatorContext};
 use coppice_trace::disk;
 pub use identity::Alias;
 use identity::Views;
@@ -33,13 +33,13 @@ use listings::Listings;
 use maps::SharedMaps;
 pub use maps::StaleMaps;
 use parking_lot::{Mutex, RwLock};
-pub use referral::{Matter, Referred};
+pub use referral::{Reason, Referred};
 pub use rename::HeldFolders;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use uppers::Uppers;
 
-use crate::{Layout, Room, Stack, filter, sys};
+use crate::{Layout, PreparedNamespaces, Stack, filter, sys};
 
 #[derive(Default)]
 pub struct Mediator {
@@ -55,7 +55,7 @@ pub struct Mediator {
 enum Reply {
     GoOn,
     Done(rustix::io::Result<i64>),
-    Refer(Matter),
+    Refer(Reason),
 }
 
 fn reply(listener: &OwnedFd, call: &libc::seccomp_notif, reply: Reply) {
@@ -74,16 +74,16 @@ impl Mediator {
     pub fn start(
         listener: OwnedFd,
         root: OwnedFd,
-        room: &Room,
+        namespaces: &PreparedNamespaces,
         stack: &Stack,
         held: Vec<PathBuf>,
-        refer: impl Fn(Referred, Matter) + Send + 'static,
+        refer: impl Fn(Referred, Reason) + Send + 'static,
     ) -> Result<Arc<Self>> {
         let mediator = Arc::new(Self::default());
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
         let mut links = Links::new(stack);
-        let (layout, uppers) = (room.layout().clone(), Uppers::of(room)?);
-        let serve = move || match Post::take_up(root) {
+        let (layout, uppers) = (namespaces.layout().clone(), Uppers::of(namespaces)?);
+        let serve = move || match MediatorContext::take_up(root) {
             Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
                 let maps = SharedMaps::default();
@@ -186,7 +186,7 @@ struct Server {
 }
 
 impl Server {
-    fn serve(mut self, post: &Post, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Matter)) {
+    fn serve(mut self, post: &MediatorContext, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Reason)) {
         let _ = sys::wake_in_step(&listener);
         loop {
             let mut polled = [PollFd::new(&listener, PollFlags::IN)];
@@ -198,13 +198,13 @@ impl Server {
             // A caller that was interrupted has withdrawn its call.
             let Ok(call) = sys::receive_notification(&listener) else { continue };
             match self.answer(post, &listener, &call).unwrap_or(Reply::GoOn) {
-                Reply::Refer(matter) => refer(Referred { listener: listener.clone(), call }, matter),
+                Reply::Refer(reason) => refer(Referred { listener: listener.clone(), call }, reason),
                 answer => reply(&listener, &call, answer),
             }
         }
     }
 
-    fn answer(&mut self, post: &Post, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
+    fn answer(&mut self, post: &MediatorContext, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
         let caller = Caller::new(post, listener, call);
         if let Some(root) = self.layout.sole_user.filter(|user| user.uid == 0)
             && let Some((reply, is_pretence)) = strangers::answer(&caller, root)?
@@ -248,7 +248,7 @@ impl Server {
             | libc::SYS_prctl
             | libc::SYS_landlock_create_ruleset
             | libc::SYS_landlock_add_rule
-            | libc::SYS_landlock_restrict_self => return Ok(Reply::Refer(Matter::Confining)),
+            | libc::SYS_landlock_restrict_self => return Ok(Reply::Refer(Reason::Confining)),
             libc::SYS_mmap
             | libc::SYS_madvise
             | libc::SYS_mlock
@@ -302,8 +302,8 @@ impl Server {
             self.links.join(&caller.post.path_of(&file)?);
         }
         let is_removal = matches!(caller.number(), libc::SYS_unlink | libc::SYS_unlinkat);
-        if !is_removal && let Some(matter) = self.maps.before_change(caller, &file, &stat)? {
-            return Ok(Reply::Refer(matter));
+        if !is_removal && let Some(reason) = self.maps.before_change(caller, &file, &stat)? {
+            return Ok(Reply::Refer(reason));
         }
         if is_link && stat.st_nlink <= 1 && crate::is_rootless() {
             let path = caller.post.path_of(&file)?;

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::{HeldFolders, Reply, StaleMaps};
 
-pub enum Matter {
+pub enum Reason {
     /// A seccomp or Landlock call, which must be noted and so made on the thread's behalf.
     Confining,
     Renaming(HeldFolders),

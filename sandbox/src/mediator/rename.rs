@@ -14,11 +14,11 @@ use coppice_trace::{MAX_DEPTH, disk};
 use rustix::fs::{Access, AtFlags, CWD, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::caller::{Post, Route};
+use super::caller::{MediatorContext, Route};
 use super::links::{self, Links, TEMPORARY};
 use super::listings::Listings;
 use super::uppers::{Layer, Uppers};
-use super::{Caller, Matter, Reply};
+use super::{Caller, Reason, Reply};
 use crate::Layout;
 
 /// One side of a rename.
@@ -119,7 +119,7 @@ pub fn answer(
         }
     }
     Ok(match is_held {
-        true => Reply::Refer(Matter::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into() })),
+        true => Reply::Refer(Reason::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into() })),
         false => Reply::GoOn,
     })
 }
@@ -133,7 +133,7 @@ pub struct HeldFolders {
 impl HeldFolders {
     pub fn replace(&self) -> Result<()> {
         let inside = || {
-            Post::take_up(self.root.try_clone()?)
+            MediatorContext::take_up(self.root.try_clone()?)
                 .and_then(|_| self.folders.iter().try_for_each(|folder| replace(folder)))
         };
         std::thread::scope(|scope| {

@@ -10,7 +10,7 @@ use coppice_trace::disk;
 use libc::*;
 use rustix::fs::{FileType, OFlags};
 
-use super::{Caller, Matter, Reply};
+use super::{Caller, Reason, Reply};
 use crate::filter::{INTERRUPTIBLE_TRANSFERS, SYS_FUTEX_WAIT, SYS_FUTEX_WAITV};
 
 /// Answers an `rt_sigaction` that no stub made.
@@ -22,7 +22,7 @@ pub fn answer_action(caller: &Caller) -> Result<Reply> {
     }
     // A program that sets one action sets more, so it gets a stub even if this one needs none.
     let is_fresh = status.threads == 1 && !status.has_handlers;
-    Ok(Reply::Refer(Matter::SettingAction(is_fresh.then(|| caller.folder()).transpose()?)))
+    Ok(Reply::Refer(Reason::SettingAction(is_fresh.then(|| caller.folder()).transpose()?)))
 }
 
 /// Whether this is a call that waits for something that a signal may cut short, as signal(7) has them.

@@ -10,8 +10,8 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use crate::layout::Area;
-use crate::room::Folders;
-use crate::{Layout, Room};
+use crate::namespaces::Folders;
+use crate::{Layout, PreparedNamespaces};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layer {
@@ -24,12 +24,12 @@ pub enum Layer {
 
 pub struct Uppers {
     layout: Arc<Layout>,
-    room: OwnedFd,
+    folder: OwnedFd,
 }
 
 impl Uppers {
-    pub fn of(room: &Room) -> Result<Self> {
-        Ok(Self { layout: room.layout().clone(), room: File::open(room.folder())?.into() })
+    pub fn of(namespaces: &PreparedNamespaces) -> Result<Self> {
+        Ok(Self { layout: namespaces.layout().clone(), folder: File::open(namespaces.folder())?.into() })
     }
 
     /// Where the file at this path of the sandbox is. `None` unless that is in an overlay that can be written.
@@ -42,7 +42,7 @@ impl Uppers {
         };
         let place = Folders(Path::new("")).upper(upper).join(path.strip_prefix(root)?);
         let (flags, resolve) = (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
-        let file = match rustix::fs::openat2(&self.room, place, flags, Mode::empty(), resolve) {
+        let file = match rustix::fs::openat2(&self.folder, place, flags, Mode::empty(), resolve) {
             Err(Errno::NOENT) => return Ok(Some(Layer::Lower)),
             opened => opened?,
         };

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fs::OpenOptions;
 use std::os::unix::fs::FileExt;
 
-use super::{Objects, Store};
-use crate::pack::{self, HEADER, Location, RECORD_HEAD};
-use crate::{Error, Id, Result, index};
+use super::pack::{self, HEADER, Location, RECORD_HEAD};
+use super::{Objects, Store, index};
+use crate::{Error, Id, Result};
 
 #[derive(Default)]
 pub struct Checked {

@@ -1,8 +1,15 @@
 //! The content-addressed store. Objects become durable first, and refs move last.
 
 mod check;
+mod chunks;
 mod gc_lock;
+mod index;
+mod pack;
 mod rebuild;
+mod refs;
+mod ropes;
+mod sources;
+mod sql;
 mod sweep;
 mod writer;
 
@@ -17,14 +24,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use check::Checked;
 use gc_lock::GcLock;
 pub use gc_lock::{InUse, Pin, Root, Sweep};
+use pack::{Location, Tail};
 use parking_lot::Mutex;
+pub use refs::{Application, BranchRef, Handler, Lineage, Refs};
+pub use ropes::Knot;
 use rusqlite::Connection;
+pub use sources::{KnownImage, Receipt, Terms};
 pub use sweep::Retired;
 pub use writer::Writer;
 
 use crate::codec::{self, Format};
-use crate::pack::{self, Location, Tail};
-use crate::{Error, Id, Refs, Result, index};
+use crate::{Error, Id, Result};
 
 const VERSION: u32 = 1;
 const VERSION_PREFIX: &str = "coppice store ";
@@ -124,6 +134,15 @@ impl Store {
 
     pub fn used_bytes(&self) -> u64 {
         self.used.load(Ordering::Relaxed)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The place for folders that last no longer than one machine or operation. A daemon empties it as it starts.
+    pub fn scratch(&self) -> PathBuf {
+        self.folder.join("live")
     }
 
     /// Writers fail rather than take [`Store::used_bytes`] beyond this.

@@ -6,8 +6,9 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::pack::{self, HEADER, Location, RECORD_HEAD};
-use crate::{Branch, Commit, Event, Id, Receipt, Refs, Result, Terms, codec, index};
+use super::index;
+use super::pack::{self, HEADER, Location, RECORD_HEAD};
+use crate::{BranchRef, Commit, Event, Id, Receipt, Refs, Result, Terms, codec};
 
 /// Where no record is known to start, random bytes would otherwise often pass for the head of a huge one.
 const LARGEST_GUESS: u32 = 64 << 20;
@@ -85,8 +86,8 @@ pub(super) fn from_packs(store: &Path, refs: &Refs) -> Result<()> {
 }
 
 /// Paused, since its handlers are lost, and so is any rollback after this commit.
-fn branch_at(id: Id, commit: &Commit) -> Branch {
-    let mut branch = Branch { is_paused: true, ..Branch::new(commit.branch.clone(), id, commit.policy, 0) };
+fn branch_at(id: Id, commit: &Commit) -> BranchRef {
+    let mut branch = BranchRef { is_paused: true, ..BranchRef::new(commit.branch.clone(), id, commit.policy, 0) };
     if let Some(parent) = commit.saved_after() {
         (branch.tip, branch.saved, branch.pending) = (parent, Some(id), commit.carried());
     }

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering;
 
 use rustix::fs::FallocateFlags;
 
-use super::{Store, Sweep};
-use crate::pack::Location;
-use crate::{Error, Id, Result, index};
+use super::pack::Location;
+use super::{Store, Sweep, index};
+use crate::{Error, Id, Result};
 
 /// How much is moved in one transaction, which holds up every step.
 const MOVE_OBJECTS: usize = 4096;

@@ -1,10 +1,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 
-use super::{FULL_PACK, InUse, Objects, Store};
+use super::pack::{Location, RECORD_HEAD, Tail};
+use super::{FULL_PACK, InUse, Objects, Store, index};
 use crate::codec::{self, Format};
-use crate::pack::{Location, RECORD_HEAD, Tail};
-use crate::{Error, Id, Refs, Result, index};
+use crate::{Error, Id, Refs, Result};
 
 pub(super) const SMALLEST_COMPRESSED: usize = 256;
 

@@ -4,8 +4,9 @@ use std::fs;
 
 use coppice_trace::directory::{self, Edits};
 use coppice_trace::effect::Reversibility;
-use coppice_trace::{Commit, Content, Error, Event, Gap, HardLink, Id, Kind, Meta, Node, Objects, OsText};
-use coppice_trace::{Output, Rope, Store, codec};
+use coppice_trace::{
+    Commit, Content, Error, Event, Gap, HardLink, Id, Kind, Meta, Node, Objects, OsText, Output, Rope, Store, codec,
+};
 
 use crate::{noise, scratch_store};
 

@@ -2,8 +2,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use coppice_trace::merge::{self, OnConflict, Tree};
-use coppice_trace::{Content, Id, Kind, Meta, Node, Writer, diff, directory};
+use coppice_trace::merge::{self, Tree};
+use coppice_trace::{Content, Id, Kind, Meta, Node, OnConflict, Writer, diff, directory};
 
 use crate::scratch_store;
 

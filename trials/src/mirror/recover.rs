@@ -24,9 +24,12 @@ impl Mirror<'_> {
             {
                 if matches!(operation, Operation::Merge { .. }) {
                     let merged: World = self.model.ask(json!({ "ask": "foresee", "operation": operation }))?;
+                    // A merge whose step could not be stored has yet to meet its review.
+                    let unreviewed: World =
+                        self.model.ask(json!({ "ask": "foresee unreviewed", "operation": operation }))?;
                     let found = self.probe(name)?;
                     ensure!(
-                        [&self.world, &merged].iter().any(|world| world.branches[name].live == found),
+                        [&self.world, &merged, &unreviewed].iter().any(|world| world.branches[name].live == found),
                         "it is half merged: {found:?}"
                     );
                 }

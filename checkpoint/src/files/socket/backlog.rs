@@ -15,7 +15,7 @@ use rustix::net::{self, Shutdown, SocketFlags, sockopt};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 
-use super::tcp::{self, Sightings, plain};
+use super::tcp::{self, SocketInfos, plain};
 use super::{Collector, options};
 use crate::{obstacle, proc};
 
@@ -32,7 +32,7 @@ pub struct Waiting {
 }
 
 /// This moves the calling thread into the sandbox's network namespace.
-pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Vec<Waiting>> {
+pub fn capture(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Vec<Waiting>> {
     let listener = &all.held[index].fd;
     move_into_thread_name_spaces(crate::files::process_handle(all.init)?.as_fd(), ThreadNameSpaceType::NETWORK)?;
     check_arrivals(all, seen[&index].local.port())?;
@@ -49,9 +49,10 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Vec<Wa
             plain(from.context("a client has no address")?.try_into()?),
             plain(net::getsockname(&socket)?.try_into()?),
         );
-        let is_client =
-            |sighting: &tcp::Sighting| (plain(sighting.local), sighting.remote.map(plain)) == (from, Some(to));
-        let client = seen.iter().find(|(_, sighting)| is_client(sighting));
+        let is_client = |socket_info: &tcp::SocketInfo| {
+            (plain(socket_info.local), socket_info.remote.map(plain)) == (from, Some(to))
+        };
+        let client = seen.iter().find(|(_, socket_info)| is_client(socket_info));
         let (ready, sent) =
             (super::readiness(&socket)?, tcp::peek(&socket, rustix::io::ioctl_fionread(&socket)? as usize)?);
         let (from, to) = client.map_or((from, to), |(_, client)| (client.local, client.remote.unwrap_or(to)));
@@ -83,7 +84,7 @@ fn check_arrivals(all: &Collector, port: u16) -> Result<()> {
         let reason = "had yet to accept a TCP connection with more data than its buffer holds";
         ensure!(!has_port(remote, port) || queued <= Some(1), obstacle::passing(reason));
         let is_waiting = has_port(local, port) && inode == "0" && matches!(state, "01" | "08");
-        let is_visitor = all.around.visitors.iter().any(|visitor| has_port(remote, visitor.port()));
+        let is_visitor = all.around.forwarded.iter().any(|visitor| has_port(remote, visitor.port()));
         ensure!(!(is_waiting && is_visitor), obstacle::passing("had yet to accept a connection from a forwarded port"));
     }
     Ok(())

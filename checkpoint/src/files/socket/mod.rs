@@ -26,7 +26,7 @@ pub use tcp::check_repair as check_tcp_repair;
 
 use super::{Collector, Description, Kind};
 use crate::obstacle;
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 use crate::script::Call;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,25 +51,25 @@ impl super::Files {
 
 /// A first look at every socket, since each is described in terms of the others.
 #[derive(Default)]
-pub struct Census {
-    tcp: BTreeMap<usize, tcp::Sighting>,
+pub struct SocketIndex {
+    tcp: BTreeMap<usize, tcp::SocketInfo>,
     /// Those that need no other to be described.
     described: BTreeMap<usize, Protocol>,
-    unix: BTreeMap<usize, unix::Sighting>,
+    unix: BTreeMap<usize, unix::SocketInfo>,
 }
 
-impl Census {
+impl SocketIndex {
     pub fn add(&mut self, all: &mut Collector, index: usize) -> Result<()> {
         let socket = &all.held[index].fd;
         let read = |name| options::number(socket, libc::SOL_SOCKET, name);
         match (read(libc::SO_DOMAIN)?, read(libc::SO_TYPE)?, read(libc::SO_PROTOCOL)?) {
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, libc::IPPROTO_TCP) => {
-                self.tcp.insert(index, tcp::Sighting::of(socket)?);
+                self.tcp.insert(index, tcp::SocketInfo::of(socket)?);
             }
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, libc::IPPROTO_UDP) => {
                 self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index)?));
             }
-            (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::Sighting::of(all, index, kind)?)),
+            (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::SocketInfo::of(all, index, kind)?)),
             (libc::AF_NETLINK, kind, protocol) => {
                 self.described.insert(index, Protocol::Netlink(netlink::Netlink::capture(socket, kind, protocol)?));
             }
@@ -169,7 +169,7 @@ pub struct Made {
     former_peers: BTreeMap<usize, OwnedFd>,
 }
 
-pub fn restore(descriptions: &[Description], peers: &Peers, outside: &mut impl Outside) -> Result<Made> {
+pub fn restore(descriptions: &[Description], peers: &Peers, outside: &mut impl RestoreHost) -> Result<Made> {
     let mut made = Made::default();
     let udp = group(descriptions, |protocol| if let Protocol::Udp(udp) = protocol { Some(udp) } else { None });
     tcp::restore(&tcp_group(descriptions), &mut made, outside).context("restoring TCP sockets")?;

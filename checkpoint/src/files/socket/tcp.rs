@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::backlog::{self, Waiting};
 use super::options::{self, Options};
 use super::{Collector, Group, Made};
-use crate::restore::Outside;
+use crate::restore::RestoreHost;
 use crate::{obstacle, sys};
 
 const ESTABLISHED: u8 = 1;
@@ -67,7 +67,7 @@ enum Peer {
     Reset,
 }
 
-pub struct Sighting {
+pub struct SocketInfo {
     state: u8,
     pub local: SocketAddr,
     pub remote: Option<SocketAddr>,
@@ -82,7 +82,7 @@ pub fn plain(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
-impl Sighting {
+impl SocketInfo {
     pub fn of(socket: &OwnedFd) -> Result<Self> {
         let info = sys::socket_option(socket, IPPROTO_TCP, libc::TCP_INFO)?;
         let field = |offset: usize| bytemuck::pod_read_unaligned::<u32>(&info[offset..offset + 4]);
@@ -114,15 +114,15 @@ fn last_peer(socket: &OwnedFd, local: SocketAddr) -> Option<SocketAddr> {
     })
 }
 
-pub type Sightings = BTreeMap<usize, Sighting>;
+pub type SocketInfos = BTreeMap<usize, SocketInfo>;
 
-fn held_peer(seen: &Sightings, ours: &Sighting) -> Option<usize> {
+fn held_peer(seen: &SocketInfos, ours: &SocketInfo) -> Option<usize> {
     let wanted = (plain(ours.remote?), Some(plain(ours.local)));
     seen.iter().find(|(_, other)| (plain(other.local), other.remote.map(plain)) == wanted).map(|(index, _)| *index)
 }
 
 /// Looks into the queue of a listener that has one. This must precede [`capture`] of any socket.
-pub fn open_backlog(all: &Collector, seen: &mut Sightings, index: usize) -> Result<()> {
+pub fn open_backlog(all: &Collector, seen: &mut SocketInfos, index: usize) -> Result<()> {
     if seen[&index].state == LISTEN && seen[&index].queue.0 > 0 {
         let waiting = backlog::capture(all, seen, index)?;
         seen.entry(index).and_modify(|listener| listener.waiting = waiting);
@@ -130,7 +130,7 @@ pub fn open_backlog(all: &Collector, seen: &mut Sightings, index: usize) -> Resu
     Ok(())
 }
 
-pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
+pub fn capture(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Tcp> {
     let (ours, socket) = (&seen[&index], &all.held[index].fd);
     let state = match ours.remote {
         None if ours.state == LISTEN => State::Listening { backlog: ours.queue.1, waiting: ours.waiting.clone() },
@@ -150,7 +150,7 @@ pub fn capture(all: &Collector, seen: &Sightings, index: usize) -> Result<Tcp> {
     Ok(Tcp { local: ours.local, state })
 }
 
-fn find_peer(all: &Collector, seen: &Sightings, index: usize) -> Result<Peer> {
+fn find_peer(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Peer> {
     let (ours, socket) = (&seen[&index], &all.held[index].fd);
     if seen.values().flat_map(|listener| &listener.waiting).any(|waiting| waiting.client == Some(index)) {
         return Ok(Peer::Unaccepted);
@@ -161,7 +161,7 @@ fn find_peer(all: &Collector, seen: &Sightings, index: usize) -> Result<Peer> {
     if let Some(peer) = held_peer(seen, ours).filter(|peer| !seen[peer].ready.contains(PollFlags::ERR)) {
         return Ok(Peer::Held(peer));
     }
-    let is_visited = ours.remote.is_some_and(|remote| all.around.visitors.contains(&plain(remote)));
+    let is_visited = ours.remote.is_some_and(|remote| all.around.forwarded.contains(&plain(remote)));
     let is_open = !matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE);
     if is_open && ours.remote.is_some_and(|remote| all.around.exits.contains(&plain(remote))) {
         return Ok(Peer::Reset);
@@ -241,7 +241,7 @@ pub fn bound(address: SocketAddr, options: Option<&Options>) -> Result<OwnedFd> 
     Ok(socket)
 }
 
-pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl Outside) -> Result<()> {
+pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl RestoreHost) -> Result<()> {
     let connections = || {
         group.iter().filter_map(|(index, (tcp, options))| match &tcp.state {
             State::Connected(connection) => Some((*index, tcp.local, *options, connection)),

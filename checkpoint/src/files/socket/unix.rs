@@ -69,7 +69,7 @@ struct Message {
     files: Vec<usize>,
 }
 
-pub struct Sighting {
+pub struct SocketInfo {
     inode: u32,
     report: UnixReport,
     unix: Unix,
@@ -79,7 +79,7 @@ fn spelling(address: &SocketAddrUnix) -> Option<Vec<u8>> {
     address.abstract_name().or(address.path_bytes()).filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
 }
 
-impl Sighting {
+impl SocketInfo {
     pub fn of(all: &mut Collector, index: usize, kind: i32) -> Result<Self> {
         let held = &all.held[index];
         let (socket, inode) = (held.fd.as_fd(), held.stat.st_ino as u32);
@@ -112,7 +112,7 @@ impl Sighting {
     }
 }
 
-pub fn capture(all: &Collector, seen: &BTreeMap<usize, Sighting>, index: usize) -> Result<Unix> {
+pub fn capture(all: &Collector, seen: &BTreeMap<usize, SocketInfo>, index: usize) -> Result<Unix> {
     let (ours, socket) = (&seen[&index], &all.held[index].fd);
     let place_of = |inode| seen.iter().find(|(_, other)| other.inode == inode).map(|(index, _)| *index);
     let role = match ours.report.peer {

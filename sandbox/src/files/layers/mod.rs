@@ -3,8 +3,8 @@
 //! A layer holds the difference between its tree and the tree below. A new layer takes in those below it that
 //! aren't much larger, so a stack's height grows with the logarithm of its history.
 
-mod mason;
-mod survey;
+mod builder;
+mod checker;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -14,9 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
+use builder::{LayerBuilder, measure, plan};
 use coppice_trace::codec::{self, Encoding, Format};
 use coppice_trace::{Id, Objects, OsText, directory};
-use mason::{Mason, measure, plan};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -201,7 +201,7 @@ impl Layers {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Option<PathBuf>> {
         let entries = plan(objects, label.below.unwrap_or_else(directory::empty), tree)?;
-        survey::first_difference(
+        checker::first_difference(
             objects,
             &self.folder.join(tree.to_string()).join("files"),
             &entries,
@@ -273,9 +273,9 @@ fn lay_out(
         made += 1;
         progress(made, total);
     };
-    let mut mason = Mason { objects, root: root.as_fd(), links: HashMap::new(), step: &mut step };
-    mason.build(root.as_fd(), Path::new("/"), &entries)?;
-    let links = Arc::new(mason::kept_linked(&mason.links).cloned().collect());
+    let mut builder = LayerBuilder { objects, root: root.as_fd(), links: HashMap::new(), step: &mut step };
+    builder.build(root.as_fd(), Path::new("/"), &entries)?;
+    let links = Arc::new(builder::kept_linked(&builder.links).cloned().collect());
     let label = Label { below: below.as_ref().map(Stack::tree), weight, links };
     fs::write(draft.join("label"), codec::encode(&label))?;
     Ok((label, below))

@@ -1,0 +1,159 @@
+//! Commits what a branch's machine has come to, as a step.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use coppice_machine::{Caller, CaptureOptions, Captured, Ending, LEFT_OUT, Outcome, Snapshot};
+use coppice_runtime::api::{Change, ChangeKind, Step};
+use coppice_trace::effect::{Effect, EffectKind, Reversibility};
+use coppice_trace::merge::Plan;
+use coppice_trace::{BranchRef, Commit, Event, Id, Store, Writer};
+
+use super::BranchGuard;
+use crate::history::changes::Comparison;
+use crate::merge::Incoming;
+
+const MAX_REFUSALS_TOLD: usize = 10;
+
+/// Why a commit is made.
+#[derive(Clone, Copy)]
+pub(super) enum Trigger<'a> {
+    Command(&'a Outcome),
+    /// The agent's oldest model request for which no step has been taken yet.
+    ModelRequest,
+    AgentExit,
+    /// No command ran: it was refused, or a session had something to record.
+    Events,
+    /// The daemon has changed files.
+    Edit,
+    /// A save, which keeps its parent's step number.
+    Save,
+}
+
+/// A commit that is in a writer, and that no ref names yet.
+pub(super) struct Draft {
+    pub id: Id,
+    pub commit: Commit,
+    pub changes: Vec<Change>,
+}
+
+impl BranchGuard {
+    /// Captures the machine, commits that, and moves the branch's ref there. If a review refuses the step, the one that
+    /// comes back is the refusal's.
+    pub(super) fn commit_step(&mut self, trigger: Trigger, warn: &dyn Fn(String)) -> Result<Step> {
+        let branch = self.branch.clone();
+        let in_use = branch.shared.store.in_use();
+        let head = self.head()?;
+        let step = if !self.is_replay && self.supervisor()?.attends_to(EffectKind::Step) {
+            self.commit_reviewed(&head, trigger, warn)?
+        } else {
+            let mut writer = branch.shared.store.writer();
+            let options = CaptureOptions { parent: head.tip, is_for_request: trigger.is_request(), seals_agent: false };
+            let snapshot = self.machine_mut()?.capture(&branch.shared.engine, &branch.log, &mut writer, options)?;
+            let Draft { id, commit, .. } = draft(&branch.shared.store, &mut writer, &head, &snapshot, trigger)?;
+            writer.commit(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&head.moved_to(id))))?;
+            snapshot.acknowledge();
+            branch.log.publish_commit(&head.pending, Some(id), &commit);
+            Step::new(id, commit)
+        };
+        drop(in_use);
+        tracing::debug!(id = ?step.id, step = step.commit.step, gaps = step.commit.gaps.len(), "committed");
+        branch.shared.engine.pool.note_step(step.id, &step.commit);
+        warnings_about(&step.commit).into_iter().for_each(warn);
+        Ok(step)
+    }
+
+    /// Writes changes to the machine's files, and commits a step that has `event` for them. Returns what was written too.
+    pub fn commit_edit(&mut self, incoming: &Incoming, event: Event, caller: &dyn Caller) -> Result<(Step, Plan)> {
+        let plan = self.edit(incoming, event, caller)?;
+        Ok((self.commit_step(Trigger::Edit, &|warning| caller.warn(warning))?, plan))
+    }
+
+    /// Plans and writes while the processes are stopped, so that none can write between the comparison and the change.
+    pub(super) fn edit(&self, incoming: &Incoming, event: Event, caller: &dyn Caller) -> Result<Plan> {
+        let plan = self.machine()?.while_frozen(|| incoming.write(caller))?;
+        self.branch.log.record(event);
+        Ok(plan)
+    }
+}
+
+impl Trigger<'_> {
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::ModelRequest)
+    }
+}
+
+/// Writes the commit of a snapshot, as the child of the branch's tip.
+pub(super) fn draft(
+    store: &Store,
+    writer: &mut Writer,
+    head: &BranchRef,
+    snapshot: &Snapshot,
+    trigger: Trigger,
+) -> Result<Draft> {
+    let Captured { files, processes, shell, gaps, agent, events, interim } = snapshot.captured.clone();
+    let parent = store.refs(|refs| refs.lineage(head.tip))?;
+    let mut events = [head.pending.clone(), events].concat();
+    let interim = interim.or(Event::interim_in(&events)).map(|id| Event::Interim { id });
+    events.retain(|event| !matches!(event, Event::Interim { .. }));
+    events.splice(..0, interim);
+    match trigger {
+        Trigger::Command(Outcome { status, ending, duration, streams: [stdin, stdout, stderr] }) => {
+            let command = events.iter().rposition(|event| matches!(event, Event::Command { .. }));
+            let outcome = Event::Outcome {
+                status: *status,
+                timed_out: *ending == Some(Ending::Timeout),
+                duration_us: duration.as_micros() as u64,
+                stdin: stdin.store(writer)?,
+                stdout: stdout.store(writer)?,
+                stderr: stderr.store(writer)?,
+            };
+            events.insert(command.map_or(events.len(), |command| command + 1), outcome);
+        }
+        Trigger::Save => events.push(Event::Saved),
+        _ => {}
+    }
+    let background = snapshot.take_background_output();
+    if !background.bytes.is_empty() {
+        events.push(Event::BackgroundOutput { output: background.store(writer)? });
+    }
+    let machine = snapshot.machine();
+    let comparison = Comparison { objects: &*writer, policy: &machine.policy, layout: &machine.layout };
+    let changes = comparison.between(parent.files, files)?;
+    if !changes.is_empty() {
+        let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;
+        let (added, modified, deleted) =
+            (count(ChangeKind::Added), count(ChangeKind::Modified), count(ChangeKind::Deleted));
+        events.push(Event::FilesChanged { added, modified, deleted, mark: Reversibility::Reversible });
+    }
+    let merged = events
+        .iter()
+        .filter_map(|event| if let Event::Merged { from, base: None, .. } = event { Some(*from) } else { None });
+    let mut commit = Commit::new(head.name.clone(), head.policy, files);
+    commit.parents = [head.tip].into_iter().chain(merged).collect();
+    commit.step = parent.step + u64::from(!matches!(trigger, Trigger::Save));
+    (commit.processes, commit.shell, commit.agent) = (processes, shell, agent);
+    (commit.gaps, commit.events) = (gaps, events);
+    Ok(Draft { id: writer.save(&commit)?, commit, changes })
+}
+
+fn warnings_about(Commit { branch, step, events, gaps, .. }: &Commit) -> Vec<String> {
+    let (mut warnings, mut refusals) = (Vec::new(), BTreeSet::new());
+    for event in events {
+        match event {
+            Event::LimitReached { reason } => warnings.push(format!("{branch} {reason}")),
+            Event::Refused { effect: Effect::Connection(to), by, reason } if by != "network" => {
+                refusals
+                    .insert(format!("{branch} was refused a connection to {}:{} ({by}): {reason}", to.host, to.port));
+            }
+            _ => {}
+        }
+    }
+    warnings.extend(refusals.into_iter().take(MAX_REFUSALS_TOLD));
+    warnings.extend(
+        gaps.iter()
+            .filter(|gap| gap.reason != LEFT_OUT)
+            .map(|gap| format!("{branch}@{step} is incomplete, and can be forked only with --files-only: {gap}")),
+    );
+    warnings
+}

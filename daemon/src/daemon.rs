@@ -1,0 +1,86 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_machine::{Engine, Journal, Supervision};
+use coppice_remote::Remote;
+use coppice_runtime::{Home, api};
+use coppice_trace::Store;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::attributes::AttributeCopier;
+use crate::branch::Branches;
+use crate::filesystem::check_filesystem;
+use crate::merge::FolderWriter;
+use crate::reserve::Reserve;
+use crate::settings::Settings;
+
+const REBUILT: &str = "the store's index was lost, and is rebuilt. Each branch is paused at the newest step that was taken on \
+    it. Later forks, rollbacks and discards are forgotten, as are handlers and settings such as keep-abandoned";
+
+/// The parts that the daemon's process has one of. It has no rules of its own: each operation takes what it needs from here.
+pub struct Daemon {
+    pub home: Home,
+    pub store: Arc<Store>,
+    pub engine: Arc<Engine>,
+    pub branches: Branches,
+    pub journal: Arc<Journal>,
+    pub supervision: Arc<Supervision>,
+    pub folders: FolderWriter,
+    pub reserve: Reserve,
+    pub settings: Mutex<Settings>,
+    /// The last few remote stores that were used, with their connections and what is known of their objects.
+    pub remotes: Mutex<Vec<(api::Remote, Arc<Remote>)>>,
+    /// Held by the one `gc` that may run.
+    pub collecting: Mutex<()>,
+    /// A lock for each source of an image, so that branches which start together unpack it once.
+    pub unpacking: Mutex<HashMap<String, Arc<Mutex<()>>>>,
+    /// Warnings from the start, which the first client gets.
+    pub startup_warnings: Mutex<Vec<String>>,
+    pub started: Timestamp,
+}
+
+impl Daemon {
+    /// Opens the store, and puts right what the last daemon's end cut short.
+    pub fn open(home: Home, attributes: AttributeCopier) -> Result<Self> {
+        let folder = home.path();
+        check_filesystem(folder)?;
+        let store = Store::open(folder).with_context(|| format!("cannot open the store at {}", folder.display()))?;
+        let store = Arc::new(store);
+        let engine = Engine::start(store.clone())?;
+        let settings = Settings::load(&store)?;
+        settings.put_in_force(&engine);
+        let journal = Arc::new(Journal::open(folder.join("journal")));
+        let supervision = Supervision::new(store.clone(), engine.host_threads.clone());
+        let reserve = Reserve::of(&store, engine.cleaner.clone());
+        let folders = FolderWriter::new(store.clone(), attributes, reserve.clone());
+
+        let startup_warnings = Mutex::new(Vec::new());
+        let warn = |warning: String| {
+            tracing::warn!("{warning}");
+            startup_warnings.lock().push(warning);
+        };
+        if store.was_rebuilt() {
+            warn(REBUILT.to_owned());
+        }
+        folders.recover(None, &warn)?;
+        reserve.refill();
+        Ok(Self {
+            branches: Branches::new(engine.clone(), journal.clone(), supervision.clone(), reserve.clone()),
+            home,
+            store,
+            engine,
+            journal,
+            supervision,
+            folders,
+            reserve,
+            settings: settings.into(),
+            remotes: Mutex::default(),
+            collecting: Mutex::default(),
+            unpacking: Mutex::default(),
+            startup_warnings,
+            started: Timestamp::now(),
+        })
+    }
+}

@@ -1,0 +1,8 @@
+//! Questions about stored histories. All of these need only the store, and take no lock of a branch's.
+
+pub mod bases;
+pub mod changes;
+mod patch;
+pub mod policies;
+pub mod reach;
+pub mod revisions;

@@ -1,0 +1,178 @@
+//! Starts a branch with a commit of its own: on a folder, or with a new agent on a step.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use coppice_machine::{Caller, StartPoint};
+use coppice_policy::Policy;
+use coppice_runtime::Error;
+use coppice_runtime::api::{Create, Step};
+use coppice_sandbox::Layout;
+use coppice_trace::model::Order;
+use coppice_trace::{BranchRef, Commit, Event, Id, Meta, Node, Objects, OsText, Store, Writer, directory, disk};
+
+use crate::branch::{Source, moved_to};
+use crate::daemon::Daemon;
+use crate::git;
+use crate::git::{Hider, Stored};
+use crate::history::policies::{check_nothing_hidden_is_held, fork_policy, handlers_at};
+use crate::import::{Import, Imported};
+use crate::operations::images::unpack;
+use crate::permissions::{Beginning, beginning, project_at};
+
+/// Stores the record of an agent that is to start, and gives the event for that.
+type StoreAgent<'a> = &'a mut dyn FnMut(&mut Writer) -> Result<(Id, Event)>;
+
+pub struct NewAgent<'a> {
+    pub store: StoreAgent<'a>,
+    pub orders: Vec<Order>,
+}
+
+pub fn create(daemon: &Daemon, request: Create, caller: &dyn Caller) -> Result<Step> {
+    create_with(daemon, request, None, caller)
+}
+
+pub fn create_with(daemon: &Daemon, request: Create, agent: Option<NewAgent>, caller: &dyn Caller) -> Result<Step> {
+    let (mut guard, name) = (daemon.branches.lock_new(&request.name)?, request.name.clone());
+    let left_out = request.left_out.clone();
+    let beginning = first_policy(daemon, request, caller)?;
+    let mut writer = daemon.store.writer();
+    let Imported { tree: mut files, files: count, bytes, work_trees, .. } =
+        first_files(&daemon.store, &mut writer, &beginning, &left_out, caller)?;
+    let policy = beginning.policy;
+    if !work_trees.is_empty() {
+        writer.commit_lazily(|_| Ok(())).context("cannot store the project")?;
+        files = fitted_for_git(daemon, files, &work_trees, &policy, caller)?;
+        writer = daemon.store.writer();
+    }
+    let (project, image) = (policy.project.clone(), policy.image.as_ref().map(|image| image.source.clone()));
+    let created = Event::Created { project, files: count, bytes, image };
+    let (store, orders) = agent.map(|agent| (agent.store, agent.orders)).unzip();
+    let (agent, started) = store.map(|store| store(&mut writer)).transpose()?.unzip();
+    let mut commit = Commit::new(name, writer.save(&policy)?, files);
+    (commit.agent, commit.events) = (agent, [created].into_iter().chain(started).collect());
+    let step = Step::new(guard.create(writer, &commit, &[], orders.unwrap_or_default(), caller)?, commit);
+    // A task is mostly tried many times.
+    if policy.image.is_some() && agent.is_none() {
+        daemon.engine.pool.note_use(StartPoint::at(step.id, &step.commit));
+    }
+    Ok(step)
+}
+
+/// The policy that a new history would have. Its image is unpacked if need be.
+pub(super) fn first_policy(daemon: &Daemon, request: Create, caller: &dyn Caller) -> Result<Beginning> {
+    let is_bare = request.image.is_some() && request.dir.is_empty();
+    let start = (!is_bare).then(|| project_at(&daemon.home, &request.dir)).transpose()?;
+    let image = request.image.as_ref().map(|image| unpack(daemon, image, request.home.as_ref(), false, caller));
+    beginning(&daemon.store, &daemon.home, request, start, image.transpose()?, caller)
+}
+
+fn first_files(
+    store: &Store,
+    writer: &mut Writer,
+    beginning: &Beginning,
+    left_out: &[OsText],
+    caller: &dyn Caller,
+) -> Result<Imported> {
+    let Beginning { policy, visibility, seeds } = beginning;
+    let image = policy.image.as_ref();
+    let meta_of: &dyn Fn(&Path) -> Meta =
+        if image.is_some() { &|_| Meta { mode: 0o755, ..Meta::default() } } else { &meta_for };
+    let mut imported = Imported::nothing(image.map_or_else(directory::empty, |image| image.files));
+    if image.is_none_or(|image| image.has_folder) {
+        let is_left_out = &|path: &Path, _| Ok(left_out.iter().any(|left_out| left_out.path() == path));
+        let import = Import { policy, visibility, is_left_out, earlier: None, caller };
+        imported = import.add_to(writer, imported.tree, (policy.project.path(), true), meta_of)?;
+    }
+    let mut tree = seeds.add_to(writer, imported.tree, meta_of)?;
+    let layout = Layout::plan(policy, store.folder())?;
+    for path in layout.mount_points().chain([policy.workdir()]).filter(|path| path.parent().is_some()) {
+        let nodes = directory::trail(writer, tree, path)?;
+        if nodes.iter().any(|node| node.entries().is_none()) && path == policy.workdir() {
+            bail!(Error::invalid(format!("the working directory {} is not a folder", path.display())));
+        }
+        if nodes.len() < directory::names(path).count() {
+            tree = directory::graft(
+                writer,
+                tree,
+                path,
+                Node::empty_folder(meta_of(path).owned_by(policy.user())),
+                meta_of,
+            )?;
+        }
+    }
+    Ok(Imported { tree, ..imported })
+}
+
+/// The tree with what git needs to work in a branch as it does on the host.
+fn fitted_for_git(
+    daemon: &Daemon,
+    tree: Id,
+    work_trees: &[PathBuf],
+    policy: &Policy,
+    caller: &dyn Caller,
+) -> Result<Id> {
+    let image = || {
+        Ok(policy
+            .image
+            .as_ref()
+            .map(|it| daemon.engine.stack_on(it.files, &|| Ok(None), caller))
+            .transpose()?
+            .map(|it| it.tree()))
+    };
+    let (layers, mut files) = (daemon.engine.stack_on(tree, &image, caller)?, Stored { store: &daemon.store, tree });
+    for top in work_trees {
+        files = files.with_writes(git::with_stats_of(&layers, &files, top, policy)?)?;
+        files = files.with_writes(git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
+    }
+    files = Hider { policy, layers: Some(&layers), scratch: &daemon.store.scratch() }.hide(files)?;
+    daemon.engine.stack_on(files.tree, &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
+}
+
+/// The step's processes come along, unless an agent is among them.
+pub fn create_on(daemon: &Daemon, rev: &str, request: Create, agent: NewAgent, caller: &dyn Caller) -> Result<Step> {
+    let Source { id: from, commit: parent, is_files_only } = daemon.branches.source_to_take(rev, caller)?;
+    let mut guard = daemon.branches.lock_new(&request.name)?;
+    let files_only = is_files_only || parent.agent.is_some() || !parent.is_complete();
+    parent
+        .gaps
+        .first()
+        .inspect(|gap| caller.warn(format!("{} has none of the processes of {rev}: {gap}", request.name)));
+    // A save is no step, so the new one follows that one's step.
+    let before = moved_to(&BranchRef::new(String::new(), from, parent.policy, 0), from, &parent, false);
+    let interim = Event::interim_in(&before.pending).map(|id| Event::Interim { id });
+    let parent = if files_only { parent.without_processes() } else { parent };
+    let policy = fork_policy(&daemon.store, rev, (from, &parent), request.permissions, caller)?;
+    check_nothing_hidden_is_held(&daemon.store, &parent, policy).with_context(|| format!("cannot start from {rev}"))?;
+
+    let (narrower, mut files) =
+        (daemon.store.load::<Policy>(policy)?, Stored { store: &daemon.store, tree: parent.files });
+    if narrower.hides_more_than(&daemon.store.load(parent.policy)?) {
+        files = Hider { policy: &narrower, layers: None, scratch: &daemon.store.scratch() }.hide(files)?;
+    }
+
+    let mut writer = daemon.store.writer();
+    let ((agent, started), orders) = ((agent.store)(&mut writer)?, agent.orders);
+    let narrowed = (policy != parent.policy).then_some(Event::Narrowed { policy });
+    let events = interim
+        .into_iter()
+        .chain([Event::Forked { from, files_only, reseed: false }])
+        .chain(narrowed)
+        .chain([started])
+        .collect();
+    let handlers = handlers_at(&daemon.store, rev, &parent)?;
+    let mut commit = parent.followed_by(before.tip, request.name, policy, events);
+    (commit.agent, commit.files) = (Some(agent), files.tree);
+    Ok(Step::new(guard.create(writer, &commit, &handlers, orders, caller)?, commit))
+}
+
+/// A folder on the way to a mount looks like the host's, and a scratch folder as such folders do.
+fn meta_for(path: &Path) -> Meta {
+    let host =
+        rustix::fs::stat(path).map_or_else(|_| Meta { mode: 0o755, ..Meta::default() }, |stat| disk::basic_meta(&stat));
+    if ["/tmp", "/dev/shm"].iter().any(|scratch| path == Path::new(scratch)) {
+        Meta { mode: 0o1777, ..host }
+    } else {
+        host
+    }
+}

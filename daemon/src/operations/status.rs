@@ -1,0 +1,29 @@
+//! Describes the daemon, and stops it.
+
+use anyhow::Result;
+use coppice_machine::{Caller, LogFailure, cgroups};
+use coppice_runtime::api;
+
+use crate::daemon::Daemon;
+
+pub fn status(daemon: &Daemon, _: api::Status, _: &dyn Caller) -> Result<api::Daemon> {
+    Ok(api::Daemon {
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        store: daemon.store.folder().into(),
+        started: daemon.started,
+        running_branches: daemon.branches.all().iter().filter(|branch| branch.machine().is_some()).count(),
+        cgroups: cgroups(),
+    })
+}
+
+/// Saves every branch and closes the store, so that the process can end. Unless it is forced, it fails rather than lose work.
+pub fn shut_down(daemon: &Daemon, force: bool, warn: &dyn Fn(String)) -> Result<()> {
+    daemon.branches.stop(force, warn)?;
+    daemon.engine.answers.finish();
+    daemon.engine.pool.close();
+    daemon.store.checkpoint().or_warn("fold the index's log into it");
+    daemon.engine.cleaner.finish();
+    std::fs::remove_file(daemon.home.socket()).or_debug("remove the socket");
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Sends a revision. Its label goes last, so nobody can pull one that isn't whole.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use coppice_machine::{Caller, progress};
+use coppice_policy::Policy;
+use coppice_runtime::api::{Push, RemoteRevision, Transferred};
+use coppice_trace::{Commit, Id, Objects, OsText, Store};
+
+use super::inventory::Inventory;
+use super::{Label, walk_history};
+use crate::daemon::Daemon;
+use crate::history::policies::policy_at;
+use crate::history::reach::{Visitor, Walker};
+use crate::history::revisions::{branch_in, check_name};
+use crate::operations::transfer::open_remote;
+use crate::permissions::keep_private;
+
+const SECRETS: &str =
+    "process images, output and variables can hold secrets, which whoever reads the remote store now has";
+
+/// What a walk reads is what names other objects.
+struct Noting<'a>(&'a Store, RefCell<HashSet<Id>>);
+
+impl Objects for Noting<'_> {
+    fn get(&self, id: Id) -> coppice_trace::Result<Vec<u8>> {
+        self.1.borrow_mut().insert(id);
+        self.0.get(id)
+    }
+}
+
+/// In the order of the walk, so that a file's chunks lie together.
+#[derive(Default)]
+struct Ordered(Vec<Id>, HashSet<Id>);
+
+impl Visitor for Ordered {
+    fn visit(&mut self, id: Id) -> Result<()> {
+        self.0.extend(self.1.insert(id).then_some(id));
+        Ok(())
+    }
+}
+
+pub fn push(daemon: &Daemon, request: Push, caller: &dyn Caller) -> Result<Transferred> {
+    let id = daemon.branches.source_to_take(&request.rev, caller)?.id;
+    let own = branch_in(&daemon.store, &request.rev)?.map(|branch| branch.name).filter(|name| *name == request.rev);
+    let name = request.name.clone().or(own).unwrap_or_else(|| id.to_string());
+    check_name(&name, "a pushed revision's name")?;
+    if name.parse().is_ok_and(|other: Id| other != id) {
+        return Err(coppice_runtime::Error::invalid(format!("the name {name} is another commit's id")).into());
+    }
+    send(daemon, &request, id, name, caller)
+        .with_context(|| format!("cannot push {} to {}", request.rev, request.remote.url))
+}
+
+fn send(daemon: &Daemon, request: &Push, id: Id, name: String, caller: &dyn Caller) -> Result<Transferred> {
+    let (store, remote) = (&*daemon.store, open_remote(daemon, &request.remote, true)?);
+    remote.refresh()?;
+    let (read, policy) = (Noting(store, RefCell::default()), policy_at(&daemon.store, &request.rev, id)?);
+    let mut walker = Walker::new(&read, Ordered::default());
+    let commits = walk_history(&mut walker, id)?;
+    walker.policy(policy)?;
+
+    let mut label = Label { id, step: store.load::<Commit>(id)?.step, policy, notes: Vec::new(), answers: Vec::new() };
+    label.answers = store.refs(|refs| refs.answers())?;
+    label.answers.retain(|(_, after, _)| commits.contains(after));
+    label.answers.iter().try_for_each(|(.., response)| walker.content(response.body))?;
+    for commit in &commits {
+        label.notes.extend(store.refs(|refs| refs.notes(*commit))?.into_iter().map(|note| (*commit, note)));
+    }
+
+    let (all, structure) = (walker.visitor.0, read.1.take());
+    let mut missing: Vec<_> =
+        all.into_iter().filter(|id| !remote.has(*id)).map(|id| (id, structure.contains(&id))).collect();
+    missing.sort_by_key(|(_, is_structure)| *is_structure);
+    let new = Vec::from_iter(missing.iter().map(|(id, _)| *id).filter(|id| commits.contains(id)));
+    if !new.is_empty() {
+        Inventory::of(store, new)?.warnings().for_each(|warning| caller.warn(warning));
+        caller.warn(SECRETS.to_owned());
+    }
+    if let Ok(folder) = Path::new(&request.remote.url).canonicalize() {
+        keep_private(&folder, store.load::<Policy>(policy)?.home.as_ref().map(OsText::path), caller);
+    }
+    let mut progress = progress(caller, "sending objects");
+    let sent = remote.send(store, &missing, |so_far| {
+        progress(so_far.objects, Some(missing.len() as u64));
+        ensure!(!caller.hung_up().is_set(), "the client left");
+        Ok(())
+    })?;
+
+    remote.set_label(&id.to_string(), &label)?;
+    // So that the id which `log` shows can be pulled too.
+    if let Some(step) = store.load::<Commit>(id)?.saved_after() {
+        remote.set_label(&step.to_string(), &Label { id: step, ..label.clone() })?;
+    }
+    let is_continued = |id| {
+        let step = store.load::<Commit>(id).ok().and_then(|commit| commit.saved_after());
+        commits.contains(&step.unwrap_or(id))
+    };
+    if name != id.to_string() {
+        if let Some(former) = remote.label::<Label>(&name).ok().flatten().filter(|former| !is_continued(former.id)) {
+            caller.warn(format!("{name} there had steps that this lacks, and can still be pulled as {}", former.id));
+        }
+        remote.set_label(&name, &label)?;
+    }
+    Ok(Transferred {
+        revision: RemoteRevision { name, id, step: label.step },
+        objects: sent.objects,
+        bytes: sent.bytes,
+    })
+}

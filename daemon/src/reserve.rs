@@ -1,0 +1,57 @@
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use coppice_machine::{Cleaner, LogFailure};
+use coppice_trace::Store;
+use rustix::fs::FallocateFlags;
+
+/// As much as the index may write before it uses its log again from the start.
+const RESERVE_BYTES: u64 = 4 << 20;
+
+/// A file that keeps some disk space back, so that the work which frees a full disk has room to be recorded.
+#[derive(Clone)]
+pub struct Reserve {
+    file: PathBuf,
+    cleaner: Cleaner,
+}
+
+impl Reserve {
+    pub fn of(store: &Store, cleaner: Cleaner) -> Self {
+        Self { file: store.folder().join("daemon.reserve"), cleaner }
+    }
+
+    /// Does work that frees space. If that fails, it is tried again after [`Reserve::release`].
+    pub fn spend_on(&self, work: impl Fn() -> coppice_trace::Result<()>) -> Result<()> {
+        Ok(work().or_else(|error| {
+            tracing::info!("trying again with the reserve: {error}");
+            self.release();
+            work()
+        })?)
+    }
+
+    /// Frees the reserve, and all that the cleaner has yet to delete.
+    pub fn release(&self) {
+        self.remove();
+        self.cleaner.finish();
+    }
+
+    /// Makes the reserve again, if there is room for it.
+    pub fn refill(&self) {
+        let allocate = |file| Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?);
+        if !self.file.exists()
+            && let Err(error) = File::create(&self.file).and_then(allocate)
+        {
+            tracing::warn!("cannot keep disk space in reserve: {error}");
+            self.remove();
+        }
+    }
+
+    fn remove(&self) {
+        match std::fs::remove_file(&self.file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            removed => removed.or_warn("free the reserve"),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The processes that work for the daemon: a zygote for each warm image, and its copies, the sandboxes' inits.
+//!
+//! A zygote is started by `exec` with an empty environment, so nothing of the daemon's is in a sandbox's memory.
+
+mod channel;
+mod children;
+mod init;
+mod startup;
+pub mod userns;
+mod zygote;
+
+pub use channel::Channel;
+pub use init::{bash, give_to_user};
+use serde::{Deserialize, Serialize};
+pub use startup::{Spawn, Startup};
+
+/// The first argument of the daemon's executable when that is started as one of its helpers.
+pub const HELPER_ARGUMENT: &str = "--helper";
+
+/// Runs the helper that these further arguments name, until the daemon hangs up on it.
+pub fn serve_as_helper(arguments: &[String]) -> anyhow::Result<()> {
+    match arguments {
+        [role] if role == userns::ARGUMENT => userns::serve(),
+        _ => zygote::serve(),
+    }
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    format!("{error:#}")
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromInit {
+    Startup(Startup),
+    Failed(String),
+    /// With the socket.
+    Listening,
+    Started(i32),
+    /// With its status as a shell would report it.
+    ShellExited(i32),
+    LastPid(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Vec<coppice_trace::OsText>,
+    /// For the variables that the policy doesn't set.
+    pub env: Vec<(String, String)>,
+    pub has_terminal: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToInit {
+    Proceed,
+    /// With its input and output.
+    StartShell,
+    /// With its three streams, and a pipe as for `Watch`.
+    StartAgent(Launch),
+    /// With a pipe, to which the child's status goes as one byte.
+    Watch(i32),
+    Signal {
+        pids: Vec<i32>,
+        signal: i32,
+    },
+    TellLastPid,
+    Listen(std::net::SocketAddr),
+}

@@ -1,0 +1,121 @@
+//! How a sandbox's init starts. It mounts the step, confines itself, and rebuilds the processes, which inherit all
+//! of that.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Result, bail};
+use coppice_checkpoint::{Handover, HeldFile, RestoreHost, Staged};
+use coppice_policy::Policy;
+use coppice_sandbox::{Entered, Entry, Rules, Settings};
+use coppice_trace::Content;
+use serde::{Deserialize, Serialize};
+
+use super::channel::MAX_FILES;
+use super::{Channel, FromInit, ToInit, describe, init};
+use crate::LogFailure;
+
+/// Asks a zygote for an init. With it go the init's channel, the report socket, and the namespaces.
+#[derive(Serialize, Deserialize)]
+pub struct Spawn {
+    pub entry: Entry,
+    pub rules: Rules,
+    pub policy: Policy,
+    pub shell: Option<i32>,
+    /// A limit on processes and threads that no cgroup sees to.
+    pub pids: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Startup {
+    /// With some of the overlays on the host's files. It says of each whether it is read-only.
+    Overlays(Vec<bool>),
+    /// With the seccomp listener and the root folder, and the areas that weren't mounted. Init waits for `Proceed`.
+    Confined(Vec<usize>),
+    /// With the file to fill. Init waits for `Proceed`.
+    Fill(Content),
+    /// With the outside end of a restored pipe.
+    Pipe(String),
+    /// If it restored an image, init waits for `Proceed`, which says that the processes are parked.
+    Ready(Vec<HeldFile>, Option<Handover>),
+}
+
+pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
+    let mut files = files.into_iter();
+    if let (Some(channel), Some(report)) = (files.next().map(Channel::from), files.next())
+        && let Err(error) = set_up(&channel, &spawn, report, files.collect(), staged)
+            .and_then(|()| init::serve(&channel, &spawn.policy, spawn.shell))
+    {
+        channel.send(&FromInit::Failed(describe(&error)), &[]).or_debug("tell of a failure");
+    }
+    std::process::exit(0)
+}
+
+struct Daemon<'a> {
+    channel: &'a Channel,
+    settings: Settings,
+}
+
+impl Daemon<'_> {
+    fn await_go_ahead(&self) -> Result<()> {
+        match self.channel.receive()? {
+            Some((ToInit::Proceed, _)) => Ok(()),
+            _ => bail!("the daemon gave up"),
+        }
+    }
+}
+
+impl RestoreHost for Daemon<'_> {
+    fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()> {
+        self.channel.send(&FromInit::Startup(Startup::Fill(content)), &[file.as_fd()])?;
+        self.await_go_ahead()
+    }
+
+    fn swap_setting(&mut self, name: &str, value: &str) -> Result<String> {
+        let former = self.settings.get(name)?;
+        self.settings.set(name, value).map(|()| former)
+    }
+}
+
+fn set_up(
+    channel: &Channel,
+    spawn: &Spawn,
+    report: OwnedFd,
+    namespaces: Vec<OwnedFd>,
+    staged: Option<Staged>,
+) -> Result<()> {
+    rustix::process::setsid()?;
+    rustix::thread::set_name(c"coppice-init")?;
+    let Entered { settings, layout, left_out, overlays } = coppice_sandbox::enter(&spawn.entry, &namespaces)?;
+    for some in overlays.chunks(MAX_FILES) {
+        let (are_read_only, files): (_, Vec<_>) = some.iter().map(|each| (each.is_read_only, each.as_fd())).unzip();
+        channel.send(&FromInit::Startup(Startup::Overlays(are_read_only)), &files)?;
+    }
+    drop((namespaces, overlays));
+    let mut daemon = Daemon { channel, settings };
+    if let Some(most) = spawn.pids {
+        // The kernel gives out pids from this one onwards, and comes round to it again.
+        const LOWEST_REUSED: u32 = 300;
+        daemon.settings.set("kernel/pid_max", &(LOWEST_REUSED + most).to_string())?;
+        daemon.settings.set("kernel/ns_last_pid", &LOWEST_REUSED.to_string())?;
+    }
+    let listener = coppice_sandbox::confine(&layout, &spawn.rules)?;
+    channel.send(&FromInit::Startup(Startup::Confined(left_out)), &[listener.as_fd(), File::open("/")?.as_fd()])?;
+    drop(listener);
+    daemon.await_go_ahead()?;
+
+    let (mut held, mut handover, mut scaffolding) = (Vec::new(), None, None);
+    if let Some(staged) = staged {
+        let last_pid = staged.last_pid();
+        let rebuilt = staged.rebuild(report, &mut daemon)?;
+        daemon.settings.set("kernel/ns_last_pid", &last_pid.to_string())?;
+        rebuilt
+            .pipes
+            .into_iter()
+            .try_for_each(|(label, pipe)| channel.send(&FromInit::Startup(Startup::Pipe(label)), &[pipe.as_fd()]))?;
+        (held, handover, scaffolding) = (rebuilt.held, Some(rebuilt.handover), Some(rebuilt.scaffolding));
+    }
+    coppice_sandbox::give_up_privileges()?;
+    channel.send(&FromInit::Startup(Startup::Ready(held, handover)), &[])?;
+    scaffolding.map_or(Ok(()), |_until_parked| daemon.await_go_ahead())
+}

@@ -1,0 +1,43 @@
+//! One running sandbox, a [`Machine`]: how it starts from a step, runs commands and an agent, and is captured.
+//!
+//! This crate knows nothing of branches or of the daemon. Whoever owns a machine gives it an [`EventLog`] to write to and a
+//! [`Supervisor`] to ask, and takes a [`Snapshot`] from it to commit.
+//!
+//! This crate is internal to coppice, and has no stable interface. Use `coppice-runtime`.
+
+mod agent;
+mod caller;
+mod cleaner;
+mod egress;
+mod events;
+mod failures;
+mod helper;
+mod host_threads;
+mod init;
+mod machine;
+mod port_forwarder;
+pub mod proxy_env;
+mod pty;
+mod recording;
+mod relay;
+mod supervision;
+mod sys;
+mod wakeup;
+
+pub use agent::{Agent, AgentIo, AgentRecord, GATEWAY_ADDRESS, Life, MAX_UNSENT_BYTES, Need};
+pub use caller::{Caller, Nobody, UpdateSender, progress};
+pub use cleaner::Cleaner;
+pub use events::{EventLog, Journal, Subscribers, Subscription};
+pub use failures::LogFailure;
+pub use helper::{Channel, HELPER_ARGUMENT, serve_as_helper};
+pub use machine::{
+    CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, LEFT_OUT, Lag, MEMORY_WATCH, Machine,
+    MachineHandle, Outcome, Recorder, STACK_BYTES, Snapshot, StartPoint, cgroups, check_pid_max, left_out,
+};
+pub use port_forwarder::PortForwarder;
+pub use pty::Pty;
+pub use recording::Recording;
+pub use relay::relay;
+pub use supervision::{Handlers, Supervision, Supervisor, check_hook};
+pub use sys::{pass_on_no_capabilities, start_afresh};
+pub use wakeup::Wakeup;

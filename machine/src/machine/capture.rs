@@ -1,0 +1,206 @@
+//! Captures a machine's files, processes and agent at one instant.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use coppice_checkpoint::CaptureContext;
+use coppice_trace::{Event, Gap, Id, Writer};
+use parking_lot::{ArcMutexGuard, RawMutex};
+
+use super::host_view::held_of_the_host;
+use super::observed::Observed;
+use super::recorder::Reading;
+use super::{Engine, Machine, Recorder, Shell};
+use crate::agent::{AgentSnapshot, Life};
+use crate::events::EventLog;
+use crate::recording::Recording;
+
+/// How long init may take to tell of an exit that has happened.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The reason of [`left_out`].
+pub const LEFT_OUT: &str = "was told to keep only its files";
+
+const STILL_ROOT: &str =
+    "had a process switch to another user, but it is still uid 0: without root a branch has only one";
+
+/// The gap of a commit that has no processes on purpose.
+pub fn left_out() -> Gap {
+    Gap { pid: None, program: String::new(), reason: LEFT_OUT.to_owned() }
+}
+
+#[derive(Clone, Copy)]
+pub struct CaptureOptions {
+    /// The first parent of the commit that is to have it.
+    pub parent: Id,
+    /// Whether it is the step of the agent's oldest model request that has none yet.
+    pub is_for_request: bool,
+    /// Whether nothing is to go in to the agent or come out of it afterwards, until it is unsealed.
+    pub seals_agent: bool,
+}
+
+/// What a capture has stored, for a commit to name.
+#[derive(Clone)]
+pub struct Captured {
+    pub files: Id,
+    pub processes: Option<Id>,
+    pub shell: Option<i32>,
+    pub gaps: Vec<Gap>,
+    pub agent: Option<Id>,
+    /// All that has happened since the last commit.
+    pub events: Vec<Event>,
+    /// The latest interim commit since the last capture.
+    pub interim: Option<Id>,
+}
+
+/// A capture that no commit has yet. The processes are running again.
+///
+/// Whoever commits it calls [`Snapshot::acknowledge`]. If it is dropped instead, the next capture has all that it had.
+pub struct Snapshot<'a> {
+    pub captured: Captured,
+    attempt: Attempt<'a>,
+    reading: Reading,
+    agent: Option<AgentSnapshot>,
+    log: &'a EventLog,
+    /// How many of the log's events it has.
+    logged: usize,
+}
+
+/// Takes back a capture's effects on the machine, unless it ends in a commit.
+struct Attempt<'a> {
+    machine: &'a mut Machine,
+    /// Held until then, so that whoever reads the files meanwhile finds the commit that they belong to.
+    recorder: ArcMutexGuard<RawMutex, Recorder>,
+    is_committed: bool,
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if !self.is_committed {
+            if let Some(agent) = &self.machine.agent {
+                agent.unseal();
+            }
+            self.recorder.forget();
+        }
+    }
+}
+
+impl Machine {
+    /// Stops the processes, stores them and the files through `writer`, and lets them go on.
+    pub fn capture<'a>(
+        &'a mut self,
+        engine: &Engine,
+        log: &'a EventLog,
+        writer: &mut Writer,
+        options: CaptureOptions,
+    ) -> Result<Snapshot<'a>> {
+        let CaptureOptions { parent, is_for_request, seals_agent } = options;
+        let agent = self.agent();
+        let mut attempt = Attempt { recorder: self.recorder.lock_arc(), machine: self, is_committed: false };
+
+        // While this is held, no byte moves between the agent and its model or its console.
+        let mut io = agent.as_ref().map(|agent| agent.io());
+        let files_only = is_for_request && !seals_agent && io.iter().any(|io| io.gateway.has_files_only_steps());
+        let lent = io.as_mut().map(|io| io.lend()).unwrap_or_default();
+        let (mut captured, reading, pids) =
+            attempt.read(engine, log, writer, Some(&lent[..]).filter(|_| !files_only))?;
+        let mut agent = io.zip(agent.as_ref()).map(|(mut io, agent)| {
+            if let (Some(pids), Life::Running { pid }) = (pids, io.life)
+                && !pids.contains(&pid)
+            {
+                io.notice_exit(EXIT_TIMEOUT);
+            }
+            io.is_sealed = seals_agent;
+            io.openings.take_event().into_iter().for_each(|event| log.record(event));
+            io.snapshot(agent, is_for_request)
+        });
+
+        let pending = log.pending();
+        let logged = pending.len();
+        // These bear on the agent's requests, so they come before those.
+        let (first, rest): (Vec<_>, Vec<_>) =
+            pending.into_iter().partition(|event| matches!(event, Event::Steered(_) | Event::Opened { .. }));
+        captured.events = first;
+        if let Some(agent) = &mut agent {
+            let (record, events) = agent.store(&engine.answers, parent, writer)?;
+            captured.agent = record;
+            captured.events.extend(events);
+        }
+        captured.events.extend(rest);
+        Ok(Snapshot { captured, attempt, reading, agent, log, logged })
+    }
+}
+
+impl Attempt<'_> {
+    /// Reads the files, and the processes too if it is given the descriptors that the agent's I/O lends. Also returns the
+    /// pids in the image, if that is whole.
+    fn read(
+        &mut self,
+        engine: &Engine,
+        log: &EventLog,
+        writer: &mut Writer,
+        lent: Option<&[(Vec<u8>, BorrowedFd)]>,
+    ) -> Result<(Captured, Reading, Option<Vec<i32>>)> {
+        let Self { machine, recorder, .. } = self;
+        machine.check_alive()?;
+        machine.notice_shell_exit(log)?;
+        let mut pipes = machine.background.pipes();
+        pipes.extend(machine.shell.iter().flat_map(Shell::pipes));
+        let mut limits = machine.limits.take_news(&machine.policy);
+        limits.extend(machine.mediator.take_pretence().then(|| STILL_ROOT.to_owned()));
+        limits.into_iter().for_each(|reason| log.record(Event::LimitReached { reason }));
+        let context = CaptureContext {
+            forwarded: &machine.port_forwarder.clients(),
+            exits: &machine.egress.exits,
+            pipes: &pipes,
+            lent: lent.unwrap_or_default(),
+            versioned: &machine.layout.versioned(),
+            sole_user: machine.policy.sole_user(),
+            backups: &engine.backups,
+            observed: &Observed(&machine.mediator),
+            last_pid: &|| machine.init.last_pid(),
+        };
+        let (image, reading) = recorder.capture(lent.and(Some(&context)), writer)?;
+        let image = image.unwrap_or_else(|| Err(vec![left_out()]));
+        machine.held_of_the_host = image.as_ref().ok().map(|image| held_of_the_host(image, &machine.layout));
+        let mut captured = Captured {
+            files: reading.files,
+            processes: None,
+            shell: None,
+            gaps: Vec::new(),
+            agent: None,
+            events: Vec::new(),
+            interim: recorder.interim(),
+        };
+        let image = match image {
+            Ok(image) => image,
+            Err(gaps) => return Ok((Captured { gaps, ..captured }, reading, None)),
+        };
+        let pids = Vec::from_iter(image.programs().map(|(pid, _)| pid));
+        captured.shell = machine.shell.as_ref().map(|shell| shell.pid).filter(|shell| pids.contains(shell));
+        captured.processes = (!image.is_empty()).then(|| writer.save(&image)).transpose()?;
+        Ok((captured, reading, Some(pids)))
+    }
+}
+
+impl Snapshot<'_> {
+    pub fn machine(&self) -> &Machine {
+        self.attempt.machine
+    }
+
+    /// What jobs have printed since this was last asked.
+    pub fn take_background_output(&self) -> Recording {
+        self.attempt.machine.background.take()
+    }
+
+    /// Tells the machine that a commit has it, so that the next capture builds on it.
+    pub fn acknowledge(self) {
+        let Self { mut attempt, reading, agent, log, logged, .. } = self;
+        attempt.is_committed = true;
+        attempt.recorder.note_committed(reading);
+        log.acknowledge(logged);
+        if agent.is_some_and(AgentSnapshot::acknowledge) {
+            attempt.machine.agent = None;
+        }
+    }
+}

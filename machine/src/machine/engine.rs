@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_checkpoint::Backups;
+use coppice_gateway::Network;
+use coppice_policy::Policy;
+use coppice_sandbox::{Layers, Stack, Watcher};
+use coppice_trace::{Commit, Id, Objects, Store};
+
+use super::drain::Drain;
+use super::start::Pool;
+use crate::agent::Answers;
+use crate::caller::{Caller, progress};
+use crate::cleaner::Cleaner;
+use crate::host_threads::HostThreads;
+
+/// The stack of each thread that may walk a file tree, which is done by recursion.
+pub const STACK_BYTES: usize = 32 << 20;
+
+/// What all machines of one store share: caches, and the threads that serve them all. The daemon owns the only one.
+pub struct Engine {
+    pub store: Arc<Store>,
+    pub layers: Layers,
+    pub backups: Backups,
+    pub pool: Pool,
+    pub cleaner: Cleaner,
+    pub answers: Arc<Answers>,
+    pub host_threads: HostThreads,
+    pub(super) watcher: Arc<Watcher>,
+    pub(super) drain: Arc<Drain>,
+    pub(super) network: Arc<Network>,
+}
+
+impl Engine {
+    /// Clears away what an earlier daemon's machines left, and starts threads that last as long as the process.
+    pub fn start(store: Arc<Store>) -> Result<Arc<Self>> {
+        let folder = store.folder();
+        let cleaner = Cleaner::start(folder.join("trash"))?;
+        cleaner.remove_now_or_soon(&store.scratch());
+        // Layers are never synced, so those from before a restart of the host may be incomplete.
+        let (boot, note) = (std::fs::read("/proc/sys/kernel/random/boot_id")?, folder.join("layers/boot"));
+        let is_new_boot = std::fs::read(&note).ok().as_ref() != Some(&boot);
+        if is_new_boot {
+            cleaner.remove_now_or_soon(&folder.join("layers"));
+        }
+        let layers = Layers::open(folder.join("layers"))?;
+        if is_new_boot {
+            std::fs::write(&note, boot).with_context(|| format!("writing {}", note.display()))?;
+        }
+        let engine = Arc::new(Self {
+            layers,
+            backups: Backups::default(),
+            watcher: Watcher::start()?,
+            pool: Pool::start(&store, cleaner.clone())?,
+            drain: Drain::start()?,
+            host_threads: HostThreads::start()?,
+            network: Network::start()?,
+            answers: Answers::new(store.clone()),
+            cleaner,
+            store,
+        });
+        engine.pool.attach(&engine);
+        Ok(engine)
+    }
+
+    /// The layers for a tree, built on those of the commit `near`, or of one of its ancestors.
+    pub fn stack(&self, tree: Id, near: Id, caller: &dyn Caller) -> Result<Stack> {
+        let image = || -> Result<Option<Id>> {
+            let image = self.store.load::<Policy>(self.store.load::<Commit>(near)?.policy)?.image;
+            let files = image.map(|image| image.files).filter(|files| *files != tree);
+            Ok(files.map(|files| self.stack_on(files, &|| Ok(None), caller)).transpose()?.map(|stack| stack.tree()))
+        };
+        self.stack_on(tree, &|| self.nearest_laid_out(near)?.map_or_else(image, |tree| Ok(Some(tree))), caller)
+    }
+
+    /// The layers for a tree. If it has none yet, `below` gives a tree that has, to build on.
+    pub fn stack_on(&self, tree: Id, below: &dyn Fn() -> Result<Option<Id>>, caller: &dyn Caller) -> Result<Stack> {
+        let mut progress = progress(caller, "laying out files");
+        self.layers.stack(&*self.store, tree, below, &mut |done, total| progress(done, Some(total)))
+    }
+
+    /// The tree of the nearest of a commit and its ancestors that has a layer.
+    pub fn nearest_laid_out(&self, commit: Id) -> Result<Option<Id>> {
+        let found = self.store.refs(|refs| refs.ancestor(commit, |commit| self.layers.contains(commit.files)))?;
+        Ok(found.map(|commit| commit.files))
+    }
+}

@@ -1,0 +1,184 @@
+//! A sandbox that has its step's files and memory, and has run nothing yet.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result, bail, ensure};
+use coppice_checkpoint::{Freezer, Image, Parked, Tracker, probes};
+use coppice_policy::Policy;
+use coppice_sandbox::{Alias, Changes, Mediator, Overlay, Rules};
+use coppice_trace::Objects;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::zygote::Zygote;
+use super::{StartPoint, only};
+use crate::caller::Caller;
+use crate::egress::Egress;
+use crate::helper::{Channel, FromInit, Spawn, Startup, ToInit};
+use crate::init::Init;
+use crate::machine::drain::{self, Background};
+use crate::machine::host_view::held_of_the_host;
+use crate::machine::{Engine, Limits, Machine, Recorder, Shell, limits, referrals};
+use crate::port_forwarder::PortForwarder;
+
+pub struct Prepared {
+    machine: Machine,
+    parked: Option<Parked>,
+    zygote: Weak<Zygote>,
+    has_timer: bool,
+}
+
+fn hear(init: &Init) -> Result<(Startup, Vec<OwnedFd>)> {
+    let (FromInit::Startup(news), files) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+    Ok((news, files))
+}
+
+impl Prepared {
+    pub fn new(engine: &Engine, from: StartPoint, caller: &dyn Caller) -> Result<Self> {
+        let StartPoint { id, commit, .. } = from;
+        let policy: Policy = engine.store.load(from.policy)?;
+        if let Some(obstacle) = &policy.obstacle {
+            bail!(
+                coppice_runtime::Error::conflict(obstacle)
+                    .hint("`log`, `diff`, `cat` and `apply --dir` work on it all the same")
+            );
+        }
+        probes::check_essentials()?;
+        let pids = limits::pids_from_inside(&policy)?;
+        let stack = engine.stack(commit.files, id, caller)?;
+        let (mut namespaces, probe) = engine.pool.namespaces.take(from.policy, &policy)?;
+        let throw_out = |_: &anyhow::Error| engine.cleaner.remove(namespaces.folder().to_owned(), None);
+        let zygote =
+            engine.pool.zygotes.get(engine, from, namespaces.layout(), policy.sole_user()).inspect_err(throw_out)?;
+        let image = zygote.loaded.as_ref().map(|loaded| loaded.blueprint().image());
+
+        let rules = Rules {
+            pass: zygote.pass,
+            userfaultfd_pass: coppice_checkpoint::USERFAULTFD_PASS,
+            stub_pass: coppice_checkpoint::STUB_PASS,
+            aliased_code: image.map(|image| image.code_of_file_holders()).unwrap_or_default(),
+            has_hard_links: stack.has_hard_links(),
+            has_listings: image.is_some_and(Image::has_unread_entries),
+            sole_root: policy.sole_user().filter(|user| user.uid == 0).map(|root| root.gid),
+            allows_guard_pages: probes::can_capture_guard_pages(),
+        };
+        let shell_pid = commit.shell.filter(|_| image.is_some());
+        let spawn = Spawn { entry: namespaces.entry(&stack), rules, pids, policy, shell: shell_pid };
+        let (channel, their_channel) = Channel::pair()?;
+        let (report, their_report) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let files: Vec<_> =
+            [&their_channel, &their_report].into_iter().chain(&namespaces.fds).map(AsFd::as_fd).collect();
+        let spawned = zygote.spawn(&spawn, &files).inspect_err(throw_out)?;
+        let mut init = Init::new(spawned, channel, namespaces.folder().to_owned(), engine.cleaner.clone());
+        drop((their_channel, their_report));
+        let limits = Limits::around(&init, &spawn.policy, engine.cleaner.clone())?;
+
+        let files = loop {
+            match hear(&init)? {
+                (Startup::Overlays(are_read_only), files) => {
+                    ensure!(files.len() == are_read_only.len(), "the daemon has run out of descriptors");
+                    init.overlays
+                        .extend(files.into_iter().zip(are_read_only).map(|(file, flag)| Overlay::new(file, flag)));
+                }
+                (Startup::Confined(left_out), files) => {
+                    namespaces.leave_out(&left_out);
+                    break files;
+                }
+                _ => bail!("the sandbox spoke out of turn"),
+            }
+        };
+        let [listener, root] = <[_; 2]>::try_from(files).ok().context("the daemon has run out of descriptors")?;
+        let held = image.iter().flat_map(|image| image.open_paths()).map(PathBuf::from).collect();
+        let freezer = Freezer::new(init.pid, root.try_clone()?, zygote.pass);
+        let refer = referrals::refer_to(freezer.clone(), engine.host_threads.clone());
+        let mediator = Mediator::start(listener, root.try_clone()?, &namespaces, &stack, held, refer)?;
+        init.send(&ToInit::Proceed, &[])?;
+
+        let (background, mut shell_pipes) = (Background::new(engine.drain.clone()), Vec::new());
+        let (held, handover) = loop {
+            match hear(&init)? {
+                (Startup::Fill(content), files) => {
+                    content.fill(&*engine.store, &only(files)?.into())?;
+                    init.send(&ToInit::Proceed, &[])?;
+                }
+                (Startup::Pipe(label), files) if label == drain::LABEL => background.add(only(files)?)?,
+                (Startup::Pipe(label), files) => shell_pipes.push((label, only(files)?)),
+                (Startup::Ready(held, handover), _) => break (held, handover),
+                _ => bail!("the sandbox spoke out of turn"),
+            }
+        };
+        mediator.set_aliases(held.into_iter().map(|file| Alias {
+            code: file.code,
+            real: file.real,
+            apparent: file.apparent,
+            speaks_for_device: file.speaks_for_device,
+        }));
+        let (mut tracker, mut parked) = (Tracker::new(freezer, probe(root)), None);
+        if let Some((loaded, handover)) = zygote.loaded.clone().zip(handover) {
+            let parked = parked.insert(tracker.park(loaded, zygote.staging, report, handover)?);
+            // The advice so far was the restore's own, which the tracker knows.
+            mediator.take_advisers();
+            mediator.set_listings(std::mem::take(&mut parked.listings));
+            init.send(&ToInit::Proceed, &[])?;
+        }
+        mediator.note_restored();
+        limits.enforce(init.pid, &spawn.policy)?;
+        let lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
+        let agent = from.agent(&engine.store)?;
+        let agent =
+            agent.map(|record| record.restore(&engine.store, &engine.network, &engine.answers, lent)).transpose()?;
+        let changes = Changes::new(engine.watcher.clone(), &namespaces, commit.files);
+        let machine = Machine {
+            recorder: Recorder::new(&init, tracker, changes, mediator.clone(), commit.files),
+            held_of_the_host: Some(image.map(|image| held_of_the_host(image, namespaces.layout())).unwrap_or_default()),
+            agent,
+            port_forwarder: PortForwarder::new(init.process()),
+            origin: id,
+            layers: stack,
+            shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
+            layout: namespaces.layout().clone(),
+            control: namespaces.control,
+            egress: Egress::open(&init, &spawn.policy.hosts)?,
+            policy: spawn.policy.into(),
+            init,
+            limits,
+            mediator,
+            background,
+        };
+        Ok(Self { machine, parked, zygote: Arc::downgrade(&zygote), has_timer: image.is_some_and(Image::has_timer) })
+    }
+
+    pub fn can_wait(&self) -> bool {
+        self.parked.as_ref().is_none_or(Parked::can_wait)
+    }
+
+    /// Whether its memory still counts towards the bound on zygotes.
+    pub fn has_zygote(&self) -> bool {
+        self.zygote.strong_count() > 0
+    }
+
+    /// Whether it is as good as one made now.
+    pub fn is_usable(&self) -> bool {
+        self.machine.init.is_alive()
+            && self.machine.layout.is_current()
+            && self.machine.layers.check_intact().is_ok()
+            && self.zygote.upgrade().is_some_and(|zygote| zygote.is_usable())
+    }
+
+    pub fn release(self, reseed: bool) -> Result<Machine> {
+        let Self { mut machine, parked, has_timer, .. } = self;
+        machine.init.look_at_the_host_afresh()?;
+        machine.agent.iter().for_each(|agent| agent.io().openings.watch(machine.init.pid));
+        machine.agent.iter().try_for_each(|agent| agent.io().await_exit(&machine.init))?;
+        parked.into_iter().try_for_each(|parked| machine.recorder.lock().tracker.release(parked, reseed))?;
+        machine.recorder.lock().note_start(has_timer);
+        // Only now, since no clock can be set once a process is under it.
+        machine.agent.iter().try_for_each(|agent| agent.io().launch(&machine.init))?;
+        if let Some(shell) = machine.shell.as_mut().filter(|_| reseed) {
+            shell.reseed(u32::from_ne_bytes(super::random()?));
+        }
+        Ok(machine)
+    }
+}

@@ -1,0 +1,18 @@
+//! What a branch may see and do, as plain data. `coppice-sandbox` has the kernel enforce it.
+//!
+//! This crate is internal to coppice, and has no stable interface. Use `coppice-runtime`.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod credentials;
+mod hosts;
+mod policy;
+mod seatbelt;
+mod view;
+
+pub use access::Access;
+pub use credentials::credentials_in;
+pub use hosts::HostRule;
+pub use policy::{Image, Policy};
+pub use view::{View, Visibility};

@@ -1,0 +1,196 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use coppice_trace::codec::{Encoding, Format};
+use coppice_trace::effect::Hook;
+use coppice_trace::{Id, OsText, Owner};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Access, HostRule, View, Visibility, credentials_in};
+
+/// What a branch may see and do. Every fork inherits it. Paths are absolute, and free of symbolic links.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Policy {
+    pub project: OsText,
+    /// The folder in the project that the history was started in, unless that is its top.
+    #[serde(default)]
+    pub subfolder: Option<OsText>,
+    /// The git folders of the project's work trees that lie outside it. Steps hold them as they hold the project.
+    #[serde(default)]
+    pub repositories: Vec<OsText>,
+    pub home: Option<OsText>,
+    pub env: BTreeMap<String, OsText>,
+    pub umask: u32,
+    /// Further folders of the host whose changes are captured.
+    pub volumes: Vec<OsText>,
+    pub access: Access,
+    pub hidden: Vec<OsText>,
+    /// None on an image. Otherwise a policy without one, as of format 1, shows all but the usual credentials.
+    #[serde(default)]
+    pub view: Option<View>,
+    pub hosts: Vec<HostRule>,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// The most processes and threads.
+    pub pids: Option<u32>,
+    /// Each must allow every command, tool call and connection.
+    pub gates: Vec<Hook>,
+    /// Each must allow every step.
+    pub reviews: Vec<Hook>,
+    /// In place of the host's files.
+    #[serde(default)]
+    pub image: Option<Image>,
+    /// Otherwise: the host's operating system, and the user, when the history began.
+    #[serde(default)]
+    pub host: String,
+    /// What hooks run with, where `env` has another author than they have.
+    #[serde(default)]
+    pub hook_env: Option<BTreeMap<String, OsText>>,
+    /// Why a history from another store can't run on this machine.
+    #[serde(default)]
+    pub obstacle: Option<String>,
+    /// What an agent in a step from another store may ask, in place of its own.
+    #[serde(default)]
+    pub granted_upstream: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PolicyImage")]
+#[non_exhaustive]
+pub struct Image {
+    pub source: String,
+    pub digest: String,
+    /// Its root directory.
+    pub files: Id,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub workdir: OsText,
+    /// Whether the project was a folder of the host's, and not one of the image.
+    pub has_folder: bool,
+}
+
+#[doc(hidden)]
+impl Image {
+    /// With root as its user, at `/`.
+    pub fn new(source: String, digest: String, files: Id) -> Self {
+        Self { source, digest, files, uid: 0, gid: 0, groups: Vec::new(), workdir: "/".into(), has_folder: false }
+    }
+}
+
+#[doc(hidden)]
+impl Format for Policy {
+    const NAME: &'static str = "policy";
+    // A reader of version 1 would pass over the view, and show the whole home folder.
+    const VERSION: u32 = 2;
+    const ENCODING: Encoding = Encoding::Json;
+}
+
+#[doc(hidden)]
+impl Policy {
+    pub fn workdir(&self) -> &Path {
+        self.image.as_ref().map_or(self.start(), |image| image.workdir.path())
+    }
+
+    /// The folder that the history was started in.
+    pub fn start(&self) -> &Path {
+        self.subfolder.as_ref().unwrap_or(&self.project).path()
+    }
+
+    /// The project, and then its repositories.
+    pub fn roots(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        [&self.project].into_iter().chain(&self.repositories).map(OsText::path)
+    }
+
+    pub fn is_in_project(&self, path: &Path) -> bool {
+        self.roots().any(|root| path.starts_with(root))
+    }
+
+    /// Who runs the branch's programs on an image.
+    pub fn user(&self) -> Option<Owner> {
+        self.image.as_ref().map(|image| Owner { uid: image.uid, gid: image.gid })
+    }
+
+    /// Without root, that user is the daemon's own in a namespace, and there is no other.
+    pub fn sole_user(&self) -> Option<Owner> {
+        self.user().filter(|_| !coppice_trace::has_other_users())
+    }
+
+    pub fn has_root_of(&self, other: &Self) -> bool {
+        self.image.as_ref().map(|image| image.files) == other.image.as_ref().map(|image| image.files)
+    }
+
+    /// Which of the host's files it sees, apart from the stores and the hidden paths.
+    pub fn visibility(&self) -> Visibility {
+        if let Some(view) = &self.view {
+            return view.visibility();
+        }
+        let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
+        let others = std::fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path());
+        let own = self.home.iter().map(|home| home.path().to_owned());
+        let homes = own.chain(account).chain(others).chain(["/root".into()]).filter(|home| home.is_dir());
+        let mut visibility = Visibility::default();
+        for path in credentials_in(&Vec::from_iter(homes.collect::<BTreeSet<PathBuf>>()), &[]) {
+            // Someone who works inside such a folder means to show it.
+            if !self.project.path().starts_with(&path) {
+                visibility.make_private(path);
+            }
+        }
+        visibility
+    }
+
+    /// Whether a branch is barred from changing this path.
+    pub fn protects(&self, path: &Path) -> bool {
+        self.access.is_read_only(path) || self.hides(path)
+    }
+
+    pub fn hides(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    /// Whether it hides a path of the project that another policy shows.
+    pub fn hides_more_than(&self, other: &Self) -> bool {
+        self.hidden.iter().any(|path| self.is_in_project(path.path()) && !other.hides(path.path()))
+    }
+
+    /// Allows only what both do. `None` if they are for different surroundings.
+    pub fn shared_with(&self, other: &Self) -> Option<Self> {
+        let [ours, theirs] = [self, other]
+            .map(|each| (&each.project, &each.home, &each.env, each.umask, &each.volumes, each.user(), each.workdir()));
+        (ours == theirs && self.has_root_of(other)).then(|| self.within(other))
+    }
+
+    /// In its own surroundings, with no more rights than `other` has.
+    pub fn within(&self, other: &Self) -> Self {
+        fn both<T: Clone + PartialEq>(ours: &[T], theirs: &[T]) -> Vec<T> {
+            ours.iter().chain(theirs.iter().filter(|each| !ours.contains(each))).cloned().collect()
+        }
+        let hosts = self.hosts.iter().flat_map(|ours| other.hosts.iter().filter_map(|theirs| ours.shared_with(theirs)));
+        let mut hidden = both(&self.hidden, &other.hidden);
+        hidden.sort_by(|a, b| a.path().cmp(b.path()));
+        hidden.dedup_by(|inner, outer| inner.path().starts_with(outer));
+        let view = match (&self.view, &other.view) {
+            _ if self.image.is_some() => None,
+            (own, None) => own.clone(),
+            (own, Some(theirs)) => Some(View {
+                copied: own.iter().flat_map(|own| own.copied.clone()).collect(),
+                ..self.visibility().shared_with(&theirs.visibility())
+            }),
+        };
+        Self {
+            view,
+            access: self.access.shared_with(&other.access),
+            hidden,
+            hosts: hosts.collect::<BTreeSet<_>>().into_iter().collect(),
+            memory: self.memory.into_iter().chain(other.memory).min(),
+            pids: self.pids.into_iter().chain(other.pids).min(),
+            gates: both(&self.gates, &other.gates),
+            reviews: both(&self.reviews, &other.reviews),
+            obstacle: self.obstacle.clone().or(other.obstacle.clone()),
+            granted_upstream: other.granted_upstream.clone().or(self.granted_upstream.clone()),
+            ..self.clone()
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Turns files on disk into nodes, and nodes into files. Nothing here follows a symbolic link.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
+
+use crate::{Content, HardLink, Id, Kind, Meta, Node, Objects, OsText, Result, Writer, has_other_users};
+
+/// The kernel's limit for one attribute's value, and for the list of names.
+const XATTR_MAX: usize = 64 << 10;
+
+pub fn open_directory(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
+    fs::openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+pub fn open_file(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<File> {
+    fs::openat(parent, name, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(File::from)
+}
+
+/// `None` if there is no such name.
+pub fn stat(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<Option<Stat>> {
+    match fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::NOENT) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+pub fn file_type(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+pub fn names(directory: impl AsFd) -> rustix::io::Result<Vec<OsText>> {
+    let mut names = Vec::new();
+    for entry in fs::Dir::read_from(directory)? {
+        match entry?.file_name().to_bytes() {
+            b"." | b".." => {}
+            name => names.push(OsText::from_bytes(name)),
+        }
+    }
+    Ok(names)
+}
+
+/// Everything but the extended attributes.
+pub fn basic_meta(stat: &Stat) -> Meta {
+    let mtime = (stat.st_mtime, stat.st_mtime_nsec as u32);
+    Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid, mtime, xattrs: Vec::new() }
+}
+
+pub fn read_meta(file: impl AsFd, stat: &Stat) -> Result<Meta> {
+    let mut meta = basic_meta(stat);
+    if matches!(fs::flistxattr_query(&file), Ok(0) | Err(Errno::OPNOTSUPP)) {
+        return Ok(meta);
+    }
+    let (mut names, mut value) = (Vec::with_capacity(XATTR_MAX), Vec::with_capacity(XATTR_MAX));
+    fs::flistxattr(&file, rustix::buffer::spare_capacity(&mut names))?;
+    for name in names.split(|byte| *byte == 0).filter(|name| belongs_to_the_file(name)) {
+        value.clear();
+        fs::fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut value))?;
+        meta.xattrs.push((OsText::from_bytes(name), value.clone()));
+    }
+    meta.xattrs.sort();
+    Ok(meta)
+}
+
+/// Security labels belong to the machine, and overlayfs keeps notes of its own. It stores a program's
+/// `user.overlay.*` attributes with the prefix doubled.
+pub fn belongs_to_the_file(name: &[u8]) -> bool {
+    match name.strip_prefix(b"user.overlay.") {
+        Some(rest) => rest.starts_with(b"overlay."),
+        None => name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_") || name == b"security.capability",
+    }
+}
+
+/// Hard links are grouped by inode number, which is only unique at one time and place: `origin` names those.
+pub fn hard_link(stat: &Stat, origin: Id) -> Option<HardLink> {
+    let identity = || [&origin.0[..], &stat.st_dev.to_le_bytes(), &stat.st_ino.to_le_bytes()].concat();
+    (stat.st_nlink > 1).then(|| HardLink::new(&identity(), stat.st_nlink as u32))
+}
+
+/// Reads anything but a directory. Devices give `None`.
+pub fn read_leaf(
+    writer: &mut Writer,
+    parent: BorrowedFd,
+    name: &OsStr,
+    stat: &Stat,
+    origin: Id,
+) -> Result<Option<Node>> {
+    let kind = match file_type(stat) {
+        FileType::RegularFile => {
+            let file = open_file(parent, name)?;
+            let content = Content::store_file(writer, &file, stat.st_size as u64)?;
+            let link = hard_link(stat, origin);
+            return Ok(Some(Node { meta: read_meta(&file, stat)?, kind: Kind::File { content, link } }));
+        }
+        FileType::Symlink => Kind::Symlink(OsText::from_bytes(fs::readlinkat(parent, name, Vec::new())?.into_bytes())),
+        FileType::Fifo => Kind::Fifo,
+        FileType::Socket => Kind::Socket,
+        _ => return Ok(None),
+    };
+    Ok(Some(Node { meta: basic_meta(stat), kind }))
+}
+
+/// Makes `node` under a new name. A directory is left empty: fill it, then call [`write_meta`].
+pub fn create(objects: &impl Objects, parent: BorrowedFd, name: &OsStr, node: &Node) -> Result<()> {
+    let private = Mode::RUSR | Mode::WUSR;
+    match &node.kind {
+        Kind::File { content, .. } => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let file = File::from(fs::openat(parent, name, flags, private)?);
+            content.fill(objects, &file)?;
+            return write_meta(&file, &node.meta);
+        }
+        Kind::Directory { .. } => return Ok(fs::mkdirat(parent, name, Mode::RWXU)?),
+        Kind::Whiteout => return Ok(fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0)?),
+        Kind::Symlink(target) => fs::symlinkat(target.path(), parent, name)?,
+        Kind::Fifo | Kind::Socket => fs::mknodat(parent, name, FileType::from_raw_mode(node.st_mode()), private, 0)?,
+    }
+    write_meta_at(parent, name, &node.meta, !matches!(node.kind, Kind::Symlink(_)))
+}
+
+/// For what can't be opened. A symbolic link has no mode.
+pub fn write_meta_at(parent: BorrowedFd, name: &OsStr, meta: &Meta, has_mode: bool) -> Result<()> {
+    let (uid, gid) = owner(meta);
+    fs::chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+    if has_mode {
+        fs::chmodat(parent, name, Mode::from_raw_mode(meta.mode), AtFlags::empty())?;
+    }
+    Ok(fs::utimensat(parent, name, &times(meta), AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+pub fn write_meta(file: impl AsFd, meta: &Meta) -> Result<()> {
+    // The owner goes first, since changing it clears set-id bits and capabilities.
+    let (uid, gid) = owner(meta);
+    fs::fchown(&file, uid, gid)?;
+    for (name, value) in meta.xattrs.iter().filter(|(name, _)| belongs_to_the_file(name.bytes())) {
+        match fs::fsetxattr(&file, name.bytes(), value, XattrFlags::empty()) {
+            // Capabilities and ACLs name users, whom an ordinary user's namespace lacks.
+            Err(Errno::INVAL | Errno::PERM) if uid.is_none() && !name.bytes().starts_with(b"user.") => {}
+            set => set?,
+        }
+    }
+    fs::fchmod(&file, Mode::from_raw_mode(meta.mode))?;
+    Ok(fs::futimens(&file, &times(meta))?)
+}
+
+fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
+    let id = |id: u32| Some(id).filter(|id| has_other_users() && *id != u32::MAX);
+    (id(meta.uid).map(Uid::from_raw), id(meta.gid).map(Gid::from_raw))
+}
+
+fn times(meta: &Meta) -> Timestamps {
+    let time = Timespec { tv_sec: meta.mtime.0, tv_nsec: meta.mtime.1.into() };
+    Timestamps { last_access: time, last_modification: time }
+}
