@@ -22,6 +22,7 @@ pub mod api;
 mod client;
 mod error;
 mod extension;
+mod failures;
 mod home;
 mod keys;
 mod sys;
@@ -40,6 +41,7 @@ pub use keys::Keys;
 pub use {
     coppice_trace::Revision,
     extension::{Extension, Requester},
+    failures::LogFailure,
     sys::start_afresh,
     units::{parse_duration, parse_size},
 };

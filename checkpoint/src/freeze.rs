@@ -16,7 +16,7 @@ use crate::sys::ptrace::{Stop, Ticker, Tracee};
 use crate::waits::{self, Sleeper};
 
 /// How long a thread may take to stop. One that is writing to a slow disk can't be interrupted.
-const PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A stopped thread. Dropping it lets the thread go on with `registers` and `signal_mask`.
 pub struct Task {
@@ -65,7 +65,7 @@ impl Member {
 pub fn next_stop(tracee: Tracee) -> Option<Stop> {
     let start = Instant::now();
     let _ticker = Ticker::start(Duration::from_millis(50));
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < STOP_TIMEOUT {
         // A leader's end isn't reported while its threads live.
         let ended = || proc::status(tracee.0).is_ok_and(|status| has_ended(&status)).then_some(Stop::Gone);
         if let Some(stop) = tracee.wait().or_else(ended) {
@@ -200,7 +200,7 @@ pub fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Tas
             // The signal came first, so it is delivered first.
             Some(Stop::Signal(signal)) => drop(tracee.interrupt().and_then(|()| tracee.resume(signal))),
             Some(Stop::Gone) => return Ok(None),
-            None => bail!(obstacle::lasting(format!("didn't stop within {} seconds", PATIENCE.as_secs()))),
+            None => bail!(obstacle::lasting(format!("didn't stop within {} seconds", STOP_TIMEOUT.as_secs()))),
         }
     };
     let asleep = sleeper.and_then(Sleeper::asleep);

@@ -39,6 +39,10 @@ impl Format for Image {
     const VERSION: u32 = 2;
     const ENCODING: Encoding = Encoding::Binary(*b"CPim");
 
+    fn decode_older(version: u32, body: &[u8]) -> coppice_trace::Result<Self> {
+        codec::unpack_version(version, body)
+    }
+
     fn fault(&self) -> Option<&'static str> {
         let has_all = |living: &Living| {
             let mapped = living.memory.regions.iter().filter_map(|region| match region.backing {

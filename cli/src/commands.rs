@@ -160,7 +160,7 @@ pub fn run(command: Command) -> Result<u8> {
         Command::Schema { of } => {
             let schema = match of {
                 Subject::Events => api::events_schema(),
-                Subject::Api => api::api_schema(),
+                Subject::Api => coppice_agents::api_schema(),
             };
             Ok(writeln!(io::stdout(), "{schema:#}").map(|()| 0)?)
         }

@@ -104,8 +104,8 @@ impl Answer {
         self.update(|progress| progress.ending = Some(Ending::Failed { cause: cause.to_owned() }));
     }
 
-    pub fn await_end(&self, patience: Duration) {
-        self.has_ended.wait_while_for(&mut self.progress(), |progress| progress.ending.is_none(), patience);
+    pub fn await_end(&self, timeout: Duration) {
+        self.has_ended.wait_while_for(&mut self.progress(), |progress| progress.ending.is_none(), timeout);
     }
 
     pub fn store(&self, writer: &mut Writer) -> Result<Response> {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Id, OsText, Writer, directory};
 
-use crate::Workshop;
+use crate::UnpackContext;
 use crate::digest::Counted;
 use crate::layer::{self, BUFFER_BYTES};
 use crate::manifest::{Blobs, INDEX, SAVED};
@@ -38,7 +38,7 @@ fn rooted(path: &Path) -> PathBuf {
 }
 
 /// The file itself, unless it is compressed.
-fn plain(path: &Path, shop: &mut Workshop) -> Result<File> {
+fn plain(path: &Path, shop: &mut UnpackContext) -> Result<File> {
     let (file, mut copy) = (File::open(path)?, tempfile::tempfile_in(shop.scratch)?);
     let total = file.metadata()?.len();
     let progress = &mut |done| (shop.progress)(done, Some(total));
@@ -54,7 +54,7 @@ fn plain(path: &Path, shop: &mut Workshop) -> Result<File> {
 }
 
 impl Archive {
-    pub fn open(path: &Path, shop: &mut Workshop) -> Result<Self> {
+    pub fn open(path: &Path, shop: &mut UnpackContext) -> Result<Self> {
         let file = plain(path, shop)?;
         let (length, mut members, mut links, mut end) = (file.metadata()?.len(), HashMap::new(), HashMap::new(), 0);
         let cut_short = || format!("the archive is cut short, at {length} bytes");
@@ -88,7 +88,7 @@ impl Archive {
         (has(SAVED) || has(INDEX)) && !has("etc") && !has("usr")
     }
 
-    pub fn as_root(&self, writer: &mut Writer, shop: &mut Workshop) -> Result<(Id, u64)> {
+    pub fn as_root(&self, writer: &mut Writer, shop: &mut UnpackContext) -> Result<(Id, u64)> {
         let total = self.file.metadata()?.len();
         let progress = &mut |done| (shop.progress)(done, Some(total));
         layer::apply(Counted::new(Member(&self.file, 0..total), progress), writer, directory::empty())

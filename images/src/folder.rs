@@ -8,7 +8,7 @@ use coppice_trace::{Content, Id, Kind, Node, Owner, Writer, directory, disk};
 use rustix::fs::CWD;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::Workshop;
+use crate::UnpackContext;
 use crate::fittings::SYSTEM_FOLDERS;
 use crate::tree::Tree;
 
@@ -22,7 +22,7 @@ pub fn walk(root: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> {
 }
 
 /// Returns its tree, and the bytes of its files.
-pub fn read(writer: &mut Writer, root: &Path, shop: &mut Workshop) -> Result<(Id, u64)> {
+pub fn read(writer: &mut Writer, root: &Path, shop: &mut UnpackContext) -> Result<(Id, u64)> {
     let (mut tree, mut bytes, mut closed) = (Tree::of(directory::empty()), 0, Vec::new());
     // An ordinary user sees no owner but themselves.
     let owner = (!rustix::process::geteuid().is_root()).then_some(Owner { uid: 0, gid: 0 });

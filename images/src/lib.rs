@@ -60,7 +60,7 @@ pub struct Level {
     bytes: u64,
 }
 
-pub struct Workshop<'a> {
+pub struct UnpackContext<'a> {
     /// Their layers aren't read again.
     pub known: &'a [Unpacked],
     /// For a file without a name, as large as the archive once that is decompressed.
@@ -74,7 +74,7 @@ pub struct Workshop<'a> {
 
 impl Source {
     /// Every digest is checked. After a failure, drop the writer.
-    pub fn unpack(&self, writer: &mut Writer, mut shop: Workshop) -> Result<Unpacked> {
+    pub fn unpack(&self, writer: &mut Writer, mut shop: UnpackContext) -> Result<Unpacked> {
         let (blobs, tag): (Box<dyn Blobs>, _) = match &self.kind {
             Kind::Root(path) => return bare(folder::read(writer, path, &mut shop)?, writer),
             Kind::Layout(path, tag) => (Box::new(path.clone()), tag.as_deref()),

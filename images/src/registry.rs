@@ -23,7 +23,7 @@ use crate::digest::Digest;
 use crate::manifest::{Blobs, INDEX};
 
 const CONNECT_TIME: Duration = Duration::from_secs(15);
-const SILENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::OCI_IMAGE_MEDIA_TYPE,
@@ -105,7 +105,7 @@ impl Registry {
         let config = ClientConfig {
             protocol: ClientProtocol::HttpsExcept(plain.into_iter().collect()),
             connect_timeout: Some(CONNECT_TIME),
-            read_timeout: Some(SILENCE),
+            read_timeout: Some(READ_TIMEOUT),
             ..ClientConfig::default()
         };
         let threads = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

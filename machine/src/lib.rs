@@ -10,7 +10,7 @@ mod caller;
 mod cleaner;
 mod egress;
 mod events;
-mod failures;
+
 mod helper;
 mod host_threads;
 mod init;
@@ -27,8 +27,8 @@ mod wakeup;
 pub use agent::{Agent, AgentIo, AgentRecord, GATEWAY_ADDRESS, Life, MAX_UNSENT_BYTES, Need};
 pub use caller::{Caller, Nobody, UpdateSender, progress};
 pub use cleaner::Cleaner;
+pub use coppice_runtime::LogFailure;
 pub use events::{EventLog, Journal, Subscribers, Subscription};
-pub use failures::LogFailure;
 pub use helper::{Channel, HELPER_ARGUMENT, serve_as_helper};
 pub use machine::{
     CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, LEFT_OUT, Lag, MEMORY_WATCH, Machine,

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver};
 
-use crate::waiting::{PATIENCE, await_that};
+use crate::waiting::{TIMEOUT, await_that};
 
 /// Killed on drop.
 pub struct Running {
@@ -57,7 +57,7 @@ impl Running {
     pub fn finish(mut self) -> Finished {
         await_that(&format!("{} ends", self.command), || self.child.try_wait().unwrap().is_some());
         let status = self.child.wait().unwrap().code();
-        let [Ok(stdout), Ok(stderr)] = self.streams.each_ref().map(|stream| stream.recv_timeout(PATIENCE)) else {
+        let [Ok(stdout), Ok(stderr)] = self.streams.each_ref().map(|stream| stream.recv_timeout(TIMEOUT)) else {
             panic!("{} has ended, but something still holds its output", self.command);
         };
         let stderr = String::from_utf8_lossy(&stderr).into_owned();

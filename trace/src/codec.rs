@@ -19,6 +19,12 @@ pub trait Format: Serialize + DeserializeOwned {
     const VERSION: u32;
     const ENCODING: Encoding;
 
+    /// Reads the body of a binary object whose version is below [`Format::VERSION`]. Bincode has no field names, so each
+    /// released version needs a reader here: its own type and a conversion, or [`unpack_version`] if it only lacks fields.
+    fn decode_older(version: u32, _body: &[u8]) -> Result<Self> {
+        Err(Error::malformed(Self::NAME, format!("no coppice has written version {version}")))
+    }
+
     /// What is wrong with one that decodes, and that its readers would trip over.
     fn fault(&self) -> Option<&'static str> {
         None
@@ -71,10 +77,7 @@ pub fn decode<T: Format>(bytes: &[u8]) -> Result<T> {
                 .ok_or_else(|| Error::malformed(T::NAME, "it doesn't start with its tag"))?;
             let version = u32::from_le_bytes(*version);
             check_version(T::NAME, version, T::VERSION)?;
-            let outer = VERSION_BEING_READ.replace(version);
-            let value = unpack(T::NAME, body);
-            VERSION_BEING_READ.set(outer);
-            value
+            if version < T::VERSION { T::decode_older(version, body) } else { unpack(T::NAME, body) }
         }
     }?;
     value.fault().map_or(Ok(value), |fault| Err(Error::malformed(T::NAME, fault)))
@@ -82,6 +85,14 @@ pub fn decode<T: Format>(bytes: &[u8]) -> Result<T> {
 
 // Serde passes no context to a field. What `unpack` reads by itself is always of the newest version.
 thread_local!(static VERSION_BEING_READ: Cell<u32> = const { Cell::new(u32::MAX) });
+
+/// Reads an older version of a binary object as the present type, whose later fields are marked with [`since`].
+pub fn unpack_version<T: Format>(version: u32, body: &[u8]) -> Result<T> {
+    let outer = VERSION_BEING_READ.replace(version);
+    let value = unpack(T::NAME, body);
+    VERSION_BEING_READ.set(outer);
+    value
+}
 
 /// For `deserialize_with`: a field that a binary object has from `VERSION` on. In an earlier one it is the default.
 pub fn since<'de, const VERSION: u32, D: Deserializer<'de>, T: Deserialize<'de> + Default>(

@@ -10,7 +10,8 @@ use coppice_runtime::{Event, Id};
 use super::conversation::observation;
 use super::worker::Worker;
 use super::{Cause, Stop};
-use crate::excerpts::last_words;
+use crate::common::calls::scrap;
+use crate::common::excerpts::last_words;
 
 /// After so many in a row that brought nothing, the session stops.
 const MAX_STALLS: usize = 3;
@@ -127,7 +128,7 @@ impl Worker {
         self.me.show_activity("running the gate");
         // No child has such a name, and a crash may have left one behind.
         let scratch = format!("{}..gate", self.me.name);
-        let _ = self.client.call(&crate::scrap(&scratch));
+        let _ = self.client.call(&scrap(&scratch));
         let mut fork = api::Fork::new(format!("{}@{}", self.me.name, self.tip.1), &scratch);
         fork.files_only = true;
         self.client.call(&fork)?;
@@ -141,7 +142,7 @@ impl Worker {
             }
             Ok(())
         });
-        self.client.call(&crate::scrap(&scratch))?;
+        self.client.call(&scrap(&scratch))?;
         match executed? {
             api::Executed { refusal: Some(refusal), .. } => {
                 bail!("{} refused the gate: {}", refusal.by, refusal.reason)

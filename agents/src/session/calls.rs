@@ -11,7 +11,7 @@ use super::conversation::Conversation;
 use super::kernel::RESUME;
 use super::record::Heartbeat;
 use super::worker::Worker;
-use crate::harness::{Edit, EntryKind};
+use crate::session::harness::{Edit, EntryKind};
 
 #[derive(Deserialize)]
 #[serde(tag = "call", rename_all = "snake_case")]

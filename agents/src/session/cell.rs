@@ -11,17 +11,17 @@ use serde_json::{Value, json};
 
 use super::calls::{Answer, StepCall, reply};
 use super::conversation::{Conversation, observation};
-use super::kernel::{self, Attendance, Heard};
+use super::kernel::{self, CellCommand, KernelOutput};
 use super::wording::{TOOL, arguments_of};
 use super::worker::{Displaced, Worker};
-use crate::excerpts::brief;
+use crate::common::excerpts::brief;
 
 /// Of the start of a cell's output, and of its end, the model is shown this much.
 const SHOWN_BYTES: usize = 8 << 10;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// After an interruption.
 const GRACE: Duration = Duration::from_secs(3);
-const LOOK: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const UNDONE: &str = "Variables, files and processes are back as they were before this cell.";
 
 pub fn code_of(call: &ToolCall) -> Result<String, String> {
@@ -122,7 +122,7 @@ impl Cell {
     }
 
     /// Interrupts it when that is due, and tells whether it is to be given up.
-    fn police(&mut self, attendance: &Attendance, must_stop: bool, timeout: Duration) -> bool {
+    fn police(&mut self, attendance: &CellCommand, must_stop: bool, timeout: Duration) -> bool {
         let why = match &mut self.interrupted {
             Some((since, _)) if since.elapsed() > GRACE => return true,
             // `os.system` and a bare `except` swallow one.
@@ -228,7 +228,7 @@ impl Worker {
         let (executed, part) = self.at_tip(|worker| {
             let before = *if is_first { cell.before.insert(worker.tip) } else { cell.before.get_or_insert(worker.tip) };
             let opening = json!({ "cell": before.0.short(), "skills": skills, "depth": depth, "replies": replies });
-            let attendance = Attendance::begin(&worker.client, worker.exec(command), &opening)?;
+            let attendance = CellCommand::begin(&worker.client, worker.exec(command), &opening)?;
             worker.converse(&attendance, call, cell, &opening["cell"])
         })?;
         let Some(executed) = executed else { return Ok(part) };
@@ -261,7 +261,7 @@ impl Worker {
     /// Until the command ends, or the cell is given up.
     fn converse(
         &mut self,
-        attendance: &Attendance,
+        attendance: &CellCommand,
         call: &ToolCall,
         cell: &mut Cell,
         name: &Value,
@@ -276,8 +276,8 @@ impl Worker {
             false => bail!("its cell could not begin, since the branch is busy or the kernel doesn't answer"),
         };
         loop {
-            match attendance.hear(LOOK) {
-                Some(Heard::Ended(ended)) => {
+            match attendance.hear(POLL_INTERVAL) {
+                Some(KernelOutput::Ended(ended)) => {
                     let is_sound = ended.as_ref().as_ref().is_ok_and(|executed| executed.status == 0);
                     let part = match ending {
                         Some(part @ Part::Done) => part,
@@ -287,12 +287,12 @@ impl Worker {
                     };
                     return Ok(ended.map(|executed| (Some(executed), part)));
                 }
-                Some(Heard::Output(bytes)) => {
+                Some(KernelOutput::Output(bytes)) => {
                     cell.output.add(&bytes);
                     self.me.show_draft(&String::from_utf8_lossy(&bytes));
                 }
                 // After that, the kernel makes each call again when it is next attended to.
-                Some(Heard::Call(line)) if ending.is_none() => {
+                Some(KernelOutput::Call(line)) if ending.is_none() => {
                     let id = line["id"].as_u64().unwrap_or_default();
                     match serde_json::from_value(line).map_err(Into::into).and_then(|asked| self.perform(id, asked)) {
                         Ok(Answer::Attached) => is_attached = true,

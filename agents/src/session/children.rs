@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use super::calls::{Answer, StepCall};
 use super::conversation::Conversation;
 use super::host::Host;
-use super::record::{Birth, Letter, Record};
+use super::record::{Birth, InboxMessage, Record};
 use super::timeline::child_names;
 use super::worker::Worker;
-use crate::excerpts::brief;
-use crate::harness::{EntryKind, front_matter, items};
-use crate::text::CURLY_QUOTES;
+use crate::common::excerpts::brief;
+use crate::common::text::CURLY_QUOTES;
+use crate::session::harness::{EntryKind, front_matter, items};
 
 const MAX_FAMILY: usize = 256;
 const MAX_NAME_BYTES: usize = 24;
@@ -78,7 +78,7 @@ impl Spawn {
     }
 }
 
-fn post(host: &Arc<Host>, receiver: &str, letter: Letter, commands: bool) -> Result<()> {
+fn post(host: &Arc<Host>, receiver: &str, letter: InboxMessage, commands: bool) -> Result<()> {
     host.table().deliver(receiver, letter, commands)?;
     let saved = host.save(receiver);
     host.wake(receiver);
@@ -89,8 +89,10 @@ impl Host {
     /// Tells a session's parent how its turn ended. A notice doesn't wake the parent.
     pub fn report(self: &Arc<Self>, name: &str, from: Sender, words: &str) -> Result<()> {
         let Some(birth) = self.record(name)?.kin().cloned() else { return Ok(()) };
-        let letter =
-            Letter { report_of: Some(name.to_owned()), ..Letter::new(from, format!("[child {}] {words}", birth.name)) };
+        let letter = InboxMessage {
+            report_of: Some(name.to_owned()),
+            ..InboxMessage::new(from, format!("[child {}] {words}", birth.name))
+        };
         post(self, &birth.parent, letter, false)
     }
 }
@@ -247,7 +249,7 @@ impl Worker {
             post(
                 host,
                 session,
-                Letter { id: id.short(), ..Letter::new(Sender::Agent, format!("[{sender}] {text}")) },
+                InboxMessage { id: id.short(), ..InboxMessage::new(Sender::Agent, format!("[{sender}] {text}")) },
                 matches!(role, Role::Child),
             )?;
         }

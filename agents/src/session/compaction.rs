@@ -10,7 +10,8 @@ use super::conversation::{Conversation, observation};
 use super::kernel;
 use super::provider::Overflow;
 use super::worker::Worker;
-use crate::excerpts::brief;
+use crate::common::calls::output_of;
+use crate::common::excerpts::brief;
 
 const ASK: &str = "[coppice] A summary is about to take the place of this conversation. Write it now, and run no cell: the task, what is done and learned, the variables, files and children that matter, and what comes next.";
 const MAX_REQUEST_BYTES: usize = 8 << 10;
@@ -105,7 +106,7 @@ impl Worker {
         let (executed, output) = self.at_tip(|worker| {
             let mut exec = worker.exec(kernel::VARIABLES);
             exec.timeout_ms = Some(VARIABLES_TIMEOUT_MS);
-            Ok(crate::output_of(&worker.client, &exec))
+            Ok(output_of(&worker.client, &exec))
         })?;
         self.note_step(&executed.step)?;
         let lines = output.split(|byte| *byte == b'\n');

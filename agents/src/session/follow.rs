@@ -13,14 +13,14 @@ use super::host::Host;
 use super::{Entry, Follow, ListSessions, Session, SessionNews, Status};
 
 /// How often to look whether something else has moved the branch of an idle session.
-const TIP_LOOK: Duration = Duration::from_secs(1);
+const TIP_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Host {
     pub fn list(&self, _: ListSessions, requester: &dyn Requester) -> Result<Vec<Session>> {
         let branches = self.client.call(&api::ListBranches::new())?;
         let states = HashMap::<_, _>::from_iter(branches.iter().map(|branch| (&branch.name, branch.state)));
         let mut table = self.table();
-        let roots = table.seats.keys().filter(|name| table.parent(name).is_none());
+        let roots = table.sessions.keys().filter(|name| table.parent(name).is_none());
         let (names, faults) = (Vec::from_iter(roots.flat_map(|root| table.family(root))), table.faults.clone());
         let mut sessions = names.iter().map(|name| table.describe(name)).collect::<Result<Vec<_>>>()?;
         drop(table);
@@ -66,10 +66,10 @@ impl Host {
                         )));
                     }
                     let (session, is_settled) = (table.describe(&name)?, until_settled && table.is_settled(&name));
-                    let seat = table.seat(&name)?;
-                    let now = (seat.changes, session, seat.draft.clone());
-                    let is_due = is_settled || since.elapsed() >= TIP_LOOK || requester.has_left();
-                    Ok((is_due || seen.as_ref() != Some(&now)).then(|| (now, seat.scene.clone(), is_settled)))
+                    let entry = table.entry(&name)?;
+                    let now = (entry.changes, session, entry.draft.clone());
+                    let is_due = is_settled || since.elapsed() >= TIP_POLL_INTERVAL || requester.has_left();
+                    Ok((is_due || seen.as_ref() != Some(&now)).then(|| (now, entry.scene.clone(), is_settled)))
                 };
                 look().transpose()
             })?;

@@ -11,14 +11,14 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_json::{Value, json};
 
 use super::record::{Record, VERSION};
-use super::table::{Seat, Table};
+use super::table::{SessionEntry, Table};
 use super::worker::Worker;
 use super::{Cause, Stop};
-use crate::job::LOOK;
-use crate::{durable, invalid};
+use crate::common::calls::{POLL_INTERVAL, invalid};
+use crate::common::durable;
 
 /// A session may be waiting behind a command of its user's, which only the daemon's own stop ends.
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Host {
     pub client: Client,
@@ -55,7 +55,7 @@ impl Extension for Sessions {
     }
 
     fn is_busy(&self) -> bool {
-        self.0.table.lock().seats.values().any(|seat| seat.has_worker)
+        self.0.table.lock().sessions.values().any(|entry| entry.has_worker)
     }
 
     fn note_discarded(&self, branch: &str) {
@@ -70,14 +70,14 @@ impl Extension for Sessions {
         self.0.table.lock().is_stopping = true;
         let since = Instant::now();
         self.0.await_that(|table| {
-            (since.elapsed() > STOP_PATIENCE || table.seats.values().all(|seat| !seat.has_worker)).then_some(())
+            (since.elapsed() > STOP_TIMEOUT || table.sessions.values().all(|entry| !entry.has_worker)).then_some(())
         });
     }
 
     fn resume(&self) {
         let mut table = self.0.table.lock();
         table.is_stopping = false;
-        Vec::from_iter(table.seats.keys().cloned()).iter().for_each(|name| self.0.wake_in(&mut table, name));
+        Vec::from_iter(table.sessions.keys().cloned()).iter().for_each(|name| self.0.wake_in(&mut table, name));
     }
 }
 
@@ -86,7 +86,7 @@ pub struct Hold<'a>(&'a Arc<Host>, &'a str);
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        let _ = self.0.change(self.1, |seat| seat.holds = seat.holds.saturating_sub(1));
+        let _ = self.0.change(self.1, |entry| entry.holds = entry.holds.saturating_sub(1));
         self.0.wake(self.1);
     }
 }
@@ -110,7 +110,7 @@ impl Host {
                     continue;
                 };
                 match durable::read(&file.path(), VERSION) {
-                    Ok(record) => _ = table.seats.insert(name, Seat::new(record, Keys::default())),
+                    Ok(record) => _ = table.sessions.insert(name, SessionEntry::new(record, Keys::default())),
                     Err(error) => _ = table.faults.insert(name, error.into()),
                 }
             }
@@ -123,46 +123,46 @@ impl Host {
         loop {
             match find(&mut table) {
                 Some(found) => return found,
-                None => _ = self.changed.wait_for(&mut table, LOOK),
+                None => _ = self.changed.wait_for(&mut table, POLL_INTERVAL),
             }
         }
     }
 
     pub fn record(&self, name: &str) -> Result<Record> {
-        Ok(self.table().seat(name)?.record.clone())
+        Ok(self.table().entry(name)?.record.clone())
     }
 
     /// In memory alone.
-    pub fn change<T>(&self, name: &str, change: impl FnOnce(&mut Seat) -> T) -> Result<T> {
-        let changed = self.table().seat(name).map(change);
+    pub fn change<T>(&self, name: &str, change: impl FnOnce(&mut SessionEntry) -> T) -> Result<T> {
+        let changed = self.table().entry(name).map(change);
         self.changed.notify_all();
         changed
     }
 
     pub fn update<T>(&self, name: &str, change: impl FnOnce(&mut Record) -> T) -> Result<T> {
-        let changed = self.change(name, |seat| change(&mut seat.record))?;
+        let changed = self.change(name, |entry| change(&mut entry.record))?;
         self.save(name).map(|()| changed)
     }
 
     pub fn save(&self, name: &str) -> Result<()> {
-        let file = self.table().seat(name)?.file.clone();
+        let file = self.table().entry(name)?.file.clone();
         let _writing = file.lock();
-        let bytes = serde_json::to_vec(&self.table().seat(name)?.record)?;
+        let bytes = serde_json::to_vec(&self.table().entry(name)?.record)?;
         durable::write(&self.file_of(name), &bytes)
     }
 
     pub fn add(&self, name: &str, record: Record, keys: Keys) -> Result<()> {
-        self.table().seats.insert(name.to_owned(), Seat::new(record, keys));
-        self.save(name).inspect_err(|_| _ = self.table().seats.remove(name))
+        self.table().sessions.insert(name.to_owned(), SessionEntry::new(record, keys));
+        self.save(name).inspect_err(|_| _ = self.table().sessions.remove(name))
     }
 
     /// Its children stop, and are sessions of their own from then on.
     pub fn forget(&self, name: &str) -> Result<()> {
         let mut table = self.table();
-        let (family, orphans, seat) = (table.family(name), table.offspring(name), table.seats.remove(name));
+        let (family, orphans, entry) = (table.family(name), table.offspring(name), table.sessions.remove(name));
         table.faults.remove(name);
         drop(table);
-        let file = seat.map(|seat| seat.file).unwrap_or_default();
+        let file = entry.map(|entry| entry.file).unwrap_or_default();
         let _writing = file.lock();
         durable::remove(&self.file_of(name))?;
         family[1..].iter().try_for_each(|member| self.halt(member, "its parent was discarded"))?;
@@ -180,8 +180,8 @@ impl Host {
 
     /// Returns once it stands still.
     pub fn hold<'a>(self: &'a Arc<Self>, name: &'a str) -> Result<Hold<'a>> {
-        self.change(name, |seat| seat.holds += 1)?;
-        self.await_that(|table| table.seats.get(name).is_none_or(|seat| !seat.has_worker).then_some(()));
+        self.change(name, |entry| entry.holds += 1)?;
+        self.await_that(|table| table.sessions.get(name).is_none_or(|entry| !entry.has_worker).then_some(()));
         Ok(Hold(self, name))
     }
 
@@ -198,39 +198,39 @@ impl Host {
 
     fn wake_in(self: &Arc<Self>, table: &mut Table, name: &str) {
         self.changed.notify_all();
-        let Some(seat) = table.seats.get_mut(name).filter(|_| !table.is_stopping) else { return };
-        let is_due = seat.record.has_work || seat.record.heartbeat.is_some();
-        if seat.has_worker || seat.is_suspended || seat.holds > 0 || seat.record.stop.is_some() || !is_due {
+        let Some(entry) = table.sessions.get_mut(name).filter(|_| !table.is_stopping) else { return };
+        let is_due = entry.record.has_work || entry.record.heartbeat.is_some();
+        if entry.has_worker || entry.is_suspended || entry.holds > 0 || entry.record.stop.is_some() || !is_due {
             return;
         }
-        let (host, own_name, file) = (self.clone(), name.to_owned(), seat.file.clone());
+        let (host, own_name, file) = (self.clone(), name.to_owned(), entry.file.clone());
         let started = std::thread::Builder::new().name("session".into()).spawn(move || {
             Worker::run(&host, &own_name, &file);
             let mut table = host.table();
-            if let Some(seat) = table.seats.get_mut(&own_name).filter(|seat| Arc::ptr_eq(&seat.file, &file)) {
-                (seat.has_worker, seat.is_resting, seat.scene) = (false, false, None);
-                seat.draft.clear();
-                seat.changes += 1;
+            if let Some(entry) = table.sessions.get_mut(&own_name).filter(|entry| Arc::ptr_eq(&entry.file, &file)) {
+                (entry.has_worker, entry.is_resting, entry.scene) = (false, false, None);
+                entry.draft.clear();
+                entry.changes += 1;
             }
             // A message may have come as it was leaving.
             host.wake_in(&mut table, &own_name);
         });
         match started.context("the daemon cannot start a thread") {
-            Ok(_) => seat.has_worker = true,
-            Err(error) => seat.record.halt(Stop::new(Cause::Failure, format!("{error:#}"))),
+            Ok(_) => entry.has_worker = true,
+            Err(error) => entry.record.halt(Stop::new(Cause::Failure, format!("{error:#}"))),
         }
     }
 
     /// Takes the requester's keys, and takes up the work of its family that was cut short.
     pub fn revive(self: &Arc<Self>, name: &str, requester: &dyn Requester) -> Result<()> {
         let (mut table, keys) = (self.table(), requester.keys());
-        table.seat(name)?;
+        table.entry(name)?;
         let root = table.root(name)?;
         root.keys = keys.or(&root.keys);
         let top = if root.record.stop.is_none() { table.ancestry(name).pop() } else { None };
         let members = top.map_or_else(|| vec![name.to_owned()], |root| table.family(&root));
         for member in &members {
-            table.seat(member)?.is_suspended = false;
+            table.entry(member)?.is_suspended = false;
             self.wake_in(&mut table, member);
         }
         Ok(())

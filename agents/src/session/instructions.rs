@@ -7,29 +7,29 @@ use coppice_runtime::session::{Goal, GoalState, Sender};
 use coppice_runtime::{Requester, api};
 
 use super::host::Host;
-use super::record::{Heartbeat, Letter, Record};
+use super::record::{Heartbeat, InboxMessage, Record};
 use super::{Instruct, Instruction, Session};
-use crate::excerpts::brief;
-use crate::invalid;
+use crate::common::calls::invalid;
+use crate::common::excerpts::brief;
 
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
-fn letter(text: String) -> Result<Letter> {
+fn letter(text: String) -> Result<InboxMessage> {
     match text.len() {
         _ if text.trim().is_empty() => bail!(invalid("the message is empty")),
-        ..=MAX_MESSAGE_BYTES => Ok(Letter::new(Sender::User, text)),
+        ..=MAX_MESSAGE_BYTES => Ok(InboxMessage::new(Sender::User, text)),
         _ => bail!(invalid(format!("a message has at most {} MiB", MAX_MESSAGE_BYTES >> 20)).hint("put it in a file")),
     }
 }
 
-fn goal_letter(text: String, budget_tokens: Option<u64>) -> Result<Letter> {
+fn goal_letter(text: String, budget_tokens: Option<u64>) -> Result<InboxMessage> {
     let (words, state) = if text.trim().is_empty() {
         ("[coppice] Your goal is withdrawn.".to_owned(), GoalState::Dropped)
     } else {
         (format!("{text}\n\n[coppice] That is your goal. Call goal.complete() once it is reached."), GoalState::Active)
     };
     let from = if state == GoalState::Active { Sender::User } else { Sender::Notice };
-    Ok(Letter { from, goal: Some(Goal::new(text, state, budget_tokens)), ..letter(words)? })
+    Ok(InboxMessage { from, goal: Some(Goal::new(text, state, budget_tokens)), ..letter(words)? })
 }
 
 impl Host {
@@ -37,7 +37,7 @@ impl Host {
         let Instruct { session: name, instruction } = request;
         let before = self.table().describe(&name)?;
         let set_going = |change: &dyn Fn(&mut Record)| self.set_going(&name, change, requester);
-        let post = |letter: Letter| {
+        let post = |letter: InboxMessage| {
             set_going(&|record| {
                 if record.title.is_empty() {
                     record.title = brief(letter.text.trim().lines().next().unwrap_or_default(), 200);
@@ -48,13 +48,13 @@ impl Host {
         match instruction {
             Instruction::Deliver { id, .. } if id.is_empty() => bail!(invalid("a delivery needs an id")),
             Instruction::Say { text } => post(letter(text)?)?,
-            Instruction::Queue { text } => post(Letter { is_queued: true, ..letter(text)? })?,
+            Instruction::Queue { text } => post(InboxMessage { is_queued: true, ..letter(text)? })?,
             Instruction::Goal { text, budget_tokens } => post(goal_letter(text, budget_tokens)?)?,
             Instruction::Deliver { id, text, wakes: true } => {
-                post(Letter { id, from: Sender::Agent, ..letter(text)? })?
+                post(InboxMessage { id, from: Sender::Agent, ..letter(text)? })?
             }
             Instruction::Deliver { id, text, .. } => {
-                let letter = Letter { id, from: Sender::Notice, ..letter(text)? };
+                let letter = InboxMessage { id, from: Sender::Notice, ..letter(text)? };
                 self.update(&name, |record| record.post(letter))?;
             }
             Instruction::Unqueue => {
@@ -73,7 +73,7 @@ impl Host {
             }
             Instruction::Suspend => {
                 let family = self.table().family(&name);
-                family.iter().try_for_each(|member| self.change(member, |seat| seat.is_suspended = true))?;
+                family.iter().try_for_each(|member| self.change(member, |entry| entry.is_suspended = true))?;
                 family.iter().try_for_each(|member| self.hold(member).map(drop))?;
             }
             Instruction::Resume => set_going(&|_| {})?,
@@ -101,7 +101,7 @@ impl Host {
             if !is_at_work {
                 table.root(name)?.record.renew();
             }
-            let record = &mut table.seat(name)?.record;
+            let record = &mut table.entry(name)?.record;
             change(record);
             (record.stop, record.has_work) = (None, true);
             root.filter(|root| root != name)

@@ -12,8 +12,9 @@ use coppice_runtime::{Client, Error, ErrorKind};
 use serde_json::{Value, json};
 
 use super::Setup;
-use crate::excerpts::last_words;
-use crate::task::quoted;
+use crate::common::calls::output_given;
+use crate::common::excerpts::last_words;
+use crate::common::text::quoted;
 
 pub const RESUME: &str = "cell --resume";
 pub const VARIABLES: &str =
@@ -53,7 +54,7 @@ pub fn start(client: &Client, mut exec: Exec, setup: &Setup) -> Result<(Executed
     let python = setup.python.as_deref().unwrap_or("python3");
     exec.command = format!("coppice_python={}\n{}", quoted(python), include_str!("start.sh")).into();
     (exec.has_input, exec.timeout_ms) = (true, Some(START_TIMEOUT_MS));
-    let (executed, output) = crate::output_given(client, &exec, program().into())?;
+    let (executed, output) = output_given(client, &exec, program().into())?;
     let failure = match &executed.refusal {
         Some(refusal) => Some(anyhow!("{} refused the start of the kernel: {}", refusal.by, refusal.reason)),
         None => (executed.status != 0).then(|| {
@@ -76,15 +77,15 @@ pub fn command_for(code: &str) -> String {
     format!("cell 3<<'{end}'\n{code}\n{end}")
 }
 
-pub enum Heard {
+pub enum KernelOutput {
     Output(Vec<u8>),
     Call(Value),
     Ended(Box<Result<Executed, Error>>),
 }
 
 /// A command that attends to a cell. Dropping it hangs up.
-pub struct Attendance {
-    heard: Receiver<Heard>,
+pub struct CellCommand {
+    heard: Receiver<KernelOutput>,
     lines: Sender<Vec<u8>>,
     is_dropped: Arc<AtomicBool>,
 }
@@ -100,7 +101,7 @@ impl Read for Lines {
     }
 }
 
-impl Attendance {
+impl CellCommand {
     pub fn begin(client: &Client, mut exec: Exec, opening: &Value) -> Result<Self> {
         let ((tell, heard), (lines, unsent)) = (mpsc::sync_channel(64), mpsc::channel());
         let attendance = Self { heard, lines, is_dropped: Arc::default() };
@@ -112,15 +113,15 @@ impl Attendance {
             let (mut line, pass_on) =
                 (Vec::new(), |heard| tell.send(heard).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe)));
             let ended = client.call_with_input(&exec, Lines(unsent, Cursor::default()), |update| match update {
-                Update::Stdout { data } => pass_on(Heard::Output(data)),
+                Update::Stdout { data } => pass_on(KernelOutput::Output(data)),
                 Update::Stderr { data } => data.split_inclusive(|byte| *byte == b'\n').try_for_each(|part| {
                     line.extend(&part[..part.len().min(MAX_CALL_BYTES - line.len())]);
                     let call = part.ends_with(b"\n").then(|| serde_json::from_slice(&std::mem::take(&mut line)));
-                    call.and_then(Result::ok).map_or(Ok(()), |call| pass_on(Heard::Call(call)))
+                    call.and_then(Result::ok).map_or(Ok(()), |call| pass_on(KernelOutput::Call(call)))
                 }),
                 _ => Ok(()),
             });
-            pass_on(Heard::Ended(ended.into()))
+            pass_on(KernelOutput::Ended(ended.into()))
         })?;
         Ok(attendance)
     }
@@ -129,12 +130,12 @@ impl Attendance {
         let _ = self.lines.send(format!("{message}\n").into());
     }
 
-    pub fn hear(&self, patience: Duration) -> Option<Heard> {
-        self.heard.recv_timeout(patience).ok()
+    pub fn hear(&self, timeout: Duration) -> Option<KernelOutput> {
+        self.heard.recv_timeout(timeout).ok()
     }
 }
 
-impl Drop for Attendance {
+impl Drop for CellCommand {
     fn drop(&mut self) {
         self.is_dropped.store(true, Ordering::Relaxed);
     }

@@ -7,6 +7,7 @@ mod children;
 mod compaction;
 mod conversation;
 mod follow;
+pub mod harness;
 mod host;
 mod instructions;
 mod kernel;

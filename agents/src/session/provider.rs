@@ -10,8 +10,8 @@ use coppice_runtime::{Client, Error, ErrorKind, Event};
 
 use super::conversation::observation;
 use super::{Setup, wording};
-use crate::blame::has_error;
-use crate::server::{Answer, Server};
+use crate::common::replies::has_error;
+use crate::common::server::{Answer, Server};
 
 const USUAL_RETRIES: u32 = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
@@ -130,7 +130,7 @@ impl Provider {
             let backoff = LAST_BACKOFF.min(FIRST_BACKOFF * (1 << failed.min(10))).mul_f64(0.75 + fastrand::f64() / 2.0);
             let pause = retry_after.unwrap_or(backoff).min(MAX_RETRY_AFTER);
             show(Progress::Waiting(format!("retry {} of {retries} in {pause:.1?}: {error}", failed + 1)));
-            crate::pause(client, pause)?;
+            crate::common::calls::pause(client, pause)?;
         }
         unreachable!("the retries are counted")
     }

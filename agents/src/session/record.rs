@@ -11,7 +11,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Setup, Stop};
-use crate::{Cost, Harness, invalid, within};
+use crate::common::calls::{invalid, within};
+use crate::common::cost::Cost;
+use crate::session::harness::Harness;
 
 pub const VERSION: u32 = 1;
 const MIN_HEARTBEAT: Duration = Duration::from_secs(1);
@@ -30,7 +32,7 @@ pub struct Record {
     /// A child with narrower permissions mustn't leave code or orders for those with wider ones.
     pub may_edit_harness: bool,
     /// Each stays until a step has it.
-    pub inbox: Vec<Letter>,
+    pub inbox: Vec<InboxMessage>,
     pub spent: Cost,
     /// What it had spent when its limits last began to count, and when that was.
     pub counted_from: (Cost, Timestamp),
@@ -59,7 +61,7 @@ pub struct Birth {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Letter {
+pub struct InboxMessage {
     pub id: String,
     pub from: Sender,
     pub text: String,
@@ -75,7 +77,7 @@ pub struct Heartbeat {
     pub text: String,
 }
 
-impl Letter {
+impl InboxMessage {
     pub fn new(from: Sender, text: String) -> Self {
         let id = format!("{:016x}", fastrand::u64(..));
         Self { id, from, text, is_queued: false, report_of: None, goal: None }
@@ -131,7 +133,7 @@ impl Record {
     }
 
     /// One that the conversation has is dropped when the inbox is read.
-    pub fn post(&mut self, letter: Letter) {
+    pub fn post(&mut self, letter: InboxMessage) {
         if self.inbox.iter().all(|unread| unread.id != letter.id) {
             self.inbox.push(letter);
         }

@@ -15,9 +15,9 @@ use serde_json::json;
 use super::conversation::{Conversation, observation};
 use super::provider::Provider;
 use super::worker::{Handle, Worker};
-use crate::advisor::object_in;
-use crate::excerpts::brief;
-use crate::harness::{Contents, Edit, EntryKind, HarnessEntry};
+use crate::common::excerpts::brief;
+use crate::common::replies::object_in;
+use crate::session::harness::{Contents, Edit, EntryKind, HarnessEntry};
 
 const TRIES: usize = 3;
 const MAX_EDITS: usize = 3;

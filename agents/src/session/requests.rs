@@ -6,15 +6,17 @@ use coppice_runtime::api::{self, Operation};
 use coppice_runtime::model::{Budget, Protocol};
 use coppice_runtime::{Client, Error, Event, Id, OsText};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Cost;
+use crate::common::cost::Cost;
 
 /// How a session works. What isn't given stays as it was.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[schemars(rename = "SessionSetup")]
 pub struct Setup {
     pub model: Option<String>,
     pub upstream: Option<String>,
@@ -43,7 +45,7 @@ pub struct Setup {
 }
 
 /// Starts a session, makes one of a branch that is there, or changes the setup of one.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct OpenSession {
@@ -54,7 +56,7 @@ pub struct OpenSession {
     pub setup: Setup,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum Instruction {
@@ -109,7 +111,7 @@ pub enum Instruction {
     Remove,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Instruct {
@@ -118,7 +120,7 @@ pub struct Instruct {
 }
 
 /// Sends [`SessionNews`], and takes up any work that a crash or a stop of the daemon cut short.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Follow {
@@ -129,22 +131,23 @@ pub struct Follow {
 }
 
 /// Each before its children.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ListSessions {}
 
 /// The steps of a session, of its forks, and those that rollbacks left behind.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ShowTree {
     pub session: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[schemars(rename = "SessionStatus")]
 pub enum Status {
     Running,
     Idle,
@@ -152,9 +155,10 @@ pub enum Status {
     Inactive,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[schemars(rename = "SessionCause")]
 pub enum Cause {
     User,
     /// Of turns, tokens or time, or of tries that brought nothing.
@@ -163,22 +167,24 @@ pub enum Cause {
 }
 
 /// Why a session stands still though it may have more to do. A message from its user or its parent lets it go on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{reason}")]
 #[non_exhaustive]
+#[schemars(rename = "SessionStop")]
 pub struct Stop {
     pub cause: Cause,
     pub reason: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(rename = "SessionUnread")]
 pub struct Unread {
     pub text: String,
     pub is_queued: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Session {
     /// Also its branch's.
@@ -197,11 +203,13 @@ pub struct Session {
     /// With its children's. No rollback takes it back.
     pub cost: Cost,
     /// Of its last message from the user, or its birth.
+    #[schemars(with = "String")]
     pub time: Timestamp,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(rename = "SessionEntry")]
 pub struct Entry {
     /// The step that has it, or is to.
     pub step: u64,
@@ -209,7 +217,7 @@ pub struct Entry {
     pub event: Event,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SessionNews {
@@ -223,7 +231,7 @@ pub enum SessionNews {
     State { session: Box<Session> },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TreeNode {
     pub id: Id,
@@ -264,6 +272,14 @@ impl Operation for ListSessions {
 impl Operation for ShowTree {
     const ROUTE: &'static str = "session/tree";
     type Reply = Vec<TreeNode>;
+}
+
+/// The schema of the whole API: the daemon's own routes, and those under `session/`.
+pub fn api_schema() -> Value {
+    api::api_schema_with(|schema| {
+        schema.add::<OpenSession>().add::<Instruct>().add::<Follow>().add::<ListSessions>().add::<ShowTree>();
+        schema.define::<SessionNews>();
+    })
 }
 
 impl Instruct {

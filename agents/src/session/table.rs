@@ -10,14 +10,14 @@ use coppice_runtime::{Error, ErrorKind, Keys};
 use parking_lot::Mutex;
 
 use super::conversation::Conversation;
-use super::record::{Letter, Record};
+use super::record::{InboxMessage, Record};
 use super::{Session, Status, Unread};
 
 /// Of each kind, for a whole family.
 const MAX_A_MINUTE: usize = 240;
 const MAX_UNREAD: usize = 256;
 
-pub struct Seat {
+pub struct SessionEntry {
     pub record: Record,
     /// Held while the record is written.
     pub file: Arc<Mutex<()>>,
@@ -39,7 +39,7 @@ pub struct Seat {
     recent: BTreeMap<&'static str, VecDeque<Instant>>,
 }
 
-impl Seat {
+impl SessionEntry {
     pub fn new(record: Record, keys: Keys) -> Self {
         let (file, has_worker, is_resting, is_suspended, holds, scene, changes, activity, draft, recent) =
             Default::default();
@@ -63,14 +63,14 @@ impl Seat {
         self.has_worker && !self.is_resting
     }
 
-    pub fn unread(&self) -> impl Iterator<Item = &Letter> {
+    pub fn unread(&self) -> impl Iterator<Item = &InboxMessage> {
         self.record.inbox.iter().filter(|letter| !self.scene.as_ref().is_some_and(|scene| scene.has_read(&letter.id)))
     }
 }
 
 #[derive(Default)]
 pub struct Table {
-    pub seats: BTreeMap<String, Seat>,
+    pub sessions: BTreeMap<String, SessionEntry>,
     /// Why each of these records can't be read.
     pub faults: BTreeMap<String, Error>,
     pub is_loaded: bool,
@@ -78,10 +78,10 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn seat(&mut self, name: &str) -> Result<&mut Seat> {
+    pub fn entry(&mut self, name: &str) -> Result<&mut SessionEntry> {
         let unknown = || Error::new(ErrorKind::NotFound, format!("there is no session {name:?}"));
-        match self.seats.get_mut(name) {
-            Some(seat) => Ok(seat),
+        match self.sessions.get_mut(name) {
+            Some(entry) => Ok(entry),
             None => {
                 bail!(self.faults.get(name).cloned().unwrap_or_else(|| unknown().hint("`coppice sessions` lists them")))
             }
@@ -90,11 +90,11 @@ impl Table {
 
     /// Whether it is to save a running cell, and not interrupt it.
     pub fn suspends(&self, name: &str) -> bool {
-        self.is_stopping || self.seats.get(name).is_some_and(|seat| seat.is_suspended)
+        self.is_stopping || self.sessions.get(name).is_some_and(|entry| entry.is_suspended)
     }
 
     pub fn parent(&self, name: &str) -> Option<&String> {
-        Some(self.seats.get_key_value(&self.seats.get(name)?.record.kin()?.parent)?.0)
+        Some(self.sessions.get_key_value(&self.sessions.get(name)?.record.kin()?.parent)?.0)
     }
 
     /// Itself first, and the root last.
@@ -102,13 +102,13 @@ impl Table {
         std::iter::successors(Some(name.to_owned()), |name| self.parent(name).cloned()).collect()
     }
 
-    pub fn root(&mut self, name: &str) -> Result<&mut Seat> {
-        self.seat(&self.ancestry(name).pop().unwrap_or_default())
+    pub fn root(&mut self, name: &str) -> Result<&mut SessionEntry> {
+        self.entry(&self.ancestry(name).pop().unwrap_or_default())
     }
 
     /// The session of each, by the name that its family has for it.
     pub fn children(&self, name: &str) -> BTreeMap<String, String> {
-        let births = self.seats.iter().filter_map(|(session, seat)| Some((seat.record.kin()?, session)));
+        let births = self.sessions.iter().filter_map(|(session, entry)| Some((entry.record.kin()?, session)));
         births
             .filter(|(birth, _)| birth.parent == name)
             .map(|(birth, child)| (birth.name.clone(), child.clone()))
@@ -117,14 +117,15 @@ impl Table {
 
     /// Those that it has disowned too.
     pub fn offspring(&self, name: &str) -> Vec<String> {
-        let is_its = |seat: &Seat| seat.record.birth.as_ref().is_some_and(|birth| birth.parent == name);
-        self.seats.iter().filter(|(_, seat)| is_its(seat)).map(|(child, _)| child.clone()).collect()
+        let is_its = |entry: &SessionEntry| entry.record.birth.as_ref().is_some_and(|birth| birth.parent == name);
+        self.sessions.iter().filter(|(_, entry)| is_its(entry)).map(|(child, _)| child.clone()).collect()
     }
 
     /// It and all below it, each before its children.
     pub fn family(&self, name: &str) -> Vec<String> {
         let mut children = BTreeMap::<&str, Vec<&str>>::new();
-        for (child, birth) in self.seats.iter().rev().filter_map(|(child, seat)| Some((child, seat.record.kin()?))) {
+        for (child, birth) in self.sessions.iter().rev().filter_map(|(child, entry)| Some((child, entry.record.kin()?)))
+        {
             children.entry(&birth.parent).or_default().push(child);
         }
         let (mut family, mut due) = (Vec::new(), vec![name]);
@@ -136,7 +137,8 @@ impl Table {
     }
 
     pub fn is_settled(&self, name: &str) -> bool {
-        let is_still = |name: &str| self.seats.get(name).is_none_or(|seat| !seat.record.has_work && !seat.is_running());
+        let is_still =
+            |name: &str| self.sessions.get(name).is_none_or(|entry| !entry.record.has_work && !entry.is_running());
         is_still(name) && self.family(name).iter().all(|member| is_still(member))
     }
 
@@ -150,8 +152,8 @@ impl Table {
     }
 
     /// One that has stopped goes on only for a sender who `commands` it.
-    pub fn deliver(&mut self, name: &str, letter: Letter, commands: bool) -> Result<()> {
-        let record = &mut self.seat(name)?.record;
+    pub fn deliver(&mut self, name: &str, letter: InboxMessage, commands: bool) -> Result<()> {
+        let record = &mut self.entry(name)?.record;
         if record.inbox.len() >= MAX_UNREAD && letter.from == Sender::Agent && letter.report_of.is_none() {
             bail!("the receiver has {MAX_UNREAD} messages that it has yet to read");
         }
@@ -162,16 +164,16 @@ impl Table {
     }
 
     pub fn describe(&mut self, name: &str) -> Result<Session> {
-        let (parent, seat) = (self.parent(name).cloned(), &*self.seat(name)?);
-        let unread = seat.unread().map(|letter| Unread { text: letter.text.clone(), is_queued: letter.is_queued });
-        let Record { title, setup, has_work, stop, spent, counted_from, .. } = &seat.record;
+        let (parent, entry) = (self.parent(name).cloned(), &*self.entry(name)?);
+        let unread = entry.unread().map(|letter| Unread { text: letter.text.clone(), is_queued: letter.is_queued });
+        let Record { title, setup, has_work, stop, spent, counted_from, .. } = &entry.record;
         Ok(Session {
             name: name.to_owned(),
             parent,
             title: title.clone(),
             setup: setup.clone(),
-            status: if seat.is_running() { Status::Running } else { Status::Idle },
-            activity: if seat.is_running() { seat.activity.clone() } else { String::new() },
+            status: if entry.is_running() { Status::Running } else { Status::Idle },
+            activity: if entry.is_running() { entry.activity.clone() } else { String::new() },
             has_work: *has_work,
             stop: stop.clone(),
             unread: unread.collect(),

@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coppice_runtime::api::{self, Operation, Step};
-use coppice_runtime::{Error, ErrorKind, Requester};
+use coppice_runtime::api::{Operation, Step};
+use coppice_runtime::{Error, ErrorKind, Requester, api};
 use jiff::Timestamp;
 
 use super::conversation::{Conversation, depth_in};
 use super::host::Host;
 use super::record::{Birth, Record};
 use super::{Cause, OpenSession, Session, Stop, kernel, worker};
-use crate::{Harness, invalid};
+use crate::common::calls::{branch_named, invalid};
+use crate::session::harness::Harness;
 
 const MAX_ABANDONED: usize = 256;
 
@@ -43,10 +44,9 @@ impl Host {
         make: impl Fn(&str) -> Result<T, Error>,
     ) -> Result<(String, T)> {
         loop {
-            let name = names.find(|name| !self.table().seats.contains_key(name)).context("no name is free")?;
+            let name = names.find(|name| !self.table().sessions.contains_key(name)).context("no name is free")?;
             match make(&name) {
-                Err(error)
-                    if error.kind == ErrorKind::Conflict && crate::branch_named(&self.client, &name)?.is_some() => {}
+                Err(error) if error.kind == ErrorKind::Conflict && branch_named(&self.client, &name)?.is_some() => {}
                 made => return Ok((name, made?)),
             }
         }
@@ -55,7 +55,7 @@ impl Host {
     pub fn open(self: &Arc<Self>, request: OpenSession, requester: &dyn Requester) -> Result<Session> {
         let OpenSession { branch, from, setup } = request;
         let given = &branch.name;
-        let found = crate::branch_named(&self.client, given)?.filter(|_| from.is_none());
+        let found = branch_named(&self.client, given)?.filter(|_| from.is_none());
         // Or two might make a session of one branch.
         let _alone = found.as_ref().map(|_| self.adopting.lock());
         if let Some(found) = &found {
@@ -151,7 +151,7 @@ impl Host {
             record.abandoned.push(rolled.abandoned);
             record.abandoned.drain(..record.abandoned.len().saturating_sub(MAX_ABANDONED));
         })?;
-        self.change(name, |seat| seat.changes += 1)?;
+        self.change(name, |entry| entry.changes += 1)?;
         self.review_children(name, &self.log(name)?)
     }
 

@@ -10,7 +10,7 @@ use coppice_runtime::{Event, Id};
 use super::cell::code_of;
 use super::host::Host;
 use super::{ShowTree, TreeNode};
-use crate::excerpts::brief;
+use crate::common::excerpts::brief;
 
 fn summary(step: &Step) -> String {
     let line = |text: &str| brief(text.trim().lines().next().unwrap_or_default(), 120);
@@ -44,9 +44,9 @@ impl Host {
     pub fn tree(&self, ShowTree { session }: ShowTree) -> Result<Vec<TreeNode>> {
         let (record, own) = (self.record(&session)?, self.log(&session)?);
         let (mut names, mut due) = (Vec::new(), Vec::<Id>::new());
-        for (name, seat) in self.table().seats.iter().filter(|(_, seat)| seat.record.tree == record.tree) {
+        for (name, entry) in self.table().sessions.iter().filter(|(_, entry)| entry.record.tree == record.tree) {
             names.push(name.clone());
-            due.extend(&seat.record.abandoned);
+            due.extend(&entry.record.abandoned);
         }
         let (mut steps, mut tips) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         let mut logs = Vec::new();

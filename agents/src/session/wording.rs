@@ -5,7 +5,7 @@ use coppice_runtime::model::{Protocol, ToolCall};
 use coppice_runtime::session::{Action, Observation, Sender};
 use serde_json::{Value, json};
 
-use crate::server::MAX_REPLY_TOKENS;
+use crate::common::server::MAX_REPLY_TOKENS;
 
 pub const TOOL: &str = "ipython";
 const ABOUT_TOOL: &str = "Runs one cell in your Python kernel, and returns what it printed and its last value.";

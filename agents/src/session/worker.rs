@@ -16,11 +16,11 @@ use super::cell::Cell;
 use super::conversation::{Conversation, observation};
 use super::host::Host;
 use super::provider::{Overflow, Progress, Provider};
-use super::record::{Letter, Record};
+use super::record::{InboxMessage, Record};
 use super::refine::Planning;
 use super::table::Table;
 use super::{Cause, Entry, Stop};
-use crate::Cost;
+use crate::common::cost::Cost;
 
 const MAX_DRAFT_BYTES: usize = 16 << 10;
 /// A review may undo a step for what a job did meanwhile.
@@ -42,14 +42,14 @@ pub struct Displaced;
 pub struct Handle {
     pub host: Arc<Host>,
     pub name: String,
-    /// Tells its seat from that of a later session with the same name.
+    /// Tells its entry from that of a later session with the same name.
     file: Arc<Mutex<()>>,
 }
 
 impl Handle {
     pub fn is_halted_in(&self, table: &mut Table) -> bool {
-        let seat = table.seats.get(&self.name).filter(|seat| Arc::ptr_eq(&seat.file, &self.file));
-        seat.is_none_or(|seat| seat.holds > 0 || seat.record.stop.is_some()) || table.suspends(&self.name)
+        let entry = table.sessions.get(&self.name).filter(|entry| Arc::ptr_eq(&entry.file, &self.file));
+        entry.is_none_or(|entry| entry.holds > 0 || entry.record.stop.is_some()) || table.suspends(&self.name)
     }
 
     /// Also when its time is up.
@@ -87,13 +87,14 @@ impl Handle {
     }
 
     pub fn show_activity(&self, activity: &str) {
-        let _ = self.host.change(&self.name, |seat| (seat.activity, seat.draft) = (activity.to_owned(), String::new()));
+        let _ =
+            self.host.change(&self.name, |entry| (entry.activity, entry.draft) = (activity.to_owned(), String::new()));
     }
 
     pub fn show_draft(&self, more: &str) {
-        if let Ok(seat) = self.host.table().seat(&self.name) {
-            seat.draft += more;
-            seat.draft.drain(..seat.draft.ceil_char_boundary(seat.draft.len().saturating_sub(MAX_DRAFT_BYTES)));
+        if let Ok(entry) = self.host.table().entry(&self.name) {
+            entry.draft += more;
+            entry.draft.drain(..entry.draft.ceil_char_boundary(entry.draft.len().saturating_sub(MAX_DRAFT_BYTES)));
         }
     }
 }
@@ -251,7 +252,8 @@ impl Worker {
 
     /// Those that steer, or else the first that is queued. Tells whether there was any.
     pub fn read_inbox(&mut self, is_done: bool) -> Result<bool> {
-        let mut letters: Vec<Letter> = self.me.host.change(&self.me.name, |seat| seat.unread().cloned().collect())?;
+        let mut letters: Vec<InboxMessage> =
+            self.me.host.change(&self.me.name, |entry| entry.unread().cloned().collect())?;
         match letters.iter().all(|letter| letter.is_queued) && is_done {
             true => letters.truncate(1),
             false => letters.retain(|letter| !letter.is_queued),
@@ -261,7 +263,7 @@ impl Worker {
         }
         self.tell_harness()?;
         self.stalls = Stalls::default();
-        for Letter { id, from, text, goal, .. } in letters {
+        for InboxMessage { id, from, text, goal, .. } in letters {
             if let Some(goal) = goal {
                 self.me.update(|record| record.goal_budget = None)?;
                 self.push(Event::StateUpdate(StateUpdate::Goal(goal)));
@@ -277,9 +279,9 @@ impl Worker {
     }
 
     pub fn publish(&self) {
-        let _ = self.me.host.change(&self.me.name, |seat| {
-            seat.scene = Some(self.conversation.clone());
-            seat.changes += 1;
+        let _ = self.me.host.change(&self.me.name, |entry| {
+            entry.scene = Some(self.conversation.clone());
+            entry.changes += 1;
         });
     }
 
@@ -321,7 +323,7 @@ impl Worker {
             let Some(place) = log.iter().position(|step| step.id == self.tip.0) else { bail!(Displaced) };
             match log[place + 1..].last() {
                 None => bail!(error),
-                Some(_) if crate::episode::events(&log[place + 1..]).any(Event::is_of_session) => bail!(Displaced),
+                Some(_) if crate::common::cost::events(&log[place + 1..]).any(Event::is_of_session) => bail!(Displaced),
                 Some(last) => self.tip = (last.id, last.commit.step),
             }
         }
@@ -362,10 +364,11 @@ impl Worker {
         self.me.show_activity(activity);
         self.me.host.await_that(|table| {
             let must_stop = self.me.must_stop_in(table);
-            let seat = table.seats.get(&self.me.name).filter(|_| !must_stop);
-            let has_news = seat.is_none_or(|seat| {
-                let has_refinement = self.planning.as_ref().map_or(seat.record.refinement.is_some(), Planning::is_done);
-                seat.unread().next().is_some() || seat.record.compaction.is_some() || has_refinement
+            let entry = table.sessions.get(&self.me.name).filter(|_| !must_stop);
+            let has_news = entry.is_none_or(|entry| {
+                let has_refinement =
+                    self.planning.as_ref().map_or(entry.record.refinement.is_some(), Planning::is_done);
+                entry.unread().next().is_some() || entry.record.compaction.is_some() || has_refinement
             });
             if has_news { Some(false) } else { is_over(table).then_some(true) }
         })
@@ -380,24 +383,24 @@ impl Handle {
         if self.is_halted_in(&mut table) {
             return Ok(false);
         }
-        let seat = table.seat(name)?;
-        let record = &mut seat.record;
+        let entry = table.entry(name)?;
+        let record = &mut entry.record;
         if !record.inbox.is_empty() || record.compaction.is_some() || record.refinement.is_some() {
             return Ok(true);
         }
-        (record.has_work, seat.scene) = (false, None);
+        (record.has_work, entry.scene) = (false, None);
         drop(table);
         self.host.save(name)?;
         self.host.await_that(|table| {
             let is_halted = self.is_halted_in(table);
-            let Some(seat) = table.seats.get_mut(name).filter(|_| !is_halted) else { return Some(Ok(false)) };
-            let Some(heartbeat) = &seat.record.heartbeat else { return Some(Ok(false)) };
-            if !seat.record.has_work && since.elapsed() >= Duration::from_millis(heartbeat.every_ms) {
-                seat.record.inbox.push(Letter::new(Sender::Prompt, heartbeat.words()));
-                seat.record.has_work = true;
+            let Some(entry) = table.sessions.get_mut(name).filter(|_| !is_halted) else { return Some(Ok(false)) };
+            let Some(heartbeat) = &entry.record.heartbeat else { return Some(Ok(false)) };
+            if !entry.record.has_work && since.elapsed() >= Duration::from_millis(heartbeat.every_ms) {
+                entry.record.inbox.push(InboxMessage::new(Sender::Prompt, heartbeat.words()));
+                entry.record.has_work = true;
             }
-            seat.is_resting = !seat.record.has_work;
-            seat.record.has_work.then_some(Ok(true))
+            entry.is_resting = !entry.record.has_work;
+            entry.record.has_work.then_some(Ok(true))
         })
     }
 }

@@ -4,16 +4,18 @@
 //! of its last run, and what it is told goes in through the gateway.
 
 use anyhow::Result;
-use coppice_runtime::api::{self, Update};
+use coppice_runtime::api::Update;
 use coppice_runtime::model::Order;
-use coppice_runtime::{Error, ErrorKind, Event};
+use coppice_runtime::{Error, ErrorKind, Event, api};
 
 use super::state::{Delivery, name_of};
-use super::{Office, TOOLS_FOLDER};
-use crate::blame::Inquiry;
-use crate::episode::{await_ending, own, responses, resume};
-use crate::job::Job;
-use crate::{Cause, Cost, Follow, Instruct, Instruction, OpenSession, Setup, branch_named};
+use super::{TOOLS_FOLDER, TeamContext};
+use crate::common::calls::branch_named;
+use crate::common::cost::{Cost, responses};
+use crate::jobs::blame::Diagnosis;
+use crate::jobs::episode::{await_ending, own, resume};
+use crate::jobs::job::Job;
+use crate::session::{Cause, Follow, Instruct, Instruction, OpenSession, Session, Setup};
 
 /// How a turn went.
 #[derive(Default)]
@@ -29,7 +31,7 @@ pub fn mark_of(delivery: &Delivery) -> String {
 }
 
 pub struct Adapter<'a> {
-    pub office: &'a Office<'a>,
+    pub team: &'a TeamContext<'a>,
     /// On its node.
     pub job: &'a Job<'a>,
     pub worker: usize,
@@ -38,7 +40,7 @@ pub struct Adapter<'a> {
     pub earlier: Option<String>,
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     pub(super) fn branch_of(&self, worker: usize, turn: u64) -> String {
         let name = name_of(worker);
         self.job.branch(if self.request.is_built_in() { name } else { format!("{name}-{turn}") })
@@ -61,26 +63,22 @@ impl Office<'_> {
 
 impl Adapter<'_> {
     fn is_session(&self) -> bool {
-        self.office.request.is_built_in()
+        self.team.request.is_built_in()
     }
 
-    fn instruct(&self, instruction: Instruction) -> Result<crate::Session, Error> {
+    fn instruct(&self, instruction: Instruction) -> Result<Session, Error> {
         instruction.give(self.job.client, &self.branch)
     }
 
     /// Starts its turn, or goes on with one that was cut short.
     pub fn open(&self, delivery: &Delivery, text: String) -> Result<()> {
-        let (job, office) = (self.job, self.office);
+        let (job, team) = (self.job, self.team);
         if self.is_session() {
             let prompt = || {
-                self.instruct(Instruction::Deliver {
-                    id: "team-prompt".to_owned(),
-                    text: office.prompt(),
-                    wakes: false,
-                })
+                self.instruct(Instruction::Deliver { id: "team-prompt".to_owned(), text: team.prompt(), wakes: false })
             };
             if self.earlier.is_none() && prompt().is_err_and(|error| error.kind == ErrorKind::NotFound) {
-                let setup = Setup { limits: job.budget, ..office.request.session_setup() };
+                let setup = Setup { limits: job.budget, ..team.request.session_setup() };
                 let mut open = OpenSession { from: Some(job.branch("gate")), setup, ..OpenSession::default() };
                 open.branch.name = self.branch.clone();
                 job.anew(&self.branch, || job.call(&open))?;
@@ -92,10 +90,10 @@ impl Adapter<'_> {
             Some(branch) if branch.has_agent && branch.paused_because.is_none() => resume(job, &self.branch)?,
             Some(_) => {}
             None => {
-                let mut agent = office.request.agent.clone();
+                let mut agent = team.request.agent.clone();
                 let script = format!(r#"PATH={TOOLS_FOLDER}:$PATH exec "$@""#);
                 agent.program.splice(..0, ["bash", "-c", &script, "worker"].map(Into::into));
-                agent.start(job, &self.branch, (office.ready, &office.prompt()), |run| {
+                agent.start(job, &self.branch, (team.ready, &team.prompt()), |run| {
                     run.from = self.earlier.clone().or(Some(job.branch("gate")));
                     run.orders.push(Order::Say { text });
                 })?;
@@ -141,7 +139,7 @@ impl Adapter<'_> {
         let failure = match ending {
             Some(ending) => {
                 let first = log.len() - own(&log, &self.branch).len();
-                Inquiry { job, log: &log, first, is_on_trial: false }.excuse(&ending)?
+                Diagnosis { job, log: &log, first, is_on_trial: false }.excuse(&ending)?
             }
             None => Some(anyhow::anyhow!("its processes were lost")),
         };
@@ -161,7 +159,7 @@ impl Adapter<'_> {
             .last()
             .map_or(0, |(last, _)| last + 1);
         let heard = Vec::from_iter(responses(steps).take(answered).flat_map(|answer| &answer.said));
-        let deliveries = self.office.state.lock().members[self.worker].deliveries.clone();
+        let deliveries = self.team.state.lock().members[self.worker].deliveries.clone();
         Ok(deliveries
             .iter()
             .find(|delivery| !heard.iter().any(|text| text.starts_with(&mark_of(delivery))))

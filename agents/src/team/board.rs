@@ -8,6 +8,8 @@ use coppice_runtime::Id;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::common::excerpts::brief;
+
 /// Of the holders of a crowded path, so that a claim costs the same in any team.
 const MAX_OVERLAPS: usize = 3;
 
@@ -60,7 +62,7 @@ impl fmt::Display for BoardEntry {
         let kind = serde_json::json!(self.r#type);
         write!(f, "e{} {} {} {}", self.id, self.author, kind.as_str().unwrap_or_default(), self.text)?;
         if !self.files.is_empty() {
-            write!(f, " [files: {}]", crate::excerpts::brief(&self.files.join(","), 200))?;
+            write!(f, " [files: {}]", brief(&self.files.join(","), 200))?;
         }
         let marks = [self.evidence.as_ref().map(|_| " [evidence]"), self.detail.as_ref().map(|_| " [detail]")];
         marks.into_iter().flatten().try_for_each(|mark| f.write_str(mark))

@@ -7,9 +7,9 @@ use anyhow::Result;
 use coppice_runtime::api::{self, Change, Patch};
 use coppice_runtime::{Event, Id, OnConflict, OsText};
 
-use super::Office;
+use super::TeamContext;
 use super::state::worker_named;
-use crate::job::Job;
+use crate::jobs::job::Job;
 
 /// Even where no `.gitignore` names it.
 const NEVER_SHARED: &str = "__pycache__";
@@ -51,7 +51,7 @@ impl Changes {
     }
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     /// The latest state that a worker's step shares with the main line. It is read from that step's own history, so it
     /// holds after a rollback.
     pub(super) fn base_of(&self, job: &Job, rev: &str) -> Result<Id> {

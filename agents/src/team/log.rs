@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::board::BoardEntry;
 use super::state::{Cursors, Verdict};
-use crate::{Cost, Score};
+use crate::common::cost::Cost;
+use crate::jobs::check::Score;
 
 pub const VERSION: u32 = 1;
 const FILE: &str = "team.jsonl";

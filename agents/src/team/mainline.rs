@@ -8,13 +8,14 @@ use coppice_runtime::{Error, ErrorKind, Id, OnConflict, api};
 use super::changes::{Changes, path_of};
 use super::log::Record;
 use super::state::Verdict;
-use super::{Office, patiently};
-use crate::check::Scratch;
-use crate::excerpts::brief;
-use crate::job::Job;
-use crate::{Score, branch_named, output_of};
+use super::{TeamContext, patiently};
+use crate::common::calls::{branch_named, output_of};
+use crate::common::excerpts::brief;
+use crate::common::text::quoted;
+use crate::jobs::check::{Score, Scratch};
+use crate::jobs::job::Job;
 
-const QUEUE_LOOK: Duration = Duration::from_millis(5);
+const QUEUE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const TRY_TIMEOUT_MS: u64 = 600_000;
 
 fn paths<'a>(all: impl IntoIterator<Item = &'a String>) -> String {
@@ -29,7 +30,7 @@ fn conflict_in<T>(outcome: Result<T, Error>) -> Result<Result<T, Error>> {
     }
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     /// Puts the branch `main` where the log has the main line.
     pub(super) fn show_main(&self) -> Result<()> {
         let (job, name, rev) = (self.job, self.job.branch("main"), self.state.lock().main());
@@ -56,7 +57,7 @@ impl Office<'_> {
                 .and_then(|id| Some((*id, state.proposals[id - 1].rev?, state.proposals[id - 1].author.clone())));
             drop(state);
             let Some((proposal, rev, author)) = next else {
-                std::thread::sleep(QUEUE_LOOK);
+                std::thread::sleep(QUEUE_POLL_INTERVAL);
                 continue;
             };
             let (verdict, score) = match patiently(job, || self.judge(job, rev)) {
@@ -169,7 +170,7 @@ impl Office<'_> {
         (fork.files_only, fork.paused) = (!step.complete, step.complete && step.commit.agent.is_some());
         let (_fork, mut exec) = (
             Scratch::fork(job, &fork)?,
-            api::Exec::new(&name, self.stage.in_dir(&format!("eval {}", crate::task::quoted(&command)))),
+            api::Exec::new(&name, self.stage.in_dir(&format!("eval {}", quoted(&command)))),
         );
         exec.timeout_ms = Some(TRY_TIMEOUT_MS);
         let (executed, output) = output_of(job.client, &exec)?;

@@ -3,14 +3,14 @@
 mod adapter;
 mod board;
 mod changes;
-mod desk;
-mod door;
 mod git;
+mod listener;
 mod log;
 mod mainline;
 mod schedule;
 mod state;
 mod status;
+mod tool_handler;
 mod tools;
 mod turn;
 
@@ -33,13 +33,17 @@ use state::State;
 pub use state::{Proposal, Verdict};
 pub use status::{TeamStatus, TeamWorker, search_board, team_status, tell_team};
 
-use crate::blame::Suspect;
-use crate::job::{Job, SERVERS, perform};
-use crate::task::{Stage, Suite};
-use crate::{Agent, Check, Controls, Listener, Sees, Setup, Standing, Task, invalid, within};
+use crate::common::calls::{invalid, pause, within};
+use crate::common::excerpts::brief;
+use crate::jobs::agent::Agent;
+use crate::jobs::blame::Suspect;
+use crate::jobs::check::{Check, Sees};
+use crate::jobs::job::{Controls, Job, Listener, SERVERS, Standing, perform};
+use crate::jobs::task::{Stage, Suite, Task};
+use crate::session::{OpenSession, Setup};
 
 const MAX_WORKERS: usize = 4096;
-const USUAL_SEATS: usize = 64;
+const USUAL_SLOTS: usize = 64;
 /// The name is reserved, so without the team a call goes nowhere.
 const HOST: &str = "team.invalid";
 const TOOLS_FOLDER: &str = "/run/coppice/bin";
@@ -108,7 +112,7 @@ pub struct Teamed {
 
 /// What is counted of a worker, and needn't outlast the team's process.
 #[derive(Default)]
-struct Habits {
+struct WorkerCounters {
     recent_calls: VecDeque<Instant>,
     /// Since it last posted or proposed.
     silent_steps: usize,
@@ -119,7 +123,7 @@ struct Habits {
 }
 
 /// What all of a team's threads share.
-struct Office<'a> {
+struct TeamContext<'a> {
     /// At home.
     job: &'a Job<'a>,
     request: &'a Team,
@@ -129,7 +133,7 @@ struct Office<'a> {
     ready: Id,
     log: Log,
     state: Mutex<State>,
-    habits: Vec<Mutex<Habits>>,
+    counters: Vec<Mutex<WorkerCounters>>,
     signals: mpsc::Sender<Signal>,
     is_over: Arc<AtomicBool>,
 }
@@ -172,7 +176,7 @@ impl Team {
     }
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     /// Appends what `decide` gives while nothing else changes the team, and returns once that is on disk.
     fn write_if<T>(&self, decide: impl FnOnce(&State) -> Result<(Option<Record>, T)>) -> Result<T> {
         let mut state = self.state.lock();
@@ -218,7 +222,7 @@ fn patiently<T>(job: &Job, mut work: impl FnMut() -> Result<T>) -> Result<T> {
             error.downcast_ref().is_none_or(|error: &Error| error.kind == ErrorKind::Failed) && !error.is::<Suspect>();
         let backoff = Duration::from_millis(100 << failed);
         failed += 1;
-        if !may_pass || failed == TRIES || job.is_lost() || crate::pause(job.client, backoff).is_err() {
+        if !may_pass || failed == TRIES || job.is_lost() || pause(job.client, backoff).is_err() {
             return Err(error);
         }
     }
@@ -233,7 +237,7 @@ fn get_ready(job: &Job, request: &Team, stage: &Stage) -> Result<Id> {
         let install = format!("mkdir -p {TOOLS_FOLDER} && cat >{TOOLS_FOLDER}/team && chmod +x {TOOLS_FOLDER}/team && export PATH={TOOLS_FOLDER}:$PATH");
         job.prepare(&name, "installing the team's tools", &install, include_bytes!("team.sh").into())?;
         if request.is_built_in() {
-            let mut open = crate::OpenSession { setup: request.session_setup(), ..Default::default() };
+            let mut open = OpenSession { setup: request.session_setup(), ..Default::default() };
             open.branch.name = name.clone();
             job.call(&open)?;
         }
@@ -244,7 +248,7 @@ fn get_ready(job: &Job, request: &Team, stage: &Stage) -> Result<Id> {
 fn begin(job: &Job, request: &Team, stage: &Stage) -> Result<Record> {
     let score = stage.judge.score(job, &job.branch("main"), &stage.start).context("cannot check the start")?;
     if score.status != 0 {
-        let said = crate::excerpts::brief(&score.output, 300);
+        let said = brief(&score.output, 300);
         job.warn(format!("the check fails at the start, so nothing is merged until one proposal makes it pass; --score lets parts count. It printed {said:?}"));
     }
     for path in &request.protected {
@@ -289,7 +293,7 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
         "rules": [json!(request.protected), json!(request.prompt)],
         SERVERS: agent.upstream,
     });
-    let controls = Controls { jobs: request.controls.jobs.or(Some(USUAL_SEATS)), ..request.controls.clone() };
+    let controls = Controls { jobs: request.controls.jobs.or(Some(USUAL_SLOTS)), ..request.controls.clone() };
     let (status, job) = perform((client, listener), ("team", identity), &controls, |job| {
         let (log, mut records) = Log::open(&job.ledger.folder)?;
         let stage = job.with_retries(|| suite.stage(job, &suite.tasks[0], &agent, None))?;
@@ -298,8 +302,8 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
             log.append(records.push_mut(begin(job, request, &stage)?)).and_then(|()| log.sync())?;
         }
         let (state, (signals, heard)) = (State::of(records).context("its log has no start")?, mpsc::channel());
-        let habits = (0..request.workers).map(|_| Mutex::default()).collect();
-        let office = Office {
+        let counters = (0..request.workers).map(|_| Mutex::default()).collect();
+        let team = TeamContext {
             job,
             request,
             stage: &stage,
@@ -307,17 +311,17 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
             ready,
             log,
             state: state.into(),
-            habits,
+            counters,
             signals,
             is_over: Arc::default(),
         };
-        office.run(heard)?;
-        Ok(TeamStatus::of(&job.ledger.name, &office.state.into_inner()))
+        team.run(heard)?;
+        Ok(TeamStatus::of(&job.ledger.name, &team.state.into_inner()))
     })?;
     Ok(Teamed { status, job })
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     fn run(&self, heard: mpsc::Receiver<Signal>) -> Result<()> {
         let job = self.job;
         patiently(job, || self.show_main())?;
@@ -328,7 +332,7 @@ impl Office<'_> {
         job.note_step(self.ready, None);
         let nodes = Vec::from_iter((0..job.node_count()).map(|node| job.at(node)));
         std::thread::scope(|scope| {
-            let served = self.open_doors(scope, &nodes).and_then(|()| {
+            let served = self.start_listeners(scope, &nodes).and_then(|()| {
                 scope.spawn(|| self.merge_in_turn());
                 self.schedule(scope, heard)
             });

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::Office;
+use super::TeamContext;
 use super::log::Record;
 use super::state::{State, name_of};
-use super::status::{Posting, postings};
-use super::turn::Cue;
-use crate::job::LOOK;
+use super::status::{UserMessage, postings};
+use super::turn::TurnSignal;
+use crate::common::calls::POLL_INTERVAL;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LAST_BACKOFF: Duration = Duration::from_secs(300);
@@ -40,7 +40,7 @@ enum Timer {
 
 #[derive(Default)]
 struct Schedule {
-    active: HashMap<usize, Sender<Cue>>,
+    active: HashMap<usize, Sender<TurnSignal>>,
     /// Those with something to answer go before those that have yet to start.
     woken: VecDeque<usize>,
     unstarted: VecDeque<usize>,
@@ -52,7 +52,7 @@ struct Schedule {
     given_up: usize,
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     fn place(&self, schedule: &mut Schedule, worker: usize) {
         let member = &self.state.lock().members[worker];
         if member.is_due() && schedule.taken.insert(worker) {
@@ -71,7 +71,7 @@ impl Office<'_> {
     fn take_signal(&self, schedule: &mut Schedule, signal: Signal) {
         match signal {
             Signal::Stirred(worker) | Signal::Stepped(worker) if let Some(turn) = schedule.active.get(&worker) => {
-                _ = turn.send(Cue::Look)
+                _ = turn.send(TurnSignal::Look)
             }
             Signal::Stirred(worker) => self.place(schedule, worker),
             Signal::Stepped(_) => {}
@@ -94,7 +94,7 @@ impl Office<'_> {
                 let pause = LAST_BACKOFF.min(FIRST_BACKOFF * 4u32.pow((*failures as u32 - 1).min(8)));
                 self.job.warn(format!("the turn of {} is tried again in {pause:?}: {error:#}", name_of(worker)));
                 let turn = format!("{}-{}", name_of(worker), self.state.lock().members[worker].turns);
-                if let Err(error) = self.job.count_retry(crate::job::Retried::Run, &turn) {
+                if let Err(error) = self.job.count_retry(crate::jobs::job::Retried::Run, &turn) {
                     self.job.stop(format!("{error:#}"));
                 }
                 schedule.timers.push(Reverse((Instant::now() + pause, worker, Timer::Retry)));
@@ -104,16 +104,16 @@ impl Office<'_> {
 
     fn nudge(&self, worker: usize, turn: u64) -> Result<()> {
         self.write_if(|state| {
-            let (member, mut habits) = (&state.members[worker], self.habits[worker].lock());
+            let (member, mut counters) = (&state.members[worker], self.counters[worker].lock());
             let text = "[team] You have been idle. Claim what is left to do, or run `team done`.".to_owned();
-            let record = match habits.fruitless_nudges {
+            let record = match counters.fruitless_nudges {
                 _ if member.turns != turn || member.is_done || member.is_due() || member.undecided > 0 => {
                     return Ok((None, ()));
                 }
                 MAX_NUDGES.. => Record::Done { worker },
                 _ => Record::Sent { key: String::new(), to: Some(worker), text, wakes: true },
             };
-            habits.fruitless_nudges += 1;
+            counters.fruitless_nudges += 1;
             Ok((Some(record), ()))
         })
     }
@@ -152,7 +152,7 @@ impl Office<'_> {
     }
 
     fn take_postings(&self) -> Result<()> {
-        for (path, Posting { key, to, text }) in postings(&self.job.ledger.folder) {
+        for (path, UserMessage { key, to, text }) in postings(&self.job.ledger.folder) {
             self.write_if(|state| {
                 Ok(((!state.known.contains_key(&key)).then_some(Record::Sent { key, to, text, wakes: true }), ()))
             })?;
@@ -204,16 +204,19 @@ impl Office<'_> {
                 let first =
                     || schedule.unstarted.pop_front_if(|_| may_start).inspect(|_| last_start = Some(Instant::now()));
                 let Some(worker) = schedule.woken.pop_front().or_else(first) else { break };
-                let cues = mpsc::channel();
-                schedule.active.insert(worker, cues.0.clone());
+                let turn_signals = mpsc::channel();
+                schedule.active.insert(worker, turn_signals.0.clone());
                 std::thread::Builder::new().spawn_scoped(scope, move || {
-                    self.signals.send(Signal::Rested(worker, self.take_turn(worker, cues)))
+                    self.signals.send(Signal::Rested(worker, self.take_turn(worker, turn_signals)))
                 })?;
             }
-            let patience =
-                if schedule.unstarted.is_empty() { LOOK } else { LOOK.min(stagger.max(Duration::from_millis(1))) };
+            let timeout = if schedule.unstarted.is_empty() {
+                POLL_INTERVAL
+            } else {
+                POLL_INTERVAL.min(stagger.max(Duration::from_millis(1)))
+            };
             signals
-                .recv_timeout(patience)
+                .recv_timeout(timeout)
                 .into_iter()
                 .chain(signals.try_iter())
                 .for_each(|signal| self.take_signal(&mut schedule, signal));
@@ -223,7 +226,7 @@ impl Office<'_> {
                     due => schedule.woken.extend(due.map(|Reverse((_, worker, _))| worker)),
                 }
             }
-            if looked.elapsed() >= LOOK {
+            if looked.elapsed() >= POLL_INTERVAL {
                 looked = Instant::now();
                 self.take_postings()?;
                 if self.keep_time(before + began.elapsed().as_millis() as u64)? {

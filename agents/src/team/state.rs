@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::board::{Board, BoardEntry, EntryType};
 use super::log::{Purpose, Record};
-use crate::excerpts::brief;
-use crate::{Cost, Score};
+use crate::common::cost::Cost;
+use crate::common::excerpts::brief;
+use crate::jobs::check::Score;
 
 pub fn name_of(worker: usize) -> String {
     format!("w{}", worker + 1)

@@ -9,8 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::board::{BoardEntry, Query};
 use super::log;
 use super::state::{Member, Proposal, State, indented, name_of, worker_named};
-use crate::job::folder_of;
-use crate::{Cost, Score, durable, invalid, list_jobs};
+use crate::common::calls::invalid;
+use crate::common::cost::Cost;
+use crate::common::durable;
+use crate::jobs::check::Score;
+use crate::jobs::job::{folder_of, list_jobs};
 
 const POSTINGS: &str = "postings";
 
@@ -18,7 +21,7 @@ const POSTINGS: &str = "postings";
 #[non_exhaustive]
 pub struct TeamWorker {
     pub name: String,
-    /// `working`, `waiting` for a seat, `idle` or `done`.
+    /// `working`, `waiting` for a slot, `idle` or `done`.
     pub state: String,
     pub turns: u64,
     pub cost: Cost,
@@ -98,14 +101,14 @@ pub fn search_board(client: &Client, name: &str, query: Option<&str>) -> Result<
 
 /// A user's message, until the team's process has taken it into the log.
 #[derive(Serialize, Deserialize)]
-pub struct Posting {
+pub struct UserMessage {
     pub key: String,
     pub to: Option<usize>,
     pub text: String,
 }
 
 /// Oldest first.
-pub fn postings(folder: &Path) -> Vec<(PathBuf, Posting)> {
+pub fn postings(folder: &Path) -> Vec<(PathBuf, UserMessage)> {
     let mut paths = Vec::from_iter(
         std::fs::read_dir(folder.join(POSTINGS)).into_iter().flatten().flatten().map(|file| file.path()),
     );
@@ -135,6 +138,6 @@ pub fn tell_team(client: &Client, name: &str, to: Option<&str>, text: &str) -> R
         if to.is_some() { "[dm from the user]" } else { "the user:" },
     );
     let path = folder_of(client, "team", name)?.join(POSTINGS).join(format!("{key}.json"));
-    let posting = Posting { key, to: to.map(find).transpose()?, text: format!("{sender} {}", indented(text)) };
+    let posting = UserMessage { key, to: to.map(find).transpose()?, text: format!("{sender} {}", indented(text)) };
     Ok(durable::write(&path, serde_json::json!(posting).to_string().as_bytes())?)
 }

@@ -10,21 +10,21 @@ use anyhow::{Context, Result, bail};
 use coppice_runtime::api;
 
 use super::adapter::{Adapter, Ending, mark_of};
-use super::door::step_with_call;
+use super::listener::step_with_call;
 use super::log::Record;
 use super::state::{Cursors, Delivery, State, name_of};
-use super::{Office, patiently};
-use crate::Cost;
-use crate::job::{Job, Wish};
+use super::{TeamContext, patiently};
+use crate::common::cost::Cost;
+use crate::jobs::job::{Job, SlotRequest};
 
 pub const MAX_ENTRIES_TOLD: usize = 2000;
 const MAX_CHANNEL_TOLD: usize = 200;
 /// After so many steps without a post, within a turn or at its end.
 const SILENT_STEPS: [usize; 2] = [20, 5];
 /// In case a notice was missed while the daemon was away.
-const SELDOM: Duration = Duration::from_secs(1);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub enum Cue {
+pub enum TurnSignal {
     Look,
     Ended(Result<Ending>),
 }
@@ -35,7 +35,7 @@ fn latest<T: ToString>(title: &str, all: &[T], most: usize) -> Option<String> {
     (!all.is_empty()).then(|| all[left_out..].iter().fold(title, |text, item| text + "\n" + &item.to_string()))
 }
 
-impl Office<'_> {
+impl TeamContext<'_> {
     pub(super) fn standing(&self, state: &State, worker: usize) -> String {
         let (request, spent) = (self.request, state.spent);
         let time = request.deadline_ms.map(|most| format!("{} s", most.saturating_sub(state.elapsed_ms) / 1000));
@@ -80,9 +80,9 @@ impl Office<'_> {
     /// Notes a delivery of what is new to a worker, unless nothing is.
     fn next_delivery(&self, worker: usize, opens_turn: bool) -> Result<Option<Delivery>> {
         let has_compacted = opens_turn && {
-            let mut habits = self.habits[worker].lock();
-            habits.senders.clear();
-            std::mem::take(&mut habits.has_compacted)
+            let mut counters = self.counters[worker].lock();
+            counters.senders.clear();
+            std::mem::take(&mut counters.has_compacted)
         };
         let is_due = self.write_if(|state| {
             let (member, entries) = (&state.members[worker], &state.board.entries);
@@ -101,27 +101,31 @@ impl Office<'_> {
     }
 
     fn remind_to_post(&self, worker: usize, after_steps: usize) -> Result<()> {
-        let mut habits = self.habits[worker].lock();
-        if habits.silent_steps < after_steps {
+        let mut counters = self.counters[worker].lock();
+        if counters.silent_steps < after_steps {
             return Ok(());
         }
         let text = format!(
             "[team] You have posted nothing for {} steps. Share what you have found or ruled out.",
-            std::mem::take(&mut habits.silent_steps)
+            std::mem::take(&mut counters.silent_steps)
         );
-        drop(habits);
+        drop(counters);
         self.write(Record::Sent { key: String::new(), to: Some(worker), text, wakes: false })
     }
 
-    /// Its node, where it waits for a seat. One whose node is lost starts again.
-    pub(super) fn take_turn(&self, worker: usize, cues: (Sender<Cue>, Receiver<Cue>)) -> Result<()> {
+    /// Its node, where it waits for a slot. One whose node is lost starts again.
+    pub(super) fn take_turn(
+        &self,
+        worker: usize,
+        turn_signals: (Sender<TurnSignal>, Receiver<TurnSignal>),
+    ) -> Result<()> {
         let (key, is_new) = (self.job.branch(name_of(worker)), || {
             let member = &self.state.lock().members[worker];
             member.turns == member.born_after
         });
         let earlier = self.job.node_of(&key).filter(|_| !is_new()).map(|job| job.node);
-        let (_seat, job) =
-            self.job.take_seat(earlier.map_or(Wish::Anywhere, Wish::At)).context("every node is lost")?;
+        let (_slot, job) =
+            self.job.take_slot(earlier.map_or(SlotRequest::Anywhere, SlotRequest::At)).context("every node is lost")?;
         if earlier != Some(job.node) {
             if !is_new() {
                 self.write(Record::Reborn { worker })?;
@@ -130,7 +134,8 @@ impl Office<'_> {
         }
         let gives_up = Arc::new(AtomicBool::new(false));
         let client = self.client_at(&job, gives_up.clone());
-        let turn = (!self.is_over()).then(|| Turn::open(self, &job.with_client(&client), worker, &cues, &gives_up));
+        let turn =
+            (!self.is_over()).then(|| Turn::open(self, &job.with_client(&client), worker, &turn_signals, &gives_up));
         match turn.unwrap_or(Ok(())) {
             Err(_) if job.is_lost() => self.write(Record::Reborn { worker }),
             outcome => outcome,
@@ -139,34 +144,34 @@ impl Office<'_> {
 }
 
 struct Turn<'a> {
-    office: &'a Office<'a>,
+    team: &'a TeamContext<'a>,
     adapter: Adapter<'a>,
     worker: usize,
 }
 
 impl<'a> Turn<'a> {
     fn open(
-        office: &'a Office<'a>,
+        team: &'a TeamContext<'a>,
         job: &'a Job<'a>,
         worker: usize,
-        cues: &(Sender<Cue>, Receiver<Cue>),
+        turn_signals: &(Sender<TurnSignal>, Receiver<TurnSignal>),
         gives_up: &AtomicBool,
     ) -> Result<()> {
-        let is_resumed = office.state.lock().members[worker].is_in_turn;
+        let is_resumed = team.state.lock().members[worker].is_in_turn;
         if !is_resumed {
-            office.next_delivery(worker, true)?;
+            team.next_delivery(worker, true)?;
         }
-        let state = office.state.lock();
-        let (member, branch) = (&state.members[worker], |turn| office.branch_of(worker, turn));
+        let state = team.state.lock();
+        let (member, branch) = (&state.members[worker], |turn| team.branch_of(worker, turn));
         let earlier = (member.turns - 1 > member.born_after).then(|| branch(member.turns - 1));
         let (adapter, deliveries) =
-            (Adapter { office, job, worker, branch: branch(member.turns), earlier }, member.deliveries.clone());
+            (Adapter { team, job, worker, branch: branch(member.turns), earlier }, member.deliveries.clone());
         drop(state);
-        let turn = Self { office, adapter, worker };
-        let taken = patiently(job, || turn.adapter.open(&deliveries[0], office.words_of(worker, &deliveries[0]).0))
+        let turn = Self { team, adapter, worker };
+        let taken = patiently(job, || turn.adapter.open(&deliveries[0], team.words_of(worker, &deliveries[0]).0))
             .and_then(|()| deliveries[1..].last().map_or(Ok(false), |last| turn.deliver(last, true)))
-            .and_then(|_| turn.see_through(cues, gives_up));
-        if taken.is_err() && office.is_over() {
+            .and_then(|_| turn.see_through(turn_signals, gives_up));
+        if taken.is_err() && team.is_over() {
             turn.adapter.interrupt();
         }
         taken
@@ -174,7 +179,7 @@ impl<'a> Turn<'a> {
 
     /// Tells whether that needs an answer.
     fn deliver(&self, delivery: &Delivery, mut may_repeat: bool) -> Result<bool> {
-        let (text, wakes) = self.office.words_of(self.worker, delivery);
+        let (text, wakes) = self.team.words_of(self.worker, delivery);
         patiently(self.adapter.job, || {
             self.adapter.tell(delivery, text.clone(), wakes, std::mem::replace(&mut may_repeat, true))
         })?;
@@ -183,8 +188,8 @@ impl<'a> Turn<'a> {
 
     /// Finds the step that has each call about the worker's files. With `is_last`, one that is in none is given up.
     fn bind(&self, is_last: bool) -> Result<()> {
-        let (office, job, worker) = (self.office, self.adapter.job, self.worker);
-        let tickets = office.state.lock().members[worker].tickets.clone();
+        let (team, job, worker) = (self.team, self.adapter.job, self.worker);
+        let tickets = team.state.lock().members[worker].tickets.clone();
         if tickets.is_empty() {
             return Ok(());
         }
@@ -196,25 +201,25 @@ impl<'a> Turn<'a> {
             if is_last { steps.len() } else { steps.iter().rposition(Option::is_some).map_or(0, |last| last + 1) };
         for rev in &steps[..due] {
             rev.iter().for_each(|rev| job.note_step(*rev, None));
-            office.write(Record::Bound { worker, rev: *rev })?;
+            team.write(Record::Bound { worker, rev: *rev })?;
         }
         Ok(())
     }
 
     /// Tells whether some are left. They wait for the worker's own proposals, which move its base.
     fn fetch(&self) -> Result<bool> {
-        let (office, job, worker) = (self.office, self.adapter.job, self.worker);
+        let (team, job, worker) = (self.team, self.adapter.job, self.worker);
         loop {
-            let state = office.state.lock();
+            let state = team.state.lock();
             let (next, is_waiting) =
                 (state.members[worker].fetches.front().copied(), state.members[worker].undecided > 0);
             drop(state);
             let Some(fetch) = next.filter(|_| !is_waiting) else { return Ok(next.is_some()) };
-            let words = match patiently(job, || office.fetch(job, &self.adapter.branch, fetch)) {
-                Err(error) if office.is_over() || job.is_lost() => return Err(error),
+            let words = match patiently(job, || team.fetch(job, &self.adapter.branch, fetch)) {
+                Err(error) if team.is_over() || job.is_lost() => return Err(error),
                 words => words.unwrap_or_else(|error| format!("Nothing could be merged into your files: {error:#}")),
             };
-            office.write(Record::Fetched { worker, words })?;
+            team.write(Record::Fetched { worker, words })?;
         }
     }
 
@@ -222,17 +227,21 @@ impl<'a> Turn<'a> {
     fn attend(&self) -> Result<bool> {
         self.bind(false)?;
         self.fetch()?;
-        self.office.remind_to_post(self.worker, SILENT_STEPS[0])?;
-        self.office.next_delivery(self.worker, false)?.map_or(Ok(false), |delivery| self.deliver(&delivery, false))
+        self.team.remind_to_post(self.worker, SILENT_STEPS[0])?;
+        self.team.next_delivery(self.worker, false)?.map_or(Ok(false), |delivery| self.deliver(&delivery, false))
     }
 
-    fn await_end(&self, (cue, cues): &(Sender<Cue>, Receiver<Cue>), gives_up: &AtomicBool) -> Result<(Ending, bool)> {
+    fn await_end(
+        &self,
+        (cue, turn_signals): &(Sender<TurnSignal>, Receiver<TurnSignal>),
+        gives_up: &AtomicBool,
+    ) -> Result<(Ending, bool)> {
         std::thread::scope(|scope| {
-            scope.spawn(|| cue.send(Cue::Ended(patiently(self.adapter.job, || self.adapter.await_end()))));
+            scope.spawn(|| cue.send(TurnSignal::Ended(patiently(self.adapter.job, || self.adapter.await_end()))));
             let mut was_woken = false;
             loop {
-                let mut heard = cues.recv_timeout(SELDOM).into_iter().chain(cues.try_iter());
-                if let Some(Cue::Ended(ending)) = heard.find(|cue| matches!(cue, Cue::Ended(_))) {
+                let mut heard = turn_signals.recv_timeout(RECHECK_INTERVAL).into_iter().chain(turn_signals.try_iter());
+                if let Some(TurnSignal::Ended(ending)) = heard.find(|cue| matches!(cue, TurnSignal::Ended(_))) {
                     return Ok((ending?, was_woken));
                 }
                 was_woken |= self.attend().inspect_err(|_| gives_up.store(true, Ordering::Relaxed))?;
@@ -240,29 +249,33 @@ impl<'a> Turn<'a> {
         })
     }
 
-    fn see_through(&self, cues: &(Sender<Cue>, Receiver<Cue>), gives_up: &AtomicBool) -> Result<()> {
-        let (office, worker) = (self.office, self.worker);
+    fn see_through(
+        &self,
+        turn_signals: &(Sender<TurnSignal>, Receiver<TurnSignal>),
+        gives_up: &AtomicBool,
+    ) -> Result<()> {
+        let (team, worker) = (self.team, self.worker);
         let ending = loop {
-            match self.await_end(cues, gives_up)? {
+            match self.await_end(turn_signals, gives_up)? {
                 // It may have been woken just after it had settled.
-                (Ending { failure: None, .. }, true) if office.request.is_built_in() => {}
+                (Ending { failure: None, .. }, true) if team.request.is_built_in() => {}
                 (ending, _) => break ending,
             }
         };
         self.settle_cost(ending.cost)?;
-        if let (true, Some(failure)) = (office.request.is_built_in(), &ending.failure) {
+        if let (true, Some(failure)) = (team.request.is_built_in(), &ending.failure) {
             bail!("{failure:#}");
         }
         self.bind(true)?;
         while self.fetch()? {
-            anyhow::ensure!(!office.is_over(), "the team has stopped");
-            let _ = cues.1.recv_timeout(SELDOM);
+            anyhow::ensure!(!team.is_over(), "the team has stopped");
+            let _ = turn_signals.1.recv_timeout(RECHECK_INTERVAL);
         }
-        office.remind_to_post(worker, SILENT_STEPS[1])?;
+        team.remind_to_post(worker, SILENT_STEPS[1])?;
         let unheard = patiently(self.adapter.job, || self.adapter.first_unheard())?;
-        let opening = office.state.lock().members[worker].deliveries[0].number;
-        office.write(Record::Rested { worker, unheard })?;
-        if office.request.workers > office.job.width && !office.state.lock().members[worker].is_due() {
+        let opening = team.state.lock().members[worker].deliveries[0].number;
+        team.write(Record::Rested { worker, unheard })?;
+        if team.request.workers > team.job.width && !team.state.lock().members[worker].is_due() {
             self.adapter.put_away();
         }
         match ending.failure {
@@ -275,9 +288,9 @@ impl<'a> Turn<'a> {
 
     /// Adds what was spent while nobody was watching.
     fn settle_cost(&self, whole: Cost) -> Result<()> {
-        let counted = self.office.state.lock().members[self.worker].spent;
+        let counted = self.team.state.lock().members[self.worker].spent;
         let usage = whole.usage.since(&counted.usage);
         let cost = Cost { calls: whole.calls.saturating_sub(counted.calls), recalled_calls: 0, usage };
-        if cost == Cost::default() { Ok(()) } else { self.office.spend(self.worker, cost) }
+        if cost == Cost::default() { Ok(()) } else { self.team.spend(self.worker, cost) }
     }
 }

@@ -36,8 +36,8 @@ pub use changes::*;
 pub use remote::*;
 pub use replies::*;
 pub use requests::*;
-pub use schema::{api_schema, events_schema};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+pub use schema::{ApiSchema, api_schema, api_schema_with, events_schema};
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use start::*;
@@ -66,9 +66,8 @@ macro_rules! operations {
             })?
         })*
 
-        /// Each route with the schemas of its request and its result.
-        fn routes(all: &mut SchemaGenerator) -> Vec<(&'static str, Schema, Schema)> {
-            vec![$(($route, all.subschema_for::<$request>(), all.subschema_for::<$reply>()),)*]
+        fn add_routes(schema: &mut ApiSchema) {
+            $(schema.add::<$request>();)*
         }
     };
 }
@@ -200,7 +199,7 @@ pub enum Update {
         question: u64,
         intent: Box<Intent>,
     },
-    /// From a route under `session/`.
+    /// From a route under `session/`. Its `news` is a `SessionNews`.
     Session {
         news: serde_json::Value,
     },

@@ -1,9 +1,9 @@
 //! The JSON Schemas of events and of the API, made from their types.
 
-use schemars::SchemaGenerator;
+use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::{Line, Notice};
+use super::{Line, Notice, Operation};
 use crate::Event;
 
 fn finish(mut all: SchemaGenerator, mut schema: Value) -> Value {
@@ -20,11 +20,39 @@ pub fn events_schema() -> Value {
     finish(all, json!({ "title": "coppice events", "description": about, "allOf": [event] }))
 }
 
+/// The API's schema, as it is being put together.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct ApiSchema {
+    types: SchemaGenerator,
+    operations: Map<String, Value>,
+}
+
+impl ApiSchema {
+    pub fn add<O: Operation<Reply: JsonSchema> + JsonSchema>(&mut self) -> &mut Self {
+        let (request, result) = (self.types.subschema_for::<O>(), self.types.subschema_for::<O::Reply>());
+        self.operations.insert(O::ROUTE.to_owned(), json!({ "request": request, "result": result }));
+        self
+    }
+
+    /// Adds a type that no route names.
+    pub fn define<T: JsonSchema>(&mut self) {
+        self.types.subschema_for::<T>();
+    }
+}
+
+/// The schema of the routes in this module. `coppice schema api` also has those of sessions.
 pub fn api_schema() -> Value {
-    let mut all = SchemaGenerator::default();
-    let describe = |(route, request, result)| (String::from(route), json!({ "request": request, "result": result }));
-    let operations: Map<_, _> = super::routes(&mut all).into_iter().map(describe).collect();
-    let line = all.subschema_for::<Line<Value>>();
+    api_schema_with(|_| {})
+}
+
+#[doc(hidden)]
+pub fn api_schema_with(add_more: impl FnOnce(&mut ApiSchema)) -> Value {
+    let mut schema = ApiSchema::default();
+    super::add_routes(&mut schema);
+    let line = schema.types.subschema_for::<Line<Value>>();
+    add_more(&mut schema);
     let about = "A line of the answer to `POST /v1/ROUTE`. `operations` has each route's request, and the result in its last line.";
-    finish(all, json!({ "title": "coppice API", "description": about, "allOf": [line], "operations": operations }))
+    let ApiSchema { types, operations } = schema;
+    finish(types, json!({ "title": "coppice API", "description": about, "allOf": [line], "operations": operations }))
 }

@@ -6,9 +6,9 @@ use std::sync::mpsc::{self, Sender};
 use parking_lot::Mutex;
 
 use super::{Call, Client};
-use crate::Error;
 use crate::api::{Decide, Handle, Intent, Update};
 use crate::effect::Verdict;
+use crate::{Error, LogFailure};
 
 type Question = (u64, Box<Intent>);
 /// The way to each thread that has nothing to do. None once the handler has ended.
@@ -55,7 +55,7 @@ impl Client {
             if let Err(error) =
                 send(call, verdict.unwrap_or_else(|_| Verdict::Refuse { reason: "the handler panicked".to_owned() }))
             {
-                let _ = send(dial(), Verdict::Refuse { reason: format!("{error:#}") });
+                send(dial(), Verdict::Refuse { reason: format!("{error:#}") }).or_debug("send a refusal");
             }
             call = dial();
             let (sender, receiver) = mpsc::channel();

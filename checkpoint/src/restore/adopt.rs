@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::{Handover, PATIENCE, stage};
+use super::{Handover, PEER_TIMEOUT, stage};
 use crate::capture::Tracker;
 use crate::confinement::Confinements;
 use crate::files::{self, Table};
@@ -62,7 +62,7 @@ impl Tracker {
         let lent = image.files.lent.iter().map(|(note, index)| Ok((note.to_vec(), borrow(*index)?)));
         let lent = lent.collect::<Result<_>>()?;
         let tables: Vec<_> = stage::tables(loaded.blueprint()).collect();
-        sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PATIENCE))?;
+        sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PEER_TIMEOUT))?;
         await_reports(&report, image.living().count())?;
 
         let host_pids: HashMap<_, _> =
@@ -114,7 +114,7 @@ impl Tracker {
             let is_early = |member: &Member| {
                 leaderless.contains(&member.pid) && member.tasks.iter().any(|task| task.tracee.0 == member.host_pid)
             };
-            while members.iter().any(is_early) && start.elapsed() < PATIENCE {
+            while members.iter().any(is_early) && start.elapsed() < PEER_TIMEOUT {
                 members.retain(|member| !is_early(member));
                 std::thread::sleep(Duration::from_millis(1));
                 members = freezer.freeze(records, members);

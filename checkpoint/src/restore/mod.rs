@@ -14,7 +14,7 @@ pub use stage::Staged;
 pub(crate) use stage::arena_around;
 
 /// How long to wait for another process to do its part.
-pub(crate) const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+pub(crate) const PEER_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// What a new init needs done for it.
 pub trait RestoreHost {

@@ -266,7 +266,7 @@ fn join_group(group: i32) -> Result<()> {
     let start = Instant::now();
     loop {
         match setpgid(None, Pid::from_raw(group)) {
-            Err(Errno::PERM) if start.elapsed() < super::PATIENCE => std::thread::sleep(Duration::from_micros(50)),
+            Err(Errno::PERM) if start.elapsed() < super::PEER_TIMEOUT => std::thread::sleep(Duration::from_micros(50)),
             joined => return joined.with_context(|| format!("joining process group {group}")),
         }
     }

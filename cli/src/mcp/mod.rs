@@ -12,7 +12,7 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use tools::Workshop;
+use tools::ToolContext;
 
 const INSTRUCTIONS: &str = "A branch is a sandbox on the project whose files and live processes are committed after each command. \
     Start one with `new`, try things in forks, and merge or roll back. A revision is NAME, NAME@STEP or a commit id. \
@@ -50,7 +50,7 @@ impl ServerHandler for Server {
         let client = self.client.clone().hanging_up_when(move || cancelled.is_cancelled());
         let (template, arguments) = (self.template.clone(), request.arguments.unwrap_or_default().into());
         let outcome =
-            tokio::task::spawn_blocking(move || Workshop::new(client, template).report(perform, arguments)).await;
+            tokio::task::spawn_blocking(move || ToolContext::new(client, template).report(perform, arguments)).await;
         let (text, is_error) = outcome.map_err(|error| ErrorData::internal_error(error.to_string(), None))?;
         Ok(if is_error { CallToolResult::error } else { CallToolResult::success }(vec![ContentBlock::text(text)])
             .into())

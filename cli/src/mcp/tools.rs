@@ -43,15 +43,15 @@ impl Write for Excerpt {
 }
 
 /// For one call of a tool.
-pub struct Workshop {
+pub struct ToolContext {
     client: Client,
     template: Arc<api::Create>,
     printed: Excerpt,
 }
 
-pub type Perform = fn(&mut Workshop, Value) -> Result<()>;
+pub type Perform = fn(&mut ToolContext, Value) -> Result<()>;
 
-impl Workshop {
+impl ToolContext {
     pub fn new(client: Client, template: Arc<api::Create>) -> Self {
         Self { client, template, printed: Excerpt::default() }
     }
@@ -94,7 +94,7 @@ impl Workshop {
 }
 
 trait Arguments: DeserializeOwned + JsonSchema {
-    fn perform(self, shop: &mut Workshop) -> Result<()>;
+    fn perform(self, shop: &mut ToolContext) -> Result<()>;
 }
 
 /// Its description is that of its arguments' type.
@@ -131,7 +131,7 @@ struct New {
 }
 
 impl Arguments for New {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Create::clone(&shop.template);
         request.name = self.name;
         shop.show(&request, render::created)
@@ -149,7 +149,7 @@ struct Exec {
 }
 
 impl Arguments for Exec {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Exec::new(&self.branch, self.command);
         let timeout =
             Duration::try_from_secs_f64(self.timeout.unwrap_or(TIMEOUT_SECONDS)).ok().filter(|time| !time.is_zero());
@@ -180,7 +180,7 @@ struct Fork {
 }
 
 impl Arguments for Fork {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Fork::new(self.rev, self.name);
         (request.count, request.files_only) = (self.count, self.files_only);
         shop.show(&request, |out, forks| render::forked(out, forks))
@@ -200,7 +200,7 @@ struct Rollback {
 }
 
 impl Arguments for Rollback {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Rollback::new(self.branch, self.rev);
         request.files_only = self.files_only;
         shop.show(&request, render::rolled_back)
@@ -227,7 +227,7 @@ struct Merge {
 }
 
 impl Arguments for Merge {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Merge::new(self.from, self.into);
         (request.project_only, request.on_conflict) = (self.project_only, self.on_conflict);
         (request.keep, request.take) = (paths(self.keep), paths(self.take));
@@ -254,7 +254,7 @@ struct Sync {
 }
 
 impl Arguments for Sync {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::SyncFolder::new(self.branch);
         request.on_conflict = self.on_conflict;
         let merged = shop.call(&request)?;
@@ -273,7 +273,7 @@ struct Discard {
 }
 
 impl Arguments for Discard {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         shop.show(&api::Discard::new(self.branch), |out, branch| render::discarded(out, std::slice::from_ref(branch)))
     }
 }
@@ -284,7 +284,7 @@ impl Arguments for Discard {
 struct Ls {}
 
 impl Arguments for Ls {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         shop.show(&api::ListBranches::new(), |out, branches| render::branches(out, branches))
     }
 }
@@ -299,7 +299,7 @@ struct Log {
 }
 
 impl Arguments for Log {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Log::new(self.rev);
         request.limit = self.limit;
         shop.show(&request, |out, steps| render::log_in_brief(out, steps))
@@ -319,7 +319,7 @@ struct Diff {
 }
 
 impl Arguments for Diff {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         let mut request = api::Diff::new(self.to);
         (request.from, request.paths) = (self.from, paths(self.paths));
         (request.with_patches, request.work_only) = (true, true);
@@ -339,7 +339,7 @@ struct Cat {
 }
 
 impl Arguments for Cat {
-    fn perform(self, shop: &mut Workshop) -> Result<()> {
+    fn perform(self, shop: &mut ToolContext) -> Result<()> {
         shop.call(&api::Cat::new(self.rev, self.path))
     }
 }

@@ -15,7 +15,7 @@ use crate::outline::{Node, Outline};
 use crate::updates::call;
 
 /// A branch goes to disk, or wakes, without an event.
-const RELIST: Duration = Duration::from_secs(3);
+const LIST_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -125,7 +125,9 @@ impl Feed {
             }
             Ok(())
         })?;
-        if std::mem::replace(&mut self.cursor, watched.cursor) == watched.cursor && self.listed.elapsed() < RELIST {
+        if std::mem::replace(&mut self.cursor, watched.cursor) == watched.cursor
+            && self.listed.elapsed() < LIST_INTERVAL
+        {
             return Ok(());
         }
         let (mut has_changed, mut request, version) =

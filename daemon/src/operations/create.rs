@@ -18,7 +18,7 @@ use crate::git::{Hider, Stored};
 use crate::history::policies::{check_nothing_hidden_is_held, fork_policy, handlers_at};
 use crate::import::{Import, Imported};
 use crate::operations::images::unpack;
-use crate::permissions::{Beginning, beginning, project_at};
+use crate::permissions::{FirstPolicy, beginning, project_at};
 
 /// Stores the record of an agent that is to start, and gives the event for that.
 type StoreAgent<'a> = &'a mut dyn FnMut(&mut Writer) -> Result<(Id, Event)>;
@@ -60,7 +60,7 @@ pub fn create_with(daemon: &Daemon, request: Create, agent: Option<NewAgent>, ca
 }
 
 /// The policy that a new history would have. Its image is unpacked if need be.
-pub(super) fn first_policy(daemon: &Daemon, request: Create, caller: &dyn Caller) -> Result<Beginning> {
+pub(super) fn first_policy(daemon: &Daemon, request: Create, caller: &dyn Caller) -> Result<FirstPolicy> {
     let is_bare = request.image.is_some() && request.dir.is_empty();
     let start = (!is_bare).then(|| project_at(&daemon.home, &request.dir)).transpose()?;
     let image = request.image.as_ref().map(|image| unpack(daemon, image, request.home.as_ref(), false, caller));
@@ -70,11 +70,11 @@ pub(super) fn first_policy(daemon: &Daemon, request: Create, caller: &dyn Caller
 fn first_files(
     store: &Store,
     writer: &mut Writer,
-    beginning: &Beginning,
+    beginning: &FirstPolicy,
     left_out: &[OsText],
     caller: &dyn Caller,
 ) -> Result<Imported> {
-    let Beginning { policy, visibility, seeds } = beginning;
+    let FirstPolicy { policy, visibility, seeds } = beginning;
     let image = policy.image.as_ref();
     let meta_of: &dyn Fn(&Path) -> Meta =
         if image.is_some() { &|_| Meta { mode: 0o755, ..Meta::default() } } else { &meta_for };

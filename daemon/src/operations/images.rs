@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use coppice_images::{Source, Unpacked, Workshop};
+use coppice_images::{Source, UnpackContext, Unpacked};
 use coppice_machine::{Caller, progress};
 use coppice_runtime::api::{AddImage, ListImages, RemoveImage, StoredImage};
 use coppice_runtime::{Error, api};
@@ -84,8 +84,9 @@ fn unpacked(
     };
     let logins = home.map(|home| home.path().join(".docker/config.json"));
     let warn = &|warning| caller.warn(warning);
-    let shop = Workshop { known: &known, scratch: daemon.store.folder(), logins, progress: &mut progress, warn };
-    let image = source.unpack(&mut writer, shop).with_context(cannot)?;
+    let context =
+        UnpackContext { known: &known, scratch: daemon.store.folder(), logins, progress: &mut progress, warn };
+    let image = source.unpack(&mut writer, context).with_context(cannot)?;
     let id = writer.save(&image)?;
     writer.commit(|refs| refs.set_image(&KnownImage { name: name.clone(), stamp, id })).with_context(cannot)?;
 

@@ -89,7 +89,7 @@ pub struct Asked {
 }
 
 /// What a new history begins with.
-pub struct Beginning {
+pub struct FirstPolicy {
     pub policy: Policy,
     /// What is private in the project is left out of it.
     pub visibility: Visibility,
@@ -220,7 +220,7 @@ pub fn beginning(
     start: Option<PathBuf>,
     unpacked: Option<(String, Unpacked)>,
     caller: &dyn Caller,
-) -> Result<Beginning> {
+) -> Result<FirstPolicy> {
     let is_bare = start.is_none();
     let start = start.unwrap_or_default();
     let env: BTreeMap<_, _> = request.inherited.into_iter().chain(request.env.clone()).collect();
@@ -307,7 +307,7 @@ pub fn beginning(
     for (name, value) in proxy_env::environment(&policy.hosts).filter(|_| !policy.hosts.is_empty()) {
         policy.env.entry(name.to_owned()).or_insert(value.into());
     }
-    Ok(Beginning { policy, visibility, seeds })
+    Ok(FirstPolicy { policy, visibility, seeds })
 }
 
 /// What is private in a folder that is taken in for a history's project.

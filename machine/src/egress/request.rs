@@ -13,7 +13,7 @@ use hyper::{StatusCode, Uri};
 const MAX_HEAD_BYTES: u64 = 64 << 10;
 const MAX_HEADERS: usize = 200;
 const MAX_RECORDED_CHARS: usize = 8 << 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 pub const TUNNEL_IS_OPEN: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
 pub struct Request {
@@ -44,7 +44,7 @@ impl Request {
     }
 
     pub fn read(client: &TcpStream) -> Result<Self> {
-        client.set_read_timeout(Some(PATIENCE))?;
+        client.set_read_timeout(Some(READ_TIMEOUT))?;
         let (mut reader, mut head) = (BufReader::new(client.take(MAX_HEAD_BYTES)), Vec::new());
         // Garbage fails at its first line, and the rest needn't be parsed again for each.
         while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
@@ -143,6 +143,6 @@ pub fn respond(client: &TcpStream, status: u16, body: &str) -> Result<()> {
 /// Closing on unread bytes would lose the client these.
 fn finish(mut client: &TcpStream, bytes: &[u8]) -> Result<()> {
     client.write_all(bytes).and_then(|()| client.shutdown(Shutdown::Write))?;
-    client.set_read_timeout(Some(PATIENCE))?;
+    client.set_read_timeout(Some(READ_TIMEOUT))?;
     Ok(std::io::copy(&mut client, &mut std::io::sink()).map(drop)?)
 }

@@ -10,7 +10,7 @@ use hyper_util::client::proxy::matcher::Matcher;
 use super::request::{Form, Request, TUNNEL_IS_OPEN};
 
 /// For each of a name's addresses.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 static HOSTS_PROXIES: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
 
 pub struct Failure {
@@ -79,7 +79,7 @@ pub fn connect(
     };
     let mut outcome = Err(std::io::Error::other("it has no address"));
     for address in addresses.map_err(|error| unreachable(&error))? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
     }
     Ok((outcome.map_err(|error| unreachable(&error))?, Opening { for_client, for_server: [&head[..], rest].concat() }))
 }

@@ -111,7 +111,7 @@ impl Peers {
     pub(super) fn new(pids: impl Iterator<Item = i32>) -> Result<Self> {
         let channel = |pid| {
             let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-            sockopt::set_socket_timeout(&ends.0, Timeout::Recv, Some(crate::restore::PATIENCE))?;
+            sockopt::set_socket_timeout(&ends.0, Timeout::Recv, Some(crate::restore::PEER_TIMEOUT))?;
             Ok((pid, ends))
         };
         pids.map(channel).collect::<Result<_>>().map(Self)

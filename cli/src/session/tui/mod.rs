@@ -44,7 +44,7 @@ enum View {
     Tree(Vec<TreeNode>),
 }
 
-type Errand = Box<dyn FnOnce(&Client) -> Arrival + Send>;
+type Job = Box<dyn FnOnce(&Client) -> Arrival + Send>;
 
 struct App {
     client: Client,
@@ -59,7 +59,7 @@ struct App {
     follower: (u64, Arc<AtomicBool>),
     arrivals: Sender<Arrival>,
     /// They are done in order, off this thread.
-    errands: Sender<Errand>,
+    errands: Sender<Job>,
     is_over: bool,
 }
 
@@ -149,7 +149,7 @@ impl App {
 }
 
 pub fn run(client: &Client, name: &str, first: Option<Request>) -> Result<u8> {
-    let ((arrivals, arrived), (errands, due)) = (mpsc::channel(), mpsc::channel::<Errand>());
+    let ((arrivals, arrived), (errands, due)) = (mpsc::channel(), mpsc::channel::<Job>());
     let (own, replies) = (client.clone(), arrivals.clone());
     let runner = std::thread::spawn(move || due.into_iter().for_each(|errand| _ = replies.send(errand(&own))));
     let mut input = TextArea::default();
@@ -170,8 +170,8 @@ pub fn run(client: &Client, name: &str, first: Option<Request>) -> Result<u8> {
             if std::mem::take(&mut is_stale) {
                 terminal.draw(|frame| app.draw(frame))?;
             }
-            let mut patience = FRAME;
-            while !app.is_over && event::poll(std::mem::take(&mut patience))? {
+            let mut timeout = FRAME;
+            while !app.is_over && event::poll(std::mem::take(&mut timeout))? {
                 app.react(event::read()?);
                 is_stale = true;
             }

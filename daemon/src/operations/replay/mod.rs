@@ -30,7 +30,7 @@ use crate::operations::replay::acts::disarm;
 
 /// How often to look whether the client has left.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const STILLNESS: Duration = Duration::from_secs(2);
+const QUIET_TIME: Duration = Duration::from_secs(2);
 
 /// Gives a command its recorded input, and keeps its output from the client.
 struct ReplayCaller<'a>(&'a dyn Caller, Vec<u8>);
@@ -226,8 +226,8 @@ impl Player<'_> {
     /// person's, and ends once the screen has been still for a while.
     fn await_typist(&self, agent: &Agent, gap: Duration) {
         let start = Instant::now();
-        let is_still = || agent.io().console.last_printed.is_some_and(|last| last.max(start).elapsed() > STILLNESS);
-        let is_blank = || agent.io().console.last_printed.is_none() && start.elapsed() < gap + STILLNESS;
+        let is_still = || agent.io().console.last_printed.is_some_and(|last| last.max(start).elapsed() > QUIET_TIME);
+        let is_blank = || agent.io().console.last_printed.is_none() && start.elapsed() < gap + QUIET_TIME;
         while (start.elapsed() < gap || is_blank()) && !is_still() && !self.caller.hung_up().is_set() {
             std::thread::sleep(POLL_INTERVAL / 10);
         }

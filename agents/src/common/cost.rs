@@ -1,0 +1,54 @@
+//! What a history has cost, and the events that say so.
+
+use std::iter::Sum;
+
+use coppice_runtime::Event;
+use coppice_runtime::api::Step;
+use coppice_runtime::model::{ModelResponse, Source, Usage};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Those that a model answered.
+    pub calls: u64,
+    /// Those that a record answered.
+    pub recalled_calls: u64,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl Sum for Cost {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            calls: a.calls + b.calls,
+            recalled_calls: a.recalled_calls + b.recalled_calls,
+            usage: [a.usage, b.usage].into_iter().sum(),
+        })
+    }
+}
+
+pub fn events(steps: &[Step]) -> impl DoubleEndedIterator<Item = &Event> {
+    steps.iter().flat_map(|step| &step.commit.events).flat_map(Event::with_undone)
+}
+
+pub fn responses(steps: &[Step]) -> impl DoubleEndedIterator<Item = &ModelResponse> {
+    events(steps).filter_map(|event| if let Event::ModelResponse(response) = event { Some(response) } else { None })
+}
+
+impl Cost {
+    pub(crate) fn of(steps: &[Step]) -> Self {
+        let cost = |answer: &ModelResponse| {
+            let count = |source| u64::from(answer.source == source && answer.response.is_success());
+            Self {
+                calls: count(Source::Upstream),
+                recalled_calls: count(Source::Replayed),
+                usage: answer.usage.unwrap_or_default(),
+            }
+        };
+        let of_session = steps.iter().flat_map(|step| &step.commit.events).filter(|event| event.is_of_session());
+        let of_session = of_session.filter_map(Event::usage).map(|usage| Self { calls: 1, recalled_calls: 0, usage });
+        responses(steps).map(cost).chain(of_session).sum()
+    }
+}

@@ -1,0 +1,110 @@
+//! The program that works on a task, and how it is started.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use coppice_protocols::check_upstream;
+use coppice_runtime::model::Order;
+use coppice_runtime::{Error, Id, OsText, api};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::common::calls::invalid;
+use crate::jobs::job::Job;
+
+const PROMPT: &str = "{prompt}";
+
+/// Any program that `coppice run` can record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Agent {
+    /// The word `{prompt}`, or `OPTION={prompt}`, stands for the task's. Without one, that is the program's input.
+    pub program: Vec<OsText>,
+    pub upstream: Option<String>,
+    /// In place of the one that the agent names.
+    pub model: Option<String>,
+    /// Fields to set in each of its requests, such as `temperature`.
+    pub settings: BTreeMap<String, Value>,
+    /// A command that installs it, once for each task, as on an image that lacks it.
+    pub install: Option<String>,
+    /// The environment, image and permissions of its branches. The name and the folder don't count.
+    pub sandbox: api::Create,
+}
+
+impl Default for Agent {
+    fn default() -> Self {
+        let (program, upstream, model, settings, install) = Default::default();
+        Self { program, upstream, model, settings, install, sandbox: api::Create::new("", ".") }
+    }
+}
+
+/// What is before the placeholder, if the word is one.
+fn before_prompt(word: &OsText) -> Option<&str> {
+    let start = word.to_str()?.strip_suffix(PROMPT)?;
+    (start.is_empty() || start.ends_with('=') && !start.contains(char::is_whitespace)).then_some(start)
+}
+
+impl Agent {
+    /// Fails unless it makes sense.
+    pub(crate) fn identity(&self) -> Result<Value, Error> {
+        if self.program.is_empty() {
+            return Err(invalid("the agent needs a program"));
+        }
+        if let Some(word) =
+            self.program.iter().find(|word| word.to_string().contains(PROMPT) && before_prompt(word).is_none())
+        {
+            let error =
+                invalid(format!("{PROMPT} must be a word of its own, or a prompt could run as code in {word:?}"));
+            return Err(error.hint(format!("for a shell, write: sh -c 'agent \"$1\"' sh {PROMPT}")));
+        }
+        let is_placeholder = |word: &&OsText| {
+            let name = word.to_str().and_then(|word| word.rsplit('=').next()?.strip_prefix('{')?.strip_suffix('}'));
+            name.is_some_and(|name| !name.is_empty() && name.chars().all(|each| each.is_alphabetic() || each == '_'))
+        };
+        if let Some(word) = self.program.iter().find(is_placeholder).filter(|_| self.reads_prompt()) {
+            let error =
+                invalid(format!("the agent would be given {word} as it stands, since only {PROMPT} is filled in"));
+            return Err(error.hint("if that is meant, start the agent from a script"));
+        }
+        self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| invalid(error.to_string()))?;
+        let api::Create { env, image, permissions, .. } = &self.sandbox;
+        let image = image.as_ref().map(|image| json!([image.source, image.user, image.workdir]));
+        Ok(json!([self.program, self.model, self.settings, env, permissions, image, self.install]))
+    }
+
+    fn reads_prompt(&self) -> bool {
+        self.program.iter().all(|word| before_prompt(word).is_none())
+    }
+
+    /// For a run or a fork of one.
+    pub(crate) fn orders(&self) -> Vec<Order> {
+        let settings =
+            (!self.settings.is_empty()).then(|| Order::Settings { fields: self.settings.clone(), protocol: None });
+        let model = self.model.clone().map(|name| Order::Model { name });
+        self.upstream.clone().map(|url| Order::Upstream { url }).into_iter().chain(model).chain(settings).collect()
+    }
+
+    /// Starts it in the background. `adjust` has the last word on the request.
+    pub(crate) fn start(
+        &self,
+        job: &Job,
+        name: &str,
+        (from, prompt): (Id, &str),
+        adjust: impl FnOnce(&mut api::Run),
+    ) -> Result<()> {
+        let fill =
+            |word: &OsText| before_prompt(word).map_or_else(|| word.clone(), |start| format!("{start}{prompt}").into());
+        let mut branch = api::Create::default();
+        branch.name = name.to_owned();
+        let mut run = api::Run::new(branch, Vec::from_iter(self.program.iter().map(fill)));
+        (run.from, run.upstream, run.budget, run.detach) =
+            (Some(from.to_string()), self.upstream.clone(), job.budget, true);
+        (run.orders, run.has_input) = (self.orders(), self.reads_prompt());
+        run.orders.retain(|order| !matches!(order, Order::Upstream { .. }));
+        adjust(&mut run);
+        job.bring(from)?;
+        job.anew(name, || job.client.call_with_input(&run, std::io::Cursor::new(prompt.to_owned()), |_| Ok(())))?;
+        Ok(())
+    }
+}

@@ -1,0 +1,299 @@
+//! Scores a step in a throwaway fork, with files that no agent has seen.
+
+pub mod archive;
+mod verdict;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use coppice_runtime::api::{self, Update};
+use coppice_runtime::{Error, Event, Id, OnConflict, OsText};
+use parking_lot::Mutex;
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::common::calls::{invalid, scrap};
+use crate::common::excerpts::{brief, last_words};
+use crate::common::text::quoted;
+use crate::jobs::job::Job;
+
+const USUAL_TIMEOUT_MS: u64 = 600_000;
+/// As for `git bisect run`.
+const CANNOT_JUDGE: i32 = 125;
+/// Of a check's output only the end is of use, and the agent's code may print without end.
+const KEPT_OUTPUT_BYTES: usize = 64 << 10;
+/// The agent can't have taken a program from a check that sees only its project, so a missing one is the check's fault,
+/// unless that has put more on the path. The handler runs in a subshell.
+const BLAME_THE_CHECK: &str = r#"trap 'exit 125' USR2; coppice_path=$PATH
+command_not_found_handle() { echo "$1: command not found" >&2; [[ $PATH != "$coppice_path" ]] || kill -USR2 $$; return 127; }"#;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Check {
+    /// For bash, in the project. Status 0 is a reward of 1, and any other is 0. 125 says that it can't judge,
+    /// which is a reward of 0 too unless it can't judge the untouched task either.
+    pub command: String,
+    /// With status 0, the reward is the number on the last line of its output.
+    pub prints_reward: bool,
+    /// A file or folder of the host's. Agents can't see it, and the command finds it in the folder `$CHECKS`.
+    pub files: Option<OsText>,
+    pub sees: Sees,
+    /// After this long the reward is 0. By default, ten minutes.
+    pub timeout_ms: Option<u64>,
+    /// The least reward that counts as a pass. By default, 1.
+    pub pass_at: Option<f64>,
+}
+
+/// How much of an agent's work its check is given. The rest is as it was at the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Sees {
+    #[default]
+    Project,
+    Files,
+    Processes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Score {
+    pub reward: f64,
+    pub passed: bool,
+    pub timed_out: bool,
+    /// The command's, or 125 if the work kept it from judging.
+    #[serde(default)]
+    pub status: i32,
+    /// The end of what the check printed.
+    pub output: String,
+}
+
+impl Score {
+    pub(crate) fn ending(&self) -> String {
+        let ending = if self.timed_out { "timed out".to_owned() } else { format!("ended with status {}", self.status) };
+        let last_line = self.output.lines().next_back().map(|line| format!(", after {:?}", brief(line, 300)));
+        ending + &last_line.unwrap_or_default()
+    }
+}
+
+impl Check {
+    /// A path under `$CHECKS` that the command spells out, and that isn't there.
+    fn missing_from(&self, files: &Path) -> Option<&str> {
+        let named = Regex::new(r#"\$\{?CHECKS\}?"?/([\w./-]+)(?:$|[\s;&|)]|::)"#).expect("it is valid");
+        let is_there = |name: &str| {
+            if files.is_file() { files.ends_with(name) } else { !files.exists() || files.join(name).exists() }
+        };
+        named.captures_iter(&self.command).filter_map(|found| Some(found.get(1)?.as_str())).find(|name| !is_there(name))
+    }
+
+    /// Fails unless it makes sense.
+    pub(crate) fn identity(&self) -> Result<Value, Error> {
+        let fault = match &self.files {
+            _ if self.command.trim().is_empty() => "the check has no command".to_owned(),
+            _ if self.pass_at.is_some_and(|least| !least.is_finite()) => {
+                "the reward that passes is no number".to_owned()
+            }
+            _ if self.timeout_ms == Some(0) => "the check's timeout is 0".to_owned(),
+            Some(files) if files.path().is_relative() => format!("the check's files, {files}, have no absolute path"),
+            Some(files) if !self.command.contains("CHECKS") => {
+                let error = invalid(format!("the check doesn't use its files, {files}, which are hidden at that path"));
+                return Err(error.hint(
+                    "they are in the folder $CHECKS, as in 'pytest $CHECKS'; keep your shell from expanding that",
+                ));
+            }
+            Some(files) if let Some(name) = self.missing_from(files.path()) => {
+                format!("the check names $CHECKS/{name}, which {files} doesn't have")
+            }
+            files => match files.as_ref().map(archive::digest).transpose() {
+                Ok(digest) => return Ok(json!([self, digest])),
+                Err(error) => format!("cannot read the check's files: {error}"),
+            },
+        };
+        Err(invalid(fault))
+    }
+}
+
+/// Discards its branch when it is dropped.
+pub struct Scratch<'a> {
+    job: Job<'a>,
+    pub name: String,
+}
+
+impl<'a> Scratch<'a> {
+    pub fn fork(job: &Job<'a>, request: &api::Fork) -> Result<Self> {
+        job.anew(&request.name, || job.call(request))?;
+        Ok(Self { job: *job, name: request.name.clone() })
+    }
+
+    fn keep(mut self) {
+        self.name.clear();
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        if !self.name.is_empty() {
+            self.job.call_regardless(&scrap(&self.name));
+        }
+    }
+}
+
+pub struct Judge<'a> {
+    job: Job<'a>,
+    check: &'a Check,
+    /// The branch of the start, with the check's files.
+    base: String,
+    /// By node: whether that branch is there.
+    has_base: Vec<Mutex<bool>>,
+    /// The step whose permissions it has, and the one that it starts from.
+    steps: [Id; 2],
+    is_bare: bool,
+    /// Where the files are. No agent could have prepared anything at a path that it couldn't guess.
+    folder: Option<String>,
+    /// Beyond what those steps hide.
+    hidden: Vec<OsText>,
+    /// Whether a step was given up on while the check had judged no other.
+    doubts: Mutex<bool>,
+}
+
+impl Drop for Judge<'_> {
+    fn drop(&mut self) {
+        let nodes = (0..).zip(&self.has_base).filter(|(_, has_base)| *has_base.lock());
+        nodes.for_each(|(node, _)| self.job.at(node).call_regardless(&scrap(&self.base)));
+    }
+}
+
+impl<'a> Judge<'a> {
+    /// For the steps that come of `start`. Their code runs in the check, so that may do no more than `rev` may.
+    pub fn new(
+        job: &Job<'a>,
+        check: &'a Check,
+        base: String,
+        (rev, id): (&str, Id),
+        start: &api::Step,
+        hidden: Vec<OsText>,
+    ) -> Result<Self> {
+        let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
+        let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
+        let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
+        let judge = Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts: Mutex::default() };
+        judge.prepare(job, rev).map(|()| judge)
+    }
+
+    fn prepare(&self, job: &Job, rev: &str) -> Result<()> {
+        let (mut has_base, name) = (self.has_base[job.node].lock(), &self.base);
+        if *has_base {
+            return Ok(());
+        }
+        if job.node != self.job.node {
+            job.bring(self.steps[0])?;
+        }
+        let mut fork = api::Fork::new(rev, name);
+        (fork.files_only, fork.paused, fork.permissions.hidden) = (true, true, self.hidden.clone());
+        let base = Scratch::fork(job, &fork)?;
+        let mut rollback = api::Rollback::new(name, self.steps[1].to_string());
+        rollback.force = true;
+        rollback.files_only = self.is_bare;
+        job.client.call(&rollback)?;
+        if let Some((files, folder)) = self.check.files.as_ref().zip(self.folder.as_ref()) {
+            let command = format!("mkdir {folder} && {} --directory {folder}", archive::UNPACK);
+            job.call(&api::Resume::new(name))?;
+            job.prepare(name, "unpacking the check's files", &command, archive::pack(files.path())?)?;
+        }
+        base.keep();
+        *has_base = true;
+        Ok(())
+    }
+
+    fn arena<'j>(&self, job: &Job<'j>, name: &str, step: &api::Step, is_live: bool) -> Result<Scratch<'j>> {
+        self.prepare(job, &self.steps[0].to_string())?;
+        let fork = |rev: &str, name: &str, (files_only, paused), has_files: bool| {
+            let mut fork = api::Fork::new(rev, name);
+            (fork.files_only, fork.paused) = (files_only, paused);
+            fork.permissions.read_only.extend(self.folder.as_deref().filter(|_| has_files).map(OsText::from));
+            Scratch::fork(job, &fork)
+        };
+        let merge = |from: &str, into: &str, project_only| {
+            let mut merge = api::Merge::new(from, into);
+            (merge.project_only, merge.on_conflict, merge.verbatim) = (project_only, OnConflict::Take, true);
+            let refusal = job.client.call(&merge)?.refusal;
+            refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
+        };
+        let id = step.id.to_string();
+        // A paused agent asks no model.
+        let manner = (!is_live, is_live && step.commit.agent.is_some());
+        match self.check.sees {
+            Sees::Project => {
+                let arena = fork(&self.base, name, (self.is_bare, false), true)?;
+                merge(&id, name, true).map(|()| arena)
+            }
+            _ if self.folder.is_none() => fork(&id, name, manner, false),
+            _ => {
+                let staging = fork(&id, &format!("{name}0"), manner, false)?;
+                merge(&self.base, &staging.name, false)?;
+                fork(&staging.name, name, manner, true)
+            }
+        }
+    }
+
+    /// Runs the check once, and fails if it doesn't judge. With `may_lack_processes`, it runs without those of a step that
+    /// couldn't capture them.
+    fn run(&self, job: &Job, name: &str, step: &api::Step, may_lack_processes: bool) -> Result<Score> {
+        let wants_processes = self.check.sees == Sees::Processes;
+        let gap = step.commit.gaps.first().filter(|_| wants_processes && may_lack_processes);
+        let arena = self.arena(job, &format!("{name}.check"), step, wants_processes && gap.is_none());
+        let arena = arena.context("cannot prepare the check")?;
+        if let Some(gap) = gap {
+            job.warn(format!("the check of {name} has its files and none of its processes: {gap}"));
+        }
+        let mut script = String::from(if self.check.sees == Sees::Project { BLAME_THE_CHECK } else { "" });
+        script.extend(self.folder.iter().map(|folder| format!("\nexport CHECKS={folder}")));
+        // As input, since a command is shown to watchers, gates and handlers.
+        let variables = &self.job.controls.check_env;
+        let input = String::from_iter(variables.iter().map(|(name, value)| format!("{name}={value}\0")));
+        if !input.is_empty() {
+            script += &format!(
+                "\nwhile IFS= read -rd '' coppice_pair; do export \"$coppice_pair\" || exit {CANNOT_JUDGE}; done"
+            );
+        }
+        // As a function, so that none of it runs unless all of it parses.
+        let function = quoted(&format!("coppice_check() {{\n{}\n}}", self.check.command));
+        let mut exec =
+            api::Exec::new(&arena.name, format!("{script}\neval {function} || exit {CANNOT_JUDGE}\ncoppice_check"));
+        (exec.timeout_ms, exec.has_input) = (self.check.timeout_ms.or(Some(USUAL_TIMEOUT_MS)), !input.is_empty());
+        let (mut stdout, mut both) = (Vec::new(), Vec::new());
+        let executed = job.client.call_with_input(&exec, std::io::Cursor::new(input), |update| {
+            if let Update::Stdout { data } = &update {
+                keep_end(&mut stdout, data);
+            }
+            if let Update::Stdout { data } | Update::Stderr { data } = update {
+                keep_end(&mut both, &data);
+            }
+            Ok(())
+        })?;
+        let timed_out =
+            executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
+        let (output, stdout) = (last_words(&both), last_words(&stdout));
+        let last_line = stdout.lines().next_back().unwrap_or_default().trim();
+
+        if let Some(refusal) = executed.refusal {
+            bail!("the check was refused by {}: {}", refusal.by, refusal.reason);
+        }
+        ensure!(!executed.was_interrupted, "the check was interrupted");
+        let reward = match executed.status {
+            CANNOT_JUDGE => bail!("the check could not judge, and printed {:?}", brief(&output, 400)),
+            0 if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))
+                .with_context(|| format!("the check's last line is no number: {:?}", brief(last_line, 200)))?,
+            status => f64::from(status == 0),
+        };
+        let passed = executed.status == 0 && reward >= self.check.pass_at.unwrap_or(1.0);
+        Ok(Score { reward, passed, timed_out, status: executed.status, output })
+    }
+}
+
+fn keep_end(kept: &mut Vec<u8>, more: &[u8]) {
+    kept.extend(more);
+    kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT_BYTES));
+}

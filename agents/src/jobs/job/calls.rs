@@ -1,0 +1,70 @@
+//! What a job asks of the daemon again and again.
+
+use anyhow::{Result, bail};
+use coppice_runtime::api::{self, Operation, Update};
+use coppice_runtime::{Error, ErrorKind};
+
+use super::{Job, USUAL_BUDGET};
+use crate::common::calls::{POLL_INTERVAL, output_given, scrap};
+use crate::common::excerpts::last_words;
+use crate::jobs::blame::Suspect;
+
+const TIDYING_TRIES: usize = 5;
+
+impl Job<'_> {
+    pub fn call<O: Operation>(&self, request: &O) -> Result<O::Reply, Error> {
+        self.client.call_with(request, |update| {
+            if let Update::Warning { message } = update {
+                self.warn(message);
+            }
+            Ok(())
+        })
+    }
+
+    /// For tidying up, which an interruption mustn't stop.
+    pub fn call_regardless<O: Operation>(&self, request: &O) {
+        let client = self.client.clone().hanging_up_when(|| false);
+        // A daemon that is stopping refuses, and the next one takes it.
+        for _ in 0..TIDYING_TRIES {
+            if self.was_lost()
+                || !client.call(request).is_err_and(|error| error.kind == ErrorKind::Failed)
+                || self.is_lost()
+            {
+                break;
+            }
+            std::thread::sleep(4 * POLL_INTERVAL);
+        }
+    }
+
+    /// Makes one of its branches, in place of any that an earlier try left.
+    pub fn anew<T>(&self, name: &str, make: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+        make().or_else(|error| match error.kind {
+            ErrorKind::Conflict if self.call(&scrap(name)).is_ok() => make(),
+            _ => Err(error),
+        })
+    }
+
+    /// When this node's daemon started. If that changes during some work, its failure is no fault of an agent's.
+    pub fn daemon_start(&self) -> Result<jiff::Timestamp> {
+        Ok(self.call(&api::Status::new())?.started)
+    }
+
+    pub fn tip(&self, rev: &str) -> Result<api::Step> {
+        let mut log = api::Log::new(rev);
+        log.limit = Some(1);
+        Ok(self.call(&log)?.remove(0))
+    }
+
+    /// Runs a command that must succeed, and gives its step.
+    pub fn prepare(&self, branch: &str, what: &str, command: &str, input: Vec<u8>) -> Result<api::Step> {
+        let mut exec = api::Exec::new(branch, command);
+        (exec.has_input, exec.timeout_ms) = (!input.is_empty(), USUAL_BUDGET.time_ms);
+        let (executed, output) = output_given(self.client, &exec, input)?;
+        let said = executed.refusal.map_or_else(|| last_words(&output), |refusal| refusal.reason);
+        anyhow::ensure!(!executed.was_interrupted, "{what} was interrupted");
+        if executed.status != 0 {
+            bail!(Suspect(format!("{what} ended with status {}: {said}", executed.status)));
+        }
+        Ok(executed.step)
+    }
+}

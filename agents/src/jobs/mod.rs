@@ -1,0 +1,16 @@
+//! The meta-agents, which start, fork and score agents' runs, and the `job` that each of them is.
+
+pub mod advisor;
+pub mod agent;
+pub mod atif;
+pub mod bisect;
+pub mod blame;
+pub mod check;
+pub mod episode;
+pub mod evolve;
+pub mod explore;
+pub mod job;
+pub mod optimize;
+pub mod rollout;
+pub mod supervise;
+pub mod task;
