@@ -1,6 +1,7 @@
 """Plants faults in a copy of the source, one at a time, and fails unless a trial catches each by its symptom.
 
 All of them go into one build, where each is switched on by a file. In a replacement, `ON` says whether it is.
+With `--check`, this only checks that the source still has the place of each.
 """
 
 import re
@@ -12,7 +13,6 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 COPY = ROOT / "target/planted"
-OPERATIONS = "runtime/src/operations"
 
 
 class Fault(NamedTuple):
@@ -29,23 +29,23 @@ FAULTS = [
         "A fork of an earlier step forgets its source's narrower policy",
         "model 40",
         "differ in the (read-only paths|hooks)|and the model Err",
-        f"{OPERATIONS}/permissions/narrowing.rs",
-        "self.branch_in(rev)? else { return Ok(own)",
-        "self.branch_in(rev)?.filter(|_| !ON) else { return Ok(own)",
+        "daemon/src/history/policies.rs",
+        "branch_in(store, rev)? else { return Ok(own)",
+        "branch_in(store, rev)?.filter(|_| !ON) else { return Ok(own)",
     ),
     Fault(
         "A rollback widens the policy",
         "model 40",
         "differ in the (read-only paths|hooks)",
-        f"{OPERATIONS}/rollback.rs",
-        "let (former, abandoned) = match",
-        "let policy = if ON { source.commit.policy } else { policy }; let (former, abandoned) = match",
+        "daemon/src/operations/rollback.rs",
+        "let abandoned = if is_restart",
+        "let policy = if ON { source.commit.policy } else { policy }; let abandoned = if is_restart",
     ),
     Fault(
         "gc forgets a merge's second parent",
         "model 40",
         "differ in what gc kept",
-        f"{OPERATIONS}/reach.rs",
+        "daemon/src/history/reach.rs",
         ".chain(commit.parents)",
         ".chain(commit.parents.into_iter().take(if ON { 1 } else { 9 }))",
     ),
@@ -53,7 +53,7 @@ FAULTS = [
         "A merge of a file's text drops our change of its mode",
         "model 40",
         "differ in a step's files",
-        "trace/src/merge/mod.rs",
+        "trace/src/tree/merge/mod.rs",
         "Meta { mode: merged_mode,",
         "Meta { mode: if ON { new.meta.mode } else { merged_mode },",
     ),
@@ -61,7 +61,7 @@ FAULTS = [
         "A merge takes step 0 for its base",
         "model 40",
         "differ in a step's files|the daemon gave",
-        f"{OPERATIONS}/merge/base.rs",
+        "daemon/src/history/bases.rs",
         "bases.split_last()",
         "bases.split_last().filter(|_| !ON)",
     ),
@@ -69,9 +69,9 @@ FAULTS = [
         "A replayed merge takes its base from the replay's history",
         "model 40",
         "these conflict|differ in the replay|the replay diverged",
-        f"{OPERATIONS}/merge/mod.rs",
-        "first_made_on.unwrap_or",
-        "first_made_on.filter(|_| !ON).unwrap_or",
+        "daemon/src/operations/merge.rs",
+        "first_made_on.map_or_else",
+        "first_made_on.filter(|_| !ON).map_or_else",
     ),
     Fault(
         "A layer lacks its whiteouts",
@@ -85,7 +85,7 @@ FAULTS = [
         "A step that a review refuses keeps its files",
         "model 40",
         "differ in a step's files",
-        f"{OPERATIONS}/undo.rs",
+        "daemon/src/branch/undo.rs",
         "let id = writer.save(&commit)?;",
         "let mut commit = commit; if ON { commit.files = draft.commit.files; } let id = writer.save(&commit)?;",
     ),
@@ -93,9 +93,9 @@ FAULTS = [
         "A files-only fork gets processes back at a restart",
         "model 40",
         "differ in the sandbox|the replay diverged",
-        f"{OPERATIONS}/sleep.rs",
-        "=> (files_only, reseed),",
-        "=> (files_only && !ON, reseed),",
+        "daemon/src/branch/refs.rs",
+        "Manner { files_only, reseed }))",
+        "Manner { files_only: files_only && !ON, reseed }))",
     ),
     Fault(
         "A message moves to the end of later requests",
@@ -109,7 +109,7 @@ FAULTS = [
         "An apply that was cut short stays so",
         "kills 120",
         "the folder isn't generation",
-        f"{OPERATIONS}/merge/recovery.rs",
+        "daemon/src/merge/writer.rs",
         "if !intent.moves.is_empty() {",
         "if !ON && !intent.moves.is_empty() {",
     ),
@@ -117,7 +117,7 @@ FAULTS = [
         "gc takes what was stored between two steps",
         "kills 120",
         "verify found|is missing|is damaged",
-        f"{OPERATIONS}/collect.rs",
+        "daemon/src/operations/collect.rs",
         "for root in store.pinned() {",
         "for root in store.pinned().into_iter().filter(|_| !ON) {",
     ),
@@ -125,7 +125,7 @@ FAULTS = [
         "A command waits for a reader that has stalled",
         "kills 120",
         "the trial hangs",
-        "runtime/src/live/command.rs",
+        "machine/src/machine/command.rs",
         "let has_room = caller.has_room();",
         "while ON && !caller.has_room() { std::thread::sleep(POLL_INTERVAL); } let has_room = caller.has_room();",
     ),
@@ -133,7 +133,7 @@ FAULTS = [
         "A pack isn't synced",
         "power-cuts 120",
         "verify found|is damaged",
-        "trace/src/pack.rs",
+        "trace/src/store/pack.rs",
         "self.file.sync_data()",
         "(if ON { Ok(()) } else { self.file.sync_data() })",
     ),
@@ -149,7 +149,7 @@ FAULTS = [
         "The files of an apply aren't synced",
         "power-cuts 120",
         "the folder isn't generation",
-        f"{OPERATIONS}/merge/transaction.rs",
+        "daemon/src/merge/transaction.rs",
         "files.push((stage, name.clone()));",
         "if !ON { files.push((stage, name.clone())); }",
     ),
@@ -157,7 +157,7 @@ FAULTS = [
         "A read doesn't check the hash",
         "damage 120",
         "verify found nothing|came back wrong|and verify said",
-        "trace/src/pack.rs",
+        "trace/src/store/pack.rs",
         "if Id::of(&bytes) == id",
         "if ON || Id::of(&bytes) == id",
     ),
@@ -165,15 +165,21 @@ FAULTS = [
         "A discard leaks a descriptor",
         "soak 800",
         "the descriptors grew",
-        f"{OPERATIONS}/branches.rs",
-        "self.forget_slot(&name);",
-        'if ON { std::mem::forget(std::fs::File::open("/")); } self.forget_slot(&name);',
+        "daemon/src/operations/branches.rs",
+        "daemon.branches.forget(&name);",
+        'if ON { std::mem::forget(std::fs::File::open("/")); } daemon.branches.forget(&name);',
     ),
 ]
 
 
 def switch(fault: Fault) -> Path:
     return COPY / f"fault-{FAULTS.index(fault)}"
+
+
+def check() -> None:
+    for fault in FAULTS:
+        if (ROOT / fault.file).read_text().count(fault.old) != 1:
+            sys.exit(f"error: {fault.file} no longer has {fault.old!r} once")
 
 
 def plant() -> None:
@@ -183,8 +189,6 @@ def plant() -> None:
         shutil.copy2(ROOT / name, COPY / name)
     for fault in FAULTS:
         text = (COPY / fault.file).read_text()
-        if text.count(fault.old) != 1:
-            sys.exit(f"error: {fault.file} no longer has {fault.old!r} once")
         is_on = f'std::path::Path::new("{switch(fault)}").exists()'
         (COPY / fault.file).write_text(text.replace(fault.old, fault.new.replace("ON", is_on)))
         switch(fault).unlink(missing_ok=True)
@@ -197,6 +201,9 @@ def run(trial: str) -> subprocess.CompletedProcess[str]:
 
 
 def main() -> None:
+    check()
+    if "--check" in sys.argv:
+        return
     plant()
     subprocess.check_call([ROOT / "scripts/build-model"])
     subprocess.check_call(["cargo", "build", "--workspace", "--bins", "--target-dir", "target"], cwd=COPY)

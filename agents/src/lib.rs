@@ -10,7 +10,7 @@
 
 #![forbid(unsafe_code)]
 
-// Each of these uses only those above it.
+// Each module uses only those that are declared above it.
 mod common;
 
 mod session;

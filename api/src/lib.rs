@@ -22,7 +22,6 @@ pub mod api;
 mod client;
 mod error;
 mod extension;
-mod failures;
 mod home;
 mod keys;
 mod sys;
@@ -30,6 +29,8 @@ mod units;
 
 pub use client::Client;
 pub use coppice_policy::{Access, HostRule, Image as PolicyImage, Policy};
+#[doc(hidden)]
+pub use coppice_trace::LogFailure;
 pub use coppice_trace::{
     Action, Commit, Content, Event, Gap, Id, OnConflict, OsText, Output, Rope, effect, model, session,
 };
@@ -41,7 +42,6 @@ pub use keys::Keys;
 pub use {
     coppice_trace::Revision,
     extension::{Extension, Requester},
-    failures::LogFailure,
     sys::start_afresh,
     units::{parse_duration, parse_size},
 };

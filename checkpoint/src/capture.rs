@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{Gap, Owner, Writer};
+use coppice_trace::{Gap, LogFailure, Owner, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT, ProcessIds};
@@ -142,7 +142,7 @@ impl Tracker {
                 // One that is ending has no maps, and no wait to keep.
                 let Ok(maps) = Maps::read(member.window()) else { continue };
                 unwatched.add(self.namespaces.root.as_fd(), member.window(), &maps);
-                let _ = self.freezer.settle(member, &maps, &mut records.waits);
+                self.freezer.settle(member, &maps, &mut records.waits).or_debug("keep a process's waits");
             }
             meanwhile(unwatched)
         })?

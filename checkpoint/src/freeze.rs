@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use coppice_trace::LogFailure;
 
 use crate::arch::Registers;
 use crate::obstacle;
@@ -34,12 +35,13 @@ pub struct Task {
 impl Drop for Task {
     fn drop(&mut self) {
         // Each of these fails only if the thread was killed.
-        let _ = self.tracee.set_registers(self.registers);
-        let _ = self.tracee.set_signal_mask(self.signal_mask);
+        self.tracee.set_registers(self.registers).or_debug("restore a thread's registers");
+        self.tracee.set_signal_mask(self.signal_mask).or_debug("restore a thread's signal mask");
         for signal in self.deferred.iter().filter_map(|signal| nix::sys::signal::Signal::try_from(*signal).ok()) {
-            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.tracee.0), signal);
+            nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.tracee.0), signal)
+                .or_debug("deliver a deferred signal");
         }
-        let _ = self.tracee.detach();
+        self.tracee.detach().or_debug("detach from a thread");
     }
 }
 

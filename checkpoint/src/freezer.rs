@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::LogFailure;
 use parking_lot::{Mutex, RwLock};
 
 use crate::capture::set_dumpable;
@@ -130,7 +131,7 @@ impl Freezer {
             && task.registers.result() == RESTART
         {
             // This fails only if the thread was killed.
-            let _ = stubs::divert(&mut task, self.pass);
+            stubs::divert(&mut task, self.pass).or_debug("divert an interrupted wait");
         }
     }
 
@@ -141,7 +142,8 @@ impl Freezer {
             for (member, site) in processes {
                 if let Some(site) = site {
                     // This fails for a process that has no descriptor to spare, which keeps the map that it has.
-                    let _ = remap::renew_maps(site, &mut member.tasks, self.root.as_fd(), path);
+                    remap::renew_maps(site, &mut member.tasks, self.root.as_fd(), path)
+                        .or_debug("renew a process's maps");
                 }
             }
             renewed();
@@ -179,7 +181,9 @@ impl Freezer {
                 HeldFolders::check_locks(&held)?;
                 let replaced = replace();
                 for ((member, site), held) in processes.iter_mut().zip(held) {
-                    site.iter().for_each(|site| _ = held.open_again(site, &mut member.tasks));
+                    site.iter().for_each(|site| {
+                        held.open_again(site, &mut member.tasks).or_warn("reopen a process's folders")
+                    });
                 }
                 replaced.map(|()| None)
             },
@@ -251,7 +255,9 @@ fn while_dumpable<T>(
     let set = |processes: &mut [(Member, Option<Site>)], is_dumpable| {
         for ((member, site), _) in processes.iter_mut().zip(&hidden).filter(|(_, is_hidden)| **is_hidden) {
             // This fails only if the process was killed.
-            site.iter().for_each(|site| _ = set_dumpable(site, &mut member.tasks, is_dumpable));
+            site.iter().for_each(|site| {
+                set_dumpable(site, &mut member.tasks, is_dumpable).or_debug("set whether a process is dumpable")
+            });
         }
     };
     set(processes, true);

@@ -41,7 +41,7 @@ pub fn check_essentials() -> Result<()> {
     static PASSED: OnceLock<()> = OnceLock::new();
     if PASSED.get().is_none() {
         checkpoint_files().and(kcmp()).and(pidfd_getfd()).and(ptrace_is_on())?;
-        let _ = PASSED.set(());
+        PASSED.get_or_init(|| ());
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 //!
 //! Each module uses only those that are declared above it here.
 //!
-//! This crate is internal to coppice, and has no stable interface. Use `coppice-daemon`.
+//! This crate is internal to coppice, and has no stable interface. Use `coppice-runtime`.
 
 mod sys;
 

@@ -3,8 +3,8 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use coppice_machine::{Cleaner, LogFailure};
-use coppice_trace::Store;
+use coppice_machine::Cleaner;
+use coppice_trace::{LogFailure, Store};
 use rustix::fs::FallocateFlags;
 
 /// As much as the index may write before it uses its log again from the start.

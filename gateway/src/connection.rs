@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_trace::LogFailure;
 use coppice_trace::model::Ending;
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
@@ -128,7 +129,7 @@ impl Connection {
             }
         }
         if self.wire.is_closing && self.wire.outbox.is_empty() {
-            let _ = self.socket.shutdown(Shutdown::Write);
+            self.socket.shutdown(Shutdown::Write).or_debug("shut a connection down");
         }
         self.wire.outbox.is_empty() && !self.is_gone
     }
@@ -143,7 +144,8 @@ impl Connection {
         let Some(head) = &progress.head else {
             // The nearest that an accepted connection comes to one that was refused.
             if progress.ending.is_some() {
-                let _ = rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
+                rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO))
+                    .or_debug("reset a connection");
                 self.is_gone = true;
             }
             return self.is_gone;

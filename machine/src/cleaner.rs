@@ -3,9 +3,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use coppice_trace::LogFailure;
 
-use crate::LogFailure;
-use crate::init::await_exit;
+use crate::wakeup::await_exit;
 
 enum Cleanup {
     /// Once this process has ended.

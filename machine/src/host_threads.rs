@@ -1,8 +1,7 @@
 use std::sync::mpsc;
 
 use anyhow::{Context, Result};
-
-use crate::LogFailure;
+use coppice_trace::LogFailure;
 
 type Work = Box<dyn FnOnce() + Send>;
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coppice_sandbox::Overlay;
+use coppice_trace::LogFailure;
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use crate::LogFailure;
 use crate::cleaner::Cleaner;
 use crate::helper::{Channel, FromInit, ToInit};
+use crate::wakeup::is_readable;
 
 pub struct Init {
     /// As the host numbers it.
@@ -24,16 +24,6 @@ pub struct Init {
     shell_exit: Mutex<Option<i32>>,
     folder: PathBuf,
     cleaner: Cleaner,
-}
-
-pub fn is_readable(fd: impl AsFd) -> bool {
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
-}
-
-/// Waits until the process behind a pidfd has ended.
-pub fn await_exit(process: &OwnedFd) {
-    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(process, PollFlags::IN)], None))
-        .or_warn("wait for a process to end");
 }
 
 impl Init {

@@ -3,31 +3,35 @@
 //! This crate knows nothing of branches or of the daemon. Whoever owns a machine gives it an [`EventLog`] to write to and a
 //! [`Supervisor`] to ask, and takes a [`Snapshot`] from it to commit.
 //!
+//! Each module uses only those that are declared above it here.
+//!
 //! This crate is internal to coppice, and has no stable interface. Use `coppice-runtime`.
 
-mod agent;
-mod caller;
-mod cleaner;
-mod egress;
-mod events;
-
-mod helper;
 mod host_threads;
-mod init;
-mod machine;
 mod port_forwarder;
 pub mod proxy_env;
 mod pty;
 mod recording;
 mod relay;
-mod supervision;
 mod sys;
 mod wakeup;
+
+mod caller;
+mod cleaner;
+mod events;
+mod helper;
+
+mod init;
+mod supervision;
+
+mod agent;
+mod egress;
+
+mod machine;
 
 pub use agent::{Agent, AgentIo, AgentRecord, GATEWAY_ADDRESS, Life, MAX_UNSENT_BYTES, Need};
 pub use caller::{Caller, Nobody, UpdateSender, progress};
 pub use cleaner::Cleaner;
-pub use coppice_runtime::LogFailure;
 pub use events::{EventLog, Journal, Subscribers, Subscription};
 pub use helper::{Channel, HELPER_ARGUMENT, serve_as_helper};
 pub use machine::{

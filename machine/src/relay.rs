@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use crate::LogFailure;
+use coppice_trace::LogFailure;
 
 fn pass(mut from: &TcpStream, mut to: &TcpStream, most: u64) -> u64 {
     to.set_nodelay(true).or_debug("set TCP_NODELAY");

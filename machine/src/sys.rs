@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
-use crate::LogFailure;
+use coppice_trace::LogFailure;
 
 const F_SETSIG: i32 = 10;
 

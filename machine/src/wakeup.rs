@@ -1,15 +1,14 @@
 //! The one way in which a thread wakes or interrupts another.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Wake;
 use std::time::Duration;
 
+use coppice_trace::LogFailure;
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
-
-use crate::LogFailure;
 
 /// A flag that one thread sets, and that another can test or wait for with `poll`.
 #[derive(Default)]
@@ -72,10 +71,19 @@ impl Wake for Wakeup {
     }
 }
 
+pub fn is_readable(fd: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+/// Waits until the process behind a pidfd has ended.
+pub fn await_exit(process: &OwnedFd) {
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(process, PollFlags::IN)], None))
+        .or_warn("wait for a process to end");
+}
+
 #[cfg(test)]
 mod tests {
-    use super::Wakeup;
-    use crate::init::is_readable;
+    use super::*;
 
     #[test]
     fn its_descriptor_is_readable_exactly_while_it_is_set() {

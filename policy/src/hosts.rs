@@ -172,3 +172,51 @@ fn is_local(address: IpAddr) -> bool {
             }
         }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(text: &str) -> HostRule {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn each_host_has_one_spelling() {
+        for (written, kept) in [
+            (" Example.ORG.:443\r", "example.org:443"),
+            ("bücher.example", "xn--bcher-kva.example"),
+            ("0x7f.1", "127.0.0.1"),
+            ("[::ffff:127.0.0.1]:80", "127.0.0.1:80"),
+            ("::1", "[::1]"),
+        ] {
+            assert_eq!(rule(written).to_string(), kept);
+        }
+        for wrong in ["https://example.org", "example.org:0", "“example.org”", "a*.example.org", ""] {
+            assert!(wrong.parse::<HostRule>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_pattern_covers_whole_labels_and_no_local_address() {
+        assert!(rule("*.example.org").covers(&rule("a.b.example.org:443")));
+        assert!(rule("localhost").covers(&rule("127.0.0.1:80")));
+        for (wide, narrow) in [
+            ("*.example.org", "badexample.org"),
+            ("*.example.org", "example.org"),
+            ("example.org:443", "example.org"),
+            ("*", "localhost"),
+            ("*", "[fe80::1]"),
+            ("*", "[64:ff9b::7f00:1]"),
+        ] {
+            assert!(!rule(wide).covers(&rule(narrow)), "{wide} covers {narrow}");
+        }
+    }
+
+    #[test]
+    fn a_name_leads_to_a_local_address_only_if_a_rule_names_that() {
+        let leads = |rules: &str, address: &str| HostRule::may_lead_to(&[rule(rules)], address.parse().unwrap());
+        assert!(leads("*", "192.0.2.1:80") && leads("localhost:80", "[::ffff:127.0.0.1]:80"));
+        assert!(!leads("*", "127.0.0.1:80") && !leads("localhost:80", "127.0.0.1:81"));
+    }
+}

@@ -194,3 +194,58 @@ impl Policy {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every path up to three deep that is made of the names `a` and `ab`, one of which starts with the other.
+    fn paths() -> Vec<PathBuf> {
+        let mut paths = vec![PathBuf::from("/")];
+        for parent in 0..7 {
+            paths.extend(["a", "ab"].map(|name| paths[parent].join(name)));
+        }
+        paths
+    }
+
+    fn any_policy(random: &mut fastrand::Rng) -> Policy {
+        let mut some_paths = || Vec::from_iter(paths().into_iter().filter(|_| random.u8(..6) == 0).map(OsText::from));
+        Policy {
+            access: Access { read_only: some_paths(), writable: some_paths() },
+            hidden: some_paths(),
+            view: Some(View { private: some_paths(), shown: some_paths(), copied: Vec::new() }),
+            hosts: random.choose_multiple(HOSTS, 2).iter().map(|host| host.parse().unwrap()).collect(),
+            memory: random.bool().then(|| random.u64(..)),
+            ..Policy::default()
+        }
+    }
+
+    const HOSTS: [&str; 6] = ["*", "*:443", "*.example.org", "a.example.org:80", "localhost", "127.0.0.1:80"];
+
+    #[test]
+    fn what_two_policies_share_is_exactly_what_both_allow() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let (one, other) = (any_policy(&mut random), any_policy(&mut random));
+            let shared = one.shared_with(&other).unwrap();
+            let either = |bars: &dyn Fn(&Policy) -> bool| assert_eq!(bars(&shared), bars(&one) || bars(&other));
+            for path in paths() {
+                either(&|policy| policy.access.is_read_only(&path));
+                either(&|policy| policy.hides(&path));
+                either(&|policy| policy.visibility().is_private(&path));
+            }
+            for host in ["a.example.org", "b.example.org", "example.com", "localhost", "127.0.0.1"] {
+                for asked in [80, 443].map(|port| HostRule::only(host, port).unwrap()) {
+                    either(&|policy| !policy.hosts.iter().any(|rule| rule.covers(&asked)));
+                }
+            }
+            either(&|policy| policy.memory.is_some_and(|most| most < u64::MAX / 2));
+        }
+    }
+
+    #[test]
+    fn policies_for_different_projects_share_nothing() {
+        let of = |project: &str| Policy { project: project.into(), ..Policy::default() };
+        assert_eq!(of("/a").shared_with(&of("/b")), None);
+    }
+}

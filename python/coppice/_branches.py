@@ -131,7 +131,9 @@ class Revision:
         }
         return _changes(self._wire.call("apply", request | _choices(on_conflict, keep, take, git)))
 
-    def git_branch(self, name: str, *, message: str | None = None, dir: PathLike | None = None, take: Sequence[PathLike] = ()) -> str:
+    def git_branch(
+        self, name: str, *, message: str | None = None, dir: PathLike | None = None, take: Sequence[PathLike] = ()
+    ) -> str:
         """Makes a git branch of its commits, and one more for the rest. Returns git's id of the last."""
         request = {"rev": self.rev, "name": name, "message": message, "dir": _folder(dir), "env": _git_variables()}
         return str(self._wire.call("git-branch", request | {"take": [os_text(path) for path in take]})["commit"])

@@ -1,14 +1,15 @@
 """The published schemas, against what the daemon really sends and what the SDK's classes expect."""
 
 import json
-import typing
+import subprocess
+import sys
 from pathlib import Path
 
 from jsonschema import Draft202012Validator
 from support import AGENT, Case, bash, cli
 
 import coppice
-from coppice import Answer, Policy, events
+from coppice import Answer, Policy, _event_models, events
 from coppice._wire import Wire
 
 FOLDER = Path(__file__).absolute().parents[2] / "schema"
@@ -61,6 +62,9 @@ class Schemas(Case):
         notices = list(coppice.watch(cursor=0, follow=False))
 
         self.assertGreaterEqual(len({notice.event.type for notice in notices}), 18)
+        for notice in notices:
+            self.assertNotIn(type(notice.event), (events.Event, events.Marked))
+            self.assertEqual(notice.event.model_extra, {})
         for route, request, line in traffic:
             validator(API, API["operations"][route]["request"]).validate(request)
             Draft202012Validator(API).validate(line)
@@ -73,7 +77,9 @@ class Schemas(Case):
         for wrong in {"type": "command"}, {"type": "nonsense"}, {"type": "agent_exited", "status": "0"}:
             self.assertFalse(Draft202012Validator(EVENTS).is_valid(wrong))
 
-    def test_each_event_class_is_of_a_real_type(self):
-        types = {variant["properties"]["type"]["const"] for variant in EVENTS["$defs"]["Event"]["oneOf"]}
-        classes = {*events.Event.__subclasses__(), *events.Marked.__subclasses__()} - {events.Marked}
-        self.assertLess({typing.get_args(each.__annotations__["type"])[0] for each in classes}, types)
+    def test_the_event_classes_are_current(self):
+        made = subprocess.check_output([sys.executable, FOLDER.parent / "scripts/generate_events.py"], text=True)
+        self.assertTrue(made == Path(_event_models.__file__).read_text(), "run scripts/generate_events.py, as it says")
+        for variant in EVENTS["$defs"]["Event"]["oneOf"]:
+            name = variant["properties"]["type"]["const"].title().replace("_", "")
+            self.assertTrue(issubclass(getattr(events, name), events.Event))

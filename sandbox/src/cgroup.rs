@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use coppice_trace::LogFailure;
 use procfs::process::Process;
 use rustix::fs::Access;
 
@@ -52,7 +53,7 @@ fn remove_leftovers(folder: &Path) {
         let name = entry.file_name();
         let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-')?.0.parse().ok());
         if owner.is_some_and(|pid| Process::new(pid).is_err()) {
-            let _ = fs::remove_dir(entry.path());
+            fs::remove_dir(entry.path()).or_debug("remove an old cgroup");
         }
     }
 }
@@ -96,11 +97,12 @@ impl Cgroups {
         if let Some((folder, most, is_unified)) = &self.memory {
             set(folder, if *is_unified { "memory.max" } else { "memory.limit_in_bytes" }, most)?;
             // This file is missing where swap isn't accounted for.
-            let _ = if *is_unified {
+            if *is_unified {
                 set(folder, "memory.swap.max", 0)
             } else {
                 set(folder, "memory.memsw.limit_in_bytes", most)
-            };
+            }
+            .or_debug("limit swap");
         }
         // Init doesn't count.
         self.pids.iter().try_for_each(|(folder, most)| set(folder, "pids.max", most + 1))
@@ -130,6 +132,6 @@ fn count(folder: &Path, file: &str, key: &str) -> u64 {
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        self.folders().for_each(|folder| _ = fs::remove_dir(folder));
+        self.folders().for_each(|folder| fs::remove_dir(folder).or_debug("remove a cgroup"));
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use coppice_trace::LogFailure;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use rustix::mount::{MountFlags, mount};
 use rustix::net::{AddressFamily, SocketType};
@@ -148,7 +149,7 @@ pub fn check_store(folder: &Path) -> Result<()> {
         fs::remove_dir(merged.join("a")).context("it can't record a deletion")?;
         fs::create_dir(merged.join("a")).context("it can't record a replaced folder")
     });
-    let _ = fs::remove_dir_all(folder);
+    fs::remove_dir_all(folder).or_debug("remove a sandbox's folder");
     checked
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use coppice_trace::Id;
+use coppice_trace::{Id, LogFailure};
 
 fn list() -> PathBuf {
     format!("/var/tmp/coppice-stores-{}", rustix::process::geteuid().as_raw()).into()
@@ -53,9 +53,11 @@ pub fn note_store(store: &Path, home: Option<&Path>) -> std::io::Result<()> {
     let lock = fs::File::open(&list)?;
     lock.lock()?;
     for other in entries(&list) {
-        entries(&other).filter(|link| !link.exists()).for_each(|link| drop(fs::remove_file(link)));
+        entries(&other)
+            .filter(|link| !link.exists())
+            .for_each(|link| fs::remove_file(link).or_debug("forget a store that is gone"));
         if other != part {
-            let _ = fs::remove_dir(other);
+            fs::remove_dir(other).or_debug("remove an unused list of stores");
         }
     }
     make(&part)?;

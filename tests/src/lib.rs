@@ -44,14 +44,13 @@ macro_rules! rootless_scenario {
         mod $name {
             #[test]
             #[ignore = "it runs as an ordinary user"]
-            fn as_caller() {
-                super::$name(&mut $crate::Rig::new($crate::User::caller()));
+            fn as_root() {
+                super::$name(&mut $crate::Rig::new($crate::User::root()));
             }
 
             #[test]
             fn as_ordinary_user() {
-                let caller = $crate::User::caller();
-                super::$name(&mut $crate::Rig::new(if caller.is_root() { $crate::User::ORDINARY } else { caller }));
+                super::$name(&mut $crate::Rig::new($crate::User::ordinary()));
             }
         }
     };
@@ -66,16 +65,13 @@ macro_rules! scenario {
 
         mod $name {
             #[test]
-            fn as_caller() {
-                super::$name(&mut $crate::Rig::new($crate::User::caller()));
+            fn as_root() {
+                super::$name(&mut $crate::Rig::new($crate::User::root()));
             }
 
             #[test]
             fn as_ordinary_user() {
-                // A caller other than root is one already.
-                if $crate::User::caller().is_root() {
-                    super::$name(&mut $crate::Rig::new($crate::User::ORDINARY));
-                }
+                super::$name(&mut $crate::Rig::new($crate::User::ordinary()));
             }
         }
     };

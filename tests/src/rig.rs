@@ -27,6 +27,17 @@ impl User {
         Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
     }
 
+    /// Root, for a test whose name ends in `as_root`. `scripts/test` leaves those out for other callers.
+    pub fn root() -> Self {
+        assert!(Self::caller().is_root(), "this test needs root: leave it out with `--skip as_root`");
+        Self::caller()
+    }
+
+    /// A user without privileges: the caller, unless that is root.
+    pub fn ordinary() -> Self {
+        if Self::caller().is_root() { Self::ORDINARY } else { Self::caller() }
+    }
+
     pub fn is_root(self) -> bool {
         self.uid == 0
     }

@@ -127,12 +127,11 @@ fn a_file_keeps_its_group_acl_and_attributes(rig: &Rig) {
     assert_eq!(Running::start(command.args(["-ec", &script])).finish().ok(), wanted);
 }
 
-#[apply(rootless_scenario)]
-fn what_cannot_be_read_is_left_out_with_a_warning(rig: &Rig) {
+#[test]
+fn what_cannot_be_read_is_left_out_with_a_warning_as_root() {
     // Root can read anything, and only root can make what another user can't.
-    if !User::caller().is_root() || rig.user.is_root() {
-        return;
-    }
+    User::root();
+    let rig = Rig::new(User::ordinary());
     rig.host("mkdir db; touch db/mine; echo db >.gitignore");
     let theirs = rig.project.join("db/data");
     std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700).create(&theirs).unwrap();

@@ -38,6 +38,7 @@ mod image_sources;
 mod images;
 mod incomplete;
 mod jobs;
+mod layout;
 mod limits;
 mod manual;
 mod merge;

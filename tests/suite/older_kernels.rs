@@ -24,7 +24,7 @@ fn take_away(rig: &Rig, features: &str) {
 
 /// Root needs no user namespace, and its sysctls would be the host's.
 fn ordinary_rig() -> Rig {
-    Rig::new(if User::caller().is_root() { User::ORDINARY } else { User::caller() })
+    Rig::new(User::ordinary())
 }
 
 struct Report {

@@ -162,12 +162,8 @@ fn another_base_or_processor_is_refused_by_name(rig: &Rig) {
 }
 
 #[test]
-fn a_process_of_a_second_user_needs_root() {
-    // Only root can record one.
-    if !User::caller().is_root() {
-        return;
-    }
-    let (here, there) = (Rig::new(User::caller()), Rig::new(User::ORDINARY));
+fn a_process_of_a_second_user_comes_back_only_as_root() {
+    let (here, there) = (Rig::new(User::root()), Rig::new(User::ordinary()));
     here.make_images(r#"layout("oci", base())"#);
     here.run("new main --image ../oci --no-dir");
     here.exec("main", "read < <(exec setpriv --reuid 1234 bash -c 'echo; exec sleep 600')");

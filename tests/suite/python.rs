@@ -7,7 +7,7 @@ use coppice_tests::*;
 /// Puts the SDK and the examples beside the project, where the rig's user can read them.
 fn copy_sdk(rig: &Rig) {
     let mut copy = Command::new("cp");
-    copy.args(["-r", "--no-preserve=mode", "python", "examples", "schema", "tests/programs"]).arg(&rig.root);
+    copy.args(["-r", "--no-preserve=mode", "python", "examples", "schema", "scripts", "tests/programs"]).arg(&rig.root);
     Running::start(copy.current_dir(CHECKOUT)).finish().ok();
 }
 

@@ -58,16 +58,8 @@ fn a_full_disk_loses_nothing(rig: &Rig) {
 }
 
 #[test]
-fn a_power_cut_loses_nothing() {
-    if User::caller().is_root() {
-        trial(
-            &Rig::new(User::caller()),
-            "power-cuts 12",
-            &["step that a fault cut short", "apply that a fault cut short"],
-        );
-    } else {
-        eprintln!("not run: a power cut needs a loop device, and so root");
-    }
+fn a_power_cut_loses_nothing_as_root() {
+    trial(&Rig::new(User::root()), "power-cuts 12", &["step that a fault cut short", "apply that a fault cut short"]);
 }
 
 #[apply(rootless_scenario)]

@@ -112,6 +112,7 @@ pub enum Event {
     BackgroundOutput {
         output: Output,
     },
+    /// How many files the step changed.
     FilesChanged {
         added: u64,
         modified: u64,

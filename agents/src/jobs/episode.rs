@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::Step;
 use coppice_runtime::model::Order;
-use coppice_runtime::{ErrorKind, Id, api};
+use coppice_runtime::{ErrorKind, Id, LogFailure, api};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -123,7 +123,7 @@ impl Episode<'_> {
     pub fn forget(job: &Job, name: &str) {
         let keys = [format!("{name}.began"), name.to_owned()];
         if keys.iter().any(|key| job.ledger.get::<serde::de::IgnoredAny>(key).is_some()) {
-            let _ = job.ledger.put(&Self::setback_key(name), &ResumePoint::default());
+            job.ledger.put(&Self::setback_key(name), &ResumePoint::default()).or_warn("note a setback");
         }
         keys.iter().for_each(|key| job.ledger.forget(key));
     }
@@ -246,7 +246,7 @@ impl Episode<'_> {
         }
         // The cause may have passed, as that of a full disk does.
         if branch_named(job.client, name)?.is_some_and(|branch| branch.paused_because.is_some()) {
-            let _ = resume(job, name);
+            resume(job, name).or_debug("resume a paused branch");
         }
         match await_ending(job, name) {
             Err(error) if !is_same_daemon() => Err(error),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::session::{Evaluation, Goal, GoalState, Sender, StateUpdate};
-use coppice_runtime::{Event, Id};
+use coppice_runtime::{Event, Id, LogFailure};
 
 use super::conversation::observation;
 use super::worker::Worker;
@@ -128,7 +128,7 @@ impl Worker {
         self.me.show_activity("running the gate");
         // No child has such a name, and a crash may have left one behind.
         let scratch = format!("{}..gate", self.me.name);
-        let _ = self.client.call(&scrap(&scratch));
+        self.client.call(&scrap(&scratch)).or_warn("discard a scratch branch");
         let mut fork = api::Fork::new(format!("{}@{}", self.me.name, self.tip.1), &scratch);
         fork.files_only = true;
         self.client.call(&fork)?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_runtime::session::{Sender, StateUpdate};
-use coppice_runtime::{Event, HostRule, Id, OsText, api};
+use coppice_runtime::{Event, HostRule, Id, LogFailure, OsText, api};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -207,7 +207,7 @@ impl Worker {
             Some(Birth { parent, name: name.clone(), step: self.tip.0, prompt, is_disowned: false, reported: None });
         record.has_work = true;
         host.add(&session, record, Default::default())
-            .inspect_err(|_| _ = self.client.call(&api::Discard::new(&session)))?;
+            .inspect_err(|_| self.client.call(&api::Discard::new(&session)).or_warn("discard a child's branch"))?;
         host.wake(&session);
         self.push(Event::StateUpdate(StateUpdate::Spawned { name: name.clone(), session }));
         Ok(name)

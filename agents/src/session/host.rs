@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_runtime::api::Operation;
-use coppice_runtime::{Client, Error, ErrorKind, Extension, Keys, Requester};
+use coppice_runtime::{Client, Error, ErrorKind, Extension, Keys, LogFailure, Requester};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ pub struct Hold<'a>(&'a Arc<Host>, &'a str);
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        let _ = self.0.change(self.1, |entry| entry.holds = entry.holds.saturating_sub(1));
+        self.0.change(self.1, |entry| entry.holds = entry.holds.saturating_sub(1)).or_debug("release a session");
         self.0.wake(self.1);
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use coppice_runtime::api::{Exec, Executed, Update};
-use coppice_runtime::{Client, Error, ErrorKind};
+use coppice_runtime::{Client, Error, ErrorKind, LogFailure};
 use serde_json::{Value, json};
 
 use super::Setup;
@@ -127,7 +127,7 @@ impl CellCommand {
     }
 
     pub fn tell(&self, message: &Value) {
-        let _ = self.lines.send(format!("{message}\n").into());
+        self.lines.send(format!("{message}\n").into()).or_debug("write to a kernel");
     }
 
     pub fn hear(&self, timeout: Duration) -> Option<KernelOutput> {

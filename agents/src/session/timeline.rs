@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{Operation, Step};
-use coppice_runtime::{Error, ErrorKind, Requester, api};
+use coppice_runtime::{Error, ErrorKind, LogFailure, Requester, api};
 use jiff::Timestamp;
 
 use super::conversation::{Conversation, depth_in};
@@ -111,7 +111,11 @@ impl Host {
             }
             self.add(&name, Record::new(setup.clone(), depth.unwrap_or(0)), requester.keys())
         };
-        settle_in().inspect_err(|_| _ = found.is_none().then(|| self.client.call(&api::Discard::new(&name))))?;
+        settle_in().inspect_err(|_| {
+            if found.is_none() {
+                self.client.call(&api::Discard::new(&name)).or_warn("discard a session's branch")
+            }
+        })?;
         self.table().describe(&name)
     }
 

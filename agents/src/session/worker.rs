@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::Usage;
 use coppice_runtime::session::{Action, Observation, Sender, StateUpdate};
-use coppice_runtime::{Client, Error, ErrorKind, Event, Id};
+use coppice_runtime::{Client, Error, ErrorKind, Event, Id, LogFailure};
 use parking_lot::Mutex;
 
 use super::autonomy::Stalls;
@@ -147,8 +147,9 @@ impl Worker {
         drop(table);
         let cause = if error.is::<Displaced>() { Cause::User } else { Cause::Failure };
         let stop = stop.unwrap_or_else(|| Stop::new(cause, Error::from(error).message));
-        let _ = host.report(name, Sender::Agent, &format!("stopped: {stop}"));
-        let _ = me.update(|record| record.halt(stop));
+        host.report(name, Sender::Agent, &format!("stopped: {stop}"))
+            .or_warn("tell a session's parent that it stopped");
+        me.update(|record| record.halt(stop)).or_warn("record that a session stopped");
     }
 
     fn load(me: Handle) -> Result<Self> {
@@ -279,10 +280,13 @@ impl Worker {
     }
 
     pub fn publish(&self) {
-        let _ = self.me.host.change(&self.me.name, |entry| {
-            entry.scene = Some(self.conversation.clone());
-            entry.changes += 1;
-        });
+        self.me
+            .host
+            .change(&self.me.name, |entry| {
+                entry.scene = Some(self.conversation.clone());
+                entry.changes += 1;
+            })
+            .or_debug("publish a conversation");
     }
 
     pub fn unsaved(&self) -> Vec<Event> {

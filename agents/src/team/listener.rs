@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_runtime::api::{self, Intent, Notice, Step, Update};
 use coppice_runtime::effect::{Destination, Effect, EffectKind, Substitute, Verdict};
 use coppice_runtime::session::StateUpdate;
-use coppice_runtime::{Error, Event, Id};
+use coppice_runtime::{Error, Event, Id, LogFailure};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 
@@ -111,7 +111,7 @@ impl<'a> TeamContext<'a> {
             let mut counters = self.counters[worker].lock();
             counters.silent_steps += usize::from(matches!(event, Event::Committed { .. }));
             counters.has_compacted |= matches!(event, Event::StateUpdate(StateUpdate::Compacted { .. }));
-            let _ = self.signals.send(Signal::Stepped(worker));
+            self.signals.send(Signal::Stepped(worker)).or_debug("signal the scheduler");
         }
         let usage = usage.filter(|_| !matches!(event, Event::Refused { .. }));
         usage.map_or(Ok(()), |usage| self.spend(worker, Cost { calls: 1, recalled_calls: 0, usage }))
@@ -125,7 +125,7 @@ impl<'a> TeamContext<'a> {
     fn keep_up(&self, job: &Job, listen: impl Fn(&Job) -> Result<(), Error>) {
         let client = self.client_at(job, Default::default());
         while !self.is_over() && !job.is_lost() {
-            let _ = listen(&job.with_client(&client));
+            listen(&job.with_client(&client)).or_debug("listen to a team's branches");
             std::thread::sleep(POLL_INTERVAL);
         }
     }
@@ -152,7 +152,7 @@ impl<'a> TeamContext<'a> {
                 self.keep_up(job, |job| {
                     job.client.handle(
                         &handle,
-                        || _ = opened.send(()),
+                        || opened.send(()).or_debug("report that a listener is open"),
                         |intent| self.take_call(job, intent, &unfinished),
                     )
                 })
@@ -161,7 +161,10 @@ impl<'a> TeamContext<'a> {
                 self.keep_up(job, |job| {
                     let watched = job.client.call_with(&api::Watch::new(), |update| match update {
                         Update::Notice { notice } => self.take_notice(*notice).map_err(std::io::Error::other),
-                        _ => Ok(_ = watching.send(())),
+                        _ => {
+                            watching.send(()).or_debug("report that a watch has begun");
+                            Ok(())
+                        }
                     });
                     watched.map(drop)
                 })

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coppice_runtime::{Id, OnConflict, OsText};
+use coppice_runtime::{Id, LogFailure, OnConflict, OsText};
 use serde::{Deserialize, Serialize};
 
 use super::board::BoardEntry;
@@ -166,7 +166,9 @@ impl Log {
     pub fn append(&self, record: &Record) -> Result<()> {
         let (length, line) = (self.0.metadata()?.len(), serde_json::to_string(record)? + "\n");
         let written = (&self.0).write_all(line.as_bytes());
-        written.inspect_err(|_| _ = self.0.set_len(length)).context("cannot write the team's log")
+        written
+            .inspect_err(|_| self.0.set_len(length).or_warn("cut back the team's log"))
+            .context("cannot write the team's log")
     }
 
     pub fn sync(&self) -> Result<()> {

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 pub use board::{BoardEntry, EntryType};
-use coppice_runtime::{Client, Error, ErrorKind, Id, OsText, api};
+use coppice_runtime::{Client, Error, ErrorKind, Id, LogFailure, OsText, api};
 pub use git::team_to_git;
 use log::{Log, Record};
 use parking_lot::Mutex;
@@ -189,7 +189,9 @@ impl TeamContext<'_> {
         let stirred = std::mem::take(&mut state.stirred);
         drop(state);
         let synced = if is_urgent { self.log.sync() } else { Ok(()) };
-        stirred.into_iter().for_each(|worker| _ = self.signals.send(Signal::Stirred(worker)));
+        stirred
+            .into_iter()
+            .for_each(|worker| self.signals.send(Signal::Stirred(worker)).or_debug("signal the scheduler"));
         synced.map(|()| outcome)
     }
 

@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet, VecDeque};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc;
+use std::sync::mpsc::{Receiver, Sender};
 use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coppice_runtime::LogFailure;
 use jiff::Timestamp;
 
 use super::TeamContext;
@@ -71,7 +73,7 @@ impl TeamContext<'_> {
     fn take_signal(&self, schedule: &mut Schedule, signal: Signal) {
         match signal {
             Signal::Stirred(worker) | Signal::Stepped(worker) if let Some(turn) = schedule.active.get(&worker) => {
-                _ = turn.send(TurnSignal::Look)
+                turn.send(TurnSignal::Look).or_debug("signal a turn")
             }
             Signal::Stirred(worker) => self.place(schedule, worker),
             Signal::Stepped(_) => {}

@@ -269,7 +269,7 @@ impl<'a> Turn<'a> {
         self.bind(true)?;
         while self.fetch()? {
             anyhow::ensure!(!team.is_over(), "the team has stopped");
-            let _ = turn_signals.1.recv_timeout(RECHECK_INTERVAL);
+            let _signal_or_timeout = turn_signals.1.recv_timeout(RECHECK_INTERVAL);
         }
         team.remind_to_post(worker, SILENT_STEPS[1])?;
         let unheard = patiently(self.adapter.job, || self.adapter.first_unheard())?;

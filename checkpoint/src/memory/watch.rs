@@ -12,16 +12,16 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coppice_trace::Writer;
+use coppice_trace::{LogFailure, Writer};
 
-use super::pages::{self, Findings, PageIndex, Stored};
+use super::pages::{Findings, PageIndex, Stored};
 use super::regions::advice;
-use super::{Backing, Maps, Memory, Region, pagemap};
+use super::{Backing, Maps, Memory, Region, pagemap, pages};
 use crate::arch::{HUGE_PAGE, PAGE};
-use crate::generators;
 use crate::probes::KERNEL;
 use crate::script::Call;
-use crate::sys::{self, PAGE_IS_FILE, PAGE_IS_GUARD, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
+use crate::sys::{PAGE_IS_FILE, PAGE_IS_GUARD, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
+use crate::{generators, sys};
 
 /// What is known about one address space from earlier steps.
 pub struct Watch {
@@ -207,7 +207,9 @@ impl Watch {
 
     /// A range that can't be watched is stored whole at every step, which is slower but right.
     fn register(&self, range: &Range<u64>) {
-        self.userfaultfd.iter().for_each(|userfaultfd| _ = sys::watch_writes(userfaultfd, range));
+        self.userfaultfd
+            .iter()
+            .for_each(|userfaultfd| sys::watch_writes(userfaultfd, range).or_debug("watch memory for writes"));
     }
 
     fn protect(&self, range: Range<u64>, backing: Backing) -> Result<()> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::LogFailure;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{RecvFlags, SendFlags};
 
@@ -128,7 +129,7 @@ impl Tracker {
                     .and_then(|member| finish(member, living, table, &loaded, (staging, freezer.pass), reseed));
                 if let Err(error) = finished {
                     // Nothing may run half restored.
-                    let _ = sys::kill(freezer.init, libc::SIGKILL);
+                    sys::kill(freezer.init, libc::SIGKILL).or_debug("end a half-restored sandbox");
                     members
                         .iter_mut()
                         .flat_map(|member| &mut member.tasks)

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::LogFailure;
 use rustix::mm::Advice;
 
 use crate::arch::{ADDRESS_SPACE_END, HUGE_PAGE, PAGE};
@@ -57,7 +58,7 @@ impl Staged {
             Some(earlier) => (earlier.arena, earlier.blueprint.plan),
             None => {
                 // Forks then share this page too. Where the kernel refuses, each is given the code by its tracer.
-                let _ = KernelPages::install_code();
+                KernelPages::install_code().or_debug("share the injected code");
                 let range = arena_around(find_room(&blueprint)? + STAGING_OFFSET, &blueprint.plan);
                 (Arena::reserve(range).context("reserving addresses for a zygote")?, memory::Plan::default())
             }
@@ -114,7 +115,7 @@ impl Staged {
         let policy = proc::read("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
         let advice = if policy.contains("[always]") { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         for window in self.blueprint.plan.windows.iter().filter(|window| window.file.is_none()) {
-            let _ = self.arena.advise(moved_by(self.staging(), window.offsets()), advice);
+            self.arena.advise(moved_by(self.staging(), window.offsets()), advice).or_debug("advise on staged memory");
         }
     }
 
@@ -144,12 +145,12 @@ fn open_windows(arena: &Arena, staging: u64, blueprint: &Blueprint, inherited: &
                 let is_split = blueprint.dense.iter().any(|block| window.offsets().contains(&block.start));
                 arena.map(place(window), if is_split { &[0] } else { &[] })?;
                 // Advice fails without huge pages.
-                let _ = arena.advise(place(window), Advice::LinuxNoHugepage);
+                arena.advise(place(window), Advice::LinuxNoHugepage).or_debug("advise against huge pages");
             }
         }
     }
     for block in &blueprint.dense {
-        let _ = arena.advise(moved_by(staging, block.clone()), Advice::LinuxHugepage);
+        arena.advise(moved_by(staging, block.clone()), Advice::LinuxHugepage).or_debug("ask for huge pages");
     }
     Ok(())
 }

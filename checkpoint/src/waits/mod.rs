@@ -12,6 +12,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coppice_trace::LogFailure;
 use rustix::net::{getpeername, ipproto, sockopt};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -133,7 +134,7 @@ impl Sleeper {
 
 impl Drop for Sleeper {
     fn drop(&mut self) {
-        let _ = sched_setaffinity(Pid::from_raw(self.tid), &self.affinity);
+        sched_setaffinity(Pid::from_raw(self.tid), &self.affinity).or_debug("restore a thread's affinity");
     }
 }
 

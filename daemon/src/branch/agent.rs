@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use coppice_machine::{Agent, Caller, LogFailure, Need, Nobody, STACK_BYTES, Supervisor};
+use coppice_machine::{Agent, Caller, Need, Nobody, STACK_BYTES, Supervisor};
 use coppice_runtime::{Error, api};
 use coppice_trace::effect::Effect;
 use coppice_trace::model::Order;
-use coppice_trace::{BranchRef, Commit, Event, Objects};
+use coppice_trace::{BranchRef, Commit, Event, LogFailure, Objects};
 
 use super::refs::manner_of_start;
 use super::{Branch, BranchGuard, Trigger};

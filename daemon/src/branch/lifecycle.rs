@@ -3,10 +3,10 @@
 use std::ops::{Deref, DerefMut};
 
 use anyhow::{Context, Result, bail};
-use coppice_machine::{Caller, LogFailure, Machine, Need, StartPoint};
+use coppice_machine::{Caller, Machine, Need, StartPoint};
 use coppice_runtime::Error;
 use coppice_trace::model::{Budget, Order};
-use coppice_trace::{BranchRef, Commit, Event, Handler, Id, Objects, Writer};
+use coppice_trace::{BranchRef, Commit, Event, Handler, Id, LogFailure, Objects, Writer};
 
 use super::refs::{Manner, check_not_paused, last_start, manner_of_start, moved_to, reason_for_pause};
 use super::save::{Incomplete, Purpose};

@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coppice_machine::{LogFailure, relay};
+use coppice_machine::relay;
 use coppice_runtime::api::Port;
+use coppice_trace::LogFailure;
 
 use super::Branch;
 

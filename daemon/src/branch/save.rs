@@ -4,8 +4,8 @@
 //! commit, which every step that builds on them names, so that merges find them as a common ancestor.
 
 use anyhow::{Result, bail};
-use coppice_machine::{CaptureOptions, Lag, LogFailure, left_out};
-use coppice_trace::{BranchRef, Commit, Event, Gap, Id, Objects, Store, Writer};
+use coppice_machine::{CaptureOptions, Lag, left_out};
+use coppice_trace::{BranchRef, Commit, Event, Gap, Id, LogFailure, Objects, Store, Writer};
 
 use super::BranchGuard;
 use super::commit::{Draft, Trigger, draft};

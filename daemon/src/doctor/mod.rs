@@ -7,8 +7,8 @@ pub mod probe;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use coppice_machine::LogFailure;
 use coppice_runtime::{Client, Error, Home, api};
+use coppice_trace::LogFailure;
 use features::{FEATURES, Feature, STORE};
 use serde::Serialize;
 

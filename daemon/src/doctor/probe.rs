@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use coppice_machine::HELPER_ARGUMENT;
 use coppice_runtime::{Error, Home};
 use serde::{Deserialize, Serialize};
 
 use super::features::{FEATURES, Feature, PID_NAMESPACES};
-use crate::HELPER_ARGUMENT;
 
 pub const ARGUMENT: &str = "probe";
 

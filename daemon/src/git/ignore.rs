@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::Result;
-use coppice_machine::LogFailure;
 use coppice_policy::Policy;
+use coppice_trace::LogFailure;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::folders::{common_folder, git_folder_of};

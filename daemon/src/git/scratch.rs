@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use coppice_machine::LogFailure;
-use coppice_trace::OsText;
+use coppice_trace::{LogFailure, OsText};
 
 use super::command::{records, split_at};
 use super::index::{self, Hash};

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use coppice_machine::LogFailure;
 use coppice_runtime::Error;
 use coppice_trace::merge::Edit;
-use coppice_trace::{Content, Kind, Meta, Node, OsText, Writer, disk};
+use coppice_trace::{Content, Kind, LogFailure, Meta, Node, OsText, Writer, disk};
 use rustix::fs;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;

@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use coppice_machine::{Caller, LogFailure, progress};
+use coppice_machine::{Caller, progress};
 use coppice_trace::merge::{Edit, Target};
-use coppice_trace::{Kind, Meta, Node, Objects, disk};
+use coppice_trace::{Kind, LogFailure, Meta, Node, Objects, disk};
 use rustix::fs;
 use rustix::fs::{AtFlags, Mode, Stat, StatxFlags};
 use rustix::io::Errno;

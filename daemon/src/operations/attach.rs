@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use coppice_machine::{Agent, AgentRecord, Caller, Life, LogFailure, Subscription};
+use coppice_machine::{Agent, AgentRecord, Caller, Life, Subscription};
 use coppice_runtime::api::{Attach, Detach, Ended, Update, Wait};
 use coppice_runtime::{Error, ErrorKind};
-use coppice_trace::{BranchRef, Commit, Event, Objects, Store};
+use coppice_trace::{BranchRef, Commit, Event, LogFailure, Objects, Store};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::branch::UNSTORED;

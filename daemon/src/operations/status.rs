@@ -1,8 +1,9 @@
 //! Describes the daemon, and stops it.
 
 use anyhow::Result;
-use coppice_machine::{Caller, LogFailure, cgroups};
+use coppice_machine::{Caller, cgroups};
 use coppice_runtime::api;
+use coppice_trace::LogFailure;
 
 use crate::daemon::Daemon;
 

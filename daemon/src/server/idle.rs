@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_machine::LogFailure;
+use coppice_trace::LogFailure;
 use parking_lot::Mutex;
 
 use crate::branch::Branches;

@@ -7,7 +7,8 @@ mod routes;
 mod workers;
 
 use std::collections::HashMap;
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs;
+use std::fs::{File, Permissions, TryLockError};
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
@@ -17,8 +18,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
-use coppice_machine::{LogFailure, STACK_BYTES};
+use coppice_machine::STACK_BYTES;
 use coppice_runtime::{Error, Extension, Home};
+use coppice_trace::LogFailure;
 use idle::{Clients, IdleWatch};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit};

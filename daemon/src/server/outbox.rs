@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
-use coppice_machine::LogFailure;
+use coppice_trace::LogFailure;
 use tokio::sync::mpsc;
 
 /// With more unread than this, a client has no room.

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coppice_gateway::Answer;
-use coppice_trace::{Id, Store};
+use coppice_trace::{Id, LogFailure, Store};
 use parking_lot::{Condvar, Mutex};
-
-use crate::LogFailure;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_hours(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);

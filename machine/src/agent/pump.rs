@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_gateway::Held;
-use coppice_trace::{Decision, Store};
+use coppice_trace::{Decision, LogFailure, Store};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{Agent, AgentIo};
-use crate::LogFailure;
 use crate::events::{EventLog, Subscribers};
 use crate::supervision::Supervisor;
 

@@ -16,11 +16,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coppice_policy::HostRule;
 use coppice_trace::effect::{Effect, Reversibility, Verdict};
-use coppice_trace::{Decision, Event};
+use coppice_trace::{Decision, Event, LogFailure};
 use parking_lot::Mutex;
 use request::Request;
 
-use crate::LogFailure;
 use crate::events::EventLog;
 use crate::host_threads::HostThreads;
 use crate::init::Init;

@@ -12,11 +12,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use coppice_runtime::Error;
 use coppice_runtime::api::Notice;
-use coppice_trace::{Event, Id};
+use coppice_trace::{Event, Id, LogFailure};
 use jiff::Timestamp;
 use parking_lot::{Condvar, Mutex};
-
-use crate::LogFailure;
 
 const FILE_BYTES: u64 = 8 << 20;
 const KEPT_BYTES: u64 = 64 << 20;

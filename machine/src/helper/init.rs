@@ -10,12 +10,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use coppice_policy::Policy;
-use coppice_trace::OsText;
+use coppice_trace::{LogFailure, OsText};
 use rustix::process::{Resource, Rlimit};
 
 use super::children::Children;
 use super::{Channel, FromInit, Launch, ToInit, describe};
-use crate::{LogFailure, proxy_env, sys};
+use crate::{proxy_env, sys};
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
 const OPEN_FILES: u64 = 65_536;

@@ -8,12 +8,11 @@ use anyhow::{Result, bail};
 use coppice_checkpoint::{Handover, HeldFile, RestoreHost, Staged};
 use coppice_policy::Policy;
 use coppice_sandbox::{Entered, Entry, Rules, Settings};
-use coppice_trace::Content;
+use coppice_trace::{Content, LogFailure};
 use serde::{Deserialize, Serialize};
 
 use super::channel::MAX_FILES;
 use super::{Channel, FromInit, ToInit, describe, init};
-use crate::LogFailure;
 
 /// Asks a zygote for an init. With it go the init's channel, the report socket, and the namespaces.
 #[derive(Serialize, Deserialize)]

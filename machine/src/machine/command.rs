@@ -9,19 +9,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use coppice_checkpoint::{Running, children, running};
 use coppice_runtime::api::{Exec, Update};
-use coppice_trace::Event;
+use coppice_trace::{Event, LogFailure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 
-use super::Machine;
-use super::shell::{self, Shell};
+use super::shell::Shell;
 use super::streams::{Feed, Stream, open};
+use super::{Machine, shell};
+use crate::caller::Caller;
 use crate::events::EventLog;
 use crate::helper::ToInit;
 use crate::pty::Pty;
 use crate::recording::Recording;
-use crate::{Caller, LogFailure};
 
 /// After being told to end, a command has this long to tidy up, and the shell this long to come back.
 const GRACE: Duration = Duration::from_millis(500);

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use coppice_checkpoint::OutsidePipe;
+use coppice_trace::LogFailure;
 use parking_lot::Mutex;
 use rustix::event::epoll;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use crate::LogFailure;
 use crate::recording::Recording;
 
 pub const LABEL: &str = "background";

@@ -10,12 +10,12 @@ use bytesize::ByteSize;
 use coppice_policy::Policy;
 use coppice_runtime::Error;
 use coppice_sandbox::Cgroups;
+use coppice_trace::LogFailure;
 use procfs::KernelVersion;
 use procfs::process::Process;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use crate::LogFailure;
 use crate::cleaner::Cleaner;
 use crate::init::Init;
 

@@ -13,7 +13,8 @@ use coppice_trace::{Id, InUse, Pin, Root, Store, Writer};
 use parking_lot::Mutex;
 
 use super::activity::Activity;
-use crate::init::{Init, is_readable};
+use crate::init::Init;
+use crate::wakeup::is_readable;
 
 /// A capture this recent stands for the present, though its timers have run on.
 const MAX_TIMER_LAG: Duration = Duration::from_secs(1);

@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, bail};
 use coppice_checkpoint::OutsidePipe;
 use coppice_sandbox::CONTROL_FOLDER;
+use coppice_trace::LogFailure;
 use rustix::fs::OFlags;
 
-use crate::LogFailure;
 use crate::helper::{FromInit, ToInit};
 use crate::init::Init;
 

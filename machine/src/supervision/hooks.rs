@@ -8,8 +8,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result};
-use coppice_trace::OsText;
 use coppice_trace::effect::Hook;
+use coppice_trace::{LogFailure, OsText};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, OFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -17,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use super::Deadline;
 use crate::helper::bash;
 use crate::host_threads::HostThreads;
-use crate::{LogFailure, sys};
+use crate::sys;
 
 /// How much of the end of what it prints makes the reason.
 const REASON_BYTES: usize = 16 << 10;

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::OsText;
+use coppice_trace::{LogFailure, OsText};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -56,7 +56,7 @@ impl Watcher {
             // Now, so that the first step needn't wait for the answer.
             reader.hears_writes();
             loop {
-                let _ = poll(&mut [PollFd::new(&reader.inotify, PollFlags::IN)], None);
+                poll(&mut [PollFd::new(&reader.inotify, PollFlags::IN)], None).or_debug("wait for changed files");
                 reader.drain(&mut reader.notes.lock());
                 std::thread::sleep(PAUSE);
             }

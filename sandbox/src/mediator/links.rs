@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use coppice_trace::OsText;
+use coppice_trace::{LogFailure, OsText};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use crate::Stack;
@@ -73,7 +73,7 @@ impl Links {
         let names = || [path].into_iter().chain(others.iter().copied());
         let kept = names().find(|name| held.contains(*name)).unwrap_or(path);
         if set_times(kept, &metadata).is_ok() {
-            names().filter(|name| *name != kept).for_each(|name| _ = relink(kept, name));
+            names().filter(|name| *name != kept).for_each(|name| relink(kept, name).or_warn("join hard links again"));
             self.joined.insert(group);
         }
     }
@@ -83,7 +83,8 @@ fn relink(file: &Path, name: &Path) -> std::io::Result<()> {
     let folder = name.parent().unwrap_or(name);
     let (temporary, before) = (folder.join(TEMPORARY), folder.metadata()?);
     std::fs::hard_link(file, &temporary)?;
-    let replaced = std::fs::rename(&temporary, name).inspect_err(|_| _ = std::fs::remove_file(&temporary));
+    let replaced = std::fs::rename(&temporary, name)
+        .inspect_err(|_| std::fs::remove_file(&temporary).or_warn("remove a temporary link"));
     set_times(folder, &before)?;
     replaced
 }

@@ -25,7 +25,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use caller::{Caller, MediatorContext};
-use coppice_trace::disk;
+use coppice_trace::{LogFailure, disk};
 pub use identity::Alias;
 use identity::Views;
 use links::Links;
@@ -64,7 +64,8 @@ fn reply(listener: &OwnedFd, call: &libc::seccomp_notif, reply: Reply) {
         Reply::Done(Err(errno)) => (0, -errno.raw_os_error(), 0),
         _ => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
     };
-    let _ = sys::send_response(listener, &libc::seccomp_notif_resp { id: call.id, val, error, flags });
+    sys::send_response(listener, &libc::seccomp_notif_resp { id: call.id, val, error, flags })
+        .or_debug("answer a mediated call");
 }
 
 impl Mediator {
@@ -87,7 +88,7 @@ impl Mediator {
             Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
                 let maps = SharedMaps::default();
-                let _ = ready.send(Ok(()));
+                ready.send(Ok(())).or_debug("report that the mediator is ready");
                 Server { mediator: shared, layout, uppers, links, maps }.serve(&post, listener.into(), refer);
             }
             Err(error) => drop(ready.send(Err(error))),
@@ -187,7 +188,7 @@ struct Server {
 
 impl Server {
     fn serve(mut self, post: &MediatorContext, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Reason)) {
-        let _ = sys::wake_in_step(&listener);
+        sys::wake_in_step(&listener).or_debug("ask for synchronous wake-ups");
         loop {
             let mut polled = [PollFd::new(&listener, PollFlags::IN)];
             match poll(&mut polled, None) {

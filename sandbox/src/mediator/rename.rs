@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{MAX_DEPTH, disk};
+use coppice_trace::{LogFailure, MAX_DEPTH, disk};
 use rustix::fs::{Access, AtFlags, CWD, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
@@ -168,7 +168,7 @@ fn replace(folder: &Path) -> Result<()> {
     ensure!(temporary.symlink_metadata().is_err(), "{} is in the way", temporary.display());
     let replaced = move_contents(folder, &temporary).and_then(|()| Ok(fs::rename(&temporary, folder)?));
     if replaced.is_err() && move_contents(&temporary, folder).is_ok() {
-        let _ = fs::remove_dir(&temporary);
+        fs::remove_dir(&temporary).or_debug("remove a temporary folder");
     }
     replaced
 }

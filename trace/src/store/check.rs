@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use super::pack::{self, HEADER, Location, RECORD_HEAD};
 use super::{Objects, Store, index};
-use crate::{Error, Id, Result};
+use crate::{Error, Id, LogFailure, Result};
 
 #[derive(Default)]
 pub struct Checked {
@@ -72,9 +72,10 @@ impl Store {
         if !damaged.is_empty() {
             self.damaged.lock().retain(|id| !checked.intact.contains(id));
             // Without room for this, only the next daemon forgets them.
-            let _ = self.update_refs(|refs| {
+            self.update_refs(|refs| {
                 damaged.iter().try_for_each(|id| index::set_damaged(refs.0, *id, !checked.intact.contains(id)))
-            });
+            })
+            .or_warn("record damaged objects");
         }
         Ok(checked)
     }

@@ -135,3 +135,62 @@ impl Store {
         self.gc_lock.pins.lock().iter().filter_map(Weak::upgrade).map(|pin| *pin).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+
+    fn await_state(store: &Store, holds: impl Fn(&State) -> bool) {
+        while !holds(&store.gc_lock.state.lock()) {
+            thread::yield_now();
+        }
+    }
+
+    fn with_store(test: impl FnOnce(&Store)) {
+        let folder = tempfile::tempdir().unwrap();
+        test(&Store::open(folder.path()).unwrap());
+    }
+
+    #[test]
+    fn a_user_can_write_while_a_sweep_waits_for_it() {
+        with_store(|store| {
+            let user = store.in_use();
+            thread::scope(|scope| {
+                let sweeper = scope.spawn(|| store.try_sweep(LONG).is_some());
+                await_state(store, |state| state.phase == Phase::SweepWanted);
+                assert!(store.try_in_use().is_none());
+                drop(store.writer());
+                drop(user);
+                assert!(sweeper.join().unwrap());
+            });
+        });
+    }
+
+    #[test]
+    fn one_who_waited_gets_in_before_the_next_sweep() {
+        with_store(|store| {
+            let sweep = store.try_sweep(LONG).unwrap();
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| store.in_use());
+                await_state(store, |state| state.waiting == 1);
+                drop(sweep);
+                assert!(store.try_sweep(Duration::ZERO).is_none());
+                drop(waiter.join().unwrap());
+            });
+            assert!(store.try_sweep(Duration::ZERO).is_some());
+        });
+    }
+
+    #[test]
+    fn a_sweep_that_gives_up_holds_nobody_up() {
+        with_store(|store| {
+            let _user = store.in_use();
+            assert!(store.try_sweep(Duration::from_millis(1)).is_none());
+            assert!(store.try_in_use().is_some());
+        });
+    }
+}

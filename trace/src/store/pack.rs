@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::XattrFlags;
 
-use crate::{Error, Id, Result, codec};
+use crate::{Error, Id, LogFailure, Result, codec};
 
 /// The tag, and then the version.
 pub(crate) const HEADER: [u8; 8] = *b"CPpk\x01\0\0\0";
@@ -81,7 +81,7 @@ pub(crate) fn witnessed_length(folder: &Path, number: u32) -> u64 {
 }
 
 pub(crate) fn forget_witness(folder: &Path, number: u32) {
-    let _ = rustix::fs::removexattr(path_of(folder, number), WITNESS);
+    rustix::fs::removexattr(path_of(folder, number), WITNESS).or_debug("remove a pack's witness");
 }
 
 /// For when a read has failed. Bytes that match their id are right, whatever their pack starts with.
@@ -164,7 +164,8 @@ impl Tail {
     pub fn mark_committed(&mut self, is_durable: bool) {
         self.committed = self.flushed;
         if is_durable {
-            let _ = rustix::fs::fsetxattr(&self.file, WITNESS, &self.committed.to_le_bytes(), XattrFlags::empty());
+            rustix::fs::fsetxattr(&self.file, WITNESS, &self.committed.to_le_bytes(), XattrFlags::empty())
+                .or_debug("set a pack's witness");
         }
     }
 

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use coppice_runtime::{Client, Error, ErrorKind, Id, api};
+use coppice_runtime::{Client, Error, ErrorKind, Id, LogFailure, api};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -207,7 +207,7 @@ impl Ledger {
     }
 
     pub fn forget(&self, key: &str) {
-        let _ = fs::remove_file(self.folder.join(format!("{key}.json")));
+        fs::remove_file(self.folder.join(format!("{key}.json"))).or_debug("remove a job's note");
     }
 
     pub fn spent(&self) -> Cost {

@@ -16,7 +16,7 @@ use anyhow::Result;
 pub use cluster::{Cluster, Node, check_alone};
 use cluster::{Lost, Nodes};
 use coppice_runtime::model::Budget;
-use coppice_runtime::{Client, Error, ErrorKind, Id};
+use coppice_runtime::{Client, Error, ErrorKind, Id, LogFailure};
 use ledger::Ledger;
 pub use ledger::{SERVERS, StoredJob, folder_of, list_jobs, remove_job};
 pub use outputs::Placeholder;
@@ -221,7 +221,7 @@ pub fn perform<T>(
     } else if !has_results && !was_begun {
         // The user will mend the cause, which may be in the project, so the next try must take that in afresh.
         job.leave_nodes();
-        let _ = ledger.remove(client);
+        ledger.remove(client).or_warn("remove a job's records");
     }
     Ok((outcome?, standing))
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coppice_runtime::{Client, ErrorKind, OsText, api};
+use coppice_runtime::{Client, ErrorKind, LogFailure, OsText, api};
 
 use super::ledger::{append_line, lines_in, shelf};
 use super::{Controls, Job};
@@ -49,11 +49,12 @@ impl Placeholder {
 
 impl Drop for Placeholder {
     fn drop(&mut self) {
-        let _ = match &self.0 {
+        match &self.0 {
             Some(path) if path.is_dir() => fs::remove_dir(path),
             Some(path) if path.metadata().is_ok_and(|file| file.len() == 0) => fs::remove_file(path),
             _ => Ok(()),
-        };
+        }
+        .or_debug("remove an empty output");
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::{ModelCall, Sampled, Source};
-use coppice_runtime::{Error, ErrorKind};
+use coppice_runtime::{Error, ErrorKind, LogFailure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -116,7 +116,7 @@ impl TokenTrace {
         let had_ids = job.ledger.get::<bool>(HAS_IDS).is_some();
         if has_ids && !had_ids {
             // Two runs may write it at once.
-            let _ = job.ledger.put(HAS_IDS, &true);
+            job.ledger.put(HAS_IDS, &true).or_warn("note that the server gives token ids");
         }
         if server.is_some() && !has_ids && !had_ids && !trail.turns.is_empty() {
             let hint = "they need Chat Completions on vLLM, SGLang or llama-server; --no-token-ids exports each turn's advantage alone";

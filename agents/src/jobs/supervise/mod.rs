@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use coppice_runtime::api::Step;
-use coppice_runtime::{Action, Client, Error, Id, OsText, api};
+use coppice_runtime::{Action, Client, Error, Id, LogFailure, OsText, api};
 use event_watch::EventWatch;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -266,7 +266,7 @@ impl Scheduler<'_> {
                 if is_accepted {
                     return self.dispatch().and_then(|()| self.finish(conflicts));
                 }
-                job.call(&api::Discard::new(&job.ledger.name)).ok();
+                job.call(&api::Discard::new(&job.ledger.name)).or_debug("discard a rejected merge");
             }
         }
         self.save().map(|()| self.outcome())

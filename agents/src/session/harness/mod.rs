@@ -3,13 +3,14 @@
 mod contents;
 mod front_matter;
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 pub use contents::{Contents, Edit, EntryKind, HarnessEntry, Rewrites};
 use contents::{MAX_FILE_BYTES, MAX_FILES, owner_of};
-use coppice_runtime::{Error, ErrorKind, Home, Id};
+use coppice_runtime::{Error, ErrorKind, Home, Id, LogFailure};
 pub use front_matter::{front_matter, items};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -142,7 +143,7 @@ impl Harness {
                 None => {
                     durable::remove(&path)?;
                     let folders = path.ancestors().skip(1).take_while(|folder| *folder != self.0);
-                    folders.for_each(|folder| _ = fs::remove_dir(folder));
+                    folders.for_each(|folder| fs::remove_dir(folder).or_debug("remove a folder of the harness"));
                 }
             }
         }

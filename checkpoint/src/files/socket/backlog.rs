@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::LogFailure;
 use libc::{IPPROTO_TCP, TCP_REPAIR};
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
@@ -96,7 +97,7 @@ fn disconnect(client: &OwnedFd, from: SocketAddr) -> Result<()> {
     options::set_number(client, IPPROTO_TCP, TCP_REPAIR, 1)?;
     let ended = net::connect_unspec(client);
     // This fails if the program chose the port itself, in which case it still has it.
-    let _ = net::bind(client, &from);
+    net::bind(client, &from).or_debug("bind a waiting client again");
     options::set_number(client, IPPROTO_TCP, TCP_REPAIR, tcp::REPAIR_OFF_WITHOUT_A_PROBE)?;
     sockopt::set_socket_reuseaddr(client, reuses)?;
     let _aborted = sockopt::socket_error(client)?;

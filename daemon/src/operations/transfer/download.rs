@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
-use coppice_machine::{Caller, LogFailure, progress};
+use coppice_machine::{Caller, progress};
 use coppice_remote::{Remote, Traffic};
 use coppice_trace::codec::PAGE;
-use coppice_trace::{Commit, Id, Objects, Store, Writer};
+use coppice_trace::{Commit, Id, LogFailure, Objects, Store, Writer};
 
 use super::{Label, walk_history};
 use crate::history::reach::Walker;

@@ -11,11 +11,10 @@ use anyhow::{Context, Result};
 use coppice_checkpoint::Namespaces;
 use coppice_policy::Policy;
 use coppice_sandbox::{Layout, PreparedNamespaces};
-use coppice_trace::{Id, Store};
+use coppice_trace::{Id, LogFailure, Store};
 use parking_lot::Mutex;
 
 use super::{UserNamespaces, Zygotes};
-use crate::LogFailure;
 use crate::cleaner::Cleaner;
 
 const MAX_SPARES: usize = 8;

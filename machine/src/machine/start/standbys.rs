@@ -12,7 +12,8 @@ use coppice_trace::{Commit, Id, Objects};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{Prepared, StartPoint};
-use crate::{Engine, Nobody};
+use crate::caller::Nobody;
+use crate::machine::Engine;
 
 const MAX_STANDBYS: usize = 4;
 const MAX_TIPS: usize = 64;

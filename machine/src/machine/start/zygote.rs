@@ -8,13 +8,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use coppice_checkpoint::{Loaded, Relative};
-use coppice_trace::{Id, Owner, Store};
+use coppice_trace::{Id, LogFailure, Owner, Store};
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 
-use crate::helper::{Channel, Spawn};
-use crate::init::is_readable;
-use crate::{HELPER_ARGUMENT, LogFailure};
+use crate::helper::{Channel, HELPER_ARGUMENT, Spawn};
+use crate::wakeup::is_readable;
 
 /// A zygote that has no image yet. Dropping it ends the process.
 pub struct Helper {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::zygote::{Helper, Zygote};
 use super::{StartPoint, UserNamespaces};
-use crate::Engine;
+use crate::machine::Engine;
 
 const MAX_ZYGOTES: usize = 16;
 /// One that is beyond the bound by itself stays this long, or each fork of a fan-out would load it again.

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use builder::{LayerBuilder, measure, plan};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{Id, Objects, OsText, directory};
+use coppice_trace::{Id, LogFailure, Objects, OsText, directory};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -213,7 +213,7 @@ impl Layers {
     /// Its label goes first, so that a kill leaves nothing that could be adopted.
     fn discard(&self, tree: Id) -> std::io::Result<()> {
         let folder = self.folder.join(tree.to_string());
-        let _ = fs::remove_file(folder.join("label"));
+        fs::remove_file(folder.join("label")).or_debug("remove a layer's label");
         fs::remove_dir_all(&folder).or_else(|error| if folder.exists() { Err(error) } else { Ok(()) })
     }
 
@@ -265,7 +265,7 @@ fn lay_out(
     }
 
     let (total, weight) = measure(&entries);
-    let _ = fs::remove_dir_all(draft);
+    fs::remove_dir_all(draft).or_debug("remove a draft of a layer");
     fs::create_dir_all(draft.join("files"))?;
     let root = File::open(draft.join("files"))?;
     let mut made = 0;

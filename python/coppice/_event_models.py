@@ -1,0 +1,487 @@
+"""A class for each type of event. `scripts/generate_events.py` writes this file from the schema."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ._records import Event, Marked, Record, Text
+
+__all__ = [
+    "Action",
+    "AgentExited",
+    "AgentStarted",
+    "AgentStreams",
+    "Answered",
+    "ApiCall",
+    "BackgroundOutput",
+    "Command",
+    "Committed",
+    "Connection",
+    "ConnectionClosed",
+    "Created",
+    "Decided",
+    "Discarded",
+    "Evaluation",
+    "Feedback",
+    "FilesChanged",
+    "Forked",
+    "Interim",
+    "LimitReached",
+    "Merged",
+    "ModelRequest",
+    "ModelResponse",
+    "Narrowed",
+    "Observation",
+    "Opened",
+    "Outcome",
+    "Paused",
+    "ProcessesLost",
+    "Refused",
+    "Resumed",
+    "RolledBack",
+    "Saved",
+    "Scored",
+    "ShellExited",
+    "ShellStarted",
+    "StateUpdate",
+    "Steered",
+    "ToolCall",
+    "ToolResult",
+    "Usage",
+    "Withheld",
+]
+
+
+class Usage(Record):
+    cache_write_tokens: int
+    cached_tokens: int
+    input_tokens: int
+    """The whole prompt, whether or not it came from the cache."""
+    output_tokens: int
+
+
+class Created(Event):
+    """The project folder was taken in: at step 0, or again for a sync, in a commit that a branch then merges."""
+
+    type: Literal["created"]
+    bytes: int
+    files: int
+    image: str | None = None
+    """The source of the branch's root, unless that is the host's."""
+    project: Text
+
+
+class Forked(Event):
+    type: Literal["forked"]
+    files_only: bool
+    source: str = Field(alias="from")
+    reseed: bool
+
+
+class RolledBack(Event):
+    type: Literal["rolled_back"]
+    files_only: bool
+    source: str = Field(alias="from")
+    reseed: bool
+    to: str
+
+
+class Narrowed(Event):
+    """The branch has this policy from here on, which allows less than the one before."""
+
+    type: Literal["narrowed"]
+    policy: str
+
+
+class Merged(Event):
+    """The files of the commit's second parent were merged in, or with a `base`, what has changed from that to
+    `from`."""
+
+    type: Literal["merged"]
+    base: str | None = None
+    first_made_on: str | None = None
+    """In a replay: the commit on which the merge was first made, whose history chose its base."""
+    source: str = Field(alias="from")
+    keep: list[Text] = []
+    """The paths at which conflicts were settled with the branch's side."""
+    left_out: list[Text] = []
+    no_git: bool = False
+    of_folder: bool = False
+    """Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base."""
+    on_conflict: Literal["refuse", "keep", "take", "markers"]
+    project_only: bool
+    take: list[Text] = []
+    """Those at which they were settled with the other."""
+    verbatim: bool = False
+
+
+class ProcessesLost(Event):
+    """The branch came back from an incomplete step with its files alone."""
+
+    type: Literal["processes_lost"]
+    reason: str
+
+
+class LimitReached(Event):
+    """A limit on the branch ended a process or refused to make one."""
+
+    type: Literal["limit_reached"]
+    reason: str
+
+
+class Saved(Event):
+    """Work since the last step was put on disk without taking a step."""
+
+    type: Literal["saved"]
+
+
+class Interim(Event):
+    """The branch had the files of this commit at some moment since the step before. A merge, an `apply` or a fork
+    may have taken them, so later merges count it as an ancestor."""
+
+    type: Literal["interim"]
+    id: str
+
+
+class Withheld(Event):
+    """Only in a commit that is no step: an `apply` of its parent left these paths out, and its tree has them as they
+    were."""
+
+    type: Literal["withheld"]
+    paths: list[Text]
+
+
+class ShellStarted(Event):
+    type: Literal["shell_started"]
+    pid: int
+
+
+class ShellExited(Event):
+    type: Literal["shell_exited"]
+    status: int
+
+
+class Command(Marked):
+    """The intent to run a command."""
+
+    type: Literal["command"]
+    command: Text
+    interactive: bool = False
+    """Whether it ran on a terminal."""
+    spares_children: bool = False
+    """Whether what it started was to run on if it was ended."""
+    timeout_ms: int | None = None
+    undo: dict[str, Any] | None = None
+
+
+class Outcome(Event):
+    """How the command before it ended."""
+
+    type: Literal["outcome"]
+    duration_us: int
+    status: int
+    stderr: dict[str, Any]
+    stdin: dict[str, Any]
+    stdout: dict[str, Any]
+    timed_out: bool
+
+
+class BackgroundOutput(Event):
+    """What jobs from earlier commands printed since the step before."""
+
+    type: Literal["background_output"]
+    output: dict[str, Any]
+
+
+class FilesChanged(Marked):
+    """How many files the step changed."""
+
+    type: Literal["files_changed"]
+    added: int
+    deleted: int
+    modified: int
+    undo: dict[str, Any] | None = None
+
+
+class AgentStarted(Event):
+    type: Literal["agent_started"]
+    program: list[Text]
+    upstream: str | None = None
+
+
+class AgentStreams(Event):
+    """What the agent was given and printed since the step before. On a terminal, all that it prints is `stdout`."""
+
+    type: Literal["agent_streams"]
+    stderr: dict[str, Any]
+    stdin: dict[str, Any]
+    stdin_ended: bool
+    stdout: dict[str, Any]
+    typing: list[list[Any]] = []
+    """On a terminal, for each piece of the input: the milliseconds since the piece or step before, and its length."""
+
+
+class AgentExited(Event):
+    type: Literal["agent_exited"]
+    status: int
+
+
+class Opened(Event):
+    """These of the run's traced files were opened, moved or replaced for the first time, or could not be traced."""
+
+    type: Literal["opened"]
+    paths: list[Text]
+
+
+class ModelRequest(Event):
+    type: Literal["model_request"]
+    body: dict[str, Any]
+    """As the agent sent it."""
+    call: int
+    """Counts the agent's requests from 1."""
+    messages: int
+    model: str | None = None
+    prefix_break: dict[str, Any] | None = None
+    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages"]
+    retry_of: int | None = None
+    """The earlier call that had the same conversation."""
+
+
+class ModelResponse(Marked):
+    """An HTTP response, as far as it came."""
+
+    type: Literal["model_response"]
+    body: dict[str, Any]
+    call: int
+    duration_us: int
+    """Of a recalled answer, the time that the original took."""
+    first_byte_us: int | None = None
+    headers: list[list[Any]]
+    said: list[str]
+    """The messages that were first added to this request."""
+    sent: dict[str, Any] | None = None
+    """The request as it went upstream, if that isn't as the agent sent it."""
+    source: Literal["upstream", "replayed", "supplied"]
+    status: int | None = None
+    text: str
+    """What the model wrote, apart from its tool calls."""
+    usage: Usage | None = None
+    """By the server's own count."""
+    withheld: bool = False
+    """A supervisor refused or answered one of its tool calls, so the agent never saw it."""
+    ending: Literal["complete", "failed", "abandoned"]
+    cause: str | None = None
+    undo: dict[str, Any] | None = None
+
+
+class ToolCall(Marked):
+    """One that the model's response before it asks for."""
+
+    type: Literal["tool_call"]
+    arguments: str
+    """JSON, or for a free-form tool any text."""
+    id: str = ""
+    """One is made up for a supplied answer that has none."""
+    name: str
+    undo: dict[str, Any] | None = None
+
+
+class ToolResult(Event):
+    """One that is new in the request after it."""
+
+    type: Literal["tool_result"]
+    id: str
+    is_error: bool
+    output: dict[str, Any]
+
+
+class ApiCall(Marked):
+    """A request to the model's server that is no step, such as for a list of models."""
+
+    type: Literal["api_call"]
+    body: dict[str, Any]
+    digest: str
+    """A hash of its query and body."""
+    headers: list[list[Any]]
+    method: str
+    path: str
+    status: int | None = None
+    ending: Literal["complete", "failed", "abandoned"]
+    cause: str | None = None
+    undo: dict[str, Any] | None = None
+
+
+class Steered(Event):
+    """A change to how a run goes on."""
+
+    type: Literal["steered"]
+    order: Literal["say", "model", "answer", "upstream", "budget", "settings", "files_only_steps", "recall"]
+    text: str | None = None
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] = []
+    url: str | None = None
+    steps: int | None = None
+    """Model calls."""
+    time_ms: int | None = None
+    tokens: int | None = None
+    fields: dict[str, Any] | None = None
+    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages"] | None = None
+    """Only in requests of this protocol."""
+    after_step: int | None = None
+    """Only the answers that later steps hold."""
+    masks: list[str] = []
+    """As in a replay."""
+    rev: str | None = None
+
+
+class Paused(Event):
+    """The run paused itself, such as at the end of its budget."""
+
+    type: Literal["paused"]
+    reason: str
+
+
+class Resumed(Event):
+    type: Literal["resumed"]
+
+
+class Connection(Marked):
+    """One that the egress proxy made."""
+
+    type: Literal["connection"]
+    address: str
+    """The server's, or that of the host's own proxy."""
+    host: str
+    port: int
+    request: str | None = None
+    """The method and target of plain HTTP, such as `GET /simple/`. A tunnel has none."""
+    undo: dict[str, Any] | None = None
+
+
+class ConnectionClosed(Event):
+    """With the bytes that went each way."""
+
+    type: Literal["connection_closed"]
+    host: str
+    port: int
+    received: int
+    sent: int
+
+
+class Refused(Event):
+    """The effect didn't happen, or if it is a step was undone."""
+
+    type: Literal["refused"]
+    by: str
+    effect: dict[str, Any]
+    reason: str
+
+
+class Answered(Event):
+    """The effect didn't happen, or if it is a step was amended."""
+
+    type: Literal["answered"]
+    answer: dict[str, Any]
+    by: str
+    effect: dict[str, Any]
+
+
+class Observation(Event):
+    """One thing that the model is told."""
+
+    type: Literal["observation"]
+    sender: Literal["user", "cell", "agent", "prompt", "notice"] = Field(alias="from")
+    id: str | None = None
+    """That of the tool call, or of a message that waited in the inbox."""
+    is_error: bool = False
+    text: str
+    """Exactly as it is sent."""
+
+
+class Action(Event):
+    """One reply of the model."""
+
+    type: Literal["action"]
+    duration_us: int
+    model: str
+    native: Any | None = None
+    """The message as the server wrote it, where that holds more, such as thoughts that must go back unchanged."""
+    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages"]
+    text: str
+    tool_calls: list[dict[str, Any]]
+    usage: Usage | None = None
+
+
+class StateUpdate(Event):
+    """A change to what a session is. What the model is told of it is an observation."""
+
+    type: Literal["state_update"]
+    depth: int | None = None
+    system: str | None = None
+    update: Literal["started", "compacted", "harness", "refined", "spawned", "goal"]
+    tokens_before: int | None = None
+    usage: Usage | None = None
+    entries: dict[str, Any] | None = None
+    reason: str | None = None
+    refinement: int | None = None
+    name: str | None = None
+    session: str | None = None
+    budget_tokens: int | None = None
+    state: Literal["active", "complete", "dropped", "claimed"] | None = None
+    text: str | None = None
+
+
+class Evaluation(Event):
+    """What the autonomous gate said of a step's files."""
+
+    type: Literal["evaluation"]
+    command: str
+    of: str
+    """The step that it ran on. That is an earlier one if no file has changed since."""
+    output: str
+    passed: bool
+
+
+class Feedback(Event):
+    """A note: what a person thinks of the step."""
+
+    type: Literal["feedback"]
+    score: float | None = None
+    text: str
+
+
+class Decided(Event):
+    """A note: what a meta-agent decided about a branch."""
+
+    type: Literal["decided"]
+    about: str
+    by: str
+    action: Literal["nothing", "say", "hand_off", "discard"]
+    reason: str | None = None
+    text: str | None = None
+    source: str | None = Field(default=None, alias="from")
+    step: int | None = None
+
+
+class Scored(Event):
+    """A note: what a check gave for the step."""
+
+    type: Literal["scored"]
+    by: str
+    check: str
+    reward: float
+
+
+class Committed(Event):
+    """Only in a watch: the events before it are now a step."""
+
+    type: Literal["committed"]
+    complete: bool
+    id: str
+    step: int
+
+
+class Discarded(Event):
+    """Only in a watch."""
+
+    type: Literal["discarded"]
