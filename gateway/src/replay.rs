@@ -7,9 +7,8 @@ use anyhow::{Context, Result};
 use coppice_protocols::conversation::Conversation;
 use coppice_protocols::layout::Layout;
 use coppice_trace::model::{ModelResponse, Response};
-use coppice_trace::{Event, Id, Objects, Rope};
+use coppice_trace::{Event, Id, Objects, Rope, diff_lines};
 use regex::Regex;
-use similar::TextDiff;
 
 use crate::answer::Answer;
 use crate::gateway::Unanswered;
@@ -75,7 +74,7 @@ impl Masks {
 impl Difference {
     pub fn between(place: &str, recorded: &str, replayed: &str) -> Option<Self> {
         (recorded != replayed).then(|| {
-            let lines = TextDiff::configure().timeout(std::time::Duration::from_secs(1)).diff_lines(recorded, replayed);
+            let lines = diff_lines(recorded.as_bytes(), replayed.as_bytes());
             let mut diff = lines.unified_diff().missing_newline_hint(false).header("recorded", "replayed").to_string();
             if diff.len() > MAX_DIFF_BYTES {
                 diff.truncate(diff.floor_char_boundary(MAX_DIFF_BYTES));

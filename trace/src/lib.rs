@@ -34,6 +34,10 @@ pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node, Owner, has_other_users};
 pub use revision::{Revision, fault_in_name};
 pub use text::OsText;
 
+#[cfg(feature = "lines")]
+mod lines;
+#[cfg(feature = "lines")]
+pub use lines::diff_lines;
 #[cfg(feature = "store")]
 mod store;
 #[cfg(feature = "store")]

@@ -17,7 +17,7 @@ pub fn brief(text: &str, most: usize) -> String {
 /// A unified diff of one file. A side that lacks it is none.
 pub fn patch(path: &str, [before, after]: [Option<&str>; 2]) -> String {
     let name = |side, text: Option<&str>| text.map_or("/dev/null".to_owned(), |_| format!("{side}/{path}"));
-    let lines = similar::TextDiff::from_lines(before.unwrap_or_default(), after.unwrap_or_default());
+    let lines = coppice_trace::diff_lines(before.unwrap_or_default().as_bytes(), after.unwrap_or_default().as_bytes());
     lines.unified_diff().header(&name("a", before), &name("b", after)).to_string()
 }
 

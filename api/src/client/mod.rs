@@ -20,6 +20,8 @@ use hyper::client::conn::http1::SendRequest;
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response};
 use rustix::event::{PollFd, PollFlags, poll};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::api::{self, Line, Operation, Update};
 use crate::{Error, Home, Keys, sys};
@@ -30,6 +32,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const DAEMON_VARIABLES: [&str; 7] =
     ["PATH", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
 
+const SENSELESS: &str = "the daemon's answer makes no sense";
 /// How often a call looks whether it is to hang up.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -200,14 +203,31 @@ impl Client {
 
     fn converse<O: Operation>(
         &self,
-        Call { threads, sender }: Call,
+        call: Call,
         request: &O,
-        mut input: Option<Input>,
+        input: Option<Input>,
         mut on_update: impl FnMut(Update) -> io::Result<()>,
     ) -> Result<O::Reply> {
-        let body = Full::new(Bytes::from(serde_json::to_vec(request)?));
-        let head = head(Method::POST, O::ROUTE)
-            .header(api::KEYS_HEADER, BASE64_STANDARD.encode(serde_json::to_vec(&self.keys)?));
+        #[derive(Deserialize)]
+        struct Done<T> {
+            result: T,
+        }
+        let line = self.exchange(call, O::ROUTE, serde_json::to_vec(request)?, input, &mut on_update)?;
+        Ok(serde_json::from_slice::<Done<O::Reply>>(&line).context(SENSELESS)?.result)
+    }
+
+    /// Sends a request, and returns the line that has its result. It isn't generic, so that it is compiled only once.
+    fn exchange(
+        &self,
+        Call { threads, sender }: Call,
+        route: &str,
+        request: Vec<u8>,
+        mut input: Option<Input>,
+        on_update: &mut dyn FnMut(Update) -> io::Result<()>,
+    ) -> Result<Vec<u8>> {
+        let body = Full::new(Bytes::from(request));
+        let head =
+            head(Method::POST, route).header(api::KEYS_HEADER, BASE64_STANDARD.encode(serde_json::to_vec(&self.keys)?));
         let conversation = async {
             let response = send(sender, head, body).await.map_err(|_| self.lost("before it answered"))?;
             let (mut body, mut pending) = (response.into_body(), Vec::new());
@@ -217,10 +237,9 @@ impl Client {
                     if !part.ends_with(b"\n") {
                         continue;
                     }
-                    match serde_json::from_slice(&std::mem::take(&mut pending))
-                        .context("the daemon's answer makes no sense")?
-                    {
-                        Line::Done { result } => return Ok(result),
+                    let line = std::mem::take(&mut pending);
+                    match serde_json::from_slice(&line).context(SENSELESS)? {
+                        Line::Done { result: IgnoredAny } => return Ok(line),
                         Line::Error(error) => return Err(error.into()),
                         Line::Update(update) => on_update(update)?,
                         Line::Input { token } => {

@@ -1,21 +1,18 @@
 //! Patches for one file, as git writes them.
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::Result;
 use coppice_runtime::api::Patch;
-use coppice_trace::OsText;
+use coppice_trace::{OsText, diff_lines};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
-use similar::{ChangeTag, TextDiff};
+use similar::ChangeTag;
 
 use crate::git::{Hash, hex};
 
 pub const MAX_TEXT_BYTES: u64 = 8 << 20;
 pub const MAX_BINARY_BYTES: u64 = 100 << 20;
-/// After this the patch is still right, but no longer the shortest.
-const DIFF_TIME: Duration = Duration::from_secs(1);
 const BASE85: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 /// A line of a binary patch starts with the letter for its number of bytes.
 const LENGTHS: &[u8; 52] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -25,9 +22,7 @@ pub fn text(old: &[u8], new: &[u8]) -> Option<Patch> {
     if [old, new].iter().any(|bytes| bytes.len() as u64 > MAX_TEXT_BYTES || bytes.contains(&0)) {
         return None;
     }
-    // Only a line feed ends a line for git and patch.
-    let [old, new] = [old, new].map(|bytes| bytes.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
-    let diff = TextDiff::configure().timeout(DIFF_TIME).diff_slices(&old, &new);
+    let diff = diff_lines(old, new);
     let (mut hunks, mut insertions, mut deletions) = (Vec::new(), 0, 0);
     for hunk in diff.unified_diff().iter_hunks() {
         hunks.extend(format!("{}\n", hunk.header()).bytes());
