@@ -15,7 +15,7 @@ use crate::results::Bench;
 use crate::subject::{Subject, make_project};
 
 const SCRIPT: &str = include_str!("teams.py");
-const SEATS: usize = 8;
+const SLOTS: usize = 8;
 /// Smaller teams are run again until they have had so many workers.
 const LEAST_WORKERS: usize = 32;
 
@@ -35,7 +35,7 @@ fn run(scratch: &Path, workers: usize, runs: &mut Runs) -> Result<()> {
     (team.check.command, team.check.prints_reward) = ("shopt -s nullglob; set -- part-*; echo $#".to_owned(), true);
     (team.agent.model, team.agent.upstream) = (Some("m".to_owned()), Some(model.url.clone()));
     team.agent.sandbox.env.insert("PATH".to_owned(), "/usr/bin:/bin".into());
-    (team.stagger_ms, team.deadline_ms, team.controls.jobs) = (0, Some(3_600_000), Some(SEATS));
+    (team.stagger_ms, team.deadline_ms, team.controls.jobs) = (0, Some(3_600_000), Some(SLOTS));
     let processor_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     let (start, used) = (Instant::now(), processor_time()?);
     let (done, added) = with_peak(|| Ok(coppice_agents::team(&subject.client, &team, &|_| ())?))?;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use coppice_tests::*;
 
@@ -45,8 +45,8 @@ fn each_module_uses_only_those_declared_above_it() {
 #[test]
 fn the_client_builds_without_the_engine() {
     let mut tree = Command::new(env!("CARGO"));
-    tree.args("tree --frozen --package coppice-runtime --edges normal --prefix none".split(' ')).current_dir(CHECKOUT);
-    let tree = Running::start(&mut tree).finish().ok();
+    tree.args("tree --locked --package coppice-runtime --edges normal --prefix none".split(' ')).current_dir(CHECKOUT);
+    let tree = Running::start(tree.stdout(Stdio::piped()).stderr(Stdio::piped())).finish().ok();
     let has = |package: &str| tree.lines().any(|line| line.split(' ').next() == Some(package));
     assert!(has("coppice-trace"), "{tree}");
     for package in ["coppice-checkpoint", "coppice-sandbox", "libsqlite3-sys", "object_store", "oci-client"] {

@@ -31,7 +31,7 @@ const MODULES: [(&str, &str); 8] = [
     ("variables", include_str!("coppice_kernel/variables.py")),
     ("kernel", include_str!("coppice_kernel/kernel.py")),
     ("api", include_str!("coppice_kernel/api.py")),
-    ("door", include_str!("coppice_kernel/door.py")),
+    ("main", include_str!("coppice_kernel/main.py")),
 ];
 
 /// One line of Python that evaluates to the kernel's program, which so leaves no file behind.

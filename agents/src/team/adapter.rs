@@ -171,10 +171,10 @@ impl Adapter<'_> {
         if self.is_session() {
             self.job.call_regardless(&Instruct::new(&self.branch, Instruction::Suspend));
         }
-        self.put_away();
+        self.suspend();
     }
 
-    pub fn put_away(&self) {
+    pub fn suspend(&self) {
         self.job.call_regardless(&api::Pause::new(&self.branch));
     }
 }

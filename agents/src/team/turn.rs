@@ -276,7 +276,7 @@ impl<'a> Turn<'a> {
         let opening = team.state.lock().members[worker].deliveries[0].number;
         team.write(Record::Rested { worker, unheard })?;
         if team.request.workers > team.job.width && !team.state.lock().members[worker].is_due() {
-            self.adapter.put_away();
+            self.adapter.suspend();
         }
         match ending.failure {
             Some(failure) => bail!("{failure:#}"),

@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::events::Subscribers;
-use crate::{Pty, Recording};
+use crate::pty::Pty;
+use crate::recording::Recording;
 
 /// With more input unread than this, a client's waits.
 pub const MAX_UNSENT_BYTES: usize = 64 << 20;

@@ -50,7 +50,7 @@ def redirect(fd: int, *targets: int) -> None:
     os.close(spare)
 
 
-class Door:
+class CellListener:
     def __init__(self) -> None:
         self.orders, self.reports = open(os.dup(0), "rb"), os.dup(1)
         redirect(os.open(os.devnull, os.O_RDONLY), 0)
@@ -132,9 +132,9 @@ class Door:
 
 
 def main() -> NoReturn:
-    door = Door()
+    listener = CellListener()
     # Only now, or a module of the project could take the place of one that the kernel needs.
     sys.path.insert(0, "")
-    threading.Thread(target=door.listen, name="coppice", daemon=True).start()
-    door.report("ready", 0)
-    door.kernel.serve()
+    threading.Thread(target=listener.listen, name="coppice", daemon=True).start()
+    listener.report("ready", 0)
+    listener.kernel.serve()
