@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use coppice_runtime::Client;
 use coppice_runtime::api::{self, Ended, Executed, Operation, Size, Update};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
@@ -47,6 +48,14 @@ fn size() -> Size {
 pub fn is_input_piped() -> bool {
     let stdin = rustix::fs::fstat(io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
     matches!(stdin, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
+}
+
+/// Whether standard input is a file, or a pipe whose writers have all finished.
+fn is_input_whole() -> bool {
+    let stdin = io::stdin();
+    let mut polled = [PollFd::new(&stdin, PollFlags::empty())];
+    rustix::fs::fstat(&stdin).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile)
+        || poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
 }
 
 /// Tells the branch of each change of the window's size, until the result is dropped.
@@ -129,6 +138,7 @@ pub fn run(client: &Client, mut request: api::Run, wants_terminal: bool) -> Resu
     let is_interactive = io::stdin().is_terminal() && !request.detach;
     request.terminal = (wants_terminal || is_interactive && io::stdout().is_terminal()).then(size);
     request.has_input = is_input_piped() || is_interactive && request.terminal.is_some();
+    request.is_input_whole = is_input_whole();
     follow_agent(client, &request.branch.name, &request)
 }
 

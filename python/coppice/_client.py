@@ -107,6 +107,7 @@ class Client:
             "budget": {"steps": max_steps, "tokens": max_tokens, "time_ms": milliseconds(max_time)},
             "detach": True,
             "has_input": input is not None,
+            "is_input_whole": True,
         }
         with self._upcoming(name, handlers, handler_timeout) as asked:
             self._wire.call("run", request, input.encode() if isinstance(input, str) else input or b"")

@@ -62,6 +62,30 @@ fn piped_input_that_was_unread_is_there_in_every_fork(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn input_that_is_whole_reaches_step_0_from_a_slow_client(rig: &Rig) {
+    let model = Model::with_commands(&[]);
+    rig.run("new first");
+    let client = r#"
+import http.client, json, os, socket, sys, time
+def send(method, route, body):
+    call = http.client.HTTPConnection('coppice'); call.sock = socket.socket(socket.AF_UNIX)
+    call.sock.connect(os.environ['COPPICE_HOME'] + '/daemon.sock')
+    call.request(method, '/v1/' + route, body, {'content-type': 'application/json'})
+    return call.getresponse()
+run = send('POST', 'run', json.dumps({
+    'branch': {'name': 'main', 'dir': ''}, 'from': 'first', 'program': ['sh', '-c', 'cat >got'], 'upstream': sys.argv[1],
+    'detach': True, 'has_input': True, 'is_input_whole': True}))
+token = json.loads(run.readline())['token']
+time.sleep(1.5)
+send('PUT', f'input/{token}', 'task').read()
+print(json.loads(run.read().splitlines()[-1])['type'])"#;
+    rig.write("client.py", client);
+    assert_eq!(rig.host(&format!("python3 client.py {}", model.url)), "done");
+    rig.fork_and_wait("main@0 anew").ok();
+    assert_eq!(rig.run("cat anew got"), "task");
+}
+
+#[apply(rootless_scenario)]
 fn input_that_comes_late_is_replayed_and_a_fork_gets_its_own(rig: &Rig) {
     let model = Model::with_commands(&[]);
     rig.add_program("agent.py");

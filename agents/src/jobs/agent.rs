@@ -100,7 +100,7 @@ impl Agent {
         let mut run = api::Run::new(branch, Vec::from_iter(self.program.iter().map(fill)));
         (run.from, run.upstream, run.budget, run.detach) =
             (Some(from.to_string()), self.upstream.clone(), job.budget, true);
-        (run.orders, run.has_input) = (self.orders(), self.reads_prompt());
+        (run.orders, run.has_input, run.is_input_whole) = (self.orders(), self.reads_prompt(), true);
         run.orders.retain(|order| !matches!(order, Order::Upstream { .. }));
         adjust(&mut run);
         job.bring(from)?;

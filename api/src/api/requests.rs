@@ -153,6 +153,8 @@ request! {
         detach: bool,
         /// Whether the client will send input. See [`crate::Client::call_with_input`].
         has_input: bool,
+        /// Whether the client has all of that input already. Step 0 then waits for its end, and not just for a gap in it.
+        is_input_whole: bool,
     }
 }
 

@@ -24,8 +24,11 @@ use crate::operations::start::{checked, checked_upstream};
 const INPUT_GAP: Duration = Duration::from_millis(30);
 /// A detached run gets no other.
 const LAST_INPUT_GAP: Duration = Duration::from_secs(1);
+/// In input that the client has whole, a gap only means that the machine is busy.
+const WHOLE_INPUT_GAP: Duration = Duration::from_secs(60);
 
 const MAX_TRACED_FILES: usize = 10_000;
+
 /// Also tells whether the input has ended.
 fn read_ahead(input: &OwnedFd, gap: Duration) -> Result<(Vec<u8>, bool)> {
     let mut bytes = Vec::new();
@@ -52,6 +55,7 @@ pub fn run(daemon: &Daemon, request: Run, caller: &dyn Caller) -> Result<Ended> 
         terminal,
         detach,
         has_input,
+        is_input_whole,
     } = request;
     let orders = orders.into_iter().map(checked).collect::<Result<_, _>>()?;
     if traced_files.len() > MAX_TRACED_FILES || traced_files.iter().any(|file| file.path().is_relative()) {
@@ -72,7 +76,12 @@ pub fn run(daemon: &Daemon, request: Run, caller: &dyn Caller) -> Result<Ended> 
     let subscription = daemon.branches.get(&name).subscribers.subscribe(!detach);
     // Before any lock is taken, since the client decides how long this lasts.
     let piped = input.as_ref().filter(|_| terminal.is_none());
-    let ahead = piped.map(|input| read_ahead(input, if detach { LAST_INPUT_GAP } else { INPUT_GAP }));
+    let gap = match (is_input_whole, detach) {
+        (true, _) => WHOLE_INPUT_GAP,
+        (false, true) => LAST_INPUT_GAP,
+        (false, false) => INPUT_GAP,
+    };
+    let ahead = piped.map(|input| read_ahead(input, gap));
     let (bytes, has_ended) = ahead.transpose()?.unwrap_or((Vec::new(), terminal.is_none()));
     if detach && !has_ended && terminal.is_none() {
         caller.warn(format!("the input had not ended, and a detached agent gets only its first {} bytes", bytes.len()));
