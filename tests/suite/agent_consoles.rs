@@ -62,7 +62,7 @@ fn piped_input_that_was_unread_is_there_in_every_fork(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
-fn input_that_is_whole_reaches_step_0_from_a_slow_client(rig: &Rig) {
+fn input_that_is_whole_is_awaited_from_a_slow_client(rig: &Rig) {
     let model = Model::with_commands(&[]);
     rig.run("new first");
     let client = r#"
@@ -81,8 +81,8 @@ send('PUT', f'input/{token}', 'task').read()
 print(json.loads(run.read().splitlines()[-1])['type'])"#;
     rig.write("client.py", client);
     assert_eq!(rig.host(&format!("python3 client.py {}", model.url)), "done");
-    rig.fork_and_wait("main@0 anew").ok();
-    assert_eq!(rig.run("cat anew got"), "task");
+    rig.run("wait main");
+    assert_eq!(rig.run("cat main got"), "task");
 }
 
 #[apply(rootless_scenario)]
