@@ -95,3 +95,14 @@ fn a_fork_has_each_change_to_a_large_private_heap(rig: &Rig) {
         last = digest;
     }
 }
+
+#[apply(scenario)]
+fn equal_pages_that_several_steps_write_each_keep_their_place(rig: &Rig) {
+    let program = "import mmap, sys\nm = mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE); m.madvise(mmap.MADV_NOHUGEPAGE)
+for line in sys.stdin: m[(4 << 20) + int(line) * 8192] = 7; print(m[:].count(7), flush=True)";
+    rig.write("equal.py", program);
+    rig.run("new main");
+    rig.exec("main", &format!("coproc python3 equal.py; {ASK} 0"));
+    (1..5).for_each(|page| assert_eq!(rig.exec("main", &format!("ask {page}")), (page + 1).to_string()));
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, "ask 5"), "6"));
+}

@@ -178,7 +178,8 @@ impl Segment {
 
     fn is_fragmented(&self) -> bool {
         let in_blobs: usize = self.blobs.iter().map(|(_, length)| usize::from(*length)).sum();
-        self.blobs.len() >= MAX_BLOBS || in_blobs - self.stored_pages() > MAX_WASTED_PAGES
+        // Steps that wrote equal bytes share a blob, so it can hold fewer pages than it stands for.
+        self.blobs.len() >= MAX_BLOBS || in_blobs > self.stored_pages() + MAX_WASTED_PAGES
     }
 }
 
