@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{Gap, LogFailure, Owner, Writer};
+use coppice_trace::{Gap, IdMap, LogFailure, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT, ProcessIds};
@@ -52,12 +52,12 @@ pub struct CaptureContext<'a> {
     pub lent: &'a [(Vec<u8>, BorrowedFd<'a>)],
     /// Where TCP connections from outside come from. A restored process finds them closed.
     pub forwarded: &'a HashSet<SocketAddr>,
-    /// Where TCP connections lead outside. A restored process finds them reset, so it can't take a part for the whole.
-    pub exits: &'a [SocketAddr],
+    /// Whether a TCP connection to an address leads outside. A restored process finds it reset, so it can't take a part
+    /// for the whole.
+    pub is_exit: &'a (dyn Fn(SocketAddr) -> bool + Sync),
     /// The folders whose files are all part of each step.
     pub versioned: &'a [PathBuf],
-    /// Where all processes are of the caller's own user, the ids by which they know that.
-    pub sole_user: Option<Owner>,
+    pub ids: IdMap,
     pub backups: &'a Backups,
     pub observed: &'a dyn Observations,
     /// The pid that the sandbox gave out last.
@@ -237,7 +237,7 @@ impl Tracker {
             let (cpu, confinement) = (Cpu::this().clone(), Default::default());
             let taken = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes, taken };
-            around.sole_user.into_iter().for_each(|user| image.give_to(user));
+            image.map_ids(around.ids);
             records.confinements.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
             let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
             let reason = "was in a session or process group that can't be made again";

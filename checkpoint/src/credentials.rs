@@ -1,7 +1,7 @@
 //! Who a thread is and what it may do.
 
 use anyhow::{Context, Result};
-use coppice_trace::Owner;
+use coppice_trace::{IdMap, Owner};
 use serde::{Deserialize, Serialize};
 
 use crate::proc::Fields;
@@ -43,8 +43,10 @@ impl Credentials {
         })
     }
 
-    pub fn give_to(&mut self, user: Owner) {
-        (self.uids, self.gids, self.groups) = ([user.uid.into(); 4], [user.gid.into(); 4], Vec::new());
+    pub fn map_ids(&mut self, ids: IdMap) {
+        self.uids = self.uids.map(|uid| ids.uid_inside(uid as u32).into());
+        self.gids = self.gids.map(|gid| ids.gid_inside(gid as u32).into());
+        self.groups = ids.groups_inside(std::mem::take(&mut self.groups));
     }
 
     pub fn other_than(&self, user: Owner) -> Option<String> {

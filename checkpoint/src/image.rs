@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{Content, Id, Objects, Owner};
+use coppice_trace::{Content, Id, IdMap, Objects, Owner};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
@@ -142,13 +142,15 @@ impl Image {
     }
 
     /// Ids are read from outside, and stored as the processes know them.
-    pub(crate) fn give_to(&mut self, user: Owner) {
+    pub(crate) fn map_ids(&mut self, ids: IdMap) {
         for process in &mut self.processes {
             if let Life::Running(living) = &mut process.life {
-                living.threads.iter_mut().for_each(|thread| thread.credentials.give_to(user));
+                living.threads.iter_mut().for_each(|thread| thread.credentials.map_ids(ids));
             }
         }
-        self.segments.iter_mut().for_each(|segment| (segment.uid, segment.gid) = (user.uid, user.gid));
+        for segment in &mut self.segments {
+            (segment.uid, segment.gid) = (ids.uid_inside(segment.uid), ids.gid_inside(segment.gid));
+        }
     }
 
     /// The code from which processes that hold files call `stat`. See [`crate::HeldFile`].

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
-use coppice_trace::{OsText, Writer};
+use coppice_trace::{IdMap, OsText, Writer};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
 use super::named::{self, Named};
@@ -223,7 +223,7 @@ impl<'a> Collector<'a> {
                 Found::Named(named) => {
                     named.backed_up(self.namespaces.root.as_fd(), self.around, writer).map(File::Named)
                 }
-                Found::Nameless(sources) => sources.capture(writer, self.around.sole_user, shared).map(File::Nameless),
+                Found::Nameless(sources) => sources.capture(writer, self.around.ids, shared).map(File::Nameless),
                 Found::RemovedFolder => Ok(File::RemovedFolder),
             }
             .map_err(|error| vec![(holder, error)])
@@ -289,10 +289,9 @@ impl<'a> Collector<'a> {
             }
         };
         let ours = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let (owner, usual) = match self.around.sole_user {
-            Some(user) => ((user.uid, user.gid), (0, 0)),
-            None => ((stat.st_uid, stat.st_gid), ours),
-        };
+        let ids = self.around.ids;
+        let owner = (ids.uid_inside(stat.st_uid), ids.gid_inside(stat.st_gid));
+        let usual = if ids == IdMap::Same { ours } else { (0, 0) };
         let has_owner = is_anonymous && matches!(kind, Kind::Pipe(_) | Kind::Socket(_));
         Ok(Description { flags: flags.bits(), owner: (has_owner && owner != usual).then_some(owner), recipient, kind })
     }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
-use coppice_trace::{Content, Meta, OsText, Owner, Writer, disk};
+use coppice_trace::{Content, IdMap, Meta, OsText, Writer, disk};
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +51,7 @@ impl Sources {
         }
     }
 
-    pub fn capture(self, writer: &mut Writer, sole_user: Option<Owner>, shared: &mut SharedMemory) -> Result<Nameless> {
+    pub fn capture(self, writer: &mut Writer, ids: IdMap, shared: &mut SharedMemory) -> Result<Nameless> {
         let Some(handle) = &self.handle else {
             let content = self.store_mapped(writer, shared)?;
             return Ok(Nameless { name: self.name, content, meta: None, seals: SealFlags::SEAL.bits() });
@@ -65,7 +65,7 @@ impl Sources {
             earlier => Content::store_file(writer, &file, stat.st_size as u64, earlier.map(|(content, _)| content))?,
         };
         shared.note_stored(self.key, Access::Descriptor(&stat), content);
-        let meta = Some(disk::basic_meta(&stat).owned_by(sole_user));
+        let meta = Some(ids.meta_inside(disk::basic_meta(&stat)));
         Ok(Nameless { name: self.name, content, meta, seals: seals.bits() })
     }
 

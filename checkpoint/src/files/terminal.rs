@@ -147,7 +147,7 @@ impl Terminal {
             size: sys::ioctl(master, sys::GET_WINDOW_SIZE, [0; 4])?,
             is_locked: sys::ioctl(master, sys::GET_TERMINAL_LOCK, 0)? != 0,
             is_in_packet_mode: sys::ioctl(master, sys::GET_PACKET_MODE, 0)? != 0,
-            meta: disk::basic_meta(&stat).owned_by(all.around.sole_user),
+            meta: all.around.ids.meta_inside(disk::basic_meta(&stat)),
             lines: Vec::new(),
             typed: ByteBuf::new(),
             output: ByteBuf::new(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coppice_checkpoint::CaptureContext;
-use coppice_trace::{Event, Gap, Id, InUse, Root, Writer};
+use coppice_trace::{Event, Gap, Id, IdMap, InUse, Root, Writer};
 use parking_lot::{ArcMutexGuard, RawMutex};
 
 use super::host_view::held_of_the_host;
@@ -161,11 +161,11 @@ impl Attempt<'_> {
         limits.into_iter().for_each(|reason| log.record(Event::LimitReached { reason }));
         let context = CaptureContext {
             forwarded: &machine.port_forwarder.clients(),
-            exits: &machine.egress.exits,
+            is_exit: &|address| machine.egress.exits.contains(&address),
             pipes: &pipes,
             lent: lent.unwrap_or_default(),
             versioned: &machine.layout.versioned(),
-            sole_user: machine.policy.sole_user(),
+            ids: machine.policy.sole_user().map_or(IdMap::Same, IdMap::Sole),
             backups: &engine.backups,
             observed: &Observed(&machine.mediator),
             last_pid: &|| machine.init.last_pid(),

@@ -43,7 +43,7 @@ impl Peer {
     }
 
     fn seen_from_outside(all: &Collector, host_pid: i32, uid: u32, gid: u32) -> Self {
-        let (uid, gid) = all.around.sole_user.map_or((uid, gid), |user| (user.uid, user.gid));
+        let (uid, gid) = (all.around.ids.uid_inside(uid), all.around.ids.gid_inside(gid));
         Self { pid: all.members.iter().find(|member| member.host_pid == host_pid).map(|member| member.pid), uid, gid }
     }
 

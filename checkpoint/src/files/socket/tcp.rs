@@ -163,7 +163,7 @@ fn find_peer(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Peer> 
     }
     let is_visited = ours.remote.is_some_and(|remote| all.around.forwarded.contains(&plain(remote)));
     let is_open = !matches!(ours.state, CLOSE_WAIT | CLOSING | LAST_ACK | CLOSE);
-    if is_open && ours.remote.is_some_and(|remote| all.around.exits.contains(&plain(remote))) {
+    if is_open && ours.remote.is_some_and(|remote| (all.around.is_exit)(plain(remote))) {
         return Ok(Peer::Reset);
     }
     if is_open && !is_visited {
