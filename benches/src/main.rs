@@ -7,6 +7,7 @@ mod caches;
 mod criu;
 mod crowds;
 mod docker;
+mod downloads;
 mod forks;
 mod gateway;
 mod heaps;
@@ -41,6 +42,7 @@ fn main() -> Result<()> {
         builds::measure,
         repositories::measure,
         gateway::measure,
+        downloads::measure,
         caches::measure,
         supervision::measure,
         meta::measure,

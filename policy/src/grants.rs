@@ -72,6 +72,7 @@ impl Policy {
         let (mut wider, grants) = (self.clone(), grants.since(&self.granted));
         add_new(&mut wider.hosts, &grants.hosts);
         wider.hosts.sort();
+        wider = wider.with_interface_of(self);
         if let Some(view) = wider.view.as_mut().filter(|_| grants.has_paths()) {
             let mut visibility = view.visibility();
             grants.read_only.iter().chain(&grants.writable).for_each(|path| visibility.show(path.path()));

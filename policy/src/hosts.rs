@@ -98,6 +98,21 @@ impl HostRule {
         Ok(Self { pattern: Pattern::Exactly(parse_host(host)?), port: Some(port) })
     }
 
+    /// The rule for every port of one host.
+    pub fn named(host: &str) -> Result<Self> {
+        Ok(Self { pattern: Pattern::Exactly(parse_host(host)?), port: None })
+    }
+
+    /// Its host, if that is one name.
+    pub fn name(&self) -> Option<&str> {
+        if let Pattern::Exactly(Host::Domain(name)) = &self.pattern { Some(name) } else { None }
+    }
+
+    /// Its host, if that is one address.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.addresses().first().copied().filter(|_| self.name().is_none())
+    }
+
     pub fn host(&self) -> String {
         match &self.pattern {
             Pattern::Any => "*".to_owned(),
@@ -137,6 +152,11 @@ impl HostRule {
             (ours, theirs) => ours == theirs || !other.addresses().is_empty() && other.addresses().iter().all(is_named),
         };
         has_host && self.port.is_none_or(|port| other.port == Some(port))
+    }
+
+    /// Whether it allows a connection to `target`, or for one without a port the lookup of its name.
+    pub fn admits(&self, target: &Self) -> bool {
+        self.covers(&Self { port: target.port.or(self.port), ..target.clone() })
     }
 
     /// What both allow.

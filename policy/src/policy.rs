@@ -31,6 +31,9 @@ pub struct Policy {
     #[serde(default)]
     pub view: Option<View>,
     pub hosts: Vec<HostRule>,
+    /// Set where it has lost all its hosts. Its processes may still use the network interface that came with those.
+    #[serde(default)]
+    pub keeps_interface: bool,
     /// In bytes.
     pub memory: Option<u64>,
     /// The most processes and threads.
@@ -121,6 +124,16 @@ impl Policy {
         self.user().filter(|_| !coppice_trace::has_other_users())
     }
 
+    /// Whether its sandbox has a network interface besides the loopback.
+    pub fn has_interface(&self) -> bool {
+        !self.hosts.is_empty() || self.keeps_interface
+    }
+
+    /// Fit for the processes of a step that ran under `step`. It allows no more than before.
+    pub fn with_interface_of(self, step: &Self) -> Self {
+        Self { keeps_interface: self.hosts.is_empty() && step.has_interface(), ..self }
+    }
+
     pub fn has_root_of(&self, other: &Self) -> bool {
         self.image.as_ref().map(|image| image.files) == other.image.as_ref().map(|image| image.files)
     }
@@ -195,7 +208,7 @@ impl Policy {
             granted_upstream: other.granted_upstream.clone().or(self.granted_upstream.clone()),
             ..self.clone()
         };
-        Self { granted: self.granted.clone().left_in(&shared, &other.granted), ..shared }
+        Self { granted: self.granted.clone().left_in(&shared, &other.granted), ..shared }.with_interface_of(self)
     }
 }
 

@@ -49,7 +49,7 @@ impl HostRule {
 
     /// What to allow so that this destination can be reached: the name of its registry, or else itself.
     fn suggestion(&self) -> String {
-        let found = REGISTRIES.iter().find(|(_, hosts)| rules(hosts).iter().any(|rule| rule.covers(self)));
+        let found = REGISTRIES.iter().find(|(_, hosts)| rules(hosts).iter().any(|rule| rule.admits(self)));
         // A forge takes uploads from anyone with an account, so it is allowed one host at a time unless it is named.
         found.map(|(name, _)| *name).filter(|name| *name != "github").map_or_else(|| self.to_string(), str::to_owned)
     }

@@ -58,6 +58,11 @@ impl Mirror {
         Ok(())
     }
 
+    fn write(&mut self, path: &Path, text: &str) -> Result<()> {
+        path.parent().map_or(Ok(()), |parent| self.folder(parent))?;
+        Ok(fs::write(self.place(path), text)?)
+    }
+
     fn finish(self) -> Result<()> {
         for path in &self.made {
             if let Ok(stat) = rustix::fs::stat(path) {
@@ -85,6 +90,7 @@ pub fn build(layout: &Layout, folders: &Folders) -> Result<()> {
             mask.blank(path, FileType::CharacterDevice)?;
         }
     }
+    layout.replaced.iter().try_for_each(|(path, text)| mask.write(path, text))?;
     layout.copied.iter().try_for_each(|path| mask.copy(path))?;
     layout.bound.iter().try_for_each(|path| mask.blank(path.path(), FileType::RegularFile))?;
     mask.finish()

@@ -15,7 +15,7 @@ use rustix::thread::UnshareFlags;
 
 use crate::layout::{Area, Layout, Volume};
 use crate::mounts::{self, handle, mount_overlay, relative};
-use crate::{devices, mask, sys};
+use crate::{Network, devices, mask, sys};
 
 /// It resolves to loopback on every machine, which a name of our own would not.
 const HOSTNAME: &str = "localhost";
@@ -78,6 +78,7 @@ pub struct PreparedNamespaces {
     pub fds: Vec<OwnedFd>,
     /// The sandbox sees this folder, read-only, as [`crate::CONTROL_FOLDER`].
     pub control: OwnedFd,
+    pub network: Network,
 }
 
 impl PreparedNamespaces {
@@ -94,6 +95,7 @@ impl PreparedNamespaces {
             }
             rustix::system::sethostname(HOSTNAME.as_bytes())?;
             start_loopback()?;
+            let network = Network::prepare(layout.has_interface);
             let folders = Folders(&folder);
             if !layout.volumes.is_empty() {
                 mask::build(&layout, &folders).context("masking the host's folders")?;
@@ -103,7 +105,7 @@ impl PreparedNamespaces {
             prepare_volumes(&layout, &folders)?;
             let fds = current_namespaces()?;
             let control = File::open(folders.stage("control"))?.into();
-            Ok((Self { layout, folder, fds, control }, inside()?))
+            Ok((Self { layout, folder, fds, control, network }, inside()?))
         })
     }
 

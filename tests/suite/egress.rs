@@ -65,7 +65,7 @@ fn no_name_or_pattern_opens_a_local_address_that_was_not_named(rig: &Rig) {
     let script = r#"both() { coppice fork $1 $1-fork >&2; coppice exec $1 "bash $1"; coppice exec $1-fork "bash $1"; }
         coppice new local --allow-host '*' --allow-host loop.test --allow-host link.test >&2; both local
         coppice new named --allow-host loop.test --allow-host link.test --allow-host 169.254.7.7:80 --allow-host '*.registry.test:80' >&2; both named
-        coppice exec local 'curl -s --noproxy "*" 192.0.2.7 || echo no other way'"#;
+        coppice exec local 'curl -s --noproxy "*" 169.254.7.7 || curl -s --noproxy "*" link.test || echo no other way'"#;
     let (closed, open) = ("403/000 000/403 \n", "200/000 200/200 \n");
     let (local, named) = (closed.repeat(10) + open, [closed, open, closed, open, closed, closed].concat());
     assert_eq!(with_registry(rig, script), local.repeat(2) + &named.repeat(2) + "no other way");

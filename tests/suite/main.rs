@@ -51,6 +51,7 @@ mod optimize;
 mod other_profiles;
 mod own_agents;
 mod permissions;
+mod plain_tcp;
 mod present;
 mod processes;
 mod profiles;

@@ -21,6 +21,7 @@ pub(super) fn effect(effect: &Effect, shorten: fn(&str) -> String) -> String {
         Effect::ToolCall { tool, arguments, .. } => {
             format!("the call {} {}", runs::brief(tool), shorten(&arguments.to_string()))
         }
+        Effect::Connection(to) if to.port == 0 => format!("a lookup of {}", to.host),
         Effect::Connection(to) => format!("a connection to {}", destination(to)),
         Effect::Step { id, .. } => format!("the step {}", id.short()),
         _ => "an effect".to_owned(),

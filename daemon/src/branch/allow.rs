@@ -48,7 +48,7 @@ impl BranchGuard {
         if self.alive().is_some() {
             let supervisor = self.supervisor()?;
             self.machine_mut()?.widen(wider.into())?;
-            self.machine_mut()?.open_network(&branch.shared.engine, &supervisor, &branch.log);
+            self.machine_mut()?.open_network(&supervisor, &branch.log);
         }
         Ok(())
     }

@@ -170,6 +170,8 @@ fn warnings_about(Commit { branch, step, events, gaps, .. }: &Commit, is_news: i
                 // The policy's reason names the host.
                 let place = if reason.starts_with(&to.host) {
                     String::new()
+                } else if to.port == 0 {
+                    format!(" to {} ({by})", to.host)
                 } else {
                     format!(" to {}:{} ({by})", to.host, to.port)
                 };

@@ -157,7 +157,7 @@ impl BranchGuard {
     /// Opens the machine's network, and sets its agent going unless the branch is paused.
     fn set_going(&mut self, head: &BranchRef, caller: &dyn Caller) -> Result<()> {
         let (branch, supervisor) = (self.branch.clone(), self.supervisor()?);
-        self.machine_mut()?.open_network(&branch.shared.engine, &supervisor, &branch.log);
+        self.machine_mut()?.open_network(&supervisor, &branch.log);
         let Some(agent) = self.agent() else { return Ok(()) };
         if last_start(head).is_some_and(|(id, _)| id == head.latest()) {
             agent.io().gateway.begin_fork();

@@ -28,7 +28,7 @@ pub fn keep(store: &Store, policy: &Policy) -> Result<Id> {
     Ok(if store.contains(id)? { id } else { writer.commit(|_| Ok(())).map(|()| id)? })
 }
 
-/// What both allow, unless they are for different projects or environments.
+/// What both allow, unless they are for different projects or environments. It is fit for a step that has `theirs`.
 pub fn shared_policy(store: &Store, ours: Id, theirs: Id) -> Result<Option<Id>> {
     if ours == theirs {
         return Ok(Some(ours));
@@ -36,7 +36,8 @@ pub fn shared_policy(store: &Store, ours: Id, theirs: Id) -> Result<Option<Id>> 
     let own: Policy = store.load(ours)?;
     // Stored again, one of an earlier format would get another id.
     let keep = |shared: Policy| if shared == own { Ok(ours) } else { keep(store, &shared) };
-    own.shared_with(&store.load(theirs)?).map(keep).transpose()
+    let theirs = store.load(theirs)?;
+    own.shared_with(&theirs).map(|shared| keep(shared.with_interface_of(&theirs))).transpose()
 }
 
 /// What a branch may do at another step: what both allow, and all that the owner has granted to the branch.
@@ -109,6 +110,7 @@ pub fn fork_policy(
     }
     let mut policy = base.shared_with(&asked).expect("it has the same surroundings");
     policy.hosts = asked.hosts;
+    policy = policy.with_interface_of(&base);
     if policy == base { Ok(inherited) } else { keep(store, &policy) }
 }
 

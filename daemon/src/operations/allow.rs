@@ -31,9 +31,6 @@ pub fn allow(daemon: &Daemon, request: Allow, caller: &dyn Caller) -> Result<Gra
         let exempt = proxy_env::exemption_for_gateway(&grants.env).map(|(name, hosts)| (name.clone(), hosts.into()));
         grants.env.extend(Vec::from_iter(exempt));
     }
-    if !grants.hosts.is_empty() && !proxy_env::points_at_proxy(&policy.env) {
-        caller.remark(format!("the programs that are running in {name} know of no proxy, but later commands will"));
-    }
     loop {
         if let Some(mut guard) = daemon.branches.lock_unless_busy(&name)? {
             return guard.allow(&grants, caller).map(|()| grants);

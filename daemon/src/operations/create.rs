@@ -9,7 +9,9 @@ use coppice_runtime::Error;
 use coppice_runtime::api::{Create, Step};
 use coppice_sandbox::Layout;
 use coppice_trace::model::Order;
-use coppice_trace::{BranchRef, Commit, Event, Id, Meta, Node, Objects, OsText, Store, Writer, directory, disk};
+use coppice_trace::{
+    BranchRef, Commit, Content, Event, Id, Kind, Meta, Node, Objects, OsText, Store, Writer, directory, disk,
+};
 
 use crate::branch::{Source, moved_to};
 use crate::daemon::Daemon;
@@ -107,6 +109,9 @@ fn first_files(
         imported = import.add_to(writer, imported.tree, (policy.project.path(), true), meta_of)?;
     }
     let mut tree = seeds.add_to(writer, imported.tree, meta_of)?;
+    if image.is_some() {
+        tree = with_resolver(writer, tree, meta_of)?;
+    }
     let layout = Layout::plan(policy, store.folder())?;
     for path in layout.mount_points().chain([policy.workdir()]).filter(|path| path.parent().is_some()) {
         let nodes = directory::trail(writer, tree, path)?;
@@ -124,6 +129,13 @@ fn first_files(
         }
     }
     Ok(Imported { tree, ..imported })
+}
+
+/// Gives an image the branch's name server. It is a file of step 0, so it is no change, and a task can still replace it.
+fn with_resolver(writer: &mut Writer, tree: Id, meta_of: &dyn Fn(&Path) -> Meta) -> Result<Id> {
+    let path = directory::follow(writer, tree, "/etc".as_ref())?.0.join("resolv.conf");
+    let kind = Kind::File { content: Content::store(writer, coppice_sandbox::resolv_conf().as_bytes())?, link: None };
+    Ok(directory::graft(writer, tree, &path, Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind }, meta_of)?)
 }
 
 /// There a write through a map need change none of a file's times.

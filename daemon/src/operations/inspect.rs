@@ -22,8 +22,8 @@ fn note_refusal(all: &mut Vec<Refused>, event: &Event, name: &str, policy: &Poli
     let Event::Refused { effect, by, .. } = event else { return };
     let mut remedy = None;
     if let Effect::Connection(to) = effect {
-        let rule = HostRule::only(&to.host, to.port).ok();
-        let is_allowed = rule.as_ref().is_some_and(|rule| policy.hosts.iter().any(|allowed| allowed.covers(rule)));
+        let rule = if to.port == 0 { HostRule::named(&to.host) } else { HostRule::only(&to.host, to.port) }.ok();
+        let is_allowed = rule.as_ref().is_some_and(|rule| policy.hosts.iter().any(|allowed| allowed.admits(rule)));
         if by == BY_PROFILE || by == "network" || by == "policy" && is_allowed {
             return;
         }

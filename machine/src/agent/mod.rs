@@ -141,6 +141,10 @@ impl AgentIo {
 }
 
 impl Agent {
+    pub(crate) fn io_within(&self, timeout: Duration) -> Option<MutexGuard<'_, AgentIo>> {
+        self.io.try_lock_for(timeout)
+    }
+
     pub fn io(&self) -> MutexGuard<'_, AgentIo> {
         self.io.lock()
     }

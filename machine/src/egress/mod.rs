@@ -1,80 +1,148 @@
-//! A sandbox's only way to the network: a proxy on its loopback, which the daemon serves from the host.
+//! A sandbox's ways to the network, all of which the daemon serves from the host.
 //!
-//! A port of the host's own loopback that the policy names is at the same address inside, since programs ask no proxy
-//! for such addresses.
+//! Any program can look up an allowed name and connect to it, through the sandbox's link. One that heeds the proxy's variables
+//! uses an HTTP proxy on the loopback instead. A port of the host's own loopback that the policy names is at the same address
+//! inside. Each connection then goes through `traffic.rs`.
 
+mod dns;
+mod loopback;
+mod names;
+mod packet;
 mod request;
+mod resolver;
 mod route;
+mod router;
+mod traffic;
 
-use std::collections::HashMap;
-use std::io::{ErrorKind, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coppice_policy::{HostRule, Policy};
-use coppice_trace::effect::{Effect, Reversibility, Verdict};
-use coppice_trace::{Decision, Event, LogFailure};
+use coppice_sandbox::{Link, Network};
+use coppice_trace::LogFailure;
+use loopback::Listener;
 use parking_lot::Mutex;
-use request::Request;
+use resolver::Resolver;
+use router::Router;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
+pub use traffic::BY_PROFILE;
+use traffic::{Owner, Traffic};
 
 use crate::agent::Agent;
 use crate::events::EventLog;
 use crate::host_threads::HostThreads;
 use crate::init::Init;
 use crate::proxy_env::{self, PROXY};
-use crate::relay::relay;
 use crate::supervision::Supervisor;
 use crate::wakeup::Wakeup;
 
-/// Further ones wait to be accepted.
-const MAX_CONNECTIONS: usize = 256;
-/// In one step. No connection is made that can't be recorded.
-const MAX_EVENTS: usize = 50_000;
+/// How the note with a machine's names begins, among those of the descriptors that are lent to a capture.
+const NAMES_NOTE: &[u8] = b"names\n";
 
-/// Who refuses a host that an agent's profile expects it to try. That is recorded, and nobody is warned.
-pub const BY_PROFILE: &str = "profile";
+enum LinkState {
+    Unneeded,
+    /// Packets wait until the machine is started.
+    Ready(Link),
+    /// A router has it, or it couldn't be made.
+    Settled,
+}
 
-/// The hosts that a machine's proxy lets it reach, which any thread can add to.
-#[derive(Clone, Default)]
-pub struct AllowedHosts(Arc<Mutex<Vec<HostRule>>>);
+/// What any thread needs to let a machine reach more hosts.
+#[derive(Clone)]
+pub struct AllowedHosts {
+    traffic: Arc<Traffic>,
+    resolver: Arc<Resolver>,
+    link: Arc<Mutex<LinkState>>,
+    /// Wakes the router.
+    news: Arc<Wakeup>,
+    /// The pidfd of the sandbox's init.
+    init: Arc<OwnedFd>,
+    threads: HostThreads,
+}
 
 impl AllowedHosts {
+    /// They can be reached when this returns, if the machine is started.
     pub fn add(&self, more: &[HostRule]) {
-        let mut all = self.0.lock();
+        let mut all = self.traffic.hosts.lock();
         let new = Vec::from_iter(more.iter().filter(|host| !all.contains(host)).cloned());
         all.extend(new);
+        drop(all);
+        let mut link = self.link.lock();
+        if matches!(*link, LinkState::Unneeded) && !more.is_empty() {
+            let init = self.init.clone();
+            *link = self.state_of(self.threads.run("make a link", move || {
+                move_into_thread_name_spaces(init.as_fd(), ThreadNameSpaceType::NETWORK)?;
+                Link::make()
+            }));
+        }
+        drop(link);
+        self.start_router();
+    }
+
+    fn state_of(&self, made: Result<Link>) -> LinkState {
+        made.map(LinkState::Ready).unwrap_or_else(|error| {
+            tracing::warn!("only the proxy leads to allowed hosts, since {error:#}");
+            self.traffic.link_failure.get_or_init(|| format!("{error:#}"));
+            LinkState::Settled
+        })
+    }
+
+    fn start_router(&self) {
+        let mut state = self.link.lock();
+        if matches!(*state, LinkState::Ready(_))
+            && self.traffic.owner.lock().is_some()
+            && let LinkState::Ready(link) = std::mem::replace(&mut *state, LinkState::Settled)
+        {
+            let Self { traffic, resolver, threads, news, .. } = self.clone();
+            let router = Router::new(link, traffic, resolver, threads, news);
+            self.threads.spawn("router", move || router.run().or_warn("serve a sandbox's link"));
+        }
     }
 }
 
 /// One machine's listeners and connections to the outside. Dropping it closes them all.
-#[derive(Default)]
 pub struct Egress {
-    /// Where the listeners are.
-    pub exits: Vec<SocketAddr>,
     pub hosts: AllowedHosts,
-    listeners: Vec<(Arc<TcpListener>, Option<HostRule>)>,
+    /// Each with its address.
+    listeners: Vec<(SocketAddr, Arc<Listener>)>,
     /// How many of those are being served.
     started: usize,
-    traffic: Arc<Traffic>,
+    stray_lookups: Option<Arc<OwnedFd>>,
 }
 
-#[derive(Default)]
-struct Traffic {
-    /// None once the machine has ended, so that no late event goes into the step of its successor.
-    log: Mutex<Option<Arc<EventLog>>>,
-    /// By the client's descriptor: that connection, and the server's once there is one.
-    open: Mutex<HashMap<RawFd, Vec<Arc<TcpStream>>>>,
-    has_ended: Wakeup,
+/// While this is held, no connection stays half open, and the names stay as the capture has them.
+pub struct CaptureGuard {
+    hosts: AllowedHosts,
+    /// The note has the names. The descriptor only carries it, so that they are stored with the processes that know them.
+    names: Option<(Vec<u8>, OwnedFd)>,
 }
 
 impl Egress {
     /// Connections wait until it is started.
-    pub fn open(init: &Init, policy: &Policy) -> Result<Self> {
-        let mut egress = Self::default();
+    pub fn open(init: &Init, network: Network, policy: &Policy, threads: &HostThreads) -> Result<Self> {
+        let (traffic, resolver, news) = Default::default();
+        let link = Arc::new(Mutex::new(LinkState::Unneeded));
+        let hosts = AllowedHosts { traffic, resolver, link, news, init: init.process(), threads: threads.clone() };
+        if let Some(made) = network.link {
+            *hosts.link.lock() = hosts.state_of(made);
+        }
+        let mut egress =
+            Self { hosts, listeners: Vec::new(), started: 0, stray_lookups: network.stray_lookups.map(Arc::new) };
         egress.widen(init, policy).map(|()| egress)
+    }
+
+    /// Takes what a [`CaptureGuard`] lent out of the descriptors that a restore has handed back.
+    pub fn restore(&self, lent: &mut Vec<(Vec<u8>, OwnedFd)>) -> Result<()> {
+        for (note, _) in lent.extract_if(.., |(note, _)| note.starts_with(NAMES_NOTE)) {
+            self.hosts
+                .resolver
+                .restore(&note[NAMES_NOTE.len()..])
+                .context("reading the names that the step had looked up")?;
+        }
+        Ok(())
     }
 
     /// Adds a policy's hosts, and the listeners that it lacks for them.
@@ -85,155 +153,89 @@ impl Egress {
         });
         // Without hosts, it is there to tell what was refused.
         let has_proxy = !hosts.is_empty() || proxy_env::points_at_proxy(env);
-        for (address, rule) in has_proxy.then_some((PROXY, None)).into_iter().chain(direct) {
-            if self.exits.contains(&address) {
+        for (address, only) in has_proxy.then_some((PROXY, None)).into_iter().chain(direct) {
+            if self.has_listener_at(address) {
                 continue;
             }
-            match init.listen(address) {
+            let socket = match init.listen(address) {
                 // A kernel may have no IPv6.
                 Err(_) if address.is_ipv6() => continue,
-                listener => {
-                    self.listeners.push((listener.with_context(|| format!("listening on {address}"))?.into(), rule))
-                }
-            }
-            self.exits.push(address);
+                socket => socket.with_context(|| format!("listening on {address}"))?,
+            };
+            let (traffic, resolver) = (self.hosts.traffic.clone(), self.hosts.resolver.clone());
+            self.listeners.push((address, Arc::new(Listener { socket, only, traffic, resolver })));
         }
         self.hosts.add(hosts);
         Ok(())
     }
 
-    /// Serves the listeners that aren't served yet.
-    pub fn start(&mut self, threads: &HostThreads, supervisor: &Supervisor, log: &Arc<EventLog>, agent: &Weak<Agent>) {
-        *self.traffic.log.lock() = Some(log.clone());
-        for (listener, only) in self.listeners[self.started..].iter().cloned() {
-            let proxy = Arc::new(ProxyListener {
-                supervisor: supervisor.clone(),
-                traffic: self.traffic.clone(),
-                only,
-                hosts: self.hosts.clone(),
-                agent: agent.clone(),
-            });
-            threads.spawn("egress", move || proxy.accept_all(&listener));
+    /// Serves all that isn't served yet.
+    pub fn start(&mut self, supervisor: &Supervisor, log: &Arc<EventLog>, agent: Option<Arc<Agent>>) {
+        let of_profile = agent.as_ref().map(|agent| {
+            let profile = &agent.io().profile;
+            (profile.quiet_hosts[..].into(), profile.shared_hosts[..].into())
+        });
+        let ((quiet_hosts, shared_hosts), agent) =
+            (of_profile.unwrap_or_default(), agent.as_ref().map(Arc::downgrade).unwrap_or_default());
+        *self.hosts.traffic.owner.lock() =
+            Some(Owner { supervisor: supervisor.clone(), log: log.clone(), agent, quiet_hosts, shared_hosts });
+        for (address, listener) in self.listeners[self.started..].iter().cloned() {
+            let stray_lookups = self.stray_lookups.clone().filter(|_| address == PROXY);
+            self.hosts.threads.spawn("egress", move || listener.accept_all(stray_lookups));
         }
         self.started = self.listeners.len();
+        self.hosts.start_router();
+    }
+
+    fn has_listener_at(&self, address: SocketAddr) -> bool {
+        self.listeners.iter().any(|(known, _)| *known == address)
+    }
+
+    /// Whether the daemon has the other end of a connection to this address.
+    pub fn is_exit(&self, address: SocketAddr) -> bool {
+        self.has_listener_at(address) || coppice_sandbox::is_outside(address.ip())
     }
 
     pub fn is_in_use(&self) -> bool {
-        !self.traffic.open.lock().is_empty()
+        self.hosts.traffic.is_in_use()
+    }
+
+    /// Call this before the log is read.
+    pub fn begin_capture(&self) -> Result<CaptureGuard> {
+        let AllowedHosts { traffic, resolver, news, .. } = &self.hosts;
+        let mut guard = CaptureGuard { hosts: self.hosts.clone(), names: None };
+        traffic.is_being_captured.set();
+        news.set();
+        if let Some(socket) = &self.stray_lookups {
+            resolver.record_strays(traffic, socket);
+        }
+        if let Some(names) = resolver.names() {
+            guard.names = Some(([NAMES_NOTE, names.as_bytes()].concat(), eventfd(0, EventfdFlags::CLOEXEC)?));
+        }
+        Ok(guard)
+    }
+}
+
+impl CaptureGuard {
+    pub fn lend(&self) -> Option<(Vec<u8>, BorrowedFd<'_>)> {
+        self.names.as_ref().map(|(note, carrier)| (note.clone(), carrier.as_fd()))
+    }
+}
+
+impl Drop for CaptureGuard {
+    fn drop(&mut self) {
+        self.hosts.traffic.is_being_captured.clear();
+        self.hosts.resolver.forget_refusals();
+        self.hosts.news.set();
     }
 }
 
 impl Drop for Egress {
     fn drop(&mut self) {
-        self.traffic.has_ended.set();
-        self.traffic.log.lock().take();
-        for (listener, _) in &self.listeners {
-            rustix::net::shutdown(listener, rustix::net::Shutdown::Both).or_debug("close the proxy");
+        self.hosts.traffic.end();
+        self.hosts.news.set();
+        for (_, listener) in &self.listeners {
+            rustix::net::shutdown(&listener.socket, rustix::net::Shutdown::Both).or_debug("close the proxy");
         }
-        for stream in self.traffic.open.lock().values().flatten() {
-            stream.shutdown(Shutdown::Both).or_debug("close a connection");
-        }
-    }
-}
-
-/// Accepts and serves the connections to one of the listeners.
-struct ProxyListener {
-    supervisor: Supervisor,
-    traffic: Arc<Traffic>,
-    /// Where all connections go, unless this is the proxy.
-    only: Option<HostRule>,
-    hosts: AllowedHosts,
-    agent: Weak<Agent>,
-}
-
-impl ProxyListener {
-    fn accept_all(self: Arc<Self>, listener: &TcpListener) {
-        while !self.traffic.has_ended.is_set() {
-            let has_room = self.traffic.open.lock().len() < MAX_CONNECTIONS;
-            let client = match has_room.then(|| listener.accept()) {
-                Some(Ok((client, _))) => Arc::new(client),
-                Some(Err(error)) if error.kind() == ErrorKind::InvalidInput => return,
-                _ => {
-                    std::thread::sleep(Duration::from_millis(10));
-                    continue;
-                }
-            };
-            let (proxy, key) = (self.clone(), client.as_raw_fd());
-            self.traffic.open.lock().insert(key, vec![client.clone()]);
-            let span = tracing::Span::current();
-            let serve = move || {
-                let _entered = span.enter();
-                proxy.serve(&client).or_debug("serve a connection");
-                proxy.traffic.open.lock().remove(&key);
-            };
-            if let Err(error) = std::thread::Builder::new().name("connection".into()).spawn(serve) {
-                tracing::warn!("cannot start a thread for a connection: {error}");
-                self.traffic.open.lock().remove(&key);
-            }
-        }
-    }
-
-    fn record(&self, event: Event) {
-        let is_too_much = self.is_log_full() && matches!(event, Event::Refused { .. });
-        if let Some(log) = self.traffic.log.lock().as_ref().filter(|_| !is_too_much) {
-            log.record_and_publish(event);
-        }
-    }
-
-    fn is_log_full(&self) -> bool {
-        self.traffic.log.lock().as_ref().is_some_and(|log| log.pending_count() >= MAX_EVENTS)
-    }
-
-    fn serve(&self, mut client: &TcpStream) -> Result<()> {
-        let request = match self.only.as_ref().map_or_else(|| Request::read(client), |rule| Ok(Request::direct(rule))) {
-            Ok(request) => request,
-            Err(error) => return request::respond(client, 400, &format!("coppice: {error:#}\n")),
-        };
-        let (to, hosts) = (request.destination(), &self.hosts.0.lock().clone());
-
-        let is_among = |rules: &[HostRule]| rules.iter().any(|rule| rule.covers(&request.target));
-        let mut decision = if !is_among(hosts) {
-            let (target, branch) = (&request.target, &self.supervisor.branch);
-            let reason = format!("{target} is not an allowed host; `{}` allows it", target.command_for(branch));
-            // During a tool call it may be the tool that asks, and the user needs to know.
-            let is_expected = self.agent.upgrade().is_some_and(|agent| {
-                let io = agent.io();
-                is_among(&io.profile.quiet_hosts) || is_among(&io.profile.shared_hosts) && !io.gateway.has_open_calls()
-            });
-            Decision::refusal(if is_expected { BY_PROFILE } else { "policy" }, reason)
-        } else if self.is_log_full() {
-            Decision::refusal("policy", format!("the step has {MAX_EVENTS} events of connections already"))
-        } else {
-            self.supervisor.decide(Effect::Connection(to.clone()), None, &|| self.traffic.has_ended.is_set())
-        };
-        if matches!(decision.verdict, Verdict::Allow { .. }) && !self.traffic.has_ended.is_set() {
-            match route::connect(&request, hosts) {
-                Err(failure) => {
-                    decision =
-                        Decision::refusal(if failure.is_forbidden { "policy" } else { "network" }, failure.reason)
-                }
-                Ok((server, opening)) => {
-                    let (address, server) = (server.peer_addr()?, Arc::new(server));
-                    self.traffic.open.lock().entry(client.as_raw_fd()).or_default().push(server.clone());
-                    anyhow::ensure!(!self.traffic.has_ended.is_set(), "the sandbox has ended");
-                    self.record(Event::Connection {
-                        to: to.clone(),
-                        address,
-                        mark: decision.mark().unwrap_or(Reversibility::Irreversible),
-                    });
-                    client.write_all(opening.for_client).and_then(|()| (&*server).write_all(&opening.for_server))?;
-                    let (sent, received) = relay(client, &server, request.most - request.rest.len() as u64);
-                    self.record(Event::ConnectionClosed {
-                        host: to.host,
-                        port: to.port,
-                        sent: sent + opening.for_server.len() as u64,
-                        received,
-                    });
-                    return Ok(());
-                }
-            }
-        }
-        decision.event(Effect::Connection(to)).into_iter().for_each(|event| self.record(event));
-        request.turn_down(client, &decision)
     }
 }

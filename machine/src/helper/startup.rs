@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, bail};
 use coppice_checkpoint::{Blueprint, Handover, HeldFile, RestoreHost, Staged};
 use coppice_policy::Policy;
-use coppice_sandbox::{Entered, Entry, Rules, Settings};
+use coppice_sandbox::{Entered, Entry, EveryAddress, Rules, Settings};
 use coppice_trace::{Content, LogFailure};
 use serde::{Deserialize, Serialize};
 
@@ -116,7 +116,9 @@ fn set_up(
     if let Some(mut staged) = staged {
         staged.settle();
         let last_pid = staged.last_pid();
+        let every_address = spawn.policy.has_interface().then(|| EveryAddress::claim(&daemon.settings)).transpose()?;
         let rebuilt = staged.rebuild(report, &mut daemon)?;
+        every_address.map(|claimed| claimed.give_up(&daemon.settings)).transpose()?;
         daemon.settings.set("kernel/ns_last_pid", &last_pid.to_string())?;
         rebuilt
             .pipes

@@ -159,11 +159,13 @@ impl Attempt<'_> {
         let mut limits = machine.limits.take_news(&machine.policy);
         limits.extend(machine.mediator.take_pretence().then(|| STILL_ROOT.to_owned()));
         limits.into_iter().for_each(|reason| log.record(Event::LimitReached { reason }));
+        let network = machine.egress.begin_capture()?;
+        let all_lent = Vec::from_iter(lent.into_iter().flatten().cloned().chain(network.lend()));
         let context = CaptureContext {
             forwarded: &machine.port_forwarder.clients(),
-            is_exit: &|address| machine.egress.exits.contains(&address),
+            is_exit: &|address| machine.egress.is_exit(address),
             pipes: &pipes,
-            lent: lent.unwrap_or_default(),
+            lent: &all_lent,
             versioned: &machine.layout.versioned(),
             ids: machine.policy.sole_user().map_or(IdMap::Same, IdMap::Sole),
             backups: &engine.backups,

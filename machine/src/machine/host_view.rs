@@ -19,7 +19,7 @@ fn stamp(path: &Path) -> Option<(i64, i64, Option<u64>)> {
 
 /// The host's paths that an image's processes hold. An overlay can't forget what those led to.
 pub fn held_of_the_host(image: &Image, layout: &Layout) -> Vec<PathBuf> {
-    image.named_paths().filter(|path| layout.shows_host(path)).map(Path::to_owned).collect()
+    image.named_paths().filter(|path| layout.shows_host(path) && !layout.replaces(path)).map(Path::to_owned).collect()
 }
 
 impl Machine {

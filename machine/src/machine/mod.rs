@@ -107,9 +107,8 @@ impl Machine {
     }
 
     /// Starts to serve its connections to the outside. They have waited until now.
-    pub fn open_network(&mut self, engine: &Engine, supervisor: &Supervisor, log: &Arc<EventLog>) {
-        let agent = self.agent().as_ref().map(Arc::downgrade).unwrap_or_default();
-        self.egress.start(&engine.host_threads, supervisor, log, &agent);
+    pub fn open_network(&mut self, supervisor: &Supervisor, log: &Arc<EventLog>) {
+        self.egress.start(supervisor, log, self.agent());
     }
 
     /// Takes on a policy that differs from its own only in more hosts and variables. Its network is then to be opened again.

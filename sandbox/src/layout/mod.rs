@@ -5,7 +5,9 @@
 //! bind mount, which would lead to the host's sockets and FIFOs. A path that is shown in a private folder is a bind
 //! mount of a part of a volume. On an image, that one overlay is the root.
 
+mod names;
 mod planner;
+mod ssh;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -59,6 +61,10 @@ pub struct Layout {
     /// Such files that are too large for that. Each is a read-only bind mount, unless the step has its own.
     pub(crate) bound: Vec<OsText>,
     pub(crate) sole_user: Option<Owner>,
+    /// The files that it has in place of the host's, each with its text.
+    #[serde(skip)]
+    pub(crate) replaced: Vec<(PathBuf, String)>,
+    pub(crate) has_interface: bool,
     #[serde(skip)]
     stamps: Stamps,
 }
@@ -86,6 +92,13 @@ impl Layout {
         layout.skeleton.retain(|path| areas.contains_key(path.path()));
         layout.areas = areas.into_iter().map(|(path, area)| (path.into(), area)).collect();
         layout.drop_unused_volumes();
+        layout.has_interface = policy.has_interface();
+        if policy.image.is_none() {
+            names::replace_files(&mut layout);
+            if crate::is_rootless() {
+                ssh::copy_included_files(&mut layout);
+            }
+        }
         Ok(layout)
     }
 
@@ -154,6 +167,11 @@ impl Layout {
     /// Whether the host's file shows at this path, as long as no step has covered it.
     pub fn shows_host(&self, path: &Path) -> bool {
         matches!(self.area_of(path).1, Area::Host(_)) && !self.masked.iter().any(|masked| path.starts_with(masked))
+    }
+
+    /// Whether the sandbox has a file of coppice's at this path, in place of the host's.
+    pub fn replaces(&self, path: &Path) -> bool {
+        self.replaced.iter().any(|(replaced, _)| replaced == path)
     }
 
     /// Whether a step would hold a change to this path, were it allowed.

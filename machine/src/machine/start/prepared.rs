@@ -162,7 +162,9 @@ impl Prepared {
         }
         mediator.note_restored();
         limits.enforce(init.pid, &spawn.policy)?;
-        let lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
+        let egress = Egress::open(&init, std::mem::take(&mut namespaces.network), &spawn.policy, &engine.host_threads)?;
+        let mut lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
+        egress.restore(&mut lent)?;
         let agent = from.agent(&engine.store)?;
         let agent =
             agent.map(|record| record.restore(&engine.store, &engine.network, &engine.answers, lent)).transpose()?;
@@ -177,7 +179,7 @@ impl Prepared {
             shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
             layout: namespaces.layout().clone(),
             control: namespaces.control,
-            egress: Egress::open(&init, &spawn.policy)?,
+            egress,
             policy: spawn.policy.into(),
             init,
             limits,
