@@ -13,7 +13,9 @@ pub const VARIABLES: [&str; 6] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HT
 pub fn environment(hosts: &[HostRule]) -> impl Iterator<Item = (&'static str, String)> {
     let is_the_hosts =
         |name: &str| hosts.iter().any(|rule| rule.port().is_none() && rule.host().trim_matches(['[', ']']) == name);
-    let own = ["localhost", "127.0.0.1", "::1", "0.0.0.0", ".localhost"].into_iter().filter(|name| !is_the_hosts(name));
+    let interface = coppice_sandbox::OWN_IPV4.to_string();
+    let own = ["localhost", "127.0.0.1", "::1", "0.0.0.0", ".localhost", &interface];
+    let own = own.into_iter().filter(|name| !is_the_hosts(name));
     let own = own.collect::<Vec<_>>().join(",");
     let value =
         move |name: &str| if name.eq_ignore_ascii_case("no_proxy") { own.clone() } else { format!("http://{PROXY}") };

@@ -34,7 +34,7 @@ pub use filter::Rules;
 pub use layout::Layout;
 pub use mediator::{Alias, HeldFolders, Mediator, Reason, Referred, StaleMaps};
 pub use namespaces::{PreparedNamespaces, check_store};
-pub use network::{ADMITTED, EveryAddress, Link, Network, is_outside, resolv_conf};
+pub use network::{ADMITTED, EveryAddress, Link, Network, OWN_IPV4, RESOLVER, is_outside, resolv_conf};
 pub use overlays::Overlay;
 pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless};
 pub use stores::{is_store, note_store};

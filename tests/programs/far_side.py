@@ -1,6 +1,6 @@
 """Servers for a test's own network: a name server that writes each question to `~/questions`, and TCP servers.
 
-Each of those says its address and port, and then echoes. It resets a connection that sends `reset`.
+Each of those says its address and port, and then echoes. It resets a connection at `reset`, and closes one after `bye` or a GET.
 """
 
 import socket
@@ -35,6 +35,8 @@ def echo(client):
             if data == b"reset\n":
                 return client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             client.sendall(data)
+            if data.startswith((b"bye\n", b"GET ")):
+                return
 
 
 def accept(server):

@@ -35,6 +35,7 @@ static const struct rule {
     {"watches", SYS_inotify_add_watch, FAIL(ENOSPC)},
     {"thread-pidfds", SYS_pidfd_open, FAIL(EINVAL), 1, 0200, 0200},
     {"barrier-lists", SYS_membarrier, FAIL(EINVAL), 0, ~0u, 1 << 9},
+    {"packet-sockets", SYS_socket, FAIL(EAFNOSUPPORT), 0, ~0u, AF_PACKET},
     {"tcp-repair", SYS_setsockopt, FAIL(EPERM), 2, ~0u, TCP_REPAIR},
 };
 

@@ -14,7 +14,7 @@ fn install_without(rig: &Rig) {
 }
 
 /// For every later command of the rig.
-fn take_away(rig: &Rig, features: &str) {
+pub fn take_away(rig: &Rig, features: &str) {
     install_without(rig);
     rig.host(&format!(
         r#"cd ../bin; mv coppice real

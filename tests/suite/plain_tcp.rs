@@ -1,9 +1,12 @@
 //! Allowed hosts for programs that know of no proxy. Each test has a network of its own, with `programs/far_side.py` on it.
 
+use coppice_runtime::effect::{EffectKind, Substitute, Verdict};
+use coppice_runtime::{Client, Home, api};
 use coppice_tests::*;
 use serde_json::{Value, json};
 
 use crate::gates::asked;
+use crate::older_kernels::take_away;
 
 /// `greet HOST/PORT...` prints what each server says first, or the last words of the error.
 const GREET: &str = r#"greet() { local to said; for to; do said=$(exec 2>&1; read -r line </dev/tcp/$to && echo "$line"); echo "${said##*: }"; done; }"#;
@@ -137,6 +140,14 @@ fn a_step_is_complete_with_open_sockets_and_a_fork_finds_its_connections_reset(r
     ["main", "fork", "again"].iter().for_each(|branch| assert_complete(rig, branch));
 }
 
+#[apply(rootless_scenario)]
+fn a_fork_reads_all_that_a_server_sent_before_it_closed_and_cannot_write(rig: &Rig) {
+    let script = r#"coppice new main --allow-host db.test >&2
+        inside main 'exec 3<>/dev/tcp/db.test/7000; echo bye >&3; until grep -q ":1B58 08" /proc/net/tcp; do sleep .01; done'
+        coppice fork main fork >&2; inside fork 'cat <&3; (while echo more >&3; do sleep .01; done) 2>/dev/null; echo broken'"#;
+    assert_eq!(on_a_network(rig, "", script), ["192.0.2.7:7000", "bye", "broken"]);
+}
+
 #[apply(scenario)]
 fn a_gate_decides_before_the_name_is_looked_up_and_a_step_need_not_wait_for_it(rig: &Rig) {
     rig.write(
@@ -160,6 +171,40 @@ fn a_gate_decides_before_the_name_is_looked_up_and_a_step_need_not_wait_for_it(r
         (vec!["gate wrong.wild.test:7000".to_owned()], "a.wild.test".to_owned())
     );
     assert_complete(rig, "main");
+}
+
+#[test]
+fn a_handler_answers_in_a_servers_place() {
+    let rig = Rig::new(User::caller());
+    rig.run("new main --allow-host api.test");
+    let client = Client::new(Home::at(&rig.store).unwrap(), rig.root.join("bin/coppice"));
+    let (request, (ready, is_ready)) =
+        (api::Handle::new("mock", ["main".to_owned()], [EffectKind::Connection]), std::sync::mpsc::channel());
+    let decide = |_| Verdict::Answer { answer: Substitute::new("made up", None) };
+    let handling = std::thread::spawn(move || client.handle(&request, || ready.send(()).unwrap(), decide));
+    is_ready.recv().unwrap();
+    assert_eq!(rig.exec("main", "cat </dev/tcp/api.test/25"), "made up");
+    assert_eq!(rig.events("main", "answered")[0]["effect"]["host"], "api.test");
+    rig.run("release mock");
+    handling.join().unwrap().unwrap();
+}
+
+#[apply(rootless_scenario)]
+fn the_proxy_takes_a_names_address_and_leaves_the_branchs_own_alone(rig: &Rig) {
+    let script = r#"coppice new main --allow-host db.test:7000 >&2
+        coppice exec main 'read -r address _ < <(getent hosts db.test); curl -sN --http0.9 $address:7000 | head -n 1
+            curl -s $(hostname -I | cut -d" " -f1):7000 || echo $?'"#;
+    assert_eq!(on_a_network(rig, "", script), ["192.0.2.7:7000", "7"]);
+    assert_eq!(column(&rig.events("main", "connection"), "request"), ["GET /"]);
+}
+
+#[apply(rootless_scenario)]
+fn where_no_interface_can_be_made_the_proxy_works_and_a_lookup_says_why_it_fails(rig: &Rig) {
+    take_away(rig, "packet-sockets");
+    let script = r#"coppice new main --allow-host db.test >&2; inside main 'greet db.test/7000' 2>&1 | grep -o 'only the proxy.*socket'
+        coppice fork main fork >&2; coppice exec fork 'curl -sS --http0.9 db.test:7000 | head -n 1'"#;
+    let cause = "only the proxy works, since the branch has no network interface: making a packet socket";
+    assert_eq!(on_a_network(rig, "", script), [cause, "192.0.2.7:7000"]);
 }
 
 #[apply(scenario)]

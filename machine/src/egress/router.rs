@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coppice_policy::HostRule;
-use coppice_sandbox::{ADMITTED, Link};
+use coppice_sandbox::{ADMITTED, Link, RESOLVER};
 use coppice_trace::effect::Verdict;
 use coppice_trace::{Decision, LogFailure};
 use etherparse::TcpHeader;
@@ -131,7 +131,9 @@ impl Router {
         let name = self.resolver.name_at(address, &hosts);
         let literal = if address.is_ipv4() { address.to_string() } else { format!("[{address}]") };
         let request = Request::direct(&HostRule::only(name.as_ref().unwrap_or(&literal), flow.to.port())?);
-        let refusal = if name.is_none() && names::stands_for_a_name(address) && !self.traffic.names_outright(address) {
+        let refusal = if address == RESOLVER {
+            Some(Decision::refusal("resolver", "the branch's name server takes only UDP".to_owned()))
+        } else if name.is_none() && names::stands_for_a_name(address) && !self.traffic.names_outright(address) {
             Some(Decision::refusal("resolver", format!("{address} stands for no name that the branch has looked up")))
         } else if Arc::strong_count(&self.thread_count) > MAX_THREADS {
             Some(Decision::refusal("policy", format!("{MAX_THREADS} connections are open or waiting already")))

@@ -16,8 +16,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto};
 use crate::Settings;
 
 /// The name server that a sandbox is told of. This and its own address are of 192.0.0.0/29, which no network routes.
-const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
-const OWN_IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+/// The address of a sandbox's `eth0`.
+pub const OWN_IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 const OWN_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd63, 0x6f70, 0x7069, 0, 0, 0, 0, 2);
 /// Without a link, lookups go to the loopback.
 const RESOLVER_ON_LOOPBACK: Route = Route::local(IpAddr::V4(RESOLVER), 32);
