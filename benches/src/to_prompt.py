@@ -16,6 +16,8 @@ from pathlib import Path
 COPPICE, AGENT = sys.argv[1:]
 ROUNDS = 15
 PROMPT = re.compile(rb"shift\+tab|shortcuts")
+# Without these, Claude Code waits for its vendor's servers before it shows a prompt.
+OFFLINE = ["ANTHROPIC_BASE_URL=http://127.0.0.1:9", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1"]
 REPLIES = {b"\x1b[6n": b"\x1b[1;1R", b"\x1b[c": b"\x1b[?62c"}
 
 
@@ -72,7 +74,7 @@ try:
     first = recorded("first")
     rounds = []
     for number in range(ROUNDS):
-        direct, warm = to_prompt(AGENT), recorded(f"warm-{number}")
+        direct, warm = to_prompt("/usr/bin/env", *OFFLINE, AGENT), recorded(f"warm-{number}")
         coppice("daemon", "stop")
         rounds.append((direct, warm, recorded(f"cold-{number}")))
 finally:

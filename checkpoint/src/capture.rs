@@ -7,28 +7,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use coppice_trace::{Gap, IdMap, LogFailure, Writer};
 
 use crate::arch::Cpu;
-use crate::family::{self, INIT, ProcessIds};
-use crate::files::{self, Backups, Collector, Controlling, Descriptor, OutsidePipe, Unwatched};
+use crate::family::{self, INIT};
+use crate::files::{Backups, Collector, OutsidePipe, Unwatched};
 use crate::freeze::{self, Member, Task};
-use crate::freezer::{Freezer, Records, Settled};
+use crate::freezer::{Freezer, Records};
 use crate::host_mappings::HostMapping;
-use crate::image::{Image, Life, Living, Process};
-use crate::inject::{Batch, Site};
+use crate::image::{Image, Life};
+use crate::inject::Site;
 use crate::memory::shared::SharedMemory;
-use crate::memory::{KernelPages, Maps, Memory, Watch};
+use crate::memory::{KernelPages, Maps, Watch};
 use crate::obstacle::{self, Obstacle};
-use crate::probes::KERNEL;
-use crate::proc::{self, Stat};
-use crate::process::Attributes;
+use crate::reader::Reader;
 use crate::script::Call;
 use crate::sys::{self, Resource};
-use crate::thread::Thread;
 use crate::timers::{ClockOffsets, Clocks};
-use crate::{Namespaces, Observations, waits, zombie};
+use crate::{Namespaces, Observations, proc, sharing, zombie};
 
 /// When something passing is in the way: how many milliseconds processes run before each further try, and which.
 /// A server that is behind catches up only while its clients stay stopped.
@@ -180,7 +177,10 @@ impl Tracker {
         let replaced: Vec<_> =
             self.host_mappings.iter().filter(|host_mapping| !host_mapping.is_still_inside(root)).collect();
 
-        let mut files = Collector::new(around, &self.namespaces, self.freezer.init, members);
+        self.freezer.notes.lock().keep_processes(|pid| pids.contains_key(&pid));
+        let notes = self.freezer.notes.lock().clone();
+        let mut files = Collector::new(around, &self.namespaces, &notes, self.freezer.init, members);
+        let (mut sites, mut continued) = (HashMap::new(), HashSet::new());
         let (mut processes, mut failures, mut undumpable) = (Vec::new(), Vec::new(), Vec::new());
         let mut shared_mappings = Vec::new();
         let (mut zombies, mut statuses) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
@@ -201,13 +201,15 @@ impl Tracker {
                 replaced.iter().for_each(|host_mapping| host_mapping.mark_deleted(&mut maps));
                 let writable = maps.0.iter().filter(|mapping| mapping.may_write(member.window()));
                 shared_mappings.extend(writable.map(|mapping| (member.host_pid, mapping.clone())));
-                check_independence(member)?;
+                sharing::check_threads(member)?;
                 records.confinements.check(&member.tasks, &init)?;
                 for child in zombies.remove(&member.host_pid).unwrap_or_default() {
                     statuses.insert(child, zombie::ask_parent(&settled.site, &mut member.tasks, child)?);
                 }
-                let mut reader = Reader { member, settled, maps, watches: &mut self.watches };
-                reader.describe(parent, &mut files, |site| undumpable.push((index, site)))
+                sites.insert(index, settled.site.clone());
+                let mut reader =
+                    Reader { member, settled, maps, watches: &mut self.watches, continued: &mut continued };
+                reader.describe(parent, &mut files, || undumpable.push(index))
             });
             match process {
                 Ok(process) => processes.push(process),
@@ -216,7 +218,8 @@ impl Tracker {
         }
         let of_holders =
             |errors: Vec<(usize, _)>| errors.into_iter().map(|(index, error)| (Some(index), error)).collect();
-        let files = if failures.is_empty() {
+        failures.extend(failures.is_empty().then(|| files.add_queues().err()).flatten().map(|error| (None, error)));
+        let described = if failures.is_empty() {
             self.shared.survey(shared_mappings, &self.watches, &around.observed.take_aliasing());
             unwatched.unwritten.extend(self.shared.unwritten().map(|(name, _)| name.path().to_owned()));
             files.finish(&mut records.confinements, &mut self.shared, writer).map_err(of_holders)
@@ -224,25 +227,38 @@ impl Tracker {
             Err(failures)
         };
 
-        let image = files.and_then(|files| {
+        if described.is_ok() {
+            self.freezer.notes.lock().replayed.retain(|inode, _| files.inodes().contains_key(inode));
+        }
+
+        let image = described.and_then(|files| {
             let (kernel, last_pid) =
                 (KernelPages::this().map_err(whole)?.0.clone(), (around.last_pid)().map_err(whole)?);
-            let segments = self
+            let (segments, semaphores, message_queues) = self
                 .namespaces
                 .ipc
-                .capture(self.freezer.init, &self.namespaces.root, &mut self.shared, writer)
+                .capture((self.freezer.init, around.ids), &mut self.shared, writer)
                 .map_err(whole)?;
             // After every timer, or those would seem to go off early.
             let clocks = Clocks::capture(self.lead);
             let (cpu, confinement) = (Cpu::this().clone(), Default::default());
             let taken = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            let mut image = Image { cpu, kernel, clocks, last_pid, files, segments, confinement, processes, taken };
+            let mut image = Image {
+                cpu,
+                kernel,
+                clocks,
+                last_pid,
+                files,
+                segments,
+                confinement,
+                processes,
+                taken,
+                semaphores,
+                message_queues,
+            };
             image.map_ids(around.ids);
             records.confinements.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;
-            let family: Vec<_> = image.processes.iter().map(|process| process.kin).collect();
-            let reason = "was in a session or process group that can't be made again";
-            family::plan(&family, &image.ids_in_use())
-                .map_err(|index| vec![(Some(index), obstacle::lasting(reason))])?;
+            relate(&mut image, members, &sites, self.freezer.init).map_err(|failure| vec![failure])?;
             self.has_stored_pages = true;
             for (index, (process, member)) in image.processes.iter_mut().zip(&*members).enumerate() {
                 if let (Life::Running(living), Some(watch)) =
@@ -255,11 +271,40 @@ impl Tracker {
             }
             Ok(image)
         });
-        for (index, site) in undumpable {
-            set_dumpable(&site, &mut members[index].tasks, false).map_err(|error| vec![(Some(index), error)])?;
+        for index in undumpable {
+            set_dumpable(&sites[&index], &mut members[index].tasks, false)
+                .map_err(|error| vec![(Some(index), error)])?;
         }
         image
     }
+}
+
+/// Adds what processes have in common, and checks that their tree can be made again.
+fn relate(image: &mut Image, members: &mut [Member], sites: &HashMap<usize, Site>, init: i32) -> Result<(), Failure> {
+    let reason = "was in a session or process group that can't be made again";
+    let births =
+        family::plan(&image.family(), &image.ids_in_use()).map_err(|index| (Some(index), obstacle::lasting(reason)))?;
+    for (index, (process, sharing)) in image.processes.iter_mut().zip(sharing::capture(members)?).enumerate() {
+        let Life::Running(living) = &mut process.life else { continue };
+        if sharing.directory && !births.made_by_parents().contains(&process.kin.pid) {
+            return Err((Some(index), sharing::strange_directory()));
+        }
+        living.sharing = sharing;
+        let mut find_adjustments = || {
+            // Like init, a process that has never asked for an undo nor made a thread has no list.
+            if image.semaphores.is_empty()
+                || sys::shared_between(Resource::SemaphoreUndo, members[index].window(), init)?
+            {
+                return Ok(());
+            }
+            for set in &image.semaphores {
+                living.adjustments.extend(set.adjustments(&sites[&index], &mut members[index].tasks)?);
+            }
+            if living.adjustments.is_empty() { Ok(()) } else { sharing::check_undo_list(members, index) }
+        };
+        find_adjustments().map_err(|error| (Some(index), error))?;
+    }
+    Ok(())
 }
 
 fn let_run(members: &mut Vec<Member>, failures: &[Failure], runners: Runners) {
@@ -296,96 +341,6 @@ fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
     Ok(gaps)
 }
 
-/// A restore gives each process its own memory and descriptors, and each thread its process's.
-fn check_independence(member: &Member) -> Result<()> {
-    let pid = member.window();
-    for resource in [Resource::Memory, Resource::Descriptors, Resource::Directory, Resource::SignalHandlers] {
-        let is_shared = sys::shared_between(resource, pid, member.host_parent)?;
-        ensure!(!is_shared, obstacle::passing("shared its memory or descriptors with its parent"));
-    }
-    for task in &member.tasks {
-        for resource in [Resource::Descriptors, Resource::Directory] {
-            let is_shared = sys::shared_between(resource, pid, task.tracee.0)?;
-            ensure!(is_shared, obstacle::lasting("had a thread with its own descriptors or working directory"));
-        }
-    }
-    Ok(())
-}
-
 pub(crate) fn set_dumpable(site: &Site, tasks: &mut [Task], is_dumpable: bool) -> Result<()> {
-    let mut batch = Batch::new(site);
-    batch.on_thread(0).call(Call::prctl(libc::PR_SET_DUMPABLE, is_dumpable.into()));
-    batch.run(tasks)
-}
-
-/// Reads one stopped process.
-struct Reader<'a> {
-    member: &'a mut Member,
-    settled: Settled,
-    maps: Maps,
-    watches: &'a mut HashMap<i32, Watch>,
-}
-
-impl Reader<'_> {
-    fn describe(&mut self, parent: i32, files: &mut Collector, made_dumpable: impl FnOnce(Site)) -> Result<Process> {
-        let (leader, pid) = (self.member.host_pid, self.member.window());
-        let (tasks, site) = (&mut self.member.tasks, &self.settled.site);
-        let is_connecting = tasks.iter().any(|task| waits::connecting(task, pid).is_some());
-        ensure!(!is_connecting, obstacle::passing("was still opening a TCP connection"));
-        let mut batch = Batch::new(site);
-        let attributes = Attributes::ask(batch.on_thread(0), tasks)?;
-        let mut threads = Vec::new();
-        for (start, share) in (0..).step_by(THREADS_PER_BATCH).zip(self.settled.waits.chunks(THREADS_PER_BATCH)) {
-            let mut later = Batch::new(site);
-            let batch = if start == 0 { &mut batch } else { &mut later };
-            let asked: Vec<_> =
-                (start..).zip(share).map(|(index, wait)| Thread::ask(batch.on_thread(index), *wait)).collect();
-            batch.run(tasks)?;
-            for (thread, task) in asked.into_iter().zip(&tasks[start..]) {
-                threads.push(thread(batch, task)?);
-            }
-        }
-        let attributes = attributes(&batch, &tasks[0])?;
-
-        // Its files under /proc belong to root until then.
-        if !attributes.is_dumpable && !rustix::process::geteuid().is_root() {
-            made_dumpable(site.clone());
-            set_dumpable(site, tasks, true)?;
-        }
-        let watch = match self.watches.entry(leader) {
-            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::hash_map::Entry::Vacant(new) => new.insert(begin_watch(pid, site, tasks)?),
-        };
-
-        let (stat, advice) = (Stat::read(pid)?, watch.advice(pid, &self.maps)?);
-        let memory = Memory::capture(pid, &self.maps, &advice, &stat, attributes.brk, files)?;
-        let descriptors =
-            Descriptor::capture_all(site, tasks, memory.calling_code.first().map_or(0, |code| code.start), files)?;
-        let directory = files.add_link(&format!("/proc/{pid}/cwd"))?;
-        let root = format!("/proc/{pid}/root");
-        let root = (std::fs::read_link(&root)? != *"/").then(|| files.add_link(&root)).transpose()?;
-        let of_leader = (leader != pid).then(|| Stat::read(leader)).transpose()?;
-        let kin = ProcessIds::capture(parent, &tasks[0].status, of_leader.as_ref().unwrap_or(&stat))?;
-        let terminal = Controlling::capture(files.init, &kin, &stat)?;
-        let living = Living { attributes, threads, memory, descriptors, directory, terminal, root };
-        Ok(Process { kin, name: self.member.name.clone(), life: Life::Running(Box::new(living)) })
-    }
-}
-
-/// As many as fit in the 128 KiB that every main stack has.
-const THREADS_PER_BATCH: usize = 64;
-
-fn begin_watch(pid: i32, site: &Site, tasks: &mut [Task]) -> Result<Watch> {
-    if !KERNEL.watches_writes {
-        return Watch::new(pid, None);
-    }
-    let mut opening = Batch::new(site);
-    let ticket = opening.on_thread(0).call(Watch::opening_call());
-    opening.run(tasks)?;
-    let number = opening.result(ticket).context("opening a userfaultfd")?;
-    let userfaultfd = files::borrow(pid, number as i32);
-    let mut closing = Batch::new(site);
-    closing.on_thread(0).call(Call::new(libc::SYS_close, [number]));
-    closing.run(tasks)?;
-    Watch::new(pid, Some(userfaultfd?))
+    site.call(tasks, Call::prctl(libc::PR_SET_DUMPABLE, is_dumpable.into())).map(drop)
 }

@@ -15,6 +15,7 @@ use crate::files::HeldFolders;
 use crate::freeze::{self, Member, Task};
 use crate::inject::Site;
 use crate::memory::{Maps, remap};
+use crate::notes::{Heard, Notes};
 use crate::sys::ptrace::Tracee;
 use crate::waits::{Wait, Waits};
 use crate::{obstacle, proc, stubs, thread};
@@ -40,6 +41,8 @@ pub struct Freezer {
     pub(crate) pass: u64,
     /// Held for as long as the sandbox is stopped.
     pub(crate) records: Mutex<Records>,
+    /// Never held while a process runs calls, which may need it.
+    pub(crate) notes: Mutex<Notes>,
     referrals: Mutex<ReferralQueue>,
     /// A thread can have one tracer. A freeze takes this to attach to one, and a diversion shares it while it has one.
     attaching: RwLock<()>,
@@ -73,6 +76,7 @@ impl Freezer {
             root,
             pass,
             records: Mutex::default(),
+            notes: Mutex::default(),
             referrals: Mutex::default(),
             attaching: RwLock::default(),
         })
@@ -104,6 +108,11 @@ impl Freezer {
         };
         let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
         Ok(Some(Settled { site, waits }))
+    }
+
+    /// Takes note of a call that isn't among the [unnoted](crate::unnoted). With an error, the call must fail.
+    pub fn note(&self, call: &Heard) -> Result<(), rustix::io::Errno> {
+        self.notes.lock().hear(call)
     }
 
     /// Makes a call by which a thread confines itself. Call this on a thread that ends afterwards.

@@ -11,11 +11,13 @@ use crate::arch::Cpu;
 use crate::confinement::Layers;
 use crate::family::ProcessIds;
 use crate::files::{Controlling, Descriptor, FileIndex, Files};
-use crate::ipc::Segment;
+use crate::ipc::{Adjustment, MessageQueue, Segment, SemaphoreSet};
 use crate::memory::{Backing, KernelPages, Memory};
 use crate::process::Attributes;
+use crate::sharing::Sharing;
 use crate::thread::Thread;
 use crate::timers::Clocks;
+use crate::tuning::{ProcFiles, Setting};
 
 /// Every process of a sandbox at one instant. Pages and file contents are objects of their own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,11 +34,15 @@ pub struct Image {
     /// When it was taken, from the Unix epoch.
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     pub(crate) taken: Duration,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub(crate) semaphores: Vec<SemaphoreSet>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub(crate) message_queues: Vec<MessageQueue>,
 }
 
 impl Format for Image {
     const NAME: &'static str = "process image";
-    const VERSION: u32 = 2;
+    const VERSION: u32 = 3;
     const ENCODING: Encoding = Encoding::Binary(*b"CPim");
 
     fn decode_older(version: u32, body: &[u8]) -> coppice_trace::Result<Self> {
@@ -84,6 +90,17 @@ pub(crate) struct Living {
     /// Where `chroot` has changed it.
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     pub root: Option<FileIndex>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub sharing: Sharing,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub settings: Vec<Setting>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub proc_files: ProcFiles,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub adjustments: Vec<Adjustment>,
+    /// After a stop, and its parent has yet to be told by `wait`.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub was_continued: bool,
 }
 
 impl Process {
@@ -106,7 +123,20 @@ impl Image {
 
     /// Whether there is nothing to restore.
     pub fn is_empty(&self) -> bool {
-        self.processes.is_empty() && self.segments.is_empty()
+        self.processes.is_empty()
+            && self.segments.is_empty()
+            && self.semaphores.is_empty()
+            && self.message_queues.is_empty()
+            && !self.files.has_queues()
+    }
+
+    /// Whether a restore needs [a shadow](crate::RestoreHost::shadow).
+    pub fn has_deleted_files(&self) -> bool {
+        self.files.has_deleted()
+    }
+
+    pub(crate) fn family(&self) -> Vec<ProcessIds> {
+        self.processes.iter().map(|process| process.kin).collect()
     }
 
     pub(crate) fn living(&self) -> impl Iterator<Item = &Living> {
@@ -147,9 +177,6 @@ impl Image {
             if let Life::Running(living) = &mut process.life {
                 living.threads.iter_mut().for_each(|thread| thread.credentials.map_ids(ids));
             }
-        }
-        for segment in &mut self.segments {
-            (segment.uid, segment.gid) = (ids.uid_inside(segment.uid), ids.gid_inside(segment.gid));
         }
     }
 

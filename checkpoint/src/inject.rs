@@ -37,6 +37,13 @@ impl Site {
         }
         Ok(Self { code, pass, scratch: stack })
     }
+
+    /// Has the first thread make one call, and gives that call's own outcome.
+    pub fn call(&self, tasks: &mut [Task], call: Call) -> Result<std::io::Result<u64>> {
+        let mut batch = Batch::new(self);
+        let ticket = batch.on_thread(0).call(call);
+        batch.run(tasks).map(|()| batch.result(ticket))
+    }
 }
 
 /// Where a value will be once the batch has run.
@@ -93,6 +100,11 @@ impl Batch {
 
     pub fn answer<T: Pod>(&self, slot: Slot<T>) -> T {
         self.script.read(slot.0)
+    }
+
+    /// What is now at an address that [`Batch::script`] gave.
+    pub fn read<T: Pod>(&self, address: u64) -> T {
+        self.script.read(address)
     }
 
     pub fn result(&self, ticket: CallIndex) -> std::io::Result<u64> {

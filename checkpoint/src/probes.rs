@@ -91,7 +91,7 @@ pub fn ptrace() -> Result<()> {
 /// The caller must be alone in its pid namespace, and have one thread.
 pub fn chosen_pids() -> Result<()> {
     const PID: i32 = 77;
-    if sys::fork_as(PID, libc::SIGCHLD as u32, false, 0).context("calling clone3 with set_tid")? {
+    if sys::fork_as(PID, libc::SIGCHLD as u32, 0, 0).context("calling clone3 with set_tid")? {
         sys::exit_as(0);
     }
     Ok(sys::await_exit(PID, false)?)

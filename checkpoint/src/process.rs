@@ -1,6 +1,7 @@
 //! What the kernel keeps for a whole process, besides its memory and descriptors.
 
 use anyhow::Result;
+use coppice_trace::codec;
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,9 @@ pub struct Attributes {
     handlers: Handlers,
     pending: Pending,
     timers: Timers,
+    /// The flags with which it refuses huge pages.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    huge_page_exceptions: u64,
 }
 
 /// Of a process that job control has stopped.
@@ -42,11 +46,22 @@ pub struct Attributes {
 pub struct JobStop {
     /// Whether its parent has been told by `wait`.
     is_collected: bool,
+    /// An image of version 1 doesn't say.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    signal: Option<i32>,
 }
 
 impl JobStop {
     fn capture(leader: &Task) -> Result<Self> {
-        Ok(Self { is_collected: Stat::of_process(leader.tracee.0)?.field::<i32>(52)? == 0 })
+        Ok(Self { is_collected: Stat::of_process(leader.tracee.0)?.field::<i32>(52)? == 0, signal: leader.stopped_by })
+    }
+
+    /// Only a parent that is yet to be told can see which signal it was, and only `SIGSTOP` stops an orphaned group.
+    pub fn signal(self, is_orphaned: impl FnOnce() -> bool) -> i32 {
+        let is_a_terminals = |signal: &i32| [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(signal);
+        self.signal
+            .filter(|signal| is_a_terminals(signal) && !self.is_collected && !is_orphaned())
+            .unwrap_or(libc::SIGSTOP)
     }
 
     /// Has the parent wait until `child` has stopped again, without learning anything that it already knew.
@@ -84,6 +99,7 @@ impl Attributes {
                 limits: limits.map(|slot| batch.answer(slot)),
                 is_subreaper: batch.answer(subreaper) != 0,
                 refuses_huge_pages: batch.result(huge_pages)? != 0,
+                huge_page_exceptions: batch.result(huge_pages)? & !1,
                 refuses_writable_code: batch.result(writable_code).unwrap_or(0),
                 memory_barriers: barriers(batch),
                 handlers: handlers(batch),
@@ -100,7 +116,10 @@ impl Attributes {
         calls.extend([
             Call::new(libc::SYS_umask, [self.umask]),
             Call::prctl(libc::PR_SET_CHILD_SUBREAPER, self.is_subreaper.into()),
-            Call::prctl(libc::PR_SET_THP_DISABLE, self.refuses_huge_pages.into()),
+            Call::new(
+                libc::SYS_prctl,
+                [libc::PR_SET_THP_DISABLE as u64, self.refuses_huge_pages.into(), self.huge_page_exceptions],
+            ),
         ]);
         if self.refuses_writable_code != 0 {
             calls.push(Call::prctl(PR_SET_MDWE, self.refuses_writable_code));

@@ -1,6 +1,7 @@
 //! What the kernel keeps for each thread.
 
 use anyhow::{Result, ensure};
+use coppice_trace::codec;
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Registers;
@@ -8,14 +9,18 @@ use crate::confinement::{self, LayerId};
 use crate::credentials::Credentials;
 use crate::freeze::Task;
 use crate::inject::Batch;
+use crate::notes::Notes;
 use crate::obstacle;
 use crate::script::{Call, Script};
 use crate::signals::Pending;
+use crate::tuning::{self, Setting};
 use crate::waits::{self, Wait};
 
 const ROBUST_LIST_HEAD_BYTES: u64 = 24;
 /// The kernel's `sched_attr`, in its first version.
 type Scheduling = [u32; 12];
+/// The same with the least and the most of a CPU that the thread asks for.
+type WithClamps = [u32; 14];
 type Affinity = [u64; 16];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +48,8 @@ pub struct Thread {
     scheduling: Scheduling,
     /// None where the thread may run wherever coppice does.
     affinity: Option<Affinity>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    settings: Vec<Setting>,
 }
 
 /// A thread stopped inside a restartable sequence must resume at its abort handler. The kernel would see to
@@ -68,13 +75,19 @@ fn our_affinity() -> Affinity {
 }
 
 impl Thread {
-    pub fn ask(batch: &mut Batch, wait: Option<Wait>) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
+    pub fn ask(
+        batch: &mut Batch,
+        wait: Option<Wait>,
+        notes: &Notes,
+    ) -> impl FnOnce(&Batch, &Task) -> Result<Self> + use<> {
         let name = batch.ask(|name| Call::prctl(libc::PR_GET_NAME, name));
         let alternate_stack = batch.ask(|stack| Call::new(libc::SYS_sigaltstack, [0, stack]));
         let robust_list = batch.ask::<[u64; 2]>(|head| Call::new(libc::SYS_get_robust_list, [0, head, head + 8]));
         let clear_child_tid = batch.ask(|address| Call::prctl(libc::PR_GET_TID_ADDRESS, address));
         let parent_death_signal = batch.ask(|signal| Call::prctl(libc::PR_GET_PDEATHSIG, signal));
-        let scheduling = batch.ask(|to| Call::new(libc::SYS_sched_getattr, [0, to, size_of::<Scheduling>() as u64]));
+        let scheduling =
+            batch.ask::<WithClamps>(|to| Call::new(libc::SYS_sched_getattr, [0, to, size_of::<WithClamps>() as u64]));
+        let settings = tuning::ask_thread(batch, notes);
         let affinity = batch.ask(|to| Call::new(libc::SYS_sched_getaffinity, [0, size_of::<Affinity>() as u64, to]));
         let secure_bits = batch.call(Call::prctl(libc::PR_GET_SECUREBITS, 0));
         let timer_slack = batch.call(Call::prctl(libc::PR_GET_TIMERSLACK, 0));
@@ -84,6 +97,10 @@ impl Thread {
             let rseq = task.tracee.rseq()?;
             let features = task.status.text("x86_Thread_features").unwrap_or_default();
             ensure!(!features.contains("shstk"), obstacle::held("a shadow stack"));
+            let [mut scheduling @ .., least, most] = batch.answer(scheduling);
+            scheduling[0] = size_of::<Scheduling>() as u32;
+            let is_usual = matches!((least, most), (0, 0 | 1024) | (1024, 1024));
+            ensure!(is_usual, obstacle::held("a clamp on its use of the CPU"));
             Ok(Self {
                 tid: task.status.number("NSpid")?,
                 name: batch.answer(name),
@@ -101,7 +118,8 @@ impl Thread {
                 parent_death_signal: batch.answer(parent_death_signal),
                 personality: batch.result(personality)?,
                 timer_slack: batch.result(timer_slack)?,
-                scheduling: batch.answer(scheduling),
+                scheduling,
+                settings: settings(batch),
                 affinity: Some(batch.answer(affinity)).filter(|set| *set != our_affinity()),
             })
         }
@@ -125,6 +143,7 @@ impl Thread {
             let set = script.value(set);
             calls.push(Call::new(libc::SYS_sched_setaffinity, [0, size_of::<Affinity>() as u64, set]).may_fail());
         }
+        calls.extend(self.settings.iter().map(|setting| setting.restore(script)));
         let [address, size, signature] = self.rseq;
         if address != 0 {
             calls.push(Call::new(libc::SYS_rseq, [address, size, 0, signature]));

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::{Area, Layout};
 use crate::mounts::{self, attach, attach_read_only, copy_of, handle, mount_overlay, relative};
 use crate::namespaces::{self, Folders, PreparedNamespaces};
-use crate::{Overlay, Stack, sys};
+use crate::{Overlay, Stack, shadow, sys};
 
 /// Where a sandbox finds what the daemon hands it.
 pub const CONTROL_FOLDER: &str = "/dev/coppice";
@@ -43,11 +43,18 @@ pub struct Entry {
     folder: OsText,
     /// Topmost first.
     layers: Vec<OsText>,
+    has_shadow: bool,
 }
 
 impl PreparedNamespaces {
-    pub fn entry(&self, stack: &Stack) -> Entry {
-        Entry { layout: Layout::clone(&self.layout), folder: self.folder.clone().into(), layers: stack.folders() }
+    /// With `has_shadow`, the init also gets [`Entered::shadow`].
+    pub fn entry(&self, stack: &Stack, has_shadow: bool) -> Entry {
+        Entry {
+            layout: Layout::clone(&self.layout),
+            folder: self.folder.clone().into(),
+            layers: stack.folders(),
+            has_shadow,
+        }
     }
 }
 
@@ -99,6 +106,8 @@ pub struct Entered {
     pub left_out: Vec<usize>,
     /// Each comes before any that it stands on.
     pub overlays: Vec<Overlay>,
+    /// The root of an empty filesystem that is mounted nowhere.
+    pub shadow: Option<OwnedFd>,
 }
 
 /// The caller must have one thread, and be the first process of a new pid namespace.
@@ -145,13 +154,14 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
         }
     }
     restrict_writes(&root, &layout)?;
+    let shadow = entry.has_shadow.then(|| shadow::mount(&assembly.folders)).transpose()?;
 
     rustix::process::fchdir(&root)?;
     rustix::process::pivot_root(".", ".").context("changing the root")?;
     unmount(".", UnmountFlags::DETACH).context("letting go of the host's mounts")?;
     std::env::set_current_dir("/")?;
     assembly.overlays.reverse();
-    Ok(Entered { settings, layout, left_out, overlays: assembly.overlays })
+    Ok(Entered { settings, layout, left_out, overlays: assembly.overlays, shadow })
 }
 
 fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::sys;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     /// A filter can't read `clone3`'s flags, so only a call with this secret as its third argument goes through.
-    /// As the sixth, it keeps a call by which a thread confines itself from the mediator. Its high word, above
+    /// As the sixth, it keeps a call that confines a thread or would be noted from the mediator. Its high word, above
     /// the descriptor, does that for `mmap`.
     pub pass: u64,
     /// Likewise for `userfaultfd`, as its second argument.
@@ -31,15 +31,30 @@ pub struct Rules {
     pub sole_root: Option<u32>,
     /// Whether a step could capture guard pages. Otherwise programs find the kernel too old to make them.
     pub allows_guard_pages: bool,
+    pub unnoted: Unnoted,
+}
+
+/// For the calls that set one of many things: the choices that a step needn't hear of. Others go to the mediator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unnoted {
+    /// By level.
+    pub socket_options: Vec<(u32, Vec<u32>)>,
+    pub prctl: Vec<u32>,
+    pub arch_prctl: Vec<u32>,
+    pub fcntl: Vec<u32>,
 }
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
-const X32_BIT: u32 = 0x4000_0000;
+
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
 pub(crate) const SYS_FUTEX_WAITV: c_long = 449;
 pub(crate) const SYS_FUTEX_WAIT: c_long = 455;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
+const SYS_LSM_SET_SELF_ATTR: c_long = 460;
+const SYS_MAP_SHADOW_STACK: c_long = 453;
+/// The newest call whose effects are known. A later one might leave something that no step would see.
+const SYS_FILE_SETATTR: u32 = 469;
 const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_DROPPABLE: u32 = 8;
 pub(crate) const LASTING_FLAGS: u32 = (MAP_GROWSDOWN | MAP_LOCKED | MAP_HUGETLB) as u32 | MAP_DROPPABLE;
@@ -78,7 +93,13 @@ const ABSENT: &[c_long] = &[
     SYS_memfd_secret,
     SYS_modify_ldt,
     SYS_pkey_alloc,
+    SYS_mbind,
+    SYS_set_mempolicy_home_node,
+    SYS_LSM_SET_SELF_ATTR,
+    SYS_MAP_SHADOW_STACK,
 ];
+/// A step has to hear of each of these.
+pub(crate) const NOTED: [c_long; 5] = [SYS_ioprio_set, SYS_set_mempolicy, SYS_io_submit, SYS_io_destroy, SYS_mq_notify];
 const MEDIATED: &[c_long] = &[
     SYS_rename,
     SYS_renameat,
@@ -100,8 +121,20 @@ const MEDIATED: &[c_long] = &[
     SYS_shmat,
     SYS_process_madvise,
 ];
-const LASTING_ADVICE: [c_int; 7] =
-    [MADV_DONTFORK, MADV_DOFORK, MADV_WIPEONFORK, MADV_KEEPONFORK, MADV_DONTDUMP, MADV_DODUMP, MADV_REMOVE];
+/// Advice that changes no flag of a mapping, and no other mapping's bytes.
+const PASSING_ADVICE: [c_int; 11] = [
+    MADV_DONTNEED,
+    MADV_FREE,
+    MADV_WILLNEED,
+    MADV_COLD,
+    MADV_PAGEOUT,
+    MADV_POPULATE_READ,
+    MADV_POPULATE_WRITE,
+    MADV_DONTNEED_LOCKED,
+    MADV_COLLAPSE,
+    MADV_GUARD_INSTALL as c_int,
+    MADV_GUARD_INSTALL as c_int + 1,
+];
 pub(crate) const STATS: [c_long; 5] = [SYS_stat, SYS_lstat, SYS_fstat, SYS_newfstatat, SYS_statx];
 pub(crate) const FILE_CHANGES: &[c_long] = &[
     SYS_unlink,
@@ -235,16 +268,23 @@ fn program(rules: &Rules) -> Code {
         let high = [load(Word::High(4)), when(BPF_JEQ, (rules.stub_pass >> 32) as u32, then)].concat();
         [load(Word::Low(4)), when(BPF_JEQ, rules.stub_pass as u32, high)].concat()
     };
-    let confining = || unless_passed(5, rules.pass, mediate());
+    let unless_ours = || unless_passed(5, rules.pass, mediate());
     let unless_protocol =
         |protocol: c_int| [load(Word::Low(2)), when(BPF_JEQ, protocol as u32, fail(EPROTONOSUPPORT)), allow()].concat();
-    let (syscall_dispatch, amx_permission, shadow_stack) = (59, 0x1023, 0x5001);
+    let unless_among = |argument, choices: &[u32]| {
+        [load(Word::Low(argument)), among(choices.iter().copied(), allow()), unless_ours()].concat()
+    };
+    let Unnoted { socket_options, prctl, arch_prctl, fcntl } = &rules.unnoted;
+    let at_level = |(level, names): &(u32, Vec<u32>)| {
+        when(BPF_JEQ, *level, [load(Word::Low(2)), among(names.iter().copied(), allow()), load(Word::Low(1))].concat())
+    };
     let no_guards = (!rules.allows_guard_pages).then(|| when(BPF_JEQ, MADV_GUARD_INSTALL, fail(EINVAL)));
     let mut parts = vec![
         load(Word::Architecture),
         unless(BPF_JEQ, AUDIT_ARCH_X86_64, fail(ENOSYS)),
         load(Word::Number),
-        when(BPF_JSET, X32_BIT, fail(ENOSYS)),
+        // The calls of x32 have higher numbers too.
+        when(BPF_JGT, SYS_FILE_SETATTR, fail(ENOSYS)),
         on(
             SYS_mmap,
             &[
@@ -260,7 +300,12 @@ fn program(rules: &Rules) -> Code {
         opening(SYS_open, 1),
         on(SYS_rt_sigaction, &[from_stub(allow()), mediate()]),
         on(SYS_restart_syscall, &[from_stub(mediate())]),
-        on(SYS_madvise, &[load(Word::Low(2)), among(LASTING_ADVICE, mediate()), no_guards.unwrap_or_default()]),
+        on(SYS_fcntl, &[unless_among(1, fcntl)]),
+        on(
+            SYS_madvise,
+            &[load(Word::Low(2)), no_guards.unwrap_or_default(), among(PASSING_ADVICE, allow()), unless_ours()],
+        ),
+        on(SYS_setsockopt, &[load(Word::Low(1)), socket_options.iter().flat_map(at_level).collect(), unless_ours()]),
         // A child with page tables of its own, or a second mapping, could write to shared memory and be gone by the next step.
         on(
             SYS_clone,
@@ -286,16 +331,15 @@ fn program(rules: &Rules) -> Code {
         with_pass(SYS_userfaultfd, 1, rules.userfaultfd_pass),
         on(
             SYS_prctl,
-            &[
-                load(Word::Low(0)),
-                when(BPF_JEQ, syscall_dispatch, fail(EINVAL)),
-                when(BPF_JEQ, PR_SET_SECCOMP as u32, confining()),
-            ],
+            &[load(Word::Low(0)), when(BPF_JEQ, PR_SET_SECCOMP as u32, unless_ours()), unless_among(0, prctl)],
         ),
-        on(SYS_seccomp, &[load(Word::Low(0)), when(BPF_JEQ, SECCOMP_SET_MODE_FILTER, confining())]),
-        on(SYS_landlock_create_ruleset, &[load(Word::Low(2)), when(BPF_JEQ, 0, confining())]),
-        among([SYS_landlock_add_rule, SYS_landlock_restrict_self], confining()),
-        on(SYS_arch_prctl, &[load(Word::Low(0)), among([amx_permission, shadow_stack], fail(EINVAL))]),
+        on(SYS_seccomp, &[load(Word::Low(0)), when(BPF_JEQ, SECCOMP_SET_MODE_FILTER, unless_ours())]),
+        on(SYS_landlock_create_ruleset, &[load(Word::Low(2)), when(BPF_JEQ, 0, unless_ours())]),
+        among([SYS_landlock_add_rule, SYS_landlock_restrict_self], unless_ours()),
+        on(SYS_arch_prctl, &[unless_among(0, arch_prctl)]),
+        // A restore asks for a notification with the pass, to get by the program's own filters.
+        among([SYS_mq_notify], mediate()),
+        among(NOTED, unless_ours()),
         on(
             SYS_socket,
             &[

@@ -1,5 +1,7 @@
 //! A second lock on top of the mounts: writes only where a step captures them.
 
+use std::os::fd::OwnedFd;
+
 use anyhow::{Context, Result, ensure};
 use landlock::{
     ABI, Access, AccessFs, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr,
@@ -17,7 +19,7 @@ pub(crate) fn check_version() -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn restrict(layout: &Layout) -> Result<()> {
+pub(crate) fn restrict(layout: &Layout, shadow: Option<&OwnedFd>) -> Result<()> {
     check_version()?;
     let writes = AccessFs::from_write(FLOOR);
     let mut rules = Ruleset::default()
@@ -37,7 +39,11 @@ pub(crate) fn restrict(layout: &Layout) -> Result<()> {
         };
         rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, rights))?;
     }
-    for folder in ["/dev", "/proc"] {
+    if let Some(shadow) = shadow {
+        rules = rules.add_rule(PathBeneath::new(shadow, writes & !(AccessFs::MakeChar | AccessFs::MakeBlock)))?;
+    }
+    // A message queue is opened through a mount of the kernel's own, from which no path leads up to `/dev`.
+    for folder in ["/dev", "/dev/mqueue", "/proc"] {
         rules = rules.add_rule(PathBeneath::new(PathFd::new(folder)?, AccessFs::WriteFile | AccessFs::Truncate))?;
     }
     // The bounding set already limits what a set-uid program gains, and `su` needs such programs to work.

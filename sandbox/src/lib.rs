@@ -19,6 +19,7 @@ mod network;
 mod overlays;
 mod privileges;
 pub mod probes;
+mod shadow;
 mod stamps;
 mod stores;
 mod sys;
@@ -30,7 +31,7 @@ use anyhow::{Context, Result};
 pub use assemble::{CONTROL_FOLDER, Entered, Entry, Settings, enter};
 pub use cgroup::Cgroups;
 pub use files::{Changes, Layers, Stack, Suspects, Watcher};
-pub use filter::Rules;
+pub use filter::{Rules, Unnoted};
 pub use layout::Layout;
 pub use mediator::{Alias, HeldFolders, Mediator, Reason, Referred, StaleMaps};
 pub use namespaces::{PreparedNamespaces, check_store};
@@ -43,8 +44,8 @@ pub use userns::UserNamespace;
 /// Confines this process and all that it will start, or fails. Returns the descriptor for a [`Mediator`].
 ///
 /// The process keeps its own capabilities until [`give_up_privileges`], but can pass on none beyond the ceiling.
-pub fn confine(layout: &Layout, rules: &Rules) -> Result<OwnedFd> {
+pub fn confine(layout: &Layout, shadow: Option<&OwnedFd>, rules: &Rules) -> Result<OwnedFd> {
     privileges::lower_ceiling().context("dropping capabilities")?;
-    landlock::restrict(layout).context("applying Landlock rules")?;
+    landlock::restrict(layout, shadow).context("applying Landlock rules")?;
     filter::install(rules).context("installing the seccomp filter")
 }

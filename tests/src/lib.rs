@@ -37,8 +37,7 @@ pub use vendor::{REFRESH, Vendor};
 pub use waiting::{await_that, eventually, has_ended, wall_clock};
 
 /// Shell text that starts a job which can't be captured, and waits until that is so.
-pub const UNCAPTURABLE: &str =
-    "read < <(exec python3 -uc 'import os, time; os.pipe2(os.O_DIRECT); print(); time.sleep(600)');";
+pub const UNCAPTURABLE: &str = "read < <(exec python3 -uc 'import socket, time; a, b = socket.socketpair(); a.send(bytes(1), socket.MSG_OOB); print(); time.sleep(600)');";
 
 /// Like [`scenario`], for one that takes long or in which root is no different. Root runs it as itself only with
 /// `--include-ignored`.

@@ -72,6 +72,11 @@ fn confinement_that_cannot_be_restored_is_never_dropped(rig: &Rig) {
     );
 }
 
+/// Submits an `IOCB_CMD_POLL` for a pipe that stays empty.
+const POLLING: &str = "context = ctypes.c_long(); libc.syscall(206, 1, ctypes.byref(context))
+request = ctypes.create_string_buffer(struct.pack('16xHxxIQ32x', 5, os.pipe()[0], 1))
+assert libc.syscall(209, context, 1, ctypes.byref(ctypes.pointer(request))) == 1";
+
 #[apply(scenario)]
 fn what_cannot_be_captured_is_named(rig: &Rig) {
     let unaccepted = "s, c = socket.socket(1), socket.socket(1); s.bind('s'); s.listen(); c.connect('s'); c.send(b'x')";
@@ -80,14 +85,32 @@ fn what_cannot_be_captured_is_named(rig: &Rig) {
         &[
             ("s = socket.socket(16, 3); s.send(struct.pack('IHH12x', 20, 18, 0x301))", "netlink messages"),
             ("libc.inotify_add_watch(libc.inotify_init(), b'.', 0x100)", "inotify events"),
-            ("libc.semget(0, 1, 0o600)", "System V semaphores"),
-            ("libc.msgget(0, 0o600)", "System V message queue"),
-            ("os.close(libc.mq_open(b'/jobs', os.O_CREAT, 0o600, None))", "message queue /jobs"),
-            ("libc.syscall(206, 1, ctypes.create_string_buffer(8))", "asynchronous I/O"),
             (unaccepted, "yet to accept"),
             ("a, b = socket.socketpair(); a.send(b'x', socket.MSG_OOB)", "urgent data"),
-            ("f = open('leased', 'w'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK)", "lease"),
-            ("os.pipe2(os.O_DIRECT)", "packet mode"),
+            ("f = open('leased', 'w'); fcntl.fcntl(f, fcntl.F_SETLEASE, fcntl.F_WRLCK); os.unlink('leased')", "lease"),
+            (
+                "r, w = os.pipe2(os.O_DIRECT); os.write(w, b'one'); fcntl.fcntl(w, fcntl.F_SETFL, 0); os.write(w, b'two')",
+                "packets",
+            ),
+            ("s = socket.socket(2, 2); s.sendto(b'x', socket.MSG_MORE, ('127.0.0.1', 9))", "half of a datagram"),
+            (
+                "s = socket.socket(2, 2); s.bind(('', 9)); s.setsockopt(0, 8, 1); s.sendto(b'x', ('127.0.0.1', 9))",
+                "control data",
+            ),
+            (
+                "s = socket.create_server(('', 9)); s.listen(0); c = [socket.socket(2, 0o4001) for _ in 'ab']; [it.connect_ex(('', 9)) for it in c]",
+                "opening",
+            ),
+            ("import termios; m, s = os.openpty(); termios.tcflow(s, termios.TCOOFF)", "output was stopped"),
+            (
+                "import threading; threading.Thread(target=lambda: (libc.unshare(0x200), time.sleep(600))).start(); time.sleep(.2)",
+                "its own",
+            ),
+            (
+                "libc.clone(libc.pause, ctypes.byref(s := ctypes.create_string_buffer(9999), 9000), 0x111, 0)",
+                "shared its memory",
+            ),
+            (POLLING, "asynchronous I/O"),
         ],
     );
 }

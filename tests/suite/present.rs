@@ -151,14 +151,14 @@ fn a_rollback_to_its_own_name_keeps_it(rig: &Rig) {
 fn its_files_outlive_a_process_that_cannot_be_captured(rig: &Rig) {
     rig.run("new main");
     let job = "import os, signal, time; signal.pthread_sigmask(0, [10]); open('ready', 'w'); signal.sigwait([10]); \
-               os.pipe2(os.O_DIRECT); open('result', 'w').write('late'); time.sleep(600)";
+               import socket; a, b = socket.socketpair(); a.send(bytes(1), socket.MSG_OOB); open('result', 'w').write('late'); time.sleep(600)";
     rig.exec("main", &format!("python3 -c \"{job}\" & {}", eventually("[ -e ready ]")));
     rig.run("fork main stopped");
     for branch in ["main", "stopped"] {
         rig.host(&format!("kill -USR1 {}", rig.await_process(branch, "sigwait")));
         await_that("it has written", || rig.try_run(&format!("cat {branch} result")).text() == "late");
     }
-    rig.try_run("fork main copy").fails(1, &["packet mode", "@1", "--files-only"]);
+    rig.try_run("fork main copy").fails(1, &["urgent data", "@1", "--files-only"]);
     let said = rig.run("rollback main main@0");
     rig.run(said.split_once("To undo this: coppice ").unwrap().1);
     rig.try_run("daemon stop").complains(0, &["stopped will come back with its files", "stopped@1"]);

@@ -95,6 +95,63 @@ fn postgresql_carries_on(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn mariadb_carries_on(rig: &Rig) {
+    let start = r#"options="--no-defaults --datadir=$PWD/db --socket=/tmp/db --user=$(id -un) --innodb-log-file-size=4M"
+        options+=" --innodb-buffer-pool-size=16M --innodb-flush-method=O_DIRECT"
+        mariadb-install-db $options --auth-root-authentication-method=normal --skip-test-db &>log
+        /usr/sbin/mariadbd $options --bind-address=127.0.0.1 &>log &
+        q() { mariadb --no-defaults -h 127.0.0.1 -u root -Ne "$1"; }; until q 'create database d' 2>/dev/null; do sleep .05; done
+        q "use d; create table t as select $SRANDOM as token, 0 as n; create table many (id serial, text text)""#;
+    let ask = r#"q "update d.t set n = n + 1; select concat(token, ':', n) from d.t""#;
+    let work =
+        "q 'use d; insert into many (text) select repeat(seq, 99) from seq_1_to_200; flush tables many for export'";
+    keeps_count(rig, start, ask, work, |branch| {
+        assert_eq!(
+            step(rig, branch, "grep -qF '[aio]' /proc/$(pgrep mariadbd)/maps && q 'check table d.many' | cut -f4"),
+            "OK"
+        );
+    });
+}
+
+#[apply(rootless_scenario)]
+fn chromium_carries_on_under_playwright(rig: &Rig) {
+    rig.add_program("tally_browser.cjs");
+    keeps_count(
+        rig,
+        &format!("NODE_PATH={}/node/node_modules node tally_browser.cjs &>log &", tools()),
+        ASK,
+        WORK,
+        |_| {},
+    );
+}
+
+#[apply(rootless_scenario)]
+fn a_next_dev_server_carries_on_and_compiles_an_edit(rig: &Rig) {
+    let counting = "globalThis.tally ??= { token: crypto.randomUUID(), count: 0 };
+        export const GET = () => new Response(`${tally.token}:${++tally.count}`)";
+    rig.write("app/count/route.js", counting);
+    rig.write("app/layout.js", "export default ({ children }) => <html><body>{children}</body></html>");
+    rig.write("app/page.js", "export default () => <p>edition-first</p>");
+    rig.write("package.json", "{}");
+    rig.write("next.config.js", "module.exports = { turbopack: { root: '/' } }");
+    rig.host(&format!("ln -s {}/next/node_modules .", tools()));
+    let start = format!(
+        "NEXT_TELEMETRY_DISABLED=1 node_modules/.bin/next dev -H 127.0.0.1 -p 8000 &>log & {}",
+        eventually(&format!("{ASK} &>/dev/null"))
+    );
+    keeps_count(rig, &start, &format!("{ASK}/count"), ASK, |branch| {
+        step(
+            rig,
+            branch,
+            &format!(
+                "sed -i s/first/{branch}/ app/page.js; {}",
+                eventually(&format!("{ASK} | grep -q edition-{branch}"))
+            ),
+        );
+    });
+}
+
+#[apply(rootless_scenario)]
 fn a_jvm_carries_on(rig: &Rig) {
     rig.add_program("Tally.java");
     keeps_count(rig, "java -Xmx64m -XX:+UseG1GC Tally.java &", ASK, WORK, |_| {});

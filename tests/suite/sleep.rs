@@ -53,7 +53,7 @@ fn a_paused_fork_runs_nothing_and_stays_paused_through_a_rollback(rig: &Rig) {
 fn a_branch_that_cannot_be_captured_refuses_to_pause(rig: &Rig) {
     rig.run("new main");
     rig.exec("main", &format!("{UNCAPTURABLE} job=$!"));
-    rig.try_run("pause main").fails(1, &["cannot pause main", "packet mode"]);
+    rig.try_run("pause main").fails(1, &["cannot pause main", "urgent data"]);
     rig.exec("main", "kill $job");
     rig.run("pause main");
 }

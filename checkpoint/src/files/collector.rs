@@ -1,22 +1,28 @@
 //! Gathers what the processes hold, then describes each open file once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use coppice_trace::{IdMap, OsText, Writer};
+use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::{IdMap, OsText, Writer, disk};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
+use super::deferred::{self, Deferred};
+use super::leases::Lease;
 use super::named::{self, Named};
 use super::nameless::Sources;
-use super::processes::{Handle, Recipient};
+use super::processes::{self, Departed, Recipient};
 use super::terminal::{self, End, Terminal};
-use super::{Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, socket};
+use super::{
+    Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, queues, socket,
+};
 use crate::capture::CaptureContext;
 use crate::confinement::Confinements;
 use crate::freeze::Member;
 use crate::memory::shared::SharedMemory;
 use crate::memory::{Mapping, Maps};
+use crate::notes::Notes;
 use crate::proc::Fields;
 use crate::{Namespaces, obstacle, sys};
 
@@ -32,7 +38,7 @@ pub(super) struct Held {
 enum Found {
     Named(Named),
     Nameless(Sources),
-    RemovedFolder,
+    RemovedFolder(OsText),
 }
 
 /// A process of the capture.
@@ -44,6 +50,7 @@ pub(super) struct Ids {
 pub struct Collector<'a> {
     pub(super) around: &'a CaptureContext<'a>,
     pub(super) namespaces: &'a Namespaces,
+    pub notes: &'a Notes,
     /// The sandbox's init, as the host numbers it.
     pub init: i32,
     pub(super) members: Vec<Ids>,
@@ -54,13 +61,21 @@ pub struct Collector<'a> {
     by_inode: HashMap<u64, Vec<usize>>,
     files: Vec<(Found, usize)>,
     by_name: HashMap<(OsText, u64), FileIndex>,
+    mapped: HashSet<FileIndex>,
     pub(super) pipes: pipe::Pipes,
+    pub(super) queues: queues::Queues,
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(around: &'a CaptureContext<'a>, namespaces: &'a Namespaces, init: i32, members: &[Member]) -> Self {
+    pub fn new(
+        around: &'a CaptureContext<'a>,
+        namespaces: &'a Namespaces,
+        notes: &'a Notes,
+        init: i32,
+        members: &[Member],
+    ) -> Self {
         let members = members.iter().map(|member| Ids { host_pid: member.host_pid, pid: member.pid }).collect();
-        let (by_inode, by_name, pipes) = Default::default();
+        let (by_inode, by_name, pipes, queues) = Default::default();
         Self {
             around,
             namespaces,
@@ -70,9 +85,36 @@ impl<'a> Collector<'a> {
             held: Vec::new(),
             by_inode,
             files: Vec::new(),
+            mapped: HashSet::new(),
             by_name,
             pipes,
+            queues,
+            notes,
         }
+    }
+
+    pub fn ids(&self) -> IdMap {
+        self.around.ids
+    }
+
+    /// The pid inside of a process that the host calls so. None if it has ended.
+    pub(super) fn pid_inside(&self, host_pid: i32) -> Option<i32> {
+        self.members.iter().find(|member| member.host_pid == host_pid).map(|member| member.pid)
+    }
+
+    /// The file or folder with this inode number that is in use and has no name.
+    pub(super) fn find_deleted(&self, inode: u64) -> Option<FileIndex> {
+        let mut known = self.by_name.iter().filter(|((_, its), _)| *its == inode).map(|(_, index)| *index);
+        known.find(|index| !matches!(self.files[index.0].0, Found::Named(_)))
+    }
+
+    /// Whether a path under `/proc` is of a process or thread that has been reaped.
+    fn is_of_the_departed(&self, name: &OsText) -> bool {
+        let former = without_mark(name);
+        deferred::subject_of(former.path()).is_some_and(|(pid, tid)| {
+            let thread = format!("proc/{pid}/task/{tid}");
+            former != *name || disk::stat(&self.namespaces.root, thread.as_ref()).is_ok_and(|found| found.is_none())
+        })
     }
 
     /// Where a held file that compares as equal is in its inode's list, or else where it would go.
@@ -118,10 +160,12 @@ impl<'a> Collector<'a> {
         let name = std::fs::read_link(link)?.into();
         let inode =
             if self.may_be_mapped_as_another(&name, &handle, &stat) { inode_in_maps(link)? } else { stat.st_ino };
-        let index = self.add_file(name, inode)?;
+        let index = self.add_file(name.clone(), inode)?;
+        let (is_folder, has_departed) =
+            (FileType::from_raw_mode(stat.st_mode).is_dir(), self.is_of_the_departed(&name));
         match &mut self.files[index.0].0 {
-            found @ Found::Nameless(_) if FileType::from_raw_mode(stat.st_mode).is_dir() => {
-                *found = Found::RemovedFolder
+            found if is_folder && (has_departed || matches!(found, Found::Nameless(_))) => {
+                *found = Found::RemovedFolder(without_mark(&name))
             }
             Found::Nameless(sources) => sources.handle = Some(handle),
             _ => {}
@@ -140,10 +184,11 @@ impl<'a> Collector<'a> {
 
     pub fn add_mapping(&mut self, pid: i32, mapping: &Mapping) -> Result<FileIndex> {
         let index = self.add_file(mapping.name.clone(), mapping.inode)?;
+        self.mapped.insert(index);
         match &mut self.files[index.0].0 {
             Found::Nameless(sources) => sources.mappings.push((pid, mapping.clone())),
             Found::Named(named) => named.is_mapped_shared |= mapping.is_shared,
-            Found::RemovedFolder => {}
+            Found::RemovedFolder(_) => {}
         }
         Ok(index)
     }
@@ -162,15 +207,43 @@ impl<'a> Collector<'a> {
         Ok(FileIndex(self.files.len() - 1))
     }
 
+    /// The same as [`Collector::add_link`], for a file that may have lost the name that it was opened by and kept another.
+    fn add_linked(&mut self, link: &str, name: &OsText, stat: &Stat, flags: OFlags) -> Result<FileIndex> {
+        // Overlayfs goes on counting a deleted name of a file that was never written.
+        let other_names = stat.st_nlink.saturating_sub((flags & OFlags::RWMODE == OFlags::RDONLY).into());
+        let root = self.namespaces.root.as_fd();
+        if other_names == 0 || named::current_path(root, name, stat.st_ino).is_some() {
+            return self.add_link(link);
+        }
+        let is_it = |path: &Path| {
+            let found = named::open_inside(root, path, OFlags::PATH).and_then(rustix::fs::fstat);
+            found.is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
+        };
+        let path = named::search(self, stat.st_ino, is_it);
+        let path = path.ok_or_else(|| obstacle::held(format!("{name}, a file that lives on under another name")))?;
+        self.add_file(path.into(), stat.st_ino)
+    }
+
+    /// The inodes of all that is held.
+    pub fn inodes(&self) -> &HashMap<u64, Vec<usize>> {
+        &self.by_inode
+    }
+
+    /// Adds the message queues that have names, which no process need hold.
+    pub fn add_queues(&mut self) -> Result<()> {
+        queues::capture_linked(self)
+    }
+
     /// Each error comes with the process that it is about.
     pub fn finish(
-        mut self,
+        &mut self,
         confinements: &mut Confinements,
         shared: &mut SharedMemory,
         writer: &mut Writer,
     ) -> Result<Files, Vec<(usize, anyhow::Error)>> {
         let (mut descriptions, mut errors) = (Vec::<Description>::new(), Vec::new());
         let mut sockets = socket::SocketIndex::default();
+
         // With no process there is nothing at their other ends.
         let lent = if self.files.is_empty() { &[] } else { self.around.lent };
         self.holder = 0;
@@ -182,14 +255,13 @@ impl<'a> Collector<'a> {
         while let Some(held) = self.held.get(index) {
             self.holder = held.holder;
             if FileType::from_raw_mode(held.stat.st_mode).is_socket() && !is_path_only(held) {
-                errors.extend(sockets.add(&mut self, index).err().map(|error| (self.holder, error)));
+                errors.extend(sockets.add(self, index).err().map(|error| (self.holder, error)));
             }
             index += 1;
         }
         if errors.is_empty() {
-            errors.extend(
-                sockets.open_backlogs(&self).into_iter().map(|(index, error)| (self.held[index].holder, error)),
-            );
+            errors
+                .extend(sockets.open_backlogs(self).into_iter().map(|(index, error)| (self.held[index].holder, error)));
         }
         for index in 0..if errors.is_empty() { self.held.len() } else { 0 } {
             self.holder = self.held[index].holder;
@@ -197,6 +269,9 @@ impl<'a> Collector<'a> {
                 Ok(description) => descriptions.push(description),
                 Err(error) => errors.push((self.holder, error)),
             }
+        }
+        for index in 0..if errors.is_empty() { descriptions.len() } else { 0 } {
+            errors.extend(self.complete(&mut descriptions, index).err().map(|error| (self.held[index].holder, error)));
         }
         if !errors.is_empty() {
             return Err(errors);
@@ -213,23 +288,51 @@ impl<'a> Collector<'a> {
                 let slave = slave_of(number).map(|index| self.held[index].fd.as_fd());
                 terminals.insert(
                     number,
-                    Terminal::capture(&self, number, master.fd.as_fd(), slave)
+                    Terminal::capture(self, number, master.fd.as_fd(), slave)
                         .map_err(|error| vec![(master.holder, error)])?,
                 );
             }
         }
+        let found = std::mem::take(&mut self.files);
         let store = |(found, holder)| {
             match found {
                 Found::Named(named) => {
                     named.backed_up(self.namespaces.root.as_fd(), self.around, writer).map(File::Named)
                 }
                 Found::Nameless(sources) => sources.capture(writer, self.around.ids, shared).map(File::Nameless),
-                Found::RemovedFolder => Ok(File::RemovedFolder),
+                Found::RemovedFolder(path) => Ok(File::Removed(path)),
             }
             .map_err(|error| vec![(holder, error)])
         };
-        let files = self.files.into_iter().map(store).collect::<Result<_, _>>()?;
-        Ok(Files { files, pipes: self.pipes.into_list(), terminals, descriptions, lent })
+        let files = found.into_iter().map(store).collect::<Result<_, _>>()?;
+        let (pipes, queues) =
+            (std::mem::take(&mut self.pipes), self.queues.drain(..).map(|(_, queue)| queue).collect());
+        Ok(Files { files, pipes: pipes.into_list(), terminals, descriptions, lent, queues })
+    }
+
+    /// The part of a description that depends on the others.
+    fn complete(&self, descriptions: &mut [Description], index: usize) -> Result<()> {
+        let is_deferred = |index: usize| matches!(descriptions[index].kind, Kind::Deferred(_));
+        let Description { flags, lease, kind, .. } = &descriptions[index];
+        if kind.refers_to().any(is_deferred) {
+            bail!(obstacle::passing("had a descriptor of a thread or a namespace in an epoll or in flight"));
+        }
+        if let Some(lease) = lease {
+            // Storing a file opens it, as does mapping it again, and either would break the lease.
+            let is_plain = |file: &FileIndex| match &self.files[file.0].0 {
+                Found::Named(named) => {
+                    self.around.versioned.iter().any(|folder| named.path.path().starts_with(folder))
+                        && !(lease.is_exclusive(OFlags::from_bits_retain(*flags)) && self.mapped.contains(file))
+                }
+                _ => false,
+            };
+            let reason = "a lease on a file that is mapped, deleted or the host's";
+            ensure!(matches!(kind, Kind::File { file, .. } if is_plain(file)), obstacle::held(reason));
+        }
+        if let Kind::Inotify(watches) = &mut descriptions[index].kind {
+            *watches = inotify::capture(self, index)?;
+        }
+        Ok(())
     }
 
     fn describe(
@@ -242,7 +345,8 @@ impl<'a> Collector<'a> {
         let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
         let (link, stat) = (path_to(&held.fd), held.stat);
         let target = std::fs::read_link(&link)?;
-        let recipient = if is_path_only(held) { None } else { Recipient::capture(&held.fd)? };
+        let recipient = if is_path_only(held) { None } else { Recipient::capture(self, &held.fd)? };
+        let (lease, name) = (Lease::capture(&held.info)?, OsText::from(target.clone()));
         let device = (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev));
         let is_anonymous = !target.is_absolute();
         let kind = match FileType::from_raw_mode(stat.st_mode) {
@@ -252,8 +356,8 @@ impl<'a> Collector<'a> {
                 Some("[eventpoll]") => Kind::Epoll(epoll::capture(self, index)?),
                 Some("[eventfd]") => Kind::Counter(events::Counter::capture(&held.fd, &held.info)?),
                 Some("[timerfd]") => Kind::Timer(events::Timer::capture(&held.fd, &held.info)?),
-                Some("inotify") => Kind::Inotify(inotify::capture(self, index)?),
-                Some("[pidfd]") => Kind::Process(Handle::capture(&held.info, flags)?),
+                Some("inotify") => Kind::Inotify(Vec::new()),
+                Some("[pidfd]") => processes::capture_pidfd(self, index, flags)?,
                 Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
                 Some("[landlock-ruleset]")
                     if let Some(ruleset) = confinements.rulesets.find(held.fd.as_fd()).cloned() =>
@@ -263,8 +367,15 @@ impl<'a> Collector<'a> {
                 Some(other) => {
                     bail!(obstacle::held(format!("a descriptor of the kind {}", other.trim_matches(['[', ']']))))
                 }
-                None => bail!(obstacle::held(target.display())),
+                None => {
+                    let namespace = Deferred::of_namespace(&target, self.members[held.holder].host_pid);
+                    Kind::Deferred(namespace.ok_or_else(|| obstacle::held(target.display()))?)
+                }
             },
+            _ if self.is_of_the_departed(&name) => Kind::Departed(Departed::File(without_mark(&name))),
+            _ if deferred::subject_of(&target).is_some_and(|(pid, tid)| pid != tid) => {
+                Kind::Deferred(Deferred::ThreadFile { path: name, position: held.info.number("pos")? })
+            }
             FileType::CharacterDevice if !is_path_only(held) && terminal::is_terminal(device) => {
                 Kind::Terminal(End::capture(&held.fd, device)?)
             }
@@ -277,24 +388,35 @@ impl<'a> Collector<'a> {
                 let unread = unread.map_or_else(|| folders::unread_entries(&held.fd, position), Ok)?;
                 Kind::Folder { file: self.add_link(&link)?, unread: unread.into() }
             }
-            _ => {
-                let position = held.info.number("pos")?;
-                let file = self.add_link(&link)?;
-                // Overlayfs goes on counting a deleted name of a file that was never written.
-                let other_names = stat.st_nlink.saturating_sub((flags & OFlags::RWMODE == OFlags::RDONLY).into());
-                if matches!(self.files[file.0].0, Found::Nameless(_)) && other_names > 0 {
-                    bail!(obstacle::held(format!("{}, a file that lives on under another name", target.display())));
+            _ => match rustix::fs::fstatfs(&held.fd)?.f_type {
+                queues::FILESYSTEM if !target.starts_with("/dev/mqueue") => {
+                    Kind::Queue(queues::capture_held(self, index, &name)?)
                 }
-                Kind::File { file, position }
-            }
+                libc::HUGETLBFS_MAGIC => bail!(obstacle::held("memory from hugetlbfs")),
+                _ => Kind::File {
+                    position: held.info.number("pos")?,
+                    file: self.add_linked(&link, &name, &stat, flags)?,
+                },
+            },
         };
         let ours = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let ids = self.around.ids;
         let owner = (ids.uid_inside(stat.st_uid), ids.gid_inside(stat.st_gid));
         let usual = if ids == IdMap::Same { ours } else { (0, 0) };
         let has_owner = is_anonymous && matches!(kind, Kind::Pipe(_) | Kind::Socket(_));
-        Ok(Description { flags: flags.bits(), owner: (has_owner && owner != usual).then_some(owner), recipient, kind })
+        Ok(Description {
+            flags: flags.bits(),
+            owner: (has_owner && owner != usual).then_some(owner),
+            recipient,
+            kind,
+            lease,
+        })
     }
+}
+
+/// A name without the mark that the kernel gives it once it is deleted.
+fn without_mark(name: &OsText) -> OsText {
+    OsText::from_bytes(name.bytes().strip_suffix(b" (deleted)").unwrap_or(name.bytes()))
 }
 
 fn inode_in_maps(link: &str) -> Result<u64> {

@@ -35,13 +35,13 @@ pub fn capture(info: &Fields) -> Result<Vec<Lock>> {
             "FLOCK" => Kind::WholeFile,
             "POSIX" => Kind::Process,
             "OFDLCK" => Kind::Description,
-            _ => bail!(obstacle::held("a lease on a file")),
+            _ => bail!(obstacle::held(format!("a lock of the kind {kind}"))),
         };
         let start = proc::parse(start)?;
         let length = if end == "EOF" { 0 } else { proc::parse::<u64>(end)? - start + 1 };
         Ok(Lock { kind, is_exclusive: access == "WRITE", start, length })
     };
-    info.all("lock").map(parse).collect()
+    info.all("lock").filter(|line| !line.contains(" LEASE ")).map(parse).collect()
 }
 
 /// A process's POSIX locks on a file, each with the descriptor through which it was taken.

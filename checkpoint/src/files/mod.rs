@@ -1,16 +1,21 @@
 //! Descriptors, and the open files behind them, which several processes may share.
 
 mod collector;
+mod deferred;
+mod deleted;
 mod epoll;
 mod events;
 mod folders;
 mod inotify;
+mod leases;
 pub(crate) mod locks;
 mod named;
 mod nameless;
 mod numbers;
 mod pipe;
 mod processes;
+mod queues;
+mod reopen;
 mod socket;
 mod table;
 mod terminal;
@@ -22,23 +27,24 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 pub use collector::Collector;
-use coppice_trace::Content;
+use coppice_trace::{Content, OsText, codec};
+pub use deferred::DeferredFiles;
 pub use folders::HeldFolders;
 pub use named::{Backups, current_path, open_inside};
 pub use numbers::Numbers;
 pub use pipe::OutsidePipe;
-use rustix::fs::{Gid, Mode, OFlags, Uid};
+pub use reopen::Opened;
+use rustix::fs::{Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
 pub use socket::{Diagnostics, EmptyMessages, Peers, check_tcp_repair};
-pub use table::{Descriptor, HeldFile, Table};
+pub use table::{Descriptor, HeldFile, Table, TablePlanner};
 pub use terminal::{Controlling, Terminals};
 pub use unwatched::Unwatched;
 
 use crate::confinement::Ruleset;
 use crate::obstacle;
-use crate::restore::RestoreHost;
 
 /// A place in [`Files::files`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,13 +59,18 @@ pub struct Files {
     descriptions: Vec<Description>,
     /// Those that were held from outside: a note, and a place among the descriptions.
     pub(crate) lent: Vec<(serde_bytes::ByteBuf, usize)>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    queues: Vec<queues::Queue>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum File {
     Named(named::Named),
     Nameless(nameless::Nameless),
+    /// An image of version 1 doesn't say where it was.
     RemovedFolder,
+    /// A folder, with the path that it had.
+    Removed(OsText),
 }
 
 /// An open file description: what `dup` and `fork` share.
@@ -70,6 +81,8 @@ struct Description {
     owner: Option<(u32, u32)>,
     recipient: Option<processes::Recipient>,
     kind: Kind,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    lease: Option<leases::Lease>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,6 +106,21 @@ enum Kind {
     Inotify(Vec<inotify::Watch>),
     Process(processes::Handle),
     Ruleset(Ruleset),
+    Queue(usize),
+    Deferred(deferred::Deferred),
+    Departed(processes::Departed),
+}
+
+impl Kind {
+    /// The descriptions that it watches or carries.
+    fn refers_to(&self) -> impl Iterator<Item = usize> {
+        match self {
+            Self::Epoll(interests) => interests.iter().map(|interest| interest.description).collect(),
+            Self::Socket(socket) => socket.in_flight(),
+            _ => Vec::new(),
+        }
+        .into_iter()
+    }
 }
 
 /// A copy of another process's descriptor.
@@ -129,14 +157,6 @@ fn open(path: impl AsRef<Path>, flags: OFlags) -> Result<OwnedFd> {
         .with_context(|| format!("opening {}", path.as_ref().display()))
 }
 
-/// The files of an image, open again in the new sandbox's init.
-pub struct Opened {
-    /// For files that have no name to be opened by.
-    substitutes: Vec<Option<OwnedFd>>,
-    pub descriptions: Vec<OwnedFd>,
-    pub outside_pipes: Vec<(String, OwnedFd)>,
-}
-
 impl Files {
     pub fn has(&self, file: FileIndex) -> bool {
         file.0 < self.files.len()
@@ -151,8 +171,9 @@ impl Files {
         let has_all = |description: &Description| match &description.kind {
             Kind::File { file, .. } | Kind::Folder { file, .. } => self.has(*file),
             Kind::Pipe(pipe) => *pipe < self.pipes.len(),
-            Kind::Epoll(interests) => interests.iter().all(|interest| self.has_description(interest.description)),
-            _ => true,
+            Kind::Queue(queue) => *queue < self.queues.len(),
+            Kind::Inotify(watches) => watches.iter().filter_map(|watch| watch.deleted).all(|file| self.has(file)),
+            kind => kind.refers_to().all(|place| self.has_description(place)),
         };
         self.descriptions.iter().all(has_all) && self.lent.iter().all(|(_, place)| self.has_description(*place))
     }
@@ -161,7 +182,31 @@ impl Files {
         self.files.iter().filter_map(|file| match file {
             File::Named(named) => named.content(),
             File::Nameless(nameless) => Some(nameless.content),
-            File::RemovedFolder => None,
+            File::RemovedFolder | File::Removed(_) => None,
+        })
+    }
+
+    pub fn has_queues(&self) -> bool {
+        !self.queues.is_empty()
+    }
+
+    /// Whether a restore has to make something under a path that it no longer has.
+    pub fn has_deleted(&self) -> bool {
+        let is_deleted = |file: &File| match file {
+            File::Named(_) => false,
+            File::Nameless(nameless) => nameless.is_deleted,
+            File::RemovedFolder | File::Removed(_) => true,
+        };
+        self.files.iter().any(is_deleted)
+            || self.pipes.iter().any(pipe::Pipe::is_deleted)
+            || self.has_former_socket_name()
+    }
+
+    /// The memfds that have seals which a restore adds last.
+    pub fn late_seals(&self) -> impl Iterator<Item = (FileIndex, SealFlags)> {
+        self.files.iter().enumerate().filter_map(|(index, file)| match file {
+            File::Nameless(nameless) => Some((FileIndex(index), nameless.late_seals()?)),
+            _ => None,
         })
     }
 
@@ -185,7 +230,7 @@ impl Files {
         match &self.files[file.0] {
             File::Named(named) => Some(named.path.path()),
             File::Nameless(nameless) => Some(nameless.name.path()),
-            File::RemovedFolder => None,
+            File::RemovedFolder | File::Removed(_) => None,
         }
     }
 
@@ -218,105 +263,20 @@ impl Files {
     pub fn refers_to_processes(&self) -> bool {
         let is_in_proc = |file: &File| matches!(file, File::Named(named) if named.path.path().starts_with("/proc"));
         self.files.iter().any(is_in_proc)
-            || self.descriptions.iter().any(|each| matches!(each.kind, Kind::Process(_) | Kind::Ruleset(_)))
+            || self
+                .descriptions
+                .iter()
+                .any(|each| matches!(each.kind, Kind::Process(_) | Kind::Departed(_) | Kind::Ruleset(_)))
     }
 
     /// More descriptors than opening all of this takes.
     pub fn most_descriptors(&self) -> usize {
-        3 * (self.files.len() + self.pipes.len() + self.descriptions.len())
-    }
-
-    pub fn open_terminals(&self) -> Result<Terminals> {
-        Terminals::restore(&self.terminals).context("restoring terminals")
-    }
-
-    pub fn open_all(
-        &self,
-        terminals: &Terminals,
-        peers: &Peers,
-        pass: u64,
-        outside: &mut impl RestoreHost,
-    ) -> Result<Opened> {
-        let prepare = |file: &File| match file {
-            File::Named(named) => named.prepare(outside),
-            File::Nameless(nameless) => nameless.restore(outside).map(Some),
-            File::RemovedFolder => nameless::removed_folder().map(Some),
-        };
-        let substitutes = self.files.iter().map(prepare).collect::<Result<_>>()?;
-        let mut opened = Opened { substitutes, descriptions: Vec::new(), outside_pipes: Vec::new() };
-        let mut pipes = self.pipes.iter().map(pipe::Pipe::restore).collect::<Result<Vec<_>>>()?;
-        let mut sockets = socket::restore(&self.descriptions, peers, outside)?;
-
-        for (index, description) in self.descriptions.iter().enumerate() {
-            let flags = OFlags::from_bits_retain(description.flags);
-            let fd = match &description.kind {
-                Kind::File { file, position } => {
-                    let fd = self.open(&opened, *file, flags)?;
-                    if *position != 0 {
-                        rustix::fs::seek(&fd, rustix::fs::SeekFrom::Start(*position))?;
-                    }
-                    fd
-                }
-                Kind::Folder { file, .. } => {
-                    let fd = self.open(&opened, *file, flags)?;
-                    crate::sys::read_entries(&fd)?;
-                    fd
-                }
-                Kind::Ruleset(ruleset) => ruleset.restore(pass)?,
-                Kind::Pipe(pipe) => pipes[*pipe].open(flags)?,
-                Kind::Socket(_) => sockets.take(index)?,
-                Kind::Epoll(_) => epoll::create()?,
-                Kind::Counter(counter) => counter.restore()?,
-                Kind::Timer(timer) => timer.restore()?,
-                Kind::Signals(signals) => signals.restore()?,
-                Kind::Terminal(end) => terminals.open(*end, flags)?,
-                Kind::Inotify(_) => inotify::create()?,
-                Kind::Process(process) => process.restore()?,
-            };
-            if !flags.contains(OFlags::PATH) {
-                rustix::fs::fcntl_setfl(&fd, flags)?;
-            }
-            if let Some((uid, gid)) = description.owner {
-                rustix::fs::fchown(&fd, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
-            }
-            opened.descriptions.push(fd);
-        }
-        sockets.finish(&self.descriptions, &opened.descriptions)?;
-        opened.outside_pipes = pipes.into_iter().filter_map(pipe::Ends::into_outside).collect();
-        Ok(opened)
+        3 * (self.files.len() + self.pipes.len() + self.queues.len() + self.descriptions.len())
     }
 
     /// Whether a description is of a file that is open for writing.
     pub fn is_written(&self, index: usize) -> bool {
         let Description { flags, kind, .. } = &self.descriptions[index];
         matches!(kind, Kind::File { .. }) && OFlags::from_bits_retain(*flags) & OFlags::RWMODE != OFlags::RDONLY
-    }
-
-    /// Another description like one of a file that is open already.
-    pub fn open_again(&self, opened: &Opened, index: usize) -> Result<OwnedFd> {
-        let (old, flags) = (&opened.descriptions[index], OFlags::from_bits_retain(self.descriptions[index].flags));
-        let new = open(path_to(old), flags.difference(OFlags::NOFOLLOW))?;
-        rustix::fs::seek(&new, rustix::fs::SeekFrom::Start(rustix::fs::tell(old)?))?;
-        rustix::fs::fcntl_setfl(&new, flags)?;
-        Ok(new)
-    }
-
-    /// Once every process exists and every file is open: what would otherwise have noticed the restore itself.
-    pub fn start_notifying(&self, opened: &Opened) -> Result<()> {
-        for (description, fd) in self.descriptions.iter().zip(&opened.descriptions) {
-            if let Kind::Inotify(watches) = &description.kind {
-                watches.iter().try_for_each(|watch| watch.restore(fd))?;
-            }
-            description.recipient.iter().try_for_each(|recipient| recipient.restore(fd))?;
-        }
-        Ok(())
-    }
-
-    pub fn open(&self, opened: &Opened, file: FileIndex, flags: OFlags) -> Result<OwnedFd> {
-        match (&opened.substitutes[file.0], &self.files[file.0]) {
-            (Some(substitute), _) => open(path_to(substitute), flags.difference(OFlags::NOFOLLOW | OFlags::DIRECT)),
-            (None, File::Named(named)) => open(&named.path, flags),
-            (None, _) => unreachable!("files without a name always get a substitute"),
-        }
     }
 }

@@ -6,18 +6,18 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Content, OsText, Writer, disk};
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
 use super::nameless::Nameless;
-use super::{FileIndex, Files};
+use super::{Collector, FileIndex, Files};
 use crate::capture::CaptureContext;
 use crate::host_mappings::{HostMapping, Stamp, Version};
 use crate::obstacle;
@@ -64,6 +64,27 @@ pub fn current_path(root: BorrowedFd, name: &OsText, inode: u64) -> Option<OsTex
     Some(folder.join(OsStr::from_bytes(found.file_name().to_bytes())).into())
 }
 
+/// Looks through the sandbox's own folders for a file that has moved, and notes where it is for the next time.
+pub fn search(all: &Collector, inode: u64, is_it: impl Fn(&Path) -> bool) -> Option<PathBuf> {
+    if let Some(noted) = all.around.observed.watched_paths(inode).into_iter().find(|path| is_it(path)) {
+        return Some(noted);
+    }
+    let mut folders = all.around.versioned.to_vec();
+    while let Some(folder) = folders.pop() {
+        let entries = open_inside(all.namespaces.root.as_fd(), &folder, OFlags::DIRECTORY).and_then(Dir::new);
+        let entries = entries.into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b"..")) {
+            let path = folder.join(OsText::from_bytes(entry.file_name().to_bytes()));
+            if is_it(&path) {
+                all.around.observed.note_watched(inode, path.clone());
+                return Some(path);
+            }
+            folders.extend((entry.file_type() == FileType::Directory).then_some(path));
+        }
+    }
+    None
+}
+
 impl Files {
     /// The host's files that were stored with the step.
     pub fn backups(&self) -> impl Iterator<Item = (FileIndex, &OsText, Stamp)> {
@@ -85,7 +106,7 @@ impl HostMapping {
 impl Named {
     pub fn new(path: OsText) -> Result<Self> {
         // Threads other than the first don't exist yet when files are opened again.
-        let is_of_a_thread = path.path().starts_with("/proc") && path.path().iter().any(|part| part == "task");
+        let is_of_a_thread = super::deferred::subject_of(path.path()).is_some_and(|(pid, tid)| pid != tid);
         ensure!(!is_of_a_thread, obstacle::passing(format!("held {path}, which can't be captured")));
         Ok(Self { path, is_mapped_shared: false, backup: None })
     }

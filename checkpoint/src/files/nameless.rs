@@ -1,15 +1,17 @@
-//! Files that have no path: deleted ones, memfds and shared anonymous memory. Each comes back as a memfd,
-//! but for one that `O_TMPFILE` made, which may yet be given a name.
+//! Files that have no path: deleted ones, memfds and shared anonymous memory, which comes back as a memfd.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
-use coppice_trace::{Content, IdMap, Meta, OsText, Writer, disk};
-use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
+use coppice_trace::{Content, IdMap, LogFailure, Meta, OsText, Writer, codec, disk};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
 
+use super::deleted;
 use crate::arch::PAGE;
 use crate::memory::shared::{Access, Key, SharedMemory};
 use crate::memory::{Mapping, pagemap};
@@ -21,6 +23,8 @@ use crate::sys::ptrace::Tracee;
 const MAX_MAPPED_ONLY: u64 = 4 << 30;
 /// Memory that is read in place comes back with fewer holes, which matters less the larger it is.
 const MIN_READ_IN_PLACE: u64 = 4 << 20;
+/// The store keeps the holes of a larger file by itself.
+const MAX_WITHOUT_HOLES: u64 = 256 << 10;
 const PAGES_AT_ONCE: usize = 256;
 const MAX_MEMFD_NAME: usize = 249;
 
@@ -30,6 +34,28 @@ pub struct Nameless {
     pub content: Content,
     meta: Option<Meta>,
     seals: u32,
+    /// Whether `name` is a path that it had.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub is_deleted: bool,
+    /// Only where it is too small for its content to tell them.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    holes: Vec<Range<u64>>,
+}
+
+/// These would keep a restore from mapping the file as it was mapped, so they are added once it has.
+const LATE_SEALS: SealFlags = SealFlags::FUTURE_WRITE.union(SealFlags::SEAL);
+
+fn holes_of(file: &File, size: u64) -> Result<Vec<Range<u64>>> {
+    let (mut holes, mut end) = (Vec::new(), 0);
+    while end < size
+        && let start = rustix::fs::seek(file, SeekFrom::Hole(end))?
+        && start < size
+    {
+        end = rustix::fs::seek(file, SeekFrom::Data(start)).unwrap_or(size.next_multiple_of(PAGE));
+        holes.push(start..end);
+    }
+    rustix::fs::seek(file, SeekFrom::Start(0))?;
+    Ok(holes)
 }
 
 /// The ways to a nameless file's bytes.
@@ -52,21 +78,25 @@ impl Sources {
     }
 
     pub fn capture(self, writer: &mut Writer, ids: IdMap, shared: &mut SharedMemory) -> Result<Nameless> {
+        let kernel_name = self.key.0.bytes();
+        let is_deleted =
+            kernel_name.starts_with(b"/") && !kernel_name.starts_with(b"/memfd:") && self.name.bytes() != b"/dev/zero";
         let Some(handle) = &self.handle else {
             let content = self.store_mapped(writer, shared)?;
-            return Ok(Nameless { name: self.name, content, meta: None, seals: SealFlags::SEAL.bits() });
+            return Ok(Nameless { is_deleted, ..Nameless::standing_in_for(&self.name, content) });
         };
         let file = File::from(super::open(super::path_to(handle), OFlags::RDONLY)?);
         let stat = rustix::fs::fstat(&file)?;
         let seals = rustix::fs::fcntl_get_seals(&file).unwrap_or(SealFlags::SEAL);
-        ensure!(!seals.contains(SealFlags::FUTURE_WRITE), obstacle::held("a memfd sealed against future writes"));
+        let size = stat.st_size as u64;
+        let holes = if size <= MAX_WITHOUT_HOLES { holes_of(&file, size)? } else { Vec::new() };
         let content = match shared.earlier(&self.key, Access::Descriptor(&stat)) {
             Some((content, Some([]))) => content,
-            earlier => Content::store_file(writer, &file, stat.st_size as u64, earlier.map(|(content, _)| content))?,
+            earlier => Content::store_file(writer, &file, size, earlier.map(|(content, _)| content))?,
         };
         shared.note_stored(self.key, Access::Descriptor(&stat), content);
-        let meta = Some(ids.meta_inside(disk::basic_meta(&stat)));
-        Ok(Nameless { name: self.name, content, meta, seals: seals.bits() })
+        let meta = Some(ids.meta_inside(disk::read_meta(&file, &stat)?));
+        Ok(Nameless { name: self.name, content, meta, seals: seals.bits(), is_deleted, holes })
     }
 
     /// Large memory is read in place if one mapping has all of it, and otherwise from a copy.
@@ -130,7 +160,20 @@ impl Sources {
 
 impl Nameless {
     pub fn standing_in_for(path: &OsText, content: Content) -> Self {
-        Self { name: path.clone(), content, meta: None, seals: SealFlags::SEAL.bits() }
+        Self {
+            name: path.clone(),
+            content,
+            meta: None,
+            seals: SealFlags::SEAL.bits(),
+            is_deleted: false,
+            holes: Vec::new(),
+        }
+    }
+
+    pub fn late_seals(&self) -> Option<SealFlags> {
+        Some(SealFlags::from_bits_retain(self.seals))
+            .filter(|seals| seals.contains(SealFlags::FUTURE_WRITE))
+            .map(|seals| seals & LATE_SEALS)
     }
 
     /// A new file in the same folder, if `O_TMPFILE` made this one. The kernel calls those `#` and a number.
@@ -141,30 +184,35 @@ impl Nameless {
     }
 
     pub fn restore(&self, outside: &mut impl RestoreHost) -> Result<OwnedFd> {
-        if let Some(meta) = &self.meta
-            && let Some(file) = self.make_temporary()
-        {
-            outside.fill(&file, self.content)?;
-            disk::write_meta(&file, meta)?;
-            return Ok(file);
-        }
-        let name = &self.name.bytes()[..self.name.len().min(MAX_MEMFD_NAME)];
-        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let create = |folder: BorrowedFd, name: &OsStr| {
+            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            Ok(rustix::fs::openat(folder, name, flags, Mode::from_raw_mode(0o700))?)
+        };
+        let (file, is_memfd) = match self.meta.as_ref().and_then(|_| self.make_temporary()) {
+            Some(file) => (file, false),
+            None if self.is_deleted => (deleted::make_deleted(outside.shadow()?, self.name.path(), create)?, false),
+            None => {
+                let name = &self.name.bytes()[..self.name.len().min(MAX_MEMFD_NAME)];
+                (rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?, true)
+            }
+        };
         outside.fill(&file, self.content)?;
+        for hole in &self.holes {
+            let punching = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            rustix::fs::fallocate(&file, punching, hole.start, hole.end.saturating_sub(hole.start))
+                .or_debug("make a hole");
+        }
         if let Some(meta) = &self.meta {
             disk::write_meta(&file, meta)?;
         }
-        rustix::fs::fcntl_add_seals(&file, SealFlags::from_bits_retain(self.seals))?;
+        if !is_memfd {
+            // While a file is open for writing it can't be run, nor leased.
+            return super::open(super::path_to(&file), OFlags::PATH);
+        }
+        rustix::fs::fcntl_add_seals(
+            &file,
+            SealFlags::from_bits_retain(self.seals) - self.late_seals().unwrap_or(SealFlags::empty()),
+        )?;
         Ok(file)
     }
-}
-
-pub fn removed_folder() -> Result<OwnedFd> {
-    super::named::keeping_times("/dev/shm".as_ref(), || {
-        let path = "/dev/shm/.coppice-removed";
-        std::fs::create_dir(path)?;
-        let folder = super::open(path, OFlags::RDONLY);
-        std::fs::remove_dir(path)?;
-        folder
-    })
 }

@@ -17,6 +17,9 @@ pub struct Numbers {
     /// By file, and whether it is open for writing.
     files: BTreeMap<(FileIndex, bool), RawFd>,
     rulesets: BTreeMap<LayerId, RawFd>,
+    clocks: RawFd,
+    /// Only for an image with asynchronous I/O.
+    null: Option<RawFd>,
 }
 
 impl Numbers {
@@ -24,8 +27,12 @@ impl Numbers {
         opened: &Opened,
         files: &BTreeMap<(FileIndex, bool), OwnedFd>,
         rulesets: &BTreeMap<LayerId, OwnedFd>,
+        clocks: &OwnedFd,
+        null: Option<&OwnedFd>,
     ) -> Self {
         Self {
+            null: null.map(AsRawFd::as_raw_fd),
+            clocks: clocks.as_raw_fd(),
             rulesets: rulesets.iter().map(|(id, fd)| (*id, fd.as_raw_fd())).collect(),
             descriptions: opened.descriptions.iter().map(AsRawFd::as_raw_fd).collect(),
             files: files.iter().map(|(key, fd)| (*key, fd.as_raw_fd())).collect(),
@@ -44,6 +51,14 @@ impl Numbers {
 
     pub fn description(&self, index: usize) -> BorrowedFd<'_> {
         sys::inherited(self.descriptions[index])
+    }
+
+    pub fn clocks(&self) -> BorrowedFd<'_> {
+        sys::inherited(self.clocks)
+    }
+
+    pub fn null(&self) -> Result<BorrowedFd<'_>> {
+        self.null.map(sys::inherited).context("/dev/null was not opened")
     }
 
     pub fn ruleset(&self, id: LayerId) -> BorrowedFd<'_> {

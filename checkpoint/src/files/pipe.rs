@@ -4,16 +4,19 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use coppice_trace::OsText;
-use rustix::fs::OFlags;
+use anyhow::{Context, Result, ensure};
+use coppice_trace::{Meta, OsText, codec, disk};
+use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with, tee};
 use serde::{Deserialize, Serialize};
 
-use super::{Collector, named, path_to};
+use super::{Collector, deleted, named, path_to};
+use crate::arch::PAGE;
 use crate::obstacle;
+use crate::restore::RestoreHost;
 
 /// A pipe with one end outside the sandbox. A restore hands that end back under the same label.
 #[derive(Clone, Debug)]
@@ -32,6 +35,12 @@ pub struct Pipe {
     unread: Vec<u8>,
     /// The label, and whether it is the reading end that is outside.
     outside: Option<(String, bool)>,
+    /// The lengths of the packets that `unread` is made of, if it is.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    packets: Vec<usize>,
+    /// Of a FIFO that has been deleted.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    former: Option<(OsText, Meta)>,
 }
 
 #[derive(Default)]
@@ -47,7 +56,6 @@ impl Pipes {
 }
 
 pub fn capture(all: &mut Collector, index: usize, flags: OFlags, name: &Path) -> Result<usize> {
-    ensure!(!flags.contains(OFlags::DIRECT), obstacle::held("a pipe in packet mode"));
     let held = &all.held[index];
     let identity = (held.stat.st_dev, held.stat.st_ino);
     let place = *all.pipes.by_identity.entry(identity).or_insert(all.pipes.list.len());
@@ -56,19 +64,61 @@ pub fn capture(all: &mut Collector, index: usize, flags: OFlags, name: &Path) ->
         let path =
             outside.is_none().then(|| named::current_path(all.namespaces.root.as_fd(), &name.into(), identity.1));
         let outside = outside.map(|pipe| (pipe.label.clone(), pipe.is_read_outside));
-        all.pipes.list.push(Pipe { path: path.flatten(), capacity: 0, unread: Vec::new(), outside });
+        let former = name.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| path == Some(None));
+        let former = former.map(|name| (OsText::from_bytes(name), all.ids().meta_inside(disk::basic_meta(&held.stat))));
+        all.pipes.list.push(Pipe {
+            path: path.flatten(),
+            capacity: 0,
+            unread: Vec::new(),
+            outside,
+            packets: Vec::new(),
+            former,
+        });
     }
     let pipe = &mut all.pipes.list[place];
     pipe.capacity = fcntl_getpipe_size(&held.fd)?;
     let count = rustix::io::ioctl_fionread(&held.fd)? as usize;
-    if count > pipe.unread.len() && pipe.outside.is_none() && flags & OFlags::RWMODE != OFlags::WRONLY {
-        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-        fcntl_setpipe_size(&writer, pipe.capacity)?;
-        ensure!(tee(&held.fd, &writer, count, SpliceFlags::NONBLOCK)? == count, "a pipe gave less than it holds");
-        pipe.unread.resize(count, 0);
-        File::from(reader).read_exact(&mut pipe.unread)?;
+    if count > pipe.unread.len() && pipe.outside.is_none() {
+        // A FIFO keeps its bytes for the next reader.
+        let is_writer = flags & OFlags::RWMODE == OFlags::WRONLY;
+        let reader = is_writer.then(|| super::open(path_to(&held.fd), OFlags::RDONLY)).transpose()?;
+        pipe.copy_unread(reader.as_ref().unwrap_or(&held.fd), count)?;
     }
     Ok(place)
+}
+
+impl Pipe {
+    fn copy_unread(&mut self, pipe: &OwnedFd, count: usize) -> Result<()> {
+        let copy = || {
+            let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+            fcntl_setpipe_size(&writer, self.capacity)?;
+            ensure!(tee(pipe, &writer, count, SpliceFlags::NONBLOCK)? == count, "a pipe gave less than it holds");
+            Ok(File::from(reader))
+        };
+        // A read stops at the end of a packet, and drops the rest of one that it has no room for.
+        let (mut whole, mut unread, mut lengths, mut done) = (copy()?, vec![0; count], Vec::new(), 0);
+        while done < count {
+            let length = whole.read(&mut unread[done..])?;
+            ensure!(length > 0, "a pipe gave less than it holds");
+            lengths.push(length);
+            done += length;
+        }
+        let (mut probed, mut dropped) = (copy()?, Vec::new());
+        for length in &lengths {
+            let before = rustix::io::ioctl_fionread(&probed)? as usize;
+            probed.read_exact(&mut vec![0; if lengths.len() == 1 { (*length - 1).max(1) } else { 1 }])?;
+            dropped.push(before - rustix::io::ioctl_fionread(&probed)? as usize);
+        }
+        let is_stream = lengths.len() == 1 && (count == 1 || dropped[0] < count);
+        let is_packets = dropped == lengths && lengths.iter().all(|length| *length <= PAGE as usize);
+        ensure!(is_stream || is_packets, obstacle::passing("held a pipe with both packets and plain bytes"));
+        (self.unread, self.packets) = (unread, if is_stream { Vec::new() } else { lengths });
+        Ok(())
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.former.is_some()
+    }
 }
 
 /// A restored pipe while its descriptions are being opened.
@@ -79,16 +129,28 @@ pub struct Ends<'a> {
 }
 
 impl Pipe {
-    pub fn restore(&self) -> Result<Ends<'_>> {
-        let (reader, writer) = match &self.path {
-            Some(path) => (super::open(path, OFlags::RDONLY)?, super::open(path, OFlags::WRONLY)?),
-            None => pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?,
+    pub fn restore(&self, outside: &impl RestoreHost) -> Result<Ends<'_>> {
+        let open = |path: &Path| anyhow::Ok((super::open(path, OFlags::RDONLY)?, super::open(path, OFlags::WRONLY)?));
+        let (reader, writer) = match (&self.path, &self.former) {
+            (Some(path), _) => open(path.path())?,
+            (None, Some((path, meta))) => deleted::make_deleted(outside.shadow()?, path.path(), |folder, name| {
+                rustix::fs::mkfifoat(folder, name, Mode::RUSR | Mode::WUSR)?;
+                let ends = open(&Path::new(&path_to(&folder)).join(name))?;
+                disk::write_meta(&ends.0, meta)?;
+                Ok(ends)
+            })?,
+            (None, None) => pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?,
         };
         if fcntl_getpipe_size(&writer)? != self.capacity {
             fcntl_setpipe_size(&writer, self.capacity)?;
         }
         let mut writer = File::from(writer);
-        writer.write_all(&self.unread)?;
+        let mut rest = &self.unread[..];
+        for length in &self.packets {
+            rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK | OFlags::DIRECT)?;
+            writer.write_all(rest.split_off(..*length).context("a packet is longer than its pipe's bytes")?)?;
+        }
+        writer.write_all(rest)?;
         Ok(Ends { pipe: self, ends: [(reader, false), (writer.into(), false)] })
     }
 }

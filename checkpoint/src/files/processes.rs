@@ -1,55 +1,144 @@
-//! Open files that refer to a process: pidfds, and files that signal an owner when they are ready.
+//! Open files that refer to a process: pidfds, files of the dead under `/proc`, and files that signal an owner.
 
-use std::os::fd::OwnedFd;
+use std::collections::BTreeMap;
+use std::os::fd::{OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
+use coppice_trace::{LogFailure, OsText};
 use rustix::fs::OFlags;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
-use crate::proc::{self, Fields};
+use super::deferred::{self, Deferred};
+use super::{Collector, Kind};
+use crate::proc::{self, Stat};
+use crate::script::{Call, Script};
 use crate::{obstacle, sys};
 
-/// None for a process that has been reaped.
+/// The kinds of `f_owner_ex`.
+const THREAD: i32 = 0;
+const GROUP: i32 = 2;
+
+/// A pidfd. In an image of version 1, none stands for a process that has been reaped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Handle(Option<i32>);
 
+/// A descriptor of a process that has been reaped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Departed {
+    /// Those with one `identity` are of one process.
+    Handle {
+        identity: u64,
+        status: i32,
+    },
+    File(OsText),
+}
+
+pub fn capture_pidfd(all: &Collector, index: usize, flags: OFlags) -> Result<Kind> {
+    const WITH_EXIT: u64 = 8;
+    let held = &all.held[index];
+    Ok(match held.info.number("NSpid")? {
+        tid @ 1.. if flags.contains(OFlags::EXCL) => Kind::Deferred(Deferred::Thread(tid)),
+        pid @ 1.. => Kind::Process(Handle(Some(pid))),
+        _ => {
+            // Before Linux 6.15 a pidfd doesn't tell how its process ended.
+            let info = sys::ioctl(&held.fd, sys::PIDFD_INFO, [WITH_EXIT, 0, 0, 0, 0, 0, 0, 0]);
+            Kind::Departed(Departed::Handle {
+                identity: held.stat.st_ino,
+                status: info.map_or(0, |info| (info[7] >> 32) as i32),
+            })
+        }
+    })
+}
+
 impl Handle {
-    pub fn capture(info: &Fields, flags: OFlags) -> Result<Self> {
-        // Threads other than the first don't exist yet when files are opened again.
-        ensure!(!flags.contains(OFlags::EXCL), obstacle::held("a pidfd for a thread"));
-        Ok(Self(Some(info.number("NSpid")?).filter(|pid| *pid > 0)))
+    pub fn restore(&self, stand_ins: &mut StandIns) -> Result<OwnedFd> {
+        let departed = Departed::Handle { identity: 0, status: 0 };
+        self.0.map_or_else(|| departed.restore(OFlags::RDWR, stand_ins), super::process_handle)
+    }
+}
+
+/// Processes that live only while files are opened, in the place of those that had ended. Dropping this ends them.
+pub struct StandIns {
+    /// By the inode of a pidfd, or by a former pid.
+    pids: BTreeMap<Result<u64, i32>, i32>,
+    pass: u64,
+}
+
+impl StandIns {
+    pub fn new(pass: u64) -> Self {
+        Self { pids: BTreeMap::new(), pass }
     }
 
-    pub fn restore(&self) -> Result<OwnedFd> {
-        self.0.map_or_else(|| Ok(sys::pidfd_of_the_dead()?), super::process_handle)
+    fn pid_for(&mut self, key: Result<u64, i32>, status: i32) -> Result<i32> {
+        if !self.pids.contains_key(&key) {
+            self.pids.insert(key, sys::fork_stand_in(key.err(), status, self.pass)?);
+        }
+        Ok(self.pids[&key])
+    }
+}
+
+impl Drop for StandIns {
+    fn drop(&mut self) {
+        for pid in self.pids.values() {
+            sys::kill(*pid, libc::SIGUSR1).and_then(|()| sys::await_exit(*pid, false)).or_debug("end a stand-in");
+        }
+    }
+}
+
+impl Departed {
+    pub fn restore(&self, flags: OFlags, stand_ins: &mut StandIns) -> Result<OwnedFd> {
+        match self {
+            Self::Handle { identity, status } => {
+                let pid = Pid::from_raw(stand_ins.pid_for(Ok(*identity), *status)?).context("no such process")?;
+                Ok(pidfd_open(pid, PidfdFlags::from_bits_retain((flags & OFlags::EXCL).bits()))?)
+            }
+            Self::File(path) => {
+                let (pid, tid) = deferred::subject_of(path.path()).context("it is no process's file")?;
+                let stand_in = stand_ins.pid_for(Err(tid), 0)?.to_string();
+                let is_id = |part: &std::ffi::OsStr| [pid, tid].iter().any(|id| *part == *id.to_string());
+                let renamed =
+                    |(place, part)| if place < 5 && is_id(part) { Path::new(&stand_in) } else { Path::new(part) };
+                super::open(PathBuf::from_iter(path.path().iter().enumerate().map(renamed)), flags)
+            }
+        }
     }
 }
 
 /// Who is sent `SIGIO`, or another signal of the program's choice.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipient {
-    /// `F_OWNER_PID` or `F_OWNER_PGRP`.
     kind: i32,
+    /// 0 where only the signal has been chosen.
     id: i32,
     signal: i32,
 }
 
 impl Recipient {
-    pub fn capture(fd: &OwnedFd) -> Result<Option<Self>> {
-        const THREAD: i32 = 0;
+    pub fn capture(all: &Collector, fd: &OwnedFd) -> Result<Option<Self>> {
         let ([kind, host_id], signal) = sys::signal_recipient(fd)?;
-        if host_id == 0 {
-            return Ok(None);
-        }
-        let status = proc::status(host_id)
-            .map_err(|_| obstacle::held("a file that signals a process group without its leader"))?;
-        let is_of_a_leader = kind != THREAD || status.number::<i32>("Tgid")? == host_id;
-        ensure!(is_of_a_leader, obstacle::held("a file that signals one thread"));
-        Ok(Some(Self { kind, id: status.number("NSpid")?, signal }))
+        let id = match (kind, host_id) {
+            (_, 0) if signal == 0 => return Ok(None),
+            (_, 0) => 0,
+            (GROUP, _) => {
+                let is_member = |pid: &i32| Stat::read(*pid).is_ok_and(|stat| stat.field(5).ok() == Some(host_id));
+                let member = all.members.iter().map(|member| member.host_pid).find(is_member);
+                proc::status(member.ok_or_else(|| obstacle::held("a file that signals an empty group"))?)?
+                    .number("NSpgid")?
+            }
+            _ => proc::status(host_id)?.number("NSpid")?,
+        };
+        Ok(Some(Self { kind, id, signal }))
     }
 
-    /// After the queues are refilled, which would signal it.
+    /// In init, after the queues are refilled, which would signal it. A thread doesn't exist yet.
     pub fn restore(&self, fd: &OwnedFd) -> Result<()> {
-        Ok(sys::set_signal_recipient(fd, [self.kind, self.id], self.signal)?)
+        Ok(sys::set_signal_recipient(fd, [self.kind, if self.kind == THREAD { 0 } else { self.id }], self.signal)?)
+    }
+
+    /// The same by a process that holds the file, since the kernel sends each signal with the rights of whoever asked.
+    pub fn claim(&self, number: RawFd, script: &mut Script) -> Call {
+        Call::new(libc::SYS_fcntl, [number as u64, sys::F_SETOWN_EX as u64, script.value([self.kind, self.id])])
     }
 }

@@ -10,10 +10,10 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use serde::{Deserialize, Serialize};
 
 use super::locks::{self, Lock};
-use super::{Collector, File, FileIndex, Files, Kind, Numbers, Opened};
+use super::{Collector, Description, File, FileIndex, Files, Kind, Numbers, Opened};
 use crate::confinement::LayerId;
 use crate::freeze::Task;
-use crate::image::{Image, Living};
+use crate::image::Living;
 use crate::inject::{Batch, Site};
 use crate::memory::Blueprint;
 use crate::proc::{self, Fields};
@@ -22,11 +22,11 @@ use crate::sys;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Descriptor {
-    number: RawFd,
+    pub(super) number: RawFd,
     pub description: usize,
-    close_on_exec: bool,
+    pub(super) close_on_exec: bool,
     locks: Vec<Lock>,
-    /// For a file or folder: the device and inode number that the process knows it by.
+    /// For a file, a folder or a pidfd: the device and inode number that the process knows it by.
     pub apparent: Option<(u64, u64)>,
 }
 
@@ -59,9 +59,11 @@ impl Descriptor {
                 doubts.push((descriptors.len(), batch.on_thread(0).call(ask)));
             }
             // Descriptors such as an epoll claim to be regular files on some kernels, but have no path.
-            let is_file =
-                matches!(FileType::from_raw_mode(held.stat.st_mode), FileType::RegularFile | FileType::Directory)
-                    && std::fs::read_link(super::path_to(&held.fd))?.is_absolute();
+            let is_file = !matches!(
+                FileType::from_raw_mode(held.stat.st_mode),
+                FileType::Fifo | FileType::Socket | FileType::CharacterDevice
+            ) && std::fs::read_link(super::path_to(&held.fd))
+                .map(|link| link.is_absolute() || link == *"anon_inode:[pidfd]")?;
             let apparent =
                 is_file.then(|| all.around.observed.apparent_identity(code, (held.stat.st_dev, held.stat.st_ino)));
             descriptors.push(Self { number, description, close_on_exec, locks, apparent });
@@ -82,37 +84,70 @@ pub struct Table {
     pub mapped: BTreeMap<(FileIndex, bool), RawFd>,
     pub report: RawFd,
     pub userfaultfd: Option<RawFd>,
-    /// The folder that is to be its root.
-    pub root: Option<RawFd>,
+    /// The time namespace that it is to join.
+    pub clocks: RawFd,
     /// The Landlock rulesets that its threads are under.
     pub rulesets: BTreeMap<LayerId, RawFd>,
-    /// The epolls whose interests this process adds.
-    epolls: Vec<usize>,
+    /// The descriptions that no earlier process holds, each with the first number that it has here.
+    firsts: Vec<(usize, RawFd)>,
+    /// Where several processes share the table: whether this is the one that sees to it.
+    pub keeps_shared: Option<bool>,
 }
 
-impl Table {
-    /// `claimed` holds the epolls that other processes already see to.
-    pub fn plan(living: &Living, blueprint: &Blueprint, claimed: &mut BTreeSet<usize>) -> Self {
-        let Image { files, confinement, .. } = &blueprint.image;
+/// Plans the tables of an image's processes, in their order.
+#[derive(Default)]
+pub struct TablePlanner {
+    claimed: BTreeSet<usize>,
+    /// The lowest number in the shared table that no process has been given.
+    shared_from: Option<RawFd>,
+}
+
+impl TablePlanner {
+    pub fn plan(&mut self, living: &Living, blueprint: &Blueprint) -> Table {
+        let confinement = &blueprint.image.confinement;
         let rulesets: BTreeSet<_> =
             living.threads.iter().flat_map(|thread| confinement.rulesets_under(thread.confinement)).collect();
         let own: BTreeSet<_> = living.descriptors.iter().map(|descriptor| descriptor.number).collect();
-        let mut spare = (0..).filter(|number| !own.contains(number));
+        let is_shared = living.sharing.descriptors;
+        let mut spare = (self.shared_from.filter(|_| is_shared).unwrap_or(0)..).filter(|number| !own.contains(number));
         let mut next = || spare.next().expect("numbers never run out");
         let needed = living.memory.regions.iter().filter_map(|region| region.file());
         let needed: BTreeSet<_> = needed.chain([(living.memory.executable, false)]).collect();
-        let held = living.descriptors.iter().map(|descriptor| descriptor.description);
-        let is_epoll = |index: &usize| matches!(files.descriptions[*index].kind, Kind::Epoll(_));
-        Self {
+        let held = living.descriptors.iter().map(|descriptor| (descriptor.description, descriptor.number));
+        let table = Table {
             report: next(),
             userfaultfd: blueprint.watches_writes.then(&mut next),
-            root: living.root.map(|_| next()),
+            clocks: next(),
             rulesets: rulesets.into_iter().map(|id| (id, next())).collect(),
             mapped: needed.into_iter().map(|file| (file, next())).collect(),
-            epolls: held.filter(is_epoll).filter(|epoll| claimed.insert(*epoll)).collect(),
+            firsts: held.filter(|(description, _)| self.claimed.insert(*description)).collect(),
+            keeps_shared: is_shared.then_some(self.shared_from.is_none()),
+        };
+        if is_shared {
+            self.shared_from = Some(next());
         }
+        table
     }
+}
 
+/// Calls that close every descriptor but these.
+fn closing_all_but(kept: impl Iterator<Item = RawFd>) -> Vec<Call> {
+    let (mut calls, mut first) = (Vec::new(), 0);
+    for next in BTreeSet::from_iter(kept).into_iter().chain([RawFd::MAX]) {
+        if first < next {
+            calls.push(Call::new(libc::SYS_close_range, [first as u64, next as u64 - 1]));
+        }
+        first = next.saturating_add(1);
+    }
+    calls
+}
+
+fn locking(living: &Living, script: &mut Script) -> Vec<Call> {
+    let locks = living.descriptors.iter().flat_map(|fd| fd.locks.iter().map(|lock| (fd.number, lock)));
+    locks.map(|(number, lock)| lock.restore(number, script)).collect()
+}
+
+impl Table {
     /// Runs in the new process, which has a copy of init's table and will soon leave Rust.
     /// `extra` pairs further files with the numbers that they should get.
     pub fn arrange(
@@ -125,7 +160,7 @@ impl Table {
         let description = |index: usize| numbers.description(index);
         let own = living.descriptors.iter().map(|fd| (description(fd.description), fd.number, fd.close_on_exec));
         let moves: Vec<_> = own.chain(extra.iter().map(|(file, number)| (*file, *number, true))).collect();
-        let interests = self.epolls.iter().flat_map(|epoll| match &files.descriptions[*epoll].kind {
+        let interests = self.firsts.iter().flat_map(|(epoll, _)| match &files.descriptions[*epoll].kind {
             Kind::Epoll(interests) => interests.iter().map(|interest| (description(*epoll), interest)).collect(),
             _ => Vec::new(),
         });
@@ -156,24 +191,45 @@ impl Table {
         })
     }
 
-    /// The descriptors that the process has until its tracer closes them.
-    pub fn scaffolding(&self) -> impl Iterator<Item = RawFd> {
-        [self.report].into_iter().chain(self.userfaultfd).chain(self.root).chain(self.rulesets.values().copied())
+    /// Once memory is mapped: closes what the process never had, and takes its locks. In a shared table that waits for
+    /// [`Table::finish`], since others still need theirs, and closing a file drops its locks.
+    pub fn restore(&self, living: &Living, script: &mut Script, calls: &mut Vec<Call>) {
+        if self.keeps_shared.is_none() {
+            let scaffolding =
+                [self.report, self.clocks].into_iter().chain(self.userfaultfd).chain(self.rulesets.values().copied());
+            calls.extend(closing_all_but(living.descriptors.iter().map(|fd| fd.number).chain(scaffolding)));
+            calls.extend(locking(living, script));
+        }
     }
 
-    /// Once memory is mapped: closes what the process never had, and takes its locks.
-    pub fn restore(&self, living: &Living, script: &mut Script, calls: &mut Vec<Call>) {
-        let kept: BTreeSet<_> = living.descriptors.iter().map(|fd| fd.number).chain(self.scaffolding()).collect();
-        let mut first = 0;
-        for next in kept.into_iter().chain([RawFd::MAX]) {
-            if first < next {
-                calls.push(Call::new(libc::SYS_close_range, [first as u64, next as u64 - 1]));
+    /// The last calls of the process `pid`, once every thread exists and has its credentials.
+    pub fn finish(&self, pid: i32, living: &Living, files: &Files, script: &mut Script) -> Vec<Call> {
+        let mut calls = match self.keeps_shared {
+            Some(false) => Vec::new(),
+            _ => closing_all_but(living.descriptors.iter().map(|fd| fd.number)),
+        };
+        if self.keeps_shared == Some(true) {
+            calls.extend(locking(living, script));
+        }
+        for &(description, number) in &self.firsts {
+            let Description { flags, recipient, lease, .. } = &files.descriptions[description];
+            // A signal names the descriptor through which it was asked for.
+            let set_flags =
+                |flags: u32| Call::new(libc::SYS_fcntl, [number as u64, libc::F_SETFL as u64, flags.into()]);
+            if flags & libc::O_ASYNC as u32 != 0 && lease.is_none() {
+                calls.extend([set_flags(flags & !libc::O_ASYNC as u32), set_flags(*flags)]);
             }
-            first = next.saturating_add(1);
+            calls.extend(lease.and_then(|lease| lease.claim(number)));
+            calls.extend(recipient.iter().map(|recipient| recipient.claim(number, script)));
         }
-        for descriptor in &living.descriptors {
-            calls.extend(descriptor.locks.iter().map(|lock| lock.restore(descriptor.number, script)));
+        let queues = living.descriptors.iter().filter_map(|fd| match files.descriptions[fd.description].kind {
+            Kind::Queue(queue) => Some((queue, fd.number)),
+            _ => None,
+        });
+        for (queue, number) in BTreeMap::from_iter(queues) {
+            calls.extend(files.queues[queue].listening(pid, number, script));
         }
+        calls
     }
 
     /// With the process's own credentials: calls that make it the owner of what init made for it.
@@ -189,14 +245,14 @@ impl HeldFile {
     pub(crate) fn all_of(living: &Living, files: &Files, opened: &Opened) -> Result<Vec<Self>> {
         let mut held = Vec::new();
         for descriptor in &living.descriptors {
-            let (Some(apparent), Kind::File { file, .. } | Kind::Folder { file, .. }) =
-                (descriptor.apparent, &files.descriptions[descriptor.description].kind)
-            else {
-                continue;
+            let (file, apparent) = match (&files.descriptions[descriptor.description].kind, descriptor.apparent) {
+                (Kind::File { file, .. } | Kind::Folder { file, .. }, Some(apparent)) => (Some(*file), apparent),
+                (Kind::Process(_) | Kind::Departed(_), Some(apparent)) => (None, apparent),
+                _ => continue,
             };
             let stat = rustix::fs::fstat(&opened.descriptions[descriptor.description])?;
-            let speaks_for_device =
-                matches!(files.files[file.0], File::Named(_)) && opened.substitutes[file.0].is_none();
+            let speaks_for_device = file
+                .is_some_and(|file| matches!(files.files[file.0], File::Named(_)) && opened.substitute(file).is_none());
             let for_code = |code: &Range<u64>| Self {
                 code: code.clone(),
                 real: (stat.st_dev, stat.st_ino),

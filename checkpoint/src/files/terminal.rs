@@ -43,6 +43,8 @@ pub struct Terminal {
     lines: Vec<ByteBuf>,
     typed: ByteBuf,
     output: ByteBuf,
+    #[serde(deserialize_with = "coppice_trace::codec::since::<3, _, _>")]
+    is_exclusive: bool,
 }
 
 /// The number of the terminal with this device number, as `stat` and `TIOCGDEV` encode it.
@@ -151,7 +153,14 @@ impl Terminal {
             lines: Vec::new(),
             typed: ByteBuf::new(),
             output: ByteBuf::new(),
+            is_exclusive: slave.map_or(Ok(0), |slave| sys::ioctl(slave, sys::GET_EXCLUSIVE, 0))? != 0,
         };
+        for end in slave.into_iter().chain([master]) {
+            ensure!(
+                sys::ioctl(end, sys::GET_DISCIPLINE, 0)? == 0,
+                obstacle::held("a terminal with another line discipline")
+            );
+        }
         let reopened = match slave {
             None if rustix::io::ioctl_fionread(master)? == 0 => return Ok(terminal),
             None => Some(open_slave(master, OFlags::RDWR | OFlags::CLOEXEC)?),
@@ -162,6 +171,10 @@ impl Terminal {
             rustix::io::ioctl_fionread(slave)? < MAX_INPUT,
             obstacle::passing("held a terminal with a full input queue")
         );
+
+        // Nothing could be written back to it.
+        let is_stopped = !is_writable(slave)? && rustix::io::ioctl_fionread(master)? < MAX_INPUT;
+        ensure!(!is_stopped, obstacle::passing("held a terminal whose output was stopped"));
 
         let is_canonical = terminal.settings.local & libc::ICANON != 0;
         if is_canonical {
@@ -204,6 +217,11 @@ impl Terminal {
         sys::ioctl(master, sys::SET_PACKET_MODE, self.is_in_packet_mode.into())?;
         written
     }
+}
+
+fn is_writable(fd: BorrowedFd) -> Result<bool> {
+    let mut polled = [rustix::event::PollFd::new(&fd, rustix::event::PollFlags::OUT)];
+    Ok(rustix::event::poll(&mut polled, Some(&Default::default()))? > 0)
 }
 
 fn open_master() -> Result<OwnedFd> {
@@ -251,6 +269,12 @@ impl Terminals {
             End::Slave(number) => open_slave(master(number)?, flags & OFlags::RWMODE),
             End::HungUp => open_slave(open_master()?, flags & OFlags::RWMODE),
         }
+    }
+
+    /// Once every description is open, since it keeps further ones from being opened.
+    pub fn make_exclusive(&self, terminals: &BTreeMap<u32, Terminal>) -> Result<()> {
+        let mut exclusive = terminals.iter().filter(|(_, terminal)| terminal.is_exclusive);
+        exclusive.try_for_each(|(number, _)| Ok(rustix::termios::ioctl_tiocexcl(self.slave(*number)?)?))
     }
 
     fn slave(&self, number: u32) -> Result<&OwnedFd> {

@@ -34,6 +34,8 @@ pub struct Window {
     pub offset: u64,
     /// The host file behind it, and the place in that file. Without one it is anonymous memory.
     pub file: Option<(HostMapping, u64)>,
+    /// Whether anonymous memory is mapped without `MAP_NORESERVE`. What is moved out of it keeps that.
+    pub is_reserved: bool,
 }
 
 /// Where one range of a process lies in the zygote.
@@ -77,7 +79,7 @@ impl Blueprint {
 
 impl Image {
     pub(crate) fn births(&self) -> Result<ForkPlan> {
-        let family: Vec<_> = self.processes.iter().map(|process| process.kin).collect();
+        let family = self.family();
         family::plan(&family, &self.ids_in_use())
             .map_err(|index| anyhow!("pid {} has no place in the tree", family[index].pid))
     }
@@ -119,10 +121,14 @@ impl Plan {
 
     /// The process's windows so far are those from `first` onwards.
     fn place(&mut self, pid: i32, piece: Piece, first: usize, kept: &[&Window]) -> Placement {
-        let Piece { target, file, copied } = piece;
+        let Piece { target, file, copied, is_reserved } = piece;
         let serves = |window: &&Window| match file {
             Some(_) => window.file == file && window.span == target,
-            None => window.file.is_none() && overlap(&window.span, &target) == target,
+            None => {
+                window.file.is_none()
+                    && (window.is_reserved == is_reserved || !copied.is_empty())
+                    && overlap(&window.span, &target) == target
+            }
         };
         // An earlier window first, as it may have the pages already.
         let found = kept.iter().copied().find(serves).or_else(|| self.windows[first..].iter().find(serves));
@@ -132,7 +138,7 @@ impl Plan {
                 if file.is_some() { (0, PAGE) } else { (MIN_SLACK.max((target.end - target.start) / 2), HUGE_PAGE) };
             let span = target.start.saturating_sub(slack) / unit * unit..(target.end + slack).next_multiple_of(unit);
             // The gap keeps the kernel from merging two windows.
-            let window = Window { pid, span, offset: (self.used + PAGE).next_multiple_of(unit), file };
+            let window = Window { pid, span, offset: (self.used + PAGE).next_multiple_of(unit), file, is_reserved };
             self.used = window.offsets().end;
             window
         });
@@ -163,6 +169,7 @@ struct Piece {
     target: Range<u64>,
     file: Option<(HostMapping, u64)>,
     copied: Vec<Range<u64>>,
+    is_reserved: bool,
 }
 
 fn pieces(regions: &[Region], pages: &PageIndex, mapping_of: &dyn Fn(FileIndex) -> Option<HostMapping>) -> Vec<Piece> {
@@ -171,7 +178,8 @@ fn pieces(regions: &[Region], pages: &PageIndex, mapping_of: &dyn Fn(FileIndex) 
             && (region.end - region.start <= MAX_BRIDGED || stored_in(pages, region.range()).next().is_some())
     };
     let mut pieces = Vec::new();
-    for run in regions.chunk_by(|a, b| a.end == b.start && can_move(a) && can_move(b)) {
+    let are_alike = |a: &Region, b: &Region| a.is_reserved(0) == b.is_reserved(0);
+    for run in regions.chunk_by(|a, b| a.end == b.start && can_move(a) && can_move(b) && are_alike(a, b)) {
         let (region, target) = (&run[0], run[0].start..run[run.len() - 1].end);
         let mut stored: Vec<_> = stored_in(pages, target.clone()).collect();
         // The vDSO keeps its random state in droppable memory, and two forks must never draw the same from that.
@@ -188,7 +196,9 @@ fn pieces(regions: &[Region], pages: &PageIndex, mapping_of: &dyn Fn(FileIndex) 
             _ => None,
         };
         let copied = if region.is_plain() || file.is_some() { Vec::new() } else { stored };
-        pieces.push(Piece { target, file, copied });
+        // With the room that its window has to grow.
+        let is_reserved = region.is_reserved(2 * (target.end - target.start + MIN_SLACK + HUGE_PAGE));
+        pieces.push(Piece { target, file, copied, is_reserved });
     }
     pieces
 }

@@ -195,7 +195,7 @@ impl Loaded {
         (blobs, surplus)
     }
 
-    /// Only in new anonymous windows: advice splits a mapping, and one that was inherited might not merge again.
+    /// Only in new anonymous windows, where there are no pages to copy.
     fn dense_blocks(&self, blobs: &[(Id, Vec<Run>)], earlier: Option<&Self>) -> Vec<Range<u64>> {
         let mut filled = BTreeMap::<u64, u64>::new();
         for run in blobs.iter().flat_map(|(_, runs)| runs) {

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail};
 use coppice_trace::OsText;
 
 use super::regions::advice;
-use crate::{obstacle, proc};
+use crate::{inventory, obstacle, proc};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mapping {
     pub range: Range<u64>,
     pub protection: u8,
@@ -41,6 +41,12 @@ fn parse(line: &[u8]) -> Option<Mapping> {
 impl Mapping {
     pub fn is_named(&self, name: &str) -> bool {
         self.name.bytes() == name.as_bytes()
+    }
+
+    /// The name that `PR_SET_VMA` gave it.
+    pub fn given_name(&self) -> Option<OsText> {
+        let name = [&b"[anon:"[..], b"[anon_shmem:"].iter().find_map(|start| self.name.bytes().strip_prefix(*start))?;
+        Some(OsText::from_bytes(name.strip_suffix(b"]")?))
     }
 
     pub fn is_libc_code(&self) -> bool {
@@ -100,12 +106,14 @@ impl Maps {
         let lines = text.lines().filter_map(|line| line.strip_prefix("VmFlags:"));
         let mut all = Vec::new();
         for (mapping, flags) in self.0.iter().zip(lines) {
-            let mut bits = 0;
+            let mut bits = advice::RESERVED;
             for flag in flags.split_ascii_whitespace().filter(|_| !super::kernel::owns(mapping)) {
                 match flag {
                     "ht" => bail!(obstacle::held("memory from hugetlbfs")),
                     "io" | "pf" => bail!(obstacle::held(format!("device memory from {}", mapping.name))),
-                    _ => bits |= advice::from_flag(flag),
+                    "nr" => bits &= !advice::RESERVED,
+                    _ if inventory::is_mapping_flag_captured(flag) => bits |= advice::from_flag(flag),
+                    _ => bail!(obstacle::held(format!("a mapping with the flag {flag}"))),
                 }
             }
             all.push(bits);

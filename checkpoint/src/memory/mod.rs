@@ -9,6 +9,7 @@ pub(crate) mod pagemap;
 pub(crate) mod pages;
 mod regions;
 pub(crate) mod remap;
+pub(crate) mod rings;
 pub(crate) mod shared;
 mod untouched;
 mod watch;
@@ -17,7 +18,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 pub use blueprint::{Blueprint, Placement, Plan, Window};
-use coppice_trace::{Id, codec};
+use coppice_trace::{Id, OsText, codec};
 pub use kernel::KernelPages;
 pub use loaded::{Loaded, Refill, Relative};
 pub use maps::{Mapping, Maps};
@@ -49,6 +50,11 @@ pub struct Memory {
     /// The marks of its [random generators](crate::generators). An image of version 1 doesn't say.
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     pub marks: Option<Vec<u64>>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub rings: Vec<rings::Ring>,
+    /// The anonymous regions that the process has named.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    names: Vec<(Range<u64>, OsText)>,
 }
 
 impl Memory {
@@ -77,6 +83,8 @@ impl Memory {
             landmarks,
             auxiliary_vector: proc::read_bytes(&format!("/proc/{pid}/auxv"))?,
             marks: None,
+            rings: Vec::new(),
+            names: maps.0.iter().filter_map(|mapping| Some((mapping.range.clone(), mapping.given_name()?))).collect(),
         })
     }
 
@@ -104,6 +112,13 @@ impl Memory {
         kernel.relocate(*kernel_pages_at, from.parking, calls);
         kernel.relocate(from.parking, self.kernel_pages_at, calls);
         regions::restore(&self.regions, &self.guards, from, calls);
+        for (ring, parking) in rings::parked(&self.rings, from.rings) {
+            calls.push(regions::remap(parking, ring.address, ring.length()));
+        }
+        for (Range { start, end }, name) in &self.names {
+            let name = script.bytes(&[name.bytes(), &[0]].concat());
+            calls.push(Call::new(libc::SYS_prctl, [libc::PR_SET_VMA as u64, 0, *start, end - start, name]));
+        }
 
         let vector = script.bytes(&self.auxiliary_vector);
         let sizes = self.auxiliary_vector.len() as u64 | ((from.number_of)(self.executable, false) as u64) << 32;
@@ -118,6 +133,10 @@ pub struct Source<'a> {
     pub arena: Range<u64>,
     /// Free room in the arena for the kernel's pages.
     pub parking: u64,
+    /// Where its rings of asynchronous I/O are in the arena.
+    pub rings: u64,
+    /// Lets a call through the sandbox's filters.
+    pub pass: u64,
     /// The address from which placements are counted.
     pub staging: u64,
     pub placements: &'a [Placement],

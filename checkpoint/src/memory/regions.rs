@@ -1,6 +1,7 @@
 //! The mappings of a process, with their protection and advice.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -37,6 +38,8 @@ pub enum Backing {
         id: u64,
         may_write: bool,
     },
+    /// One of [`super::Memory::rings`].
+    Ring,
 }
 
 pub mod advice {
@@ -49,12 +52,18 @@ pub mod advice {
     pub const DONT_DUMP: u16 = 1 << 6;
     pub const HUGE: u16 = 1 << 7;
     pub const NOT_HUGE: u16 = 1 << 8;
+    pub const LOCKED_ON_FAULT: u16 = 1 << 9;
+    pub const SEQUENTIAL: u16 = 1 << 10;
+    pub const RANDOM: u16 = 1 << 11;
+    pub const MERGEABLE: u16 = 1 << 12;
+    /// It was mapped without `MAP_NORESERVE`.
+    pub const RESERVED: u16 = 1 << 13;
     /// These change speed alone, and no result.
-    pub const HINTS: u16 = HUGE | NOT_HUGE;
+    pub const HINTS: u16 = HUGE | NOT_HUGE | SEQUENTIAL | RANDOM | MERGEABLE | RESERVED;
 
     /// From a flag in `smaps`.
     pub fn from_flag(flag: &str) -> u16 {
-        let flags = ["gd", "dc", "wf", "dp", "sl", "lo", "dd", "hg", "nh"];
+        let flags = ["gd", "dc", "wf", "dp", "sl", "lo", "dd", "hg", "nh", "lf", "sr", "rr", "mg"];
         flags.iter().position(|known| *known == flag).map_or(0, |bit| 1 << bit)
     }
 }
@@ -67,6 +76,13 @@ impl Region {
     /// Whether it can be made by moving plain anonymous memory into place.
     pub fn is_plain(&self) -> bool {
         self.backing == Backing::Anonymous && self.advice & (advice::GROWS_DOWN | advice::DROPPABLE) == 0
+    }
+
+    /// Whether a restore maps it, with `length` bytes of room, without `MAP_NORESERVE`. The kernel refuses that for more
+    /// than the machine has.
+    pub fn is_reserved(&self, length: u64) -> bool {
+        static MEMORY: LazyLock<u64> = LazyLock::new(|| rustix::system::sysinfo().totalram);
+        self.advice & advice::RESERVED != 0 && length <= *MEMORY
     }
 
     pub fn is_executable(&self) -> bool {
@@ -94,7 +110,7 @@ impl Region {
     /// The file that must be open to map it, and whether for writing.
     pub fn file(&self) -> Option<(FileIndex, bool)> {
         match self.backing {
-            Backing::Anonymous | Backing::SystemV { .. } => None,
+            Backing::Anonymous | Backing::SystemV { .. } | Backing::Ring => None,
             Backing::Private { file, .. } => Some((file, false)),
             Backing::Shared { file, may_write, .. } => Some((file, may_write)),
         }
@@ -108,7 +124,7 @@ pub fn capture(pid: i32, maps: &Maps, advice: &[u16], files: &mut Collector) -> 
         let backing = match mapping.name.bytes() {
             b"" | b"[heap]" | b"[stack]" | b"/dev/zero" if !mapping.is_shared => Backing::Anonymous,
             name if name.starts_with(b"[anon:") => Backing::Anonymous,
-            name if name.starts_with(b"/[aio]") => bail!(obstacle::held("an asynchronous I/O context")),
+            name if name.starts_with(b"/[aio]") => Backing::Ring,
             name if name.starts_with(b"/SYSV") => {
                 ensure!(offset == 0, obstacle::held("part of a System V segment"));
                 Backing::SystemV { id: mapping.inode, may_write: mapping.may_write(pid) }
@@ -135,7 +151,7 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
     const WRITABLE: u8 = (libc::PROT_READ | libc::PROT_WRITE) as u8;
     const MADV_GUARD_INSTALL: u64 = 102;
     let mut placements = from.placements.iter().peekable();
-    for region in regions {
+    for region in regions.iter().filter(|region| region.backing != Backing::Ring) {
         while placements.next_if(|placement| placement.target.end <= region.start).is_some() {}
         let (start, length) = (region.start, region.end - region.start);
         let protection = match placements.peek().filter(|placement| placement.target.start <= start) {
@@ -170,7 +186,7 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
         if protection != region.protection {
             calls.push(Call::new(libc::SYS_mprotect, [start, length, region.protection.into()]));
         }
-        calls.extend(advise(region.range(), region.advice));
+        calls.extend(advise(region.range(), region.advice).map(|call| call.with_pass(from.pass)));
     }
 }
 
@@ -185,7 +201,15 @@ pub fn advise(range: Range<u64>, bits: u16) -> impl Iterator<Item = Call> {
         (advice::DONT_DUMP, advise(libc::MADV_DONTDUMP)),
         (advice::HUGE, advise(libc::MADV_HUGEPAGE).may_fail()),
         (advice::NOT_HUGE, advise(libc::MADV_NOHUGEPAGE).may_fail()),
+        (advice::SEQUENTIAL, advise(libc::MADV_SEQUENTIAL)),
+        (advice::RANDOM, advise(libc::MADV_RANDOM)),
+        (advice::MERGEABLE, advise(libc::MADV_MERGEABLE).may_fail()),
         (advice::LOCKED, Call::new(libc::SYS_mlock2, [start, length, libc::MLOCK_ONFAULT.into()])),
+        // This sets the flag even where there are pages that it can't bring in.
+        (
+            if bits & advice::LOCKED_ON_FAULT == 0 { advice::LOCKED } else { 0 },
+            Call::new(libc::SYS_mlock, [start, length]).may_fail(),
+        ),
         (advice::SEALED, Call::new(SYS_MSEAL, [start, length])),
     ];
     follow_ups.into_iter().filter(move |(bit, _)| bits & bit != 0).map(|(_, call)| call)
@@ -196,7 +220,8 @@ fn map(region: &Region, protection: u8, from: &Source) -> Call {
     let (kind, offset) = match region.backing {
         Backing::Anonymous if region.advice & advice::DROPPABLE != 0 => (MAP_DROPPABLE | libc::MAP_ANONYMOUS, 0),
         Backing::Anonymous if region.is_stack() => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_GROWSDOWN, 0),
-        Backing::Anonymous => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, 0),
+        Backing::Anonymous => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, 0),
+        Backing::Ring => unreachable!("a ring is moved into place"),
         Backing::Private { offset, .. } => (libc::MAP_PRIVATE, offset),
         Backing::Shared { offset, .. } => (libc::MAP_SHARED, offset),
         Backing::SystemV { id, may_write } => {
@@ -204,7 +229,10 @@ fn map(region: &Region, protection: u8, from: &Source) -> Call {
         }
     };
     let number = region.file().map_or(-1, |(file, writable)| (from.number_of)(file, writable));
-    let flags = (kind | libc::MAP_FIXED_NOREPLACE) as u64;
+    // Only what can be written is counted.
+    let counted = if protection & libc::PROT_WRITE as u8 != 0 { region.end - region.start } else { 0 };
+    let reserve = if region.is_reserved(counted) { 0 } else { libc::MAP_NORESERVE };
+    let flags = (kind | reserve | libc::MAP_FIXED_NOREPLACE) as u64;
     Call::new(
         libc::SYS_mmap,
         [region.start, region.end - region.start, protection.into(), flags, number as u64, offset],

@@ -55,7 +55,7 @@ pub fn map_afresh(site: &Site, tasks: &mut [Task], thread: usize) -> Result<i64>
 
 /// Sends a process a descriptor, and returns its number there. The process may have lost the right to open the file,
 /// or the way to it.
-fn hand_over(site: &Site, tasks: &mut [Task], thread: usize, file: BorrowedFd) -> Result<u64> {
+pub fn hand_over(site: &Site, tasks: &mut [Task], thread: usize, file: BorrowedFd) -> Result<u64> {
     let mut pairing = Batch::new(site);
     let kind = (libc::SOCK_DGRAM | libc::SOCK_NONBLOCK) as u64;
     let ends = pairing.script().value([0u32; 2]);

@@ -17,12 +17,15 @@ use coppice_trace::{LogFailure, Writer};
 use super::pages::{Findings, PageIndex, Stored};
 use super::regions::advice;
 use super::untouched::untouched_segments;
-use super::{Backing, Maps, Memory, Region, pagemap, pages};
+use super::{Backing, Mapping, Maps, Memory, Region, kernel, pagemap, pages};
 use crate::arch::{HUGE_PAGE, PAGE};
 use crate::probes::KERNEL;
 use crate::script::Call;
 use crate::sys::{PAGE_IS_FILE, PAGE_IS_GUARD, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
 use crate::{generators, sys};
+
+/// The resident bytes below which `smaps` is read whenever there is a new mapping.
+const MAX_CHEAPLY_READ: u64 = 64 << 20;
 
 /// What is known about one address space from earlier steps.
 pub struct Watch {
@@ -89,16 +92,25 @@ impl Watch {
         }
         self.baseline = Some(pages);
         self.marks = marks.iter().copied().collect();
+        let known = |region: &Region| Mapping { range: region.range(), ..Mapping::default() };
+        self.maps = Maps(regions.iter().map(known).collect());
         self.advice = Some(regions.iter().filter(|region| region.advice != 0).map(|r| (r.start, r.advice)).collect());
         Ok(())
     }
 
-    /// The advice of each mapping, read afresh only if any that matters could have moved.
-    pub fn advice(&mut self, pid: i32, maps: &Maps) -> Result<Vec<u16>> {
+    /// The advice of each mapping. Reading it takes time for each resident page, so in a large process it is read afresh only if
+    /// any that matters could have moved.
+    pub fn advice(&mut self, pid: i32, maps: &Maps, resident_pages: u64) -> Result<Vec<u16>> {
+        let is_new = |mapping: &Mapping| {
+            !mapping.is_named("[stack]")
+                && !kernel::owns(mapping)
+                && self.maps.0.binary_search_by_key(&mapping.range.start, |known| known.range.start).is_err()
+        };
+        let is_worth_reading = || resident_pages * PAGE < MAX_CHEAPLY_READ && maps.0.iter().any(is_new);
         let matters = |bits: &u16| bits & !(advice::HINTS | advice::GROWS_DOWN) != 0;
         let is_valid = |known: &&HashMap<u64, u16>| {
             let stacks = known.values().filter(|bits| *bits & advice::GROWS_DOWN != 0).count();
-            self.maps == *maps || (stacks <= 1 && !known.values().any(matters))
+            self.maps == *maps || (stacks <= 1 && !known.values().any(matters) && !is_worth_reading())
         };
         let all = match self.advice.as_ref().filter(is_valid) {
             Some(known) if self.maps == *maps => {
@@ -272,7 +284,7 @@ fn is_over_a_file(backing: Backing) -> Option<bool> {
     match backing {
         Backing::Anonymous => Some(false),
         Backing::Private { .. } => Some(true),
-        Backing::Shared { .. } | Backing::SystemV { .. } => None,
+        Backing::Shared { .. } | Backing::SystemV { .. } | Backing::Ring => None,
     }
 }
 

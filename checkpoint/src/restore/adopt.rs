@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_trace::LogFailure;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{RecvFlags, SendFlags};
@@ -14,8 +14,9 @@ use rustix::net::{RecvFlags, SendFlags};
 use super::{Handover, PEER_TIMEOUT, stage};
 use crate::capture::Tracker;
 use crate::confinement::Confinements;
-use crate::files::{self, Table};
-use crate::freeze::{self, Member};
+use crate::family::{self, ProcessIds};
+use crate::files::{self, DeferredFiles, Table};
+use crate::freeze::{self, Member, Task};
 use crate::generators::{self, Subject};
 use crate::image::Living;
 use crate::inject::{Batch, Site};
@@ -62,9 +63,14 @@ impl Tracker {
         let listings = listings.collect::<Result<_>>()?;
         let lent = image.files.lent.iter().map(|(note, index)| Ok((note.to_vec(), borrow(*index)?)));
         let lent = lent.collect::<Result<_>>()?;
+        let sealed = image.files.late_seals().zip(&handover.sealed);
+        let sealed = sealed.map(|((_, seals), number)| Ok((files::borrow(freezer.init, *number)?, seals)));
+        let sealed = sealed.collect::<Result<Vec<_>>>()?;
         let tables: Vec<_> = stage::tables(loaded.blueprint()).collect();
         sockopt::set_socket_timeout(&report, Timeout::Recv, Some(PEER_TIMEOUT))?;
         await_reports(&report, image.living().count())?;
+
+        sealed.into_iter().try_for_each(|(memfd, seals)| rustix::fs::fcntl_add_seals(memfd, seals))?;
 
         let host_pids: HashMap<_, _> =
             proc::running(freezer.init).iter().map(|each| (each.pid, each.host_pid)).collect();
@@ -74,6 +80,8 @@ impl Tracker {
                 let pid = *host_pids.get(&process.kin.pid).context("it ended")?;
                 let mut watch =
                     Watch::new(pid, table.userfaultfd.map(|number| files::borrow(pid, number)).transpose()?)?;
+                let rings = living.memory.rings.iter().map(|ring| ((pid, ring.address), ring.submitted()));
+                freezer.notes.lock().submitted.extend(rings);
                 let filled: Vec<_> = placements[index].iter().map(|placement| placement.target.clone()).collect();
                 let (regions, marks) = (&living.memory.regions, living.memory.marks.as_deref().unwrap_or_default());
                 watch.start_from(regions, loaded.pages[index].clone(), marks, &filled)?;
@@ -120,13 +128,15 @@ impl Tracker {
                 std::thread::sleep(Duration::from_millis(1));
                 members = freezer.freeze(records, members);
             }
+            let deferred = DeferredFiles::open(image, freezer.root.as_fd(), &members);
             // Children first, since a parent waits for its stopped ones.
             for (process, table) in image.processes.iter().zip(&tables).rev() {
                 let (Some(living), Some(table)) = (process.living(), table) else { continue };
                 let member = members.iter_mut().find(|member| member.pid == process.kin.pid);
-                let finished = member
-                    .context("it ended")
-                    .and_then(|member| finish(member, living, table, &loaded, (staging, freezer.pass), reseed));
+                let finished = member.context("it ended").and_then(|member| {
+                    let deferred = deferred.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+                    finish(member, (process.kin, living), (table, deferred), &loaded, (staging, freezer.pass), reseed)
+                });
                 if let Err(error) = finished {
                     // Nothing may run half restored.
                     sys::kill(freezer.init, libc::SIGKILL).or_debug("end a half-restored sandbox");
@@ -162,8 +172,8 @@ fn await_reports(report: &OwnedFd, count: usize) -> Result<()> {
 
 fn finish(
     member: &mut Member,
-    living: &Living,
-    table: &Table,
+    (kin, living): (ProcessIds, &Living),
+    (table, deferred): (&Table, &DeferredFiles),
     loaded: &Loaded,
     (staging, pass): (u64, u64),
     reseed: bool,
@@ -175,17 +185,18 @@ fn finish(
     let site =
         Site::prepare(member.tasks[0].tracee, living.memory.vdso_end(&blueprint.image().kernel), stack.range(), pass)?;
 
+    deferred.hand_to(living, &site, member)?;
     let arena = stage::arena_around(staging, &blueprint.plan);
     let mut batch = Batch::new(&site);
     let calls = [
         Call::new(libc::SYS_munmap, [arena.start, arena.end - arena.start]),
         Call::prctl(libc::PR_SET_DUMPABLE, living.attributes.is_dumpable.into()),
     ];
-    let closes = table.scaffolding().map(|number| Call::new(libc::SYS_close, [number as u64]));
+    let last = table.finish(kin.pid, living, &blueprint.image().files, batch.script());
     // That is how BoringSSL's and AWS-LC's generators notice a copy.
     let wipes = regions.iter().filter_map(Region::wipe);
     let tickets: Vec<_> =
-        calls.into_iter().chain(closes).chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
+        calls.into_iter().chain(last).chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
     for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {
         let stop = child.living().and_then(|child| child.attributes.stop);
         stop.into_iter().for_each(|stop| stop.await_in_parent(child.kin.pid, &living.attributes, &mut batch));
@@ -205,10 +216,28 @@ fn finish(
             .context("it has a strange thread")?
             .hand_over(task, site.code)?;
     }
-    if living.attributes.stop.is_some() {
-        // It can be let go early, as it stops before it runs any of its own code.
-        member.tasks[0].deferred.push(libc::SIGSTOP);
-        member.tasks.clear();
+    if let Some(stop) = living.attributes.stop {
+        stop_again(member, stop.signal(|| family::is_orphaned(&blueprint.image().family(), kin.group)))?;
     }
+    Ok(())
+}
+
+/// Lets a process go early, as it stops before it runs any of its own code.
+///
+/// A thread takes its own signals before those of its process. So one thread is sent the stop and goes first, and the
+/// signals that were pending stay so.
+fn stop_again(member: &mut Member, signal: i32) -> Result<()> {
+    let takes = |task: &Task| task.signal_mask >> (signal - 1) & 1 == 0;
+    let (place, signal) = member.tasks.iter().position(takes).map_or((0, libc::SIGSTOP), |place| (place, signal));
+    let (tid, start) = (member.tasks[place].tracee.0, Instant::now());
+    sys::signal_thread(member.host_pid, tid, signal)?;
+    drop(member.tasks.remove(place));
+    while !member.tasks.is_empty()
+        && !proc::status(tid)?.text("State")?.starts_with('T')
+        && start.elapsed() < PEER_TIMEOUT
+    {
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    member.tasks.clear();
     Ok(())
 }

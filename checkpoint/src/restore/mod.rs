@@ -3,8 +3,9 @@
 mod adopt;
 mod rebuild;
 mod stage;
+mod tree;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use adopt::Parked;
 use anyhow::Result;
@@ -20,6 +21,8 @@ pub(crate) const PEER_TIMEOUT: std::time::Duration = std::time::Duration::from_s
 pub trait RestoreHost {
     /// Writes stored bytes into an empty file.
     fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()>;
+    /// The root of an empty filesystem that is mounted nowhere, for an image that [has deleted files](crate::Image::has_deleted_files).
+    fn shadow(&self) -> Result<BorrowedFd<'_>>;
     /// Changes one of the sandbox's own settings under `/proc/sys`, and returns what it was.
     fn swap_setting(&mut self, name: &str, value: &str) -> Result<String>;
 }

@@ -1,6 +1,5 @@
 //! The zygote's part: an arena with every process's pages, and the calls by which each will rebuild itself.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -10,17 +9,19 @@ use rustix::mm::Advice;
 use crate::arch::{ADDRESS_SPACE_END, HUGE_PAGE, PAGE};
 use crate::credentials::Credentials;
 use crate::family::ForkPlan;
-use crate::files::Table;
+use crate::files::{Table, TablePlanner};
 use crate::image::{Image, Living};
 use crate::memory::{self, Blueprint, KernelPages, Maps, Source, Window};
 use crate::proc;
 use crate::script::{Call, Script};
-use crate::sys::{Arena, CloneArgs};
+use crate::sys::{self, Arena, CloneArgs};
 use crate::thread::Thread;
 
-/// The arena starts with the runner, room to park the kernel's pages, and the scripts. Only what is used is resident.
+/// The arena starts with the runner, room to park the kernel's pages, the scripts, and room to park rings of asynchronous
+/// I/O. Only what is used is resident.
 const PARKING_OFFSET: u64 = 16 * PAGE;
 const SCRIPTS_OFFSET: u64 = HUGE_PAGE;
+const RINGS_OFFSET: u64 = 3 << 28;
 const STAGING_OFFSET: u64 = 1 << 30;
 
 /// An image, ready in this process to be rebuilt by any number of its copies.
@@ -31,8 +32,8 @@ pub struct Staged {
     /// By process; none for a zombie.
     pub(super) plans: Vec<Option<Plan>>,
     pub(super) pass: u64,
-    /// The parts of the arena that are to get some advice once their pages are written.
-    unsettled: Vec<(Range<u64>, Advice)>,
+    /// The `PR_SET_THP_DISABLE` to go back to, while huge pages are off for the pages to be written.
+    unsettled: Option<u64>,
 }
 
 pub(super) struct Plan {
@@ -47,8 +48,8 @@ pub(crate) fn arena_around(staging: u64, plan: &memory::Plan) -> Range<u64> {
 }
 
 pub(super) fn tables(blueprint: &Blueprint) -> impl Iterator<Item = Option<Table>> {
-    let mut claimed = BTreeSet::new();
-    blueprint.image.processes.iter().map(move |process| Some(Table::plan(process.living()?, blueprint, &mut claimed)))
+    let mut planner = TablePlanner::default();
+    blueprint.image.processes.iter().map(move |process| Some(planner.plan(process.living()?, blueprint)))
 }
 
 impl Staged {
@@ -68,11 +69,9 @@ impl Staged {
         let staging = arena.range().start + STAGING_OFFSET;
         open_windows(&arena, staging, &blueprint, &inherited).context("mapping a zygote's memory")?;
 
-        // Advice can't be taken back, so this is the advice that acts most like none.
-        let policy = proc::read("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
-        let advice = if policy.contains("[always]") { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
-        let new = blueprint.plan.windows.iter().filter(|window| window.file.is_none() && !inherited.has(window));
-        let unsettled = new.map(|window| (moved_by(staging, window.offsets()), advice)).collect();
+        // Advice against huge pages would stay on the memory for good.
+        let unsettled =
+            sys::huge_page_refusal(None).and_then(|usual| sys::huge_page_refusal(Some(1)).map(|_| usual)).ok();
 
         let status = proc::Fields::read("/proc/self/status")?;
         let (builder, signals) = (Credentials::capture(&status, 0)?, crate::signals::changed(&status)?);
@@ -87,7 +86,9 @@ impl Staged {
             };
             let number_of = |file, writable| table.mapped[&(file, writable)];
             let parking = arena.range().start + PARKING_OFFSET;
-            let source = Source { arena: arena.range(), parking, staging, placements, number_of: &number_of };
+            let rings = arena.range().start + RINGS_OFFSET;
+            let source =
+                Source { arena: arena.range(), parking, rings, pass, staging, placements, number_of: &number_of };
             let mut calls = Vec::new();
             living.memory.restore(&source, &mut script, &mut calls)?;
             // Now and not with the rest of the arena: it may hold the pages of descendants, which take a while to drop.
@@ -104,7 +105,7 @@ impl Staged {
             let (calls, on_failure) = writer.finish(process.kin.pid, &mut script, calls);
             plans.push(Some(Plan { table, calls, on_failure }));
         }
-        ensure!((script.contents().len() as u64) < STAGING_OFFSET - SCRIPTS_OFFSET, "the image has too many mappings");
+        ensure!((script.contents().len() as u64) < RINGS_OFFSET - SCRIPTS_OFFSET, "the image has too many mappings");
         arena.clear(script.base()..staging)?;
         arena.map(
             script.base()..(script.base() + script.contents().len() as u64 + 1).next_multiple_of(PAGE),
@@ -120,9 +121,13 @@ impl Staged {
 
     /// Call this once the pages are written.
     pub fn settle(&mut self) {
-        for (range, advice) in self.unsettled.drain(..) {
-            self.arena.advise(range, advice).or_debug("advise on staged memory");
+        if let Some(usual) = self.unsettled.take() {
+            sys::huge_page_refusal(Some(usual)).or_debug("allow huge pages again");
         }
+    }
+
+    pub(super) fn ring_parking(&self) -> u64 {
+        self.arena.range().start + RINGS_OFFSET
     }
 
     pub fn image(&self) -> &Image {
@@ -146,17 +151,13 @@ fn open_windows(arena: &Arena, staging: u64, blueprint: &Blueprint, inherited: &
     for window in blueprint.plan.windows.iter().filter(|window| !inherited.has(window)) {
         match &window.file {
             Some((host_mapping, offset)) => arena.map_file(place(window), &host_mapping.open()?, *offset)?,
-            None => {
-                // Written before it is split, or the kernel won't merge the parts again.
-                let is_split = blueprint.dense.iter().any(|block| window.offsets().contains(&block.start));
-                arena.map(place(window), if is_split { &[0] } else { &[] })?;
-                // Advice fails without huge pages.
-                arena.advise(place(window), Advice::LinuxNoHugepage).or_debug("advise against huge pages");
-            }
+            None => arena.map_zeros(place(window), window.is_reserved)?,
         }
     }
-    for block in &blueprint.dense {
-        arena.advise(moved_by(staging, block.clone()), Advice::LinuxHugepage).or_debug("ask for huge pages");
+    let is_allowed =
+        || proc::read("/sys/kernel/mm/transparent_hugepage/enabled").is_ok_and(|it| !it.contains("[never]"));
+    for block in if !blueprint.dense.is_empty() && is_allowed() { &blueprint.dense[..] } else { &[] } {
+        arena.make_huge(moved_by(staging, block.clone())).or_debug("ask for huge pages");
     }
     Ok(())
 }
@@ -193,10 +194,6 @@ struct ScriptWriter<'a> {
 }
 
 impl ScriptWriter<'_> {
-    fn lowest_free_number(&self) -> u64 {
-        self.table.mapped.values().copied().min().expect("every process has an executable to open") as u64
-    }
-
     fn restore_thread(&self, thread: &Thread, pid: i32, script: &mut Script, calls: &mut Vec<Call>) {
         thread.restore(pid, self.builder, self.ceiling, script, calls);
         let mut confining = Vec::new();
@@ -212,20 +209,19 @@ impl ScriptWriter<'_> {
         let ready = ready.map(|call| call.with_pass(self.pass));
         self.table.restore(self.living, script, &mut calls);
         self.living.attributes.restore_early(self.signals, script, &mut calls);
+        calls.extend(self.living.adjustments.iter().map(|adjustment| adjustment.restore(script)));
 
         // Only a process with one thread can join a time namespace, so this is as far as it gets ahead of its start.
-        let (clocks, path) = (self.lowest_free_number(), script.bytes(b"/proc/1/ns/time_for_children\0"));
-        calls.push(Call::new(libc::SYS_open, [path]));
-        // Only now, since `/proc` is then out of its reach.
-        if let Some(root) = self.table.root {
-            calls.push(Call::new(libc::SYS_chroot, [script.bytes(format!("/proc/self/fd/{root}\0").as_bytes())]));
-        }
         calls.extend([
             ready[0],
             Call::new(libc::SYS_read, [report, script.value(0u8), 1]),
-            Call::new(libc::SYS_setns, [clocks, libc::CLONE_NEWTIME as u64]),
-            Call::new(libc::SYS_close, [clocks]),
+            Call::new(libc::SYS_setns, [self.table.clocks as u64, libc::CLONE_NEWTIME as u64]),
         ]);
+        if self.living.was_continued {
+            let (set, no_wait) = (script.value(1u64 << (libc::SIGCONT - 1)), script.value([0u64; 2]));
+            calls.push(Call::new(libc::SYS_rt_sigtimedwait, [set, 0, no_wait, size_of::<u64>() as u64]).may_fail());
+        }
+        calls.extend(self.living.settings.iter().map(|setting| setting.restore(script)));
 
         let leader = self.living.threads.iter().find(|thread| thread.tid == pid);
         for thread in self.living.threads.iter().filter(|thread| thread.tid != pid) {

@@ -33,15 +33,21 @@ impl Arena {
         assert!(self.0.start + PAGE <= start && start <= end && end <= self.0.end, "outside the arena");
     }
 
-    fn replace(&self, range: Range<u64>, protection: ProtFlags, file: Option<(&OwnedFd, u64)>) -> io::Result<()> {
+    fn replace(
+        &self,
+        range: Range<u64>,
+        protection: ProtFlags,
+        file: Option<(&OwnedFd, u64)>,
+        also: MapFlags,
+    ) -> io::Result<()> {
         self.check(range.start, range.end);
         let (start, length) = (range.start as _, (range.end - range.start) as usize);
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | also;
         // SAFETY: the range is inside the arena, whose contents no Rust value depends on.
         let mapped = unsafe {
             match file {
                 Some((file, offset)) => mm::mmap(start, length, protection, flags, file, offset),
-                None => mm::mmap_anonymous(start, length, protection, flags | MapFlags::NORESERVE),
+                None => mm::mmap_anonymous(start, length, protection, flags),
             }
         };
         Ok(mapped.map(drop)?)
@@ -50,19 +56,47 @@ impl Arena {
     /// Replaces what is in `range` with writable zeros, of which the first become `bytes`.
     pub fn map(&self, range: Range<u64>, bytes: &[u8]) -> io::Result<()> {
         assert!(bytes.len() as u64 <= range.end - range.start, "more bytes than room");
-        self.replace(range.clone(), ProtFlags::READ | ProtFlags::WRITE, None)?;
+        self.map_zeros(range.clone(), false)?;
         // SAFETY: that many bytes were just mapped for writing, and nothing refers to them.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), range.start as _, bytes.len()) };
         Ok(())
     }
 
+    /// Without `is_reserved` the mapping is one of `MAP_NORESERVE`.
+    pub fn map_zeros(&self, range: Range<u64>, is_reserved: bool) -> io::Result<()> {
+        let flags = if is_reserved { MapFlags::empty() } else { MapFlags::NORESERVE };
+        self.replace(range, ProtFlags::READ | ProtFlags::WRITE, None, flags)
+    }
+
+    /// Puts writable zeros on huge pages. Unlike advice, this leaves no flag on the mapping.
+    pub fn make_huge(&self, range: Range<u64>) -> io::Result<()> {
+        // The kernel collapses only where there is a page already.
+        for block in range.clone().step_by(arch::HUGE_PAGE as usize) {
+            self.advise(block..block + PAGE, Advice::LinuxPopulateWrite)?;
+        }
+        // SAFETY: the range was checked above, and this changes none of its bytes.
+        super::checked(unsafe {
+            libc::madvise(range.start as _, (range.end - range.start) as usize, libc::MADV_COLLAPSE)
+        })
+        .map(drop)
+    }
+
+    /// Moves the ring of a context to this address.
+    pub fn take_in(&self, context: super::AioContext, to: u64) -> io::Result<()> {
+        let (from, length) = (context.range().start, context.range().end - context.range().start);
+        self.check(to, to + length);
+        let flags = mm::MremapFlags::MAYMOVE;
+        // SAFETY: the context that referred to the ring is given up, and the target is inside the arena.
+        Ok(unsafe { mm::mremap_fixed(from as _, length as usize, length as usize, flags, to as _) }.map(drop)?)
+    }
+
     /// Replaces what is in `range` with a private, writable view of a file.
     pub fn map_file(&self, range: Range<u64>, file: &OwnedFd, offset: u64) -> io::Result<()> {
-        self.replace(range, ProtFlags::READ | ProtFlags::WRITE, Some((file, offset)))
+        self.replace(range, ProtFlags::READ | ProtFlags::WRITE, Some((file, offset)), MapFlags::empty())
     }
 
     pub fn clear(&self, range: Range<u64>) -> io::Result<()> {
-        self.replace(range, ProtFlags::empty(), None)
+        self.replace(range, ProtFlags::empty(), None, MapFlags::NORESERVE)
     }
 
     pub fn advise(&self, range: Range<u64>, advice: Advice) -> io::Result<()> {

@@ -15,11 +15,7 @@ fn owned(result: impl Into<i64>) -> io::Result<OwnedFd> {
 fn compare(kind: i32, ours: BorrowedFd, other: u64) -> io::Result<Ordering> {
     let me = std::process::id();
     // SAFETY: the kernel only reads what `other` may point to.
-    checked(unsafe { libc::syscall(libc::SYS_kcmp, me, me, kind, ours.as_raw_fd(), other) }).map(|order| match order {
-        0 => Ordering::Equal,
-        1 => Ordering::Less,
-        _ => Ordering::Greater,
-    })
+    checked(unsafe { libc::syscall(libc::SYS_kcmp, me, me, kind, ours.as_raw_fd(), other) }).map(super::ordering)
 }
 
 /// Orders open files arbitrarily but consistently. They are equal when they share an offset and flags.
@@ -60,6 +56,7 @@ const fn request<T>(number: libc::c_ulong) -> Request<T> {
 }
 
 pub const UNSENT_BYTES: Request<i32> = request(libc::TIOCOUTQ);
+pub const PIDFD_INFO: Request<[u64; 8]> = request(0xc040_ff0b);
 pub const SET_TIMER_TICKS: Request<u64> = request(0x4008_5400);
 pub(super) const UFFDIO_API: Request<[u64; 3]> = request(0xc018_aa3f);
 pub(super) const UFFDIO_WRITEPROTECT: Request<[u64; 3]> = request(0xc018_aa06);
@@ -75,32 +72,6 @@ pub fn bound_file(socket: impl AsFd) -> io::Result<OwnedFd> {
     const SIOCUNIXFILE: libc::c_ulong = 0x89e0;
     // SAFETY: this request takes no argument.
     owned(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), SIOCUNIXFILE) })
-}
-
-pub fn socket_option(socket: impl AsFd, level: i32, name: i32) -> io::Result<Vec<u8>> {
-    let mut value = [0u8; 256];
-    let mut length = value.len() as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes to `value`.
-    checked(unsafe {
-        libc::getsockopt(socket.as_fd().as_raw_fd(), level, name, value.as_mut_ptr().cast(), &mut length)
-    })?;
-    Ok(value[..length as usize].to_vec())
-}
-
-pub fn set_socket_option(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
-    let (fd, length) = (socket.as_fd().as_raw_fd(), value.len() as libc::socklen_t);
-    // SAFETY: the kernel reads `length` bytes from `value`.
-    checked(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), length) }).map(drop)
-}
-
-/// A socket's peer as a `sockaddr`. Unlike `getpeername`, this answers after the connection has ended.
-pub fn last_peer(socket: impl AsFd, length: usize) -> io::Result<Vec<u8>> {
-    let (fd, mut value, mut length) = (socket.as_fd().as_raw_fd(), vec![0u8; length], length as libc::socklen_t);
-    // SAFETY: the kernel writes at most `length` bytes to `value`.
-    checked(unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERNAME, value.as_mut_ptr().cast(), &mut length)
-    })?;
-    Ok(value)
 }
 
 /// A descriptor that init opened in the table that it shared with this process.
@@ -135,6 +106,8 @@ pub const GET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCGPTLCK);
 pub const SET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCSPTLCK);
 pub const GET_PACKET_MODE: Request<i32> = request(libc::TIOCGPKT);
 pub const SET_PACKET_MODE: Request<i32> = request(libc::TIOCPKT);
+pub const GET_DISCIPLINE: Request<i32> = request(libc::TIOCGETD);
+pub const GET_EXCLUSIVE: Request<i32> = request(libc::TIOCGEXCL);
 pub const TERMINAL_DEVICE: Request<u32> = request(libc::TIOCGDEV);
 pub const SET_FOREGROUND_GROUP: Request<i32> = request(libc::TIOCSPGRP);
 
@@ -146,7 +119,7 @@ pub fn set_next_watch(inotify: &OwnedFd, number: i32) -> io::Result<()> {
 
 const F_SETSIG: i32 = 10;
 const F_GETSIG: i32 = 11;
-const F_SETOWN_EX: i32 = 15;
+pub const F_SETOWN_EX: i32 = 15;
 const F_GETOWN_EX: i32 = 16;
 
 /// The kind and id of whoever is signalled when a file is ready, and the signal.
@@ -167,19 +140,17 @@ pub fn set_signal_recipient(fd: &OwnedFd, owner: [i32; 2], signal: i32) -> io::R
     }
 }
 
-/// A pidfd whose process has come and gone.
-pub fn pidfd_of_the_dead() -> io::Result<OwnedFd> {
-    // SAFETY: the child does nothing but exit.
-    let pid = checked(unsafe {
-        let pid = libc::fork();
-        if pid == 0 {
-            libc::_exit(0);
-        }
-        pid
-    })?;
+pub fn set_lease(fd: &OwnedFd, kind: i32) -> io::Result<()> {
     // SAFETY: only numbers are passed.
-    let pidfd = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) });
-    super::await_exit(pid as i32, false).and(pidfd)
+    checked(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_SETLEASE, kind) }).map(drop)
+}
+
+/// Opens a POSIX message queue, by its name without the slash. With a capacity and a size, this makes it.
+pub fn open_queue(name: &std::ffi::CStr, flags: i32, limits: Option<[i64; 2]>) -> io::Result<OwnedFd> {
+    let [capacity, size] = limits.unwrap_or_default();
+    let flags = flags | libc::O_CLOEXEC | if limits.is_some() { libc::O_CREAT | libc::O_EXCL } else { 0 };
+    // SAFETY: the kernel reads a string and an `mq_attr`, which is eight words.
+    owned(unsafe { libc::syscall(libc::SYS_mq_open, name.as_ptr(), flags, 0o600, &[0, capacity, size, 0, 0, 0, 0, 0]) })
 }
 
 /// Reads an open folder to its end. One that was removed has no entries.

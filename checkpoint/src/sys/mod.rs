@@ -2,20 +2,33 @@
 
 #![allow(unsafe_code)]
 
+mod aio;
 mod arena;
 mod descriptors;
+mod ipc;
 mod pages;
 mod processes;
 pub mod ptrace;
-mod segments;
+mod sockets;
 
 use std::io;
 
+pub use aio::*;
 pub use arena::Arena;
 pub use descriptors::*;
+pub use ipc::*;
 pub use pages::*;
 pub use processes::*;
-pub use segments::*;
+pub use sockets::*;
+
+/// From what `kcmp` returns.
+fn ordering(order: i64) -> std::cmp::Ordering {
+    match order {
+        0 => std::cmp::Ordering::Equal,
+        1 => std::cmp::Ordering::Less,
+        _ => std::cmp::Ordering::Greater,
+    }
+}
 
 fn checked(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {

@@ -53,19 +53,54 @@ fn fork_with(flags: i32, exit_signal: i32) -> io::Result<Forked> {
     })
 }
 
-/// Forks as `pid`, sharing the descriptor table. True in the child.
+/// Forks as `pid`, sharing the descriptor table and whatever else the `CLONE_` flags in `also` name. True in the child.
 ///
 /// The child must never drop a descriptor's owner before [`unshare_descriptors`].
-pub fn fork_as(pid: i32, exit_signal: u32, as_sibling: bool, pass: u64) -> io::Result<bool> {
+pub fn fork_as(pid: i32, exit_signal: u32, also: i32, pass: u64) -> io::Result<bool> {
     let arguments = CloneArgs {
-        flags: (libc::CLONE_FILES | if as_sibling { libc::CLONE_PARENT } else { 0 }) as u64,
+        flags: (libc::CLONE_FILES | also & (libc::CLONE_PARENT | libc::CLONE_FS)) as u64,
         // A sibling takes its exit signal from the caller.
-        exit_signal: if as_sibling { 0 } else { exit_signal.into() },
+        exit_signal: if also & libc::CLONE_PARENT != 0 { 0 } else { exit_signal.into() },
         set_tid: &raw const pid as u64,
         set_tid_size: 1,
         ..CloneArgs::default()
     };
     clone3(&arguments, pass).map(|pid| pid == 0)
+}
+
+/// Forks a child that sends no signal at its end. It waits for `SIGUSR1`, which must be blocked, and ends with `status`.
+/// It has the pid `wanted` if that is free.
+pub fn fork_stand_in(wanted: Option<i32>, status: i32, pass: u64) -> io::Result<i32> {
+    let fork = |pid: Option<&i32>| {
+        let set_tid = pid.map_or(0, |pid| std::ptr::from_ref(pid) as u64);
+        let flags = libc::CLONE_FILES as u64;
+        clone3(&CloneArgs { flags, set_tid, set_tid_size: pid.is_some().into(), ..CloneArgs::default() }, pass)
+    };
+    let pid = fork(wanted.as_ref()).or_else(|_| fork(None))?;
+    if pid == 0 {
+        await_signal(libc::SIGUSR1);
+        exit_as(status);
+    }
+    Ok(pid)
+}
+
+/// Takes a blocked signal, once it is pending.
+pub fn await_signal(signal: i32) {
+    // SAFETY: the kernel reads a signal set, and is given nowhere to write.
+    while unsafe { libc::syscall(libc::SYS_rt_sigtimedwait, &(1u64 << (signal - 1)), 0, 0, size_of::<u64>()) } < 0 {}
+}
+
+/// Waits until a child has stopped, and collects that.
+pub fn await_stopped(pid: i32) -> io::Result<()> {
+    // SAFETY: the kernel accepts null for both of the structures that it could fill.
+    checked(unsafe { libc::syscall(libc::SYS_waitid, libc::P_PID, pid, 0, libc::WSTOPPED | libc::__WALL, 0) }).map(drop)
+}
+
+/// Gives or, with `new`, sets `PR_SET_THP_DISABLE`: 1, with the flags above it.
+pub fn huge_page_refusal(new: Option<u64>) -> io::Result<u64> {
+    let (option, value) = new.map_or((libc::PR_GET_THP_DISABLE, 0), |value| (libc::PR_SET_THP_DISABLE, value));
+    // SAFETY: only numbers are passed.
+    checked(unsafe { libc::prctl(option, value & 1, value & !1, 0u64, 0u64) }).map(|value| value as u64)
 }
 
 /// Forks a child that does nothing for a while.
@@ -103,6 +138,11 @@ pub fn unshare_time() -> io::Result<()> {
 pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
     // SAFETY: only numbers are passed.
     checked(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+pub fn signal_thread(pid: i32, tid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: only numbers are passed.
+    checked(unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, signal) }).map(drop)
 }
 
 /// Ends this process with a status as `wait` reports it.
@@ -146,10 +186,16 @@ pub enum Resource {
     Memory = 1,
     Descriptors = 2,
     Directory = 3,
-    SignalHandlers = 4,
+
+    SemaphoreUndo = 6,
+}
+
+/// Orders two processes' resources of one kind, arbitrarily but consistently.
+pub fn compare_resources(resource: Resource, a: i32, b: i32) -> io::Result<std::cmp::Ordering> {
+    // SAFETY: only numbers are passed.
+    checked(unsafe { libc::syscall(libc::SYS_kcmp, a, b, resource as i32, 0, 0) }).map(super::ordering)
 }
 
 pub fn shared_between(resource: Resource, a: i32, b: i32) -> io::Result<bool> {
-    // SAFETY: only numbers are passed.
-    checked(unsafe { libc::syscall(libc::SYS_kcmp, a, b, resource as i32, 0, 0) }).map(|order| order == 0)
+    compare_resources(resource, a, b).map(std::cmp::Ordering::is_eq)
 }

@@ -34,6 +34,7 @@ const RESTART_FROM_BLOCK: i64 = -516;
 
 /// `futex_wait`, which `libc` lacks. Calls this new have one number on every architecture.
 const FUTEX_WAIT_CALL: i64 = 455;
+const IO_PGETEVENTS: i64 = 333;
 
 /// Which argument holds a relative timeout.
 #[derive(Clone, Copy)]
@@ -75,6 +76,9 @@ pub fn has_deadline(registers: &Registers, resumed: Option<Wait>) -> bool {
         libc::SYS_ppoll | libc::SYS_rt_sigtimedwait => arguments[2] != 0,
         libc::SYS_futex | libc::SYS_futex_waitv | libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => arguments[3] != 0,
         libc::SYS_select | libc::SYS_pselect6 | libc::SYS_recvmmsg | FUTEX_WAIT_CALL => arguments[4] != 0,
+        libc::SYS_io_getevents | IO_PGETEVENTS | libc::SYS_mq_timedsend | libc::SYS_mq_timedreceive => {
+            arguments[4] != 0
+        }
         // A call that has returned.
         _ => !(RESTART_FROM_BLOCK..=RESTART).contains(&registers.result()),
     }
@@ -85,7 +89,7 @@ fn fails_after_a_stop(number: i64) -> bool {
     use libc::*;
     [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop]
         .contains(&number)
-        || [SYS_connect, SYS_splice].contains(&number)
+        || [SYS_connect, SYS_splice, SYS_io_getevents].contains(&number)
         || sockets::direction(number).is_some()
 }
 

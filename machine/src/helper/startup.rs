@@ -2,7 +2,7 @@
 //! of that.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use coppice_checkpoint::{Blueprint, Handover, HeldFile, RestoreHost, Staged};
@@ -57,6 +57,7 @@ pub fn run(spawn: Spawn, files: Vec<OwnedFd>, staged: Option<Staged>) -> ! {
 struct Daemon<'a> {
     channel: &'a Channel,
     settings: Settings,
+    shadow: Option<OwnedFd>,
 }
 
 impl Daemon<'_> {
@@ -72,6 +73,10 @@ impl RestoreHost for Daemon<'_> {
     fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()> {
         self.channel.send(&FromInit::Startup(Startup::Fill(content)), &[file.as_fd()])?;
         self.await_go_ahead()
+    }
+
+    fn shadow(&self) -> Result<BorrowedFd<'_>> {
+        self.shadow.as_ref().map(AsFd::as_fd).context("the sandbox has no place for deleted files")
     }
 
     fn swap_setting(&mut self, name: &str, value: &str) -> Result<String> {
@@ -94,20 +99,20 @@ fn set_up(
     }
     rustix::process::setsid()?;
     rustix::thread::set_name(c"coppice-init")?;
-    let Entered { settings, layout, left_out, overlays } = coppice_sandbox::enter(&spawn.entry, &namespaces)?;
+    let Entered { settings, layout, left_out, overlays, shadow } = coppice_sandbox::enter(&spawn.entry, &namespaces)?;
     for some in overlays.chunks(MAX_FILES) {
         let (are_read_only, files): (_, Vec<_>) = some.iter().map(|each| (each.is_read_only, each.as_fd())).unzip();
         channel.send(&FromInit::Startup(Startup::Overlays(are_read_only)), &files)?;
     }
     drop((namespaces, overlays));
-    let mut daemon = Daemon { channel, settings };
+    let mut daemon = Daemon { channel, settings, shadow };
     if let Some(most) = spawn.pids {
         // The kernel gives out pids from this one onwards, and comes round to it again.
         const LOWEST_REUSED: u32 = 300;
         daemon.settings.set("kernel/pid_max", &(LOWEST_REUSED + most).to_string())?;
         daemon.settings.set("kernel/ns_last_pid", &LOWEST_REUSED.to_string())?;
     }
-    let listener = coppice_sandbox::confine(&layout, &spawn.rules)?;
+    let listener = coppice_sandbox::confine(&layout, daemon.shadow.as_ref(), &spawn.rules)?;
     channel.send(&FromInit::Startup(Startup::Confined(left_out)), &[listener.as_fd(), File::open("/")?.as_fd()])?;
     drop(listener);
     daemon.await_go_ahead()?;

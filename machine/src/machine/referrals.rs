@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use coppice_checkpoint::{Freezer, patch_sigaction};
+use coppice_checkpoint::{Freezer, Heard, patch_sigaction};
 use coppice_sandbox::{Reason, Referred};
 
 use crate::host_threads::HostThreads;
@@ -32,10 +32,19 @@ pub fn refer_to(freezer: Arc<Freezer>, outside: HostThreads) -> impl Fn(Referred
         {
             return call.go_on();
         }
+        if let Reason::Noting { process, inode } = reason {
+            let heard =
+                Heard { thread: call.thread(), process, number: call.number(), arguments: call.arguments(), inode };
+            return match freezer.note(&heard) {
+                Ok(()) => call.go_on(),
+                Err(errno) => call.fail(errno),
+            };
+        }
         let freezer = freezer.clone();
         outside.spawn("referral", move || match reason {
             Reason::Confining => freezer.confine(Box::new(Call(call))),
             Reason::SettingAction(_) => freezer.set_action(Box::new(Call(call))),
+            Reason::Noting { .. } => unreachable!("it was answered above"),
             Reason::Mapping => freezer.map_afresh(Box::new(Call(call))),
             Reason::Changing(maps) => freezer.renew_maps(Box::new(Call(call)), &maps.path, || maps.note_renewed()),
             Reason::Renaming(held) => freezer.replace_folders(Box::new(Call(call)), &held.folders, || held.replace()),

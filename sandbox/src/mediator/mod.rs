@@ -186,6 +186,14 @@ fn has_hidden_descriptors() -> bool {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).any(is_hidden)
 }
 
+fn noting(caller: &Caller) -> Reply {
+    // Only a caller that has been killed has no status.
+    let process = caller.status().map_or(0, |status| status.pid);
+    let has_file = matches!(caller.number(), libc::SYS_setsockopt | libc::SYS_mq_notify);
+    let inode = || Some(rustix::fs::fstat(caller.borrow(caller.call.data.args[0] as i32).ok()?).ok()?.st_ino);
+    Reply::Refer(Reason::Noting { process, inode: has_file.then(inode).flatten() })
+}
+
 struct Server {
     mediator: Arc<Mediator>,
     layout: Arc<Layout>,
@@ -253,6 +261,13 @@ impl Server {
                 let answer = signals::is_interruptible(&Caller::new(post, listener, &interrupted));
                 return Ok(Reply::Done(Ok(answer.unwrap_or(false).into())));
             }
+            libc::SYS_prctl if call.data.args[0] as i32 != libc::PR_SET_SECCOMP => return Ok(noting(&caller)),
+            libc::SYS_setsockopt | libc::SYS_fcntl | libc::SYS_arch_prctl => return Ok(noting(&caller)),
+            number if filter::NOTED.contains(&number) => return Ok(noting(&caller)),
+            libc::SYS_mlockall => {
+                self.mediator.advisers.lock().insert(caller.status()?.pid);
+                return Ok(noting(&caller));
+            }
             libc::SYS_seccomp
             | libc::SYS_prctl
             | libc::SYS_landlock_create_ruleset
@@ -270,7 +285,6 @@ impl Server {
             | libc::SYS_mlock
             | libc::SYS_mlock2
             | libc::SYS_munlock
-            | libc::SYS_mlockall
             | libc::SYS_munlockall
             | filter::SYS_MSEAL => _ = self.mediator.advisers.lock().insert(caller.status()?.pid),
             libc::SYS_openat2 if caller.open_flags()? & filter::WRITING == 0 => {}

@@ -18,6 +18,12 @@ pub enum Reason {
     Mapping,
     /// A call that is about to change a file that may be mapped.
     Changing(StaleMaps),
+    /// A call that sets something of which a step has to know. With it come the caller's process, as the host numbers
+    /// it, and the inode of the socket or queue that it is about.
+    Noting {
+        process: i32,
+        inode: Option<u64>,
+    },
 }
 
 /// A call that waits. Dropping it fails the call.
@@ -36,13 +42,21 @@ impl Referred {
         self.call.data.instruction_pointer
     }
 
+    pub fn number(&self) -> i64 {
+        self.call.data.nr.into()
+    }
+
+    pub fn fail(self, errno: Errno) {
+        super::reply(&self.listener, &self.call, Reply::Done(Err(errno)));
+    }
+
     pub fn arguments(&self) -> [u64; 6] {
         self.call.data.args
     }
 
     pub fn restart(self) {
         const ERESTARTNOINTR: i32 = 513;
-        super::reply(&self.listener, &self.call, Reply::Done(Err(Errno::from_raw_os_error(ERESTARTNOINTR))));
+        self.fail(Errno::from_raw_os_error(ERESTARTNOINTR));
     }
 
     pub fn go_on(self) {

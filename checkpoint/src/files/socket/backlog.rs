@@ -17,7 +17,7 @@ use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 
 use super::tcp::{self, SocketInfos, plain};
-use super::{Collector, options};
+use super::{Collector, binding, options};
 use crate::{obstacle, proc};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ pub fn capture(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Vec<
         drop(socket);
         waiting.enqueue(client).map(|()| waiting)
     };
-    accepted.into_iter().map(put_back).collect::<Vec<_>>().into_iter().collect()
+    binding::while_chosen(listener, || accepted.into_iter().map(put_back).collect::<Vec<_>>().into_iter().collect())
 }
 
 /// Fails if some connection to the port couldn't be made again.
@@ -97,7 +97,7 @@ fn disconnect(client: &OwnedFd, from: SocketAddr) -> Result<()> {
     options::set_number(client, IPPROTO_TCP, TCP_REPAIR, 1)?;
     let ended = net::connect_unspec(client);
     // This fails if the program chose the port itself, in which case it still has it.
-    net::bind(client, &from).or_debug("bind a waiting client again");
+    binding::bind(client, from).or_debug("bind a waiting client again");
     options::set_number(client, IPPROTO_TCP, TCP_REPAIR, tcp::REPAIR_OFF_WITHOUT_A_PROBE)?;
     sockopt::set_socket_reuseaddr(client, reuses)?;
     let _aborted = sockopt::socket_error(client)?;

@@ -2,7 +2,9 @@
 //! sends what was unread.
 
 mod backlog;
+mod binding;
 mod diagnostics;
+mod names;
 mod netlink;
 mod options;
 mod peers;
@@ -11,7 +13,7 @@ mod tcp;
 mod udp;
 mod unix;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
@@ -56,6 +58,8 @@ pub struct SocketIndex {
     /// Those that need no other to be described.
     described: BTreeMap<usize, Protocol>,
     unix: BTreeMap<usize, unix::SocketInfo>,
+    /// As [`Diagnostics::mute_udp`] gives them, once there is a UDP socket.
+    mute: Option<HashSet<u64>>,
 }
 
 impl SocketIndex {
@@ -67,7 +71,9 @@ impl SocketIndex {
                 self.tcp.insert(index, tcp::SocketInfo::of(socket)?);
             }
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, libc::IPPROTO_UDP) => {
-                self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index)?));
+                let mute = self.mute.take().map_or_else(|| all.namespaces.sockets.mute_udp(), Ok)?;
+                let is_mute = self.mute.insert(mute).contains(&all.held[index].stat.st_ino);
+                self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index, is_mute)?));
             }
             (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::SocketInfo::of(all, index, kind)?)),
             (libc::AF_NETLINK, kind, protocol) => {
@@ -97,13 +103,18 @@ impl SocketIndex {
         } else {
             Protocol::Unix(unix::capture(all, &self.unix, index)?)
         };
-        Ok(Socket { options: Options::capture(&all.held[index].fd, &protocol)?, protocol })
+        Ok(Socket { options: Options::capture(all, index, &protocol)?, protocol })
     }
 }
 
 impl super::Files {
     pub fn has_abstract_socket(&self) -> bool {
         unix_group(&self.descriptions).into_values().any(|(unix, _)| unix.is_abstract())
+    }
+
+    /// Whether a Unix socket has a path for its name that no file of the sandbox gives it any more.
+    pub(super) fn has_former_socket_name(&self) -> bool {
+        unix::has_former_name(&unix_group(&self.descriptions))
     }
 
     /// Channels to those of the `living` processes that a Unix socket names as its peer.
@@ -121,6 +132,11 @@ impl super::Files {
 }
 
 impl Socket {
+    /// The descriptions that its unread messages carry.
+    pub fn in_flight(&self) -> Vec<usize> {
+        if let Protocol::Unix(unix) = &self.protocol { unix.in_flight().collect() } else { Vec::new() }
+    }
+
     /// A Unix listener shows its clients the credentials of whoever last called `listen`.
     pub fn claim(&self, number: i32) -> Option<Call> {
         let Protocol::Unix(unix) = &self.protocol else { return None };
@@ -136,10 +152,6 @@ fn readiness(socket: impl AsFd) -> Result<PollFlags> {
 
 fn create(family: AddressFamily, kind: SocketType) -> Result<OwnedFd> {
     Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
-}
-
-fn family_of(address: std::net::SocketAddr) -> AddressFamily {
-    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }
 
 /// The sockets of one protocol, by their place among the descriptions.
@@ -174,7 +186,7 @@ pub fn restore(descriptions: &[Description], peers: &Peers, outside: &mut impl R
     let udp = group(descriptions, |protocol| if let Protocol::Udp(udp) = protocol { Some(udp) } else { None });
     tcp::restore(&tcp_group(descriptions), &mut made, outside).context("restoring TCP sockets")?;
     udp::restore(&udp, &mut made).context("restoring UDP sockets")?;
-    unix::restore(&unix_group(descriptions), peers, &mut made).context("restoring Unix sockets")?;
+    unix::restore(&unix_group(descriptions), peers, &mut made, outside).context("restoring Unix sockets")?;
     let netlink =
         group(descriptions, |protocol| if let Protocol::Netlink(each) = protocol { Some(each) } else { None });
     for (index, (netlink, _)) in netlink {

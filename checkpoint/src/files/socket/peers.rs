@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::codec;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use rustix::process::{self, Gid, Uid};
-use rustix::thread::{self, CapabilitiesSecureBits};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, UCred};
+use rustix::process::{self, Gid, Pid, Uid};
 use serde::{Deserialize, Serialize};
 
 use super::Collector;
+use crate::impersonation::as_user;
 use crate::{proc, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,27 +42,19 @@ impl Peer {
         Ok(Self::seen_from_outside(all, pid, effective("Uid")?, effective("Gid")?))
     }
 
-    fn seen_from_outside(all: &Collector, host_pid: i32, uid: u32, gid: u32) -> Self {
-        let (uid, gid) = (all.around.ids.uid_inside(uid), all.around.ids.gid_inside(gid));
-        Self { pid: all.members.iter().find(|member| member.host_pid == host_pid).map(|member| member.pid), uid, gid }
+    pub fn seen_from_outside(all: &Collector, host_pid: i32, uid: u32, gid: u32) -> Self {
+        Self { pid: all.pid_inside(host_pid), uid: all.ids().uid_inside(uid), gid: all.ids().gid_inside(gid) }
     }
 
-    /// Runs `work` with its ids and all of our capabilities. Without root there are no other ids.
-    fn assume(self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (ours, theirs) =
-            ((process::geteuid(), process::getegid()), (Uid::from_raw(self.uid), Gid::from_raw(self.gid)));
-        if ours == theirs || !ours.0.is_root() {
-            return work();
-        }
-        let switch =
-            |(uid, gid)| thread::set_thread_res_gid(None, gid, None).and(thread::set_thread_res_uid(None, uid, None));
-        let (bits, dumpable) = (thread::capabilities_secure_bits()?, process::dumpable_behavior()?);
-        thread::set_capabilities_secure_bits(bits | CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-        let outcome = switch(theirs).map_err(anyhow::Error::from).and_then(|()| work());
-        switch(ours)?;
-        thread::set_capabilities_secure_bits(bits)?;
-        process::set_dumpable_behavior(dumpable)?;
-        outcome
+    /// For a message that init sends in its name.
+    pub fn credentials(self) -> UCred {
+        let pid = self.pid.and_then(Pid::from_raw).unwrap_or(Pid::INIT);
+        // Without root there are no other ids.
+        let (uid, gid) = match process::geteuid().is_root() {
+            true => (Uid::from_raw(self.uid), Gid::from_raw(self.gid)),
+            false => (process::geteuid(), process::getegid()),
+        };
+        UCred { pid, uid, gid }
     }
 }
 
@@ -97,10 +89,7 @@ impl Request {
                 super::unix::at_address_of(sys::inherited(to), |address| net::connect(sys::inherited(from), address))
             }
         };
-        match caller {
-            Some(caller) => caller.assume(work),
-            None => work(),
-        }
+        as_user(caller.map(|caller| (caller.uid, caller.gid)), work)
     }
 }
 

@@ -1,19 +1,17 @@
 //! Reads the messages that wait in a Unix or UDP socket without taking them out.
 
 use std::collections::HashMap;
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Result, ensure};
 use coppice_trace::Id;
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SocketAddrAny};
+use rustix::net::{RecvFlags, SocketAddrAny};
 
 use super::options;
 use crate::obstacle;
+use crate::sys::{self, Envelope};
 
 /// The kernel's limit for one message.
 pub const MAX_FILES: usize = 253;
@@ -22,6 +20,8 @@ pub struct Peeked {
     pub bytes: Vec<u8>,
     pub sender: Option<SocketAddrAny>,
     pub files: Vec<OwnedFd>,
+    /// The sender's pid, uid and gid, as we see them.
+    pub credentials: Option<[u32; 3]>,
 }
 
 /// The queues in which a capture saw an empty message, by their socket's inode. A peek at an offset shows such a message
@@ -35,11 +35,17 @@ struct Seen {
     hash: Option<Id>,
     sender: Option<SocketAddrAny>,
     has_files: bool,
+    credentials: Option<[u32; 3]>,
 }
 
 impl Seen {
-    fn of(Peeked { bytes, sender, files }: &Peeked) -> Self {
-        Self { hash: (!bytes.is_empty()).then(|| Id::of(bytes)), sender: sender.clone(), has_files: !files.is_empty() }
+    fn of(Peeked { bytes, sender, files, credentials }: &Peeked) -> Self {
+        Self {
+            hash: (!bytes.is_empty()).then(|| Id::of(bytes)),
+            sender: sender.clone(),
+            has_files: !files.is_empty(),
+            credentials: *credentials,
+        }
     }
 }
 
@@ -48,7 +54,12 @@ fn with_empty_ones(earlier: &[Seen], shown: Vec<Peeked>) -> Option<Vec<Peeked>> 
     let mut shown = shown.into_iter();
     let again = |seen: &Seen| match seen.hash {
         Some(hash) => shown.next().filter(|message| Id::of(&message.bytes) == hash),
-        None => (!seen.has_files).then(|| Peeked { bytes: Vec::new(), sender: seen.sender.clone(), files: Vec::new() }),
+        None => (!seen.has_files).then(|| Peeked {
+            bytes: Vec::new(),
+            sender: seen.sender.clone(),
+            files: Vec::new(),
+            credentials: seen.credentials,
+        }),
     };
     let known: Vec<_> = earlier.iter().map(again).collect::<Option<_>>()?;
     Some(known.into_iter().chain(shown).collect())
@@ -89,25 +100,24 @@ fn peek_onwards(socket: BorrowedFd, is_stream: bool, is_shut: bool) -> Result<Ve
     let mut buffer = vec![0; 64 << 10];
     let mut is_continued = false;
     while left > 0 {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES), ScmCredentials(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let received = match rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut buffer)], &mut control, flags) {
-            Ok(received) if received.bytes > 0 || !is_shut => received,
-            Ok(_) | Err(Errno::AGAIN) => break,
-            Err(errno) => return Err(errno.into()),
+        let Envelope { length, is_cut, sender, files, credentials, has_more } = match sys::peek(socket, &mut buffer) {
+            Ok(envelope) if envelope.length > 0 || !is_shut => envelope,
+            Err(error) if error.kind() != std::io::ErrorKind::WouldBlock => return Err(error.into()),
+            _ => break,
         };
-        let files = control.drain().flat_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(files) => files.collect(),
-            _ => Vec::new(),
-        });
-        let (bytes, files) = (&buffer[..received.bytes], files.collect());
+        ensure!(!has_more, obstacle::passing("held a socket with an unread message that has control data"));
         match messages.last_mut() {
-            Some(message) if is_continued => message.bytes.extend(bytes),
-            _ => messages.push(Peeked { bytes: bytes.to_vec(), sender: received.address, files }),
+            Some(message) if is_continued => message.bytes.extend(&buffer[..length]),
+            // One that was sent while neither end asked for credentials has a pid of 0.
+            _ => messages.push(Peeked {
+                bytes: buffer[..length].to_vec(),
+                sender,
+                files,
+                credentials: credentials.filter(|ids| ids[0] != 0),
+            }),
         }
-        is_continued = received.flags.contains(ReturnFlags::TRUNC);
-        left -= received.bytes;
+        is_continued = is_cut;
+        left -= length;
     }
     Ok(messages)
 }

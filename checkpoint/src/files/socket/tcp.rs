@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::{self, Waiting};
 use super::options::{self, Options};
-use super::{Collector, Group, Made};
+use super::{Collector, Group, Made, binding};
 use crate::restore::RestoreHost;
 use crate::{obstacle, sys};
 
@@ -96,6 +96,9 @@ impl SocketInfo {
             obstacle::passing("was still opening a TCP connection")
         );
         ensure!(!ready.contains(PollFlags::PRI), obstacle::passing("held a socket with unread urgent data"));
+        // An error that ends a connection closes it.
+        let has_notices = state != CLOSE && ready.contains(PollFlags::ERR);
+        ensure!(!has_notices, obstacle::passing("held a socket with an unread error queue"));
         let remote = (has_ended || !matches!(state, LISTEN | CLOSE)).then(|| last_peer(socket, local)).flatten();
         Ok(Self { state, local, remote, ready, queue: (field(QUEUED), field(MOST_QUEUED)), waiting: Vec::new() })
     }
@@ -230,15 +233,10 @@ fn unread_with_unsent(socket: &OwnedFd, peer: &OwnedFd, peer_has_sent_all: bool)
     Ok(unread)
 }
 
-/// Sockets share ports freely while they are restored, and get their own options back at the end.
 pub fn bound(address: SocketAddr, options: Option<&Options>) -> Result<OwnedFd> {
-    let socket = super::create(super::family_of(address), SocketType::STREAM)?;
-    options.map_or(Ok(()), |options| options.restore_before_binding(&socket))?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    if address.port() != 0 {
-        net::bind(&socket, &address).with_context(|| format!("binding {address}"))?;
-    }
-    Ok(socket)
+    let socket = binding::create(address, SocketType::STREAM, options)?;
+    options.map_or(Ok(()), |options| options.replay(&socket))?;
+    binding::bind(&socket, address).map(|()| socket)
 }
 
 pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl RestoreHost) -> Result<()> {
@@ -261,14 +259,25 @@ pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl RestoreHo
             Peer::Unaccepted => continue,
             Peer::Closed | Peer::Reset => None,
         };
-        let listener =
-            bound(theirs.map_or(connection.remote, |(_, (tcp, _))| tcp.local), theirs.map(|(_, each)| each.1))?;
         let socket = bound(local, Some(options))?;
-        net::listen(&listener, 1)?;
-        net::connect(&socket, &connection.remote)?;
-        let peer = net::accept_with(&listener, SocketFlags::CLOEXEC)?;
+        let connect = || {
+            net::connect(&socket, &connection.remote).with_context(|| format!("connecting to {}", connection.remote))
+        };
+        let peer = if connection.peer == Peer::Held(index) {
+            connect()?;
+            socket.try_clone()?
+        } else {
+            let listener =
+                bound(theirs.map_or(connection.remote, |(_, (tcp, _))| tcp.local), theirs.map(|(_, each)| each.1))?;
+            net::listen(&listener, 1)?;
+            connect()?;
+            net::accept_with(&listener, SocketFlags::CLOEXEC)?
+        };
         send_all(&peer, &connection.unread)?;
-        if let Some((place, (Tcp { state: State::Connected(reverse), .. }, _))) = theirs {
+        if let Some((place, (Tcp { state: State::Connected(reverse), .. }, options))) = theirs
+            && place != index
+        {
+            options.replay(&peer)?;
             send_all(&socket, &reverse.unread)?;
             reverse.shut(&peer)?;
             made.sockets.insert(place, peer);
@@ -286,18 +295,34 @@ pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl RestoreHo
     for (index, local, options, _) in connections().filter(|(.., connection)| connection.peer == Peer::Unaccepted) {
         made.sockets.insert(index, bound(local, Some(options))?);
     }
-    for (index, (tcp, options)) in group {
-        if let State::Listening { backlog, .. } = tcp.state {
-            net::listen(&made.sockets[index], backlog as i32).with_context(|| format!("listening on {}", tcp.local))?;
-            // Connections inherit options as they arrive.
-            options.restore(&made.sockets[index])?;
-        }
+    listen(group, made)
+}
+
+/// Has each listener listen again, and queues the connections that wait for it.
+fn listen(group: &Group<Tcp>, made: &Made) -> Result<()> {
+    let mut listeners = Vec::from_iter(group.iter().filter_map(|(index, (tcp, options))| match &tcp.state {
+        State::Listening { backlog, waiting } => Some((&made.sockets[index], tcp.local, *options, *backlog, waiting)),
+        _ => None,
+    }));
+    listeners.sort_by_key(|(_, local, ..)| binding::order_of_joining(*local));
+    let mut per_port = BTreeMap::<u16, usize>::new();
+    listeners.iter().for_each(|(_, local, ..)| *per_port.entry(local.port()).or_default() += 1);
+    // They may have turned this off since they came to share a port.
+    for (socket, ..) in listeners.iter().filter(|(_, local, ..)| per_port[&local.port()] > 1) {
+        sockopt::set_socket_reuseport(socket, true)?;
     }
-    for (tcp, _) in group.values() {
-        let State::Listening { waiting, .. } = &tcp.state else { continue };
-        waiting
-            .iter()
-            .try_for_each(|waiting| waiting.enqueue(waiting.client.and_then(|client| made.sockets.get(&client))))?;
+
+    for (socket, local, options, backlog, waiting) in listeners {
+        let listen =
+            |backlog: u32| net::listen(socket, backlog as i32).with_context(|| format!("listening on {local}"));
+        listen(backlog.max(waiting.len() as u32))?;
+        if !waiting.is_empty() {
+            options.restore_for_arrivals(socket)?;
+            let enqueue =
+                |waiting: &Waiting| waiting.enqueue(waiting.client.and_then(|client| made.sockets.get(&client)));
+            binding::while_chosen(socket, || waiting.iter().try_for_each(enqueue))?;
+            listen(backlog)?;
+        }
     }
     Ok(())
 }

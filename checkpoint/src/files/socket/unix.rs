@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_trace::{OsText, codec, disk};
+use coppice_trace::{OsText, codec};
 use rustix::event::PollFlags;
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
@@ -16,9 +15,11 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::diagnostics::UnixReport;
+use super::names::Name;
 use super::peers::{Peer, Peers, Request};
 use super::{Collector, Group, Made, options, queue};
 use crate::files::{named, path_to};
+use crate::restore::RestoreHost;
 use crate::{obstacle, sys};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,16 +35,6 @@ pub struct Unix {
     /// While it waits to be accepted: who the socket that `accept` gives will say is at this end.
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     client: Option<Peer>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Name {
-    Abstract(Vec<u8>),
-    /// The path that was given to `bind`, and where that file is now.
-    Path {
-        given: OsText,
-        file: Option<OsText>,
-    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,6 +58,8 @@ struct Message {
     bytes: Vec<u8>,
     sender: Option<Vec<u8>>,
     files: Vec<usize>,
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    credentials: Option<Peer>,
 }
 
 pub struct SocketInfo {
@@ -105,7 +98,9 @@ impl SocketInfo {
         for message in peeked {
             let sender = message.sender.and_then(|sender| spelling(&sender.try_into().ok()?));
             let files = message.files.into_iter().map(|file| all.add_open(file, None)).collect::<Result<_>>()?;
-            unread.push(Message { bytes: message.bytes, sender, files });
+            let credentials =
+                message.credentials.map(|[pid, uid, gid]| Peer::seen_from_outside(all, pid as i32, uid, gid));
+            unread.push(Message { bytes: message.bytes, sender, files, credentials });
         }
         let unix = Unix { kind, name, role: Role::Idle, unread, shutdown: report.shutdown, peer, client: None };
         Ok(Self { inode, unix, report })
@@ -147,8 +142,13 @@ impl Unix {
         matches!(self.name, Some(Name::Abstract(_)))
     }
 
-    pub fn peer_pids(&self) -> impl Iterator<Item = i32> + use<> {
-        [self.peer, self.client].into_iter().filter_map(|peer| peer?.pid)
+    pub fn peer_pids(&self) -> impl Iterator<Item = i32> {
+        let senders = self.unread.iter().map(|message| message.credentials);
+        [self.peer, self.client].into_iter().chain(senders).filter_map(|peer| peer?.pid)
+    }
+
+    pub fn in_flight(&self) -> impl Iterator<Item = usize> {
+        self.unread.iter().flat_map(|message| &message.files).copied()
     }
 
     fn is_datagram(&self) -> bool {
@@ -170,34 +170,29 @@ impl Unix {
     }
 
     /// A new socket under this one's name.
-    fn bound(&self) -> Result<OwnedFd> {
+    fn bound(&self, outside: &impl RestoreHost) -> Result<OwnedFd> {
         let socket = self.create()?;
-        match &self.name {
-            None => {}
-            Some(Name::Abstract(name)) => net::bind(&socket, &SocketAddrUnix::new_abstract_name(name)?)?,
-            Some(Name::Path { given, file: Some(file) }) => bind_over(&socket, given.path(), file.path())?,
-            // Nothing can reach it any more, but to listen it needs some name.
-            Some(Name::Path { file: None, .. }) => net::bind(&socket, &SocketAddrUnix::new_unnamed())?,
-        }
-        Ok(socket)
+        self.name.iter().try_for_each(|name| name.bind(&socket, outside)).map(|()| socket)
+    }
+
+    /// The same for one end of a connection, to which the name's file needn't lead.
+    fn named_alike(&self, outside: &impl RestoreHost) -> Result<OwnedFd> {
+        let socket = self.create()?;
+        self.name.iter().try_for_each(|name| name.bind_unreachable(&socket, outside)).map(|()| socket)
     }
 }
 
-/// The layers hold the socket's file, which no socket is bound to. It is replaced by one that looks the same.
-fn bind_over(socket: &OwnedFd, given: &Path, file: &Path) -> Result<()> {
-    let (folder, name) = file.parent().zip(file.file_name()).context("a socket's path has no folder")?;
-    let (base, spelling) = match file.ancestors().nth(given.components().count()) {
-        _ if given.is_absolute() && std::fs::canonicalize(given).is_ok_and(|path| path == file) => (folder, given),
-        Some(base) if base.join(given) == file => (base, given),
-        _ => (folder, Path::new(name)),
-    };
-    let meta = disk::basic_meta(&rustix::fs::lstat(file)?);
-    named::keeping_times(folder, || {
-        std::fs::remove_file(file)?;
-        std::env::set_current_dir(base)?;
-        net::bind(socket, &SocketAddrUnix::new(spelling)?).with_context(|| format!("binding {}", file.display()))?;
-        std::env::set_current_dir("/")?;
-        Ok(disk::write_meta_at(rustix::fs::CWD, file.as_os_str(), &meta, true)?)
+/// An accepted socket bears its listener's name, and only `accept` can give it that.
+fn listener_of(group: &Group<Unix>, unix: &Unix) -> Option<(usize, u32)> {
+    let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name);
+    namesakes.find_map(|(index, (other, _))| Some((*index, other.backlog()?)))
+}
+
+pub fn has_former_name(group: &Group<Unix>) -> bool {
+    group.values().any(|(unix, _)| match (&unix.name, &unix.role) {
+        (Some(Name::Path { file: None, .. }), _) => true,
+        (Some(Name::Path { .. }), Role::Connected(_) | Role::PeerClosed { .. }) => listener_of(group, unix).is_none(),
+        _ => false,
     })
 }
 
@@ -220,7 +215,7 @@ fn enqueue(
     peers.ask(client, Request::Connect { from: from.as_raw_fd(), to: listener.as_raw_fd() })
 }
 
-pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made) -> Result<()> {
+pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made, outside: &impl RestoreHost) -> Result<()> {
     let unix_at = |index: &usize| group.get(index).map(|(unix, _)| *unix).context("a peer is no Unix socket");
     let is_mutual = |index: usize, peer: &Unix| matches!(peer.role, Role::Connected(back) if back == index);
     for (index, (unix, _)) in group {
@@ -233,16 +228,12 @@ pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made) -> Result<()
             Role::PeerClosed { .. } => false,
         };
         if stands_alone {
-            let socket = unix.bound()?;
+            let socket = unix.bound(outside)?;
             unix.backlog().map_or(Ok(()), |backlog| net::listen(&socket, backlog as i32))?;
             made.sockets.insert(*index, socket);
         }
     }
-    // An accepted socket bears its listener's name, and only `accept` can give it that.
-    let listener_of = |unix: &Unix| {
-        let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name);
-        namesakes.find_map(|(index, (other, _))| Some((*index, other.backlog()?)))
-    };
+    let listener_of = |unix| listener_of(group, unix);
     for (index, (unix, _)) in group {
         let peer = match &unix.role {
             Role::Connected(peer) if !made.sockets.contains_key(index) => Some((*peer, unix_at(peer)?)),
@@ -258,15 +249,24 @@ pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made) -> Result<()
             (Some((listener, backlog)), _) => accept(
                 &made.sockets[&listener],
                 backlog,
-                peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound())?,
+                peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound(outside))?,
             )?,
-            // Their listener is gone, and the two ends of a pair would name the same process.
-            (None, Some((_, peer))) if peer.peer != unix.peer && !unix.is_datagram() => {
-                let listener = unix.create()?;
-                net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
-                accept(&listener, 1, unix.create()?)?
+            (None, Some((_, peer))) if unix.name.is_none() && peer.name.is_some() => continue,
+            // Their listener is gone, and the two ends of a pair would have no name, and name the same process.
+            (None, _)
+                if !unix.is_datagram() && (unix.name.is_some() || peer.is_some_and(|(_, it)| it.peer != unix.peer)) =>
+            {
+                let listener = unix.named_alike(outside)?;
+                if spelling(&net::getsockname(&listener)?.try_into()?).is_none() {
+                    net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
+                }
+                accept(&listener, 1, peer.map_or_else(|| unix.create(), |(_, peer)| peer.named_alike(outside))?)?
             }
-            (None, _) => unix.pair(peers)?,
+            (None, _) => {
+                let (ours, theirs) = unix.pair(peers)?;
+                unix.name.iter().try_for_each(|name| name.bind(&ours, outside))?;
+                (ours, theirs)
+            }
         };
         made.sockets.insert(*index, ours);
         match peer {
@@ -323,10 +323,13 @@ pub fn refill(group: &Group<Unix>, former_peers: BTreeMap<usize, OwnedFd>, open:
 fn send(from: &OwnedFd, to: Option<&OwnedFd>, message: &Message, open: &[OwnedFd]) -> Result<()> {
     options::enlarge(from)?;
     let files: Vec<_> = message.files.iter().map(|index| open[*index].as_fd()).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(queue::MAX_FILES))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(queue::MAX_FILES), ScmCredentials(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&files)) {
         bail!("a message carries too many descriptors");
+    }
+    if let Some(sender) = message.credentials {
+        control.push(SendAncillaryMessage::ScmCredentials(sender.credentials()));
     }
     let (bytes, flags) = ([IoSlice::new(&message.bytes)], SendFlags::DONTWAIT);
     let sent = match to {

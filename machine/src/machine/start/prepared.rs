@@ -74,7 +74,9 @@ impl Prepared {
             gather(engine, from, (&policy, namespaces.layout()), urgency, caller).inspect_err(throw_out)?;
         let image = loaded.as_ref().map(|loaded| loaded.blueprint().image());
 
+        let coppice_checkpoint::Unnoted { socket_options, prctl, arch_prctl, fcntl } = coppice_checkpoint::unnoted();
         let rules = Rules {
+            unnoted: coppice_sandbox::Unnoted { socket_options, prctl, arch_prctl, fcntl },
             pass,
             userfaultfd_pass: coppice_checkpoint::USERFAULTFD_PASS,
             stub_pass: coppice_checkpoint::STUB_PASS,
@@ -86,7 +88,7 @@ impl Prepared {
         };
         let shell_pid = commit.shell.filter(|_| image.is_some());
         let spawn = Spawn {
-            entry: namespaces.entry(&stack),
+            entry: namespaces.entry(&stack, image.is_some_and(Image::has_deleted_files)),
             rules,
             pids,
             policy,
