@@ -90,7 +90,7 @@ pub struct Permissions {
     /// Keep a file or folder from the branch, and out of the store
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
-    /// Let it reach a name, an address, *.NAME or a registry such as pypi or npm, through a recorded proxy
+    /// Let it reach a name, an address, *.NAME or a registry such as pypi or npm. Each connection is recorded.
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,
     /// Give a fork none of its source's hosts

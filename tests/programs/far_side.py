@@ -1,6 +1,7 @@
 """Servers for a test's own network: a name server that writes each question to `~/questions`, and TCP servers.
 
-Each of those says its address and port, and then echoes. It resets a connection at `reset`, and closes one after `bye` or a GET.
+Each of those says its address and port, and then echoes. It resets a connection at `reset`, and closes one after `bye`
+or a GET.
 """
 
 import socket

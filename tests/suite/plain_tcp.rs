@@ -201,8 +201,9 @@ fn the_proxy_takes_a_names_address_and_leaves_the_branchs_own_alone(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn where_no_interface_can_be_made_the_proxy_works_and_a_lookup_says_why_it_fails(rig: &Rig) {
     take_away(rig, "packet-sockets");
-    let script = r#"coppice new main --allow-host db.test >&2; inside main 'greet db.test/7000' 2>&1 | grep -o 'only the proxy.*socket'
-        coppice fork main fork >&2; coppice exec fork 'curl -sS --http0.9 db.test:7000 | head -n 1'"#;
+    let script = r#"coppice new main --allow-host db.test >&2; coppice fork main fork >&2
+        inside main 'greet db.test/7000' 2>&1 | grep -o 'only the proxy.*socket'
+        coppice exec fork 'curl -sS --http0.9 db.test:7000 | head -n 1'"#;
     let cause = "only the proxy works, since the branch has no network interface: making a packet socket";
     assert_eq!(on_a_network(rig, "", script), [cause, "192.0.2.7:7000"]);
 }

@@ -113,7 +113,10 @@ impl Router {
     }
 
     fn answer(&mut self, flow: Flow, message: &[u8]) -> Result<()> {
-        let Some(query) = Query::parse(message) else { return Ok(()) };
+        let Some(query) = Query::parse(message) else {
+            let Some(error) = dns::not_implemented(message) else { return Ok(()) };
+            return self.link.reply(&flow.reversed().datagram(&error)?);
+        };
         match self.resolver.answer(&self.traffic, &query) {
             Some(answer) => self.link.reply(&flow.reversed().datagram(&query.reply(answer)?)?)?,
             None if self.deferred.len() < MAX_DEFERRED => self.deferred.push((flow, message.to_owned())),
