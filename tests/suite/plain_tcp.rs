@@ -125,7 +125,7 @@ fn an_address_leads_to_its_name_in_forks_after_a_restart_and_after_a_pull(rig: &
 #[apply(scenario)]
 fn a_step_is_complete_with_open_sockets_and_a_fork_finds_its_connections_reset(rig: &Rig) {
     let script = r#"coppice new main --allow-host db.test --allow-host '[2001:db8::7]' >&2
-        inside main 'exec 3<>/dev/tcp/db.test/7000 4<>/dev/tcp/db.test/7001; read -r <&3; read -r <&4
+        inside main 'exec 3<>/dev/tcp/db.test/7000 4<>/dev/tcp/2001:db8::7/7000; read -r <&3; read -r <&4
             exec 5<>/dev/udp/$(cut -d" " -f2 /etc/resolv.conf)/53; printf "id\1\0\0\1\0\0\0\0\0\0\2db\4test\0\0\1\0\1" >&5
             until read -t 0 <&5; do sleep .01; done'
         coppice fork main fork >&2; coppice fork main offline --no-network >&2; inside offline :; coppice fork offline again >&2
