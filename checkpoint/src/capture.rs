@@ -19,7 +19,7 @@ use crate::host_mappings::HostMapping;
 use crate::image::{Image, Life};
 use crate::inject::Site;
 use crate::memory::shared::SharedMemory;
-use crate::memory::{KernelPages, Maps, Watch};
+use crate::memory::{self, KernelPages, Maps, Watch};
 use crate::obstacle::{self, Obstacle};
 use crate::reader::Reader;
 use crate::script::Call;
@@ -290,6 +290,8 @@ fn relate(image: &mut Image, members: &mut [Member], sites: &HashMap<usize, Site
             return Err((Some(index), sharing::strange_directory()));
         }
         living.sharing = sharing;
+        let size_of = |id| image.segments.iter().find(|segment| segment.id() == id).map(|segment| segment.content.size);
+        memory::check_segments(&living.memory.regions, size_of).map_err(|error| (Some(index), error))?;
         let mut find_adjustments = || {
             // Like init, a process that has never asked for an undo nor made a thread has no list.
             if image.semaphores.is_empty()

@@ -101,6 +101,9 @@ pub(crate) struct Living {
     /// After a stop, and its parent has yet to be told by `wait`.
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     pub was_continued: bool,
+    /// It has no controlling terminal, whether or not its session has.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    pub lacks_terminal: bool,
 }
 
 impl Process {

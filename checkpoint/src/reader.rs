@@ -97,6 +97,7 @@ impl Reader<'_> {
             terminal: Controlling::capture(files.init, &kin, &stat)?,
             proc_files: ProcFiles::capture(pid, kin.session == kin.pid, files.ids())?,
             was_continued: self.continued.contains(&kin.pid),
+            lacks_terminal: stat.field::<i64>(7)? == 0,
             sharing: Sharing::default(),
             adjustments: Vec::new(),
             attributes,

@@ -1,5 +1,7 @@
-// Each thread has its own id, name, storage, signal mask, pending signals and alternate stack.
+// Each thread has its own id, name, storage, signal mask, pending signals, alternate stack and right to `rdtsc`.
 #include "subject.h"
+
+#include <sys/prctl.h>
 
 enum { THREADS = 4 };
 static pthread_barrier_t barrier;
@@ -18,9 +20,12 @@ static void *hold_state(void *argument) {
     CHECK(pthread_sigmask(SIG_SETMASK, &blocked, NULL) == 0);
     for (int value = 1; value <= 3; value++)
         CHECK(pthread_sigqueue(pthread_self(), SIGRTMIN + number, (union sigval){.sival_int = value}) == 0);
+    int counter = number % 2 ? PR_TSC_SIGSEGV : PR_TSC_ENABLE, found_counter;
+    CHECK(prctl(PR_SET_TSC, counter) == 0);
     pthread_barrier_wait(&barrier);
     pthread_barrier_wait(&barrier);
 
+    CHECK(prctl(PR_GET_TSC, &found_counter) == 0 && found_counter == counter);
     CHECK(own == number && gettid() == tid);
     CHECK(pthread_getname_np(pthread_self(), found, sizeof found) == 0 && strcmp(found, name) == 0);
     CHECK(sigaltstack(NULL, &found_stack) == 0 && found_stack.ss_sp == stack.ss_sp);

@@ -57,10 +57,14 @@ fn a_deleted_fifo_and_a_file_with_another_name_are_kept(rig: &Rig) {
         os.mkfifo('fifo', 0o641); fifo = os.open('fifo', os.O_RDWR); os.write(fifo, b'ok'); os.unlink('fifo')
         os.mkfifo('unread'); reader = os.open('unread', os.O_NONBLOCK); writer = os.open('unread', os.O_WRONLY)
         os.write(writer, b'waits'); os.close(reader)
-        linked = open('first', 'w'); os.makedirs('far/away'); os.link('first', 'far/away/second'); os.unlink('first')",
+        linked = open('first', 'w'); os.makedirs('far/away'); os.link('first', 'far/away/second'); os.unlink('first')
+        os.mkfifo('unopened'); patient = os.open('unopened', os.O_NONBLOCK)
+        one = open('one', 'w'); os.link('one', 'two'); two = open('two'); os.unlink('one'); os.unlink('two')",
         "
         same((os.readlink(f'/proc/self/fd/{fifo}'), os.fstat(fifo).st_mode), (os.getcwd() + '/fifo (deleted)', 0o10641))
         same((os.read(fifo, 9), os.read(os.open('unread', 0), 9)), (b'ok', b'waits'))
+        same(select.select([patient], [], [], 0)[0], [])
+        one.write('both'); one.flush(); same(two.read(), 'both')
         linked.write('through'); linked.flush(); same(open('far/away/second').read(), 'through')",
     );
 }

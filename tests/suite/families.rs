@@ -139,3 +139,22 @@ fn a_file_still_signals_its_thread_or_group_with_its_own_number(rig: &Rig) {
         same(fcntl.fcntl(other, F_GETOWN_EX, bytes(8)), struct.pack('ii', 2, leader))",
     );
 }
+
+#[apply(scenario)]
+fn a_process_that_has_left_its_terminal_stays_without(rig: &Rig) {
+    rig.python_survives(
+        "
+        import termios
+        (master, slave), (r, w) = os.openpty(), os.pipe()
+        def lead():
+            os.setsid(); fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
+            child(lambda: (os.write(w, b'%d %d' % (child(), fcntl.ioctl(slave, termios.TIOCNOTTY) or os.getpid())), signal.pause()))
+            signal.pause()
+        child(lead); fcntl.ioctl(slave, termios.TIOCEXCL)
+        pids = os.read(r, 99).decode().split()
+        has_terminal = lambda pid: open(f'/proc/{pid}/stat').read().split()[6] != '0'",
+        "
+        same(list(map(has_terminal, pids)), [True, False])
+        TIOCGEXCL = 0x80045440; same(fcntl.ioctl(slave, TIOCGEXCL, bytes(4))[0], 1)",
+    );
+}

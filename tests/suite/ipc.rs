@@ -129,3 +129,17 @@ fn a_pipe_keeps_its_packets(rig: &Rig) {
 fn asynchronous_io_keeps_its_contexts_and_unread_events(rig: &Rig) {
     rig.c_survives("aio.c");
 }
+
+#[apply(scenario)]
+fn a_segment_keeps_the_protection_of_each_part(rig: &Rig) {
+    rig.python_survives(
+        "
+        import ctypes
+        libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_long
+        start = libc.shmat(libc.shmget(0, 3 * 4096 + 1, 0o600), None, 0); ctypes.memset(start, 7, 4 * 4096)
+        same(libc.mprotect(ctypes.c_long(start + 4096), 4096, mmap.PROT_READ), 0)
+        parts = lambda: [line.split()[:3] for line in open('/proc/self/maps') if 'SYSV' in line]
+        before = parts()",
+        "same((parts(), len(before), set(ctypes.string_at(start, 4 * 4096))), (before, 3, {7}))",
+    );
+}

@@ -144,3 +144,30 @@ fn a_unix_socket_keeps_its_name_wherever_its_file_has_gone(rig: &Rig) {
         same(datagrams.recvmsg(9, 99)[:2], (b'mine', [(SOL_SOCKET, SCM_CREDENTIALS, struct.pack('3i', other, os.getuid(), os.getgid()))]))",
     );
 }
+
+/// Whatever history its sockets have had, a step is either refused or restored as it was.
+#[apply(rootless_scenario)]
+fn sockets_with_a_random_history_are_kept_or_refused(rig: &Rig) {
+    rig.add_program("shuffle_sockets.py");
+    let seeds = std::env::var("COPPICE_TEST_SEEDS").map_or(18, |count| count.parse().unwrap());
+    let (mut refused, mut wrong) = (Vec::new(), Vec::new());
+    for seed in 0..seeds {
+        rig.run("new main");
+        rig.try_exec("main", &format!("coproc python3 shuffle_sockets.py {seed}; read -ru $COPROC")).ok();
+        let forked = rig.try_run("fork main copy");
+        if forked.stderr.contains("the last complete step") {
+            refused.push(forked.stderr);
+        } else if forked.status != 0 {
+            wrong.push(format!("seed {seed}: {}", forked.stderr));
+        } else {
+            let describe = |branch| rig.try_exec(branch, "echo >&${COPROC[1]}; wait; cat described").ok();
+            let (ours, theirs) = (describe("main"), describe("copy"));
+            let difference = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs);
+            wrong.extend(difference.map(|(ours, theirs)| format!("seed {seed}: {ours}\n became {theirs}")));
+            rig.run("discard copy");
+        }
+        rig.run("discard main");
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(refused.len() < seeds / 2, "{refused:#?}");
+}

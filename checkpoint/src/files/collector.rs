@@ -1,5 +1,6 @@
 //! Gathers what the processes hold, then describes each open file once.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -11,7 +12,7 @@ use rustix::fs::{FileType, Mode, OFlags, Stat};
 use super::deferred::{self, Deferred};
 use super::leases::Lease;
 use super::named::{self, Named};
-use super::nameless::Sources;
+use super::nameless::{self, Sources};
 use super::processes::{self, Departed, Recipient};
 use super::terminal::{self, End, Terminal};
 use super::{
@@ -38,7 +39,8 @@ pub(super) struct Held {
 enum Found {
     Named(Named),
     Nameless(Sources),
-    RemovedFolder(OsText),
+    /// With the path and the inode number that it had.
+    RemovedFolder(OsText, u64),
 }
 
 /// A process of the capture.
@@ -61,6 +63,8 @@ pub struct Collector<'a> {
     by_inode: HashMap<u64, Vec<usize>>,
     files: Vec<(Found, usize)>,
     by_name: HashMap<(OsText, u64), FileIndex>,
+    /// By whether it was ever in a folder, and its inode number.
+    nameless: HashMap<(bool, u64), FileIndex>,
     mapped: HashSet<FileIndex>,
     pub(super) pipes: pipe::Pipes,
     pub(super) queues: queues::Queues,
@@ -85,6 +89,7 @@ impl<'a> Collector<'a> {
             held: Vec::new(),
             by_inode,
             files: Vec::new(),
+            nameless: HashMap::new(),
             mapped: HashSet::new(),
             by_name,
             pipes,
@@ -104,8 +109,9 @@ impl<'a> Collector<'a> {
 
     /// The file or folder with this inode number that is in use and has no name.
     pub(super) fn find_deleted(&self, inode: u64) -> Option<FileIndex> {
-        let mut known = self.by_name.iter().filter(|((_, its), _)| *its == inode).map(|(_, index)| *index);
-        known.find(|index| !matches!(self.files[index.0].0, Found::Named(_)))
+        let folder =
+            self.files.iter().position(|(found, _)| matches!(found, Found::RemovedFolder(_, its) if *its == inode));
+        [true, false].iter().find_map(|kind| self.nameless.get(&(*kind, inode)).copied()).or(folder.map(FileIndex))
     }
 
     /// Whether a path under `/proc` is of a process or thread that has been reaped.
@@ -160,15 +166,18 @@ impl<'a> Collector<'a> {
         let name = std::fs::read_link(link)?.into();
         let inode =
             if self.may_be_mapped_as_another(&name, &handle, &stat) { inode_in_maps(link)? } else { stat.st_ino };
-        let index = self.add_file(name.clone(), inode)?;
-        let (is_folder, has_departed) =
-            (FileType::from_raw_mode(stat.st_mode).is_dir(), self.is_of_the_departed(&name));
-        match &mut self.files[index.0].0 {
-            found if is_folder && (has_departed || matches!(found, Found::Nameless(_))) => {
-                *found = Found::RemovedFolder(without_mark(&name))
-            }
-            Found::Nameless(sources) => sources.handle = Some(handle),
-            _ => {}
+        let is_gone = || {
+            self.is_of_the_departed(&name) || named::current_path(self.namespaces.root.as_fd(), &name, inode).is_none()
+        };
+        if FileType::from_raw_mode(stat.st_mode).is_dir() && is_gone() {
+            return Ok(*self.by_name.entry((name.clone(), inode)).or_insert_with(|| {
+                self.files.push((Found::RemovedFolder(without_mark(&name), inode), self.holder));
+                FileIndex(self.files.len() - 1)
+            }));
+        }
+        let index = self.add_file(name, inode)?;
+        if let Found::Nameless(sources) = &mut self.files[index.0].0 {
+            sources.handle = Some(handle);
         }
         Ok(index)
     }
@@ -188,7 +197,7 @@ impl<'a> Collector<'a> {
         match &mut self.files[index.0].0 {
             Found::Nameless(sources) => sources.mappings.push((pid, mapping.clone())),
             Found::Named(named) => named.is_mapped_shared |= mapping.is_shared,
-            Found::RemovedFolder(_) => {}
+            Found::RemovedFolder(..) => {}
         }
         Ok(index)
     }
@@ -200,7 +209,14 @@ impl<'a> Collector<'a> {
         }
         let found = match named::current_path(self.namespaces.root.as_fd(), &key.0, inode) {
             Some(path) => Found::Named(Named::new(path)?),
-            None => Found::Nameless(Sources::new(key.clone())),
+            None => match self.nameless.entry((nameless::was_a_path(&key.0), inode)) {
+                // One file can have had several names.
+                Entry::Occupied(known) => return Ok(*known.get()),
+                Entry::Vacant(new) => {
+                    new.insert(FileIndex(self.files.len()));
+                    Found::Nameless(Sources::new(key.clone()))
+                }
+            },
         };
         self.files.push((found, self.holder));
         self.by_name.insert(key, FileIndex(self.files.len() - 1));
@@ -300,7 +316,7 @@ impl<'a> Collector<'a> {
                     named.backed_up(self.namespaces.root.as_fd(), self.around, writer).map(File::Named)
                 }
                 Found::Nameless(sources) => sources.capture(writer, self.around.ids, shared).map(File::Nameless),
-                Found::RemovedFolder(path) => Ok(File::Removed(path)),
+                Found::RemovedFolder(path, _) => Ok(File::Removed(path)),
             }
             .map_err(|error| vec![(holder, error)])
         };
@@ -357,7 +373,7 @@ impl<'a> Collector<'a> {
                 Some("[eventfd]") => Kind::Counter(events::Counter::capture(&held.fd, &held.info)?),
                 Some("[timerfd]") => Kind::Timer(events::Timer::capture(&held.fd, &held.info)?),
                 Some("inotify") => Kind::Inotify(Vec::new()),
-                Some("[pidfd]") => processes::capture_pidfd(self, index, flags)?,
+                Some("[pidfd]") => processes::capture_pidfd(self, index)?,
                 Some("[signalfd]") => Kind::Signals(events::Signals::capture(&held.info)?),
                 Some("[landlock-ruleset]")
                     if let Some(ruleset) = confinements.rulesets.find(held.fd.as_fd()).cloned() =>
@@ -373,7 +389,7 @@ impl<'a> Collector<'a> {
                 }
             },
             _ if self.is_of_the_departed(&name) => Kind::Departed(Departed::File(without_mark(&name))),
-            _ if deferred::subject_of(&target).is_some_and(|(pid, tid)| pid != tid) => {
+            _ if deferred::is_missing_at_first(&target) => {
                 Kind::Deferred(Deferred::ThreadFile { path: name, position: held.info.number("pos")? })
             }
             FileType::CharacterDevice if !is_path_only(held) && terminal::is_terminal(device) => {

@@ -12,6 +12,7 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::{Files, Kind, named};
+use crate::family::INIT;
 use crate::freeze::Member;
 use crate::image::{Image, Living};
 use crate::inject::{Batch, Site};
@@ -22,7 +23,7 @@ const NAMESPACES: [&str; 8] = ["cgroup", "ipc", "mnt", "net", "pid", "time", "us
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Deferred {
-    /// A file under `/proc/PID/task/TID`.
+    /// One that [is missing at first](is_missing_at_first).
     ThreadFile { path: OsText, position: u64 },
     /// A pidfd for a thread.
     Thread(i32),
@@ -36,6 +37,12 @@ pub fn subject_of(path: &Path) -> Option<(i32, i32)> {
     let pid = parts.next()?.to_str()?.parse().ok()?;
     let tid = parts.next().filter(|part| *part == "task").and_then(|_| parts.next()?.to_str()?.parse().ok());
     Some((pid, tid.unwrap_or(pid)))
+}
+
+/// Whether a path under `/proc` is about a thread other than the first, or about one of a process's descriptors.
+pub fn is_missing_at_first(path: &Path) -> bool {
+    subject_of(path)
+        .is_some_and(|(pid, tid)| pid != tid || pid != INIT && path.parent().is_some_and(|it| it.ends_with("fdinfo")))
 }
 
 impl Deferred {

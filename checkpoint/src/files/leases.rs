@@ -7,6 +7,7 @@ use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::impersonation::as_user;
 use crate::proc::Fields;
 use crate::script::Call;
 use crate::{obstacle, sys};
@@ -37,7 +38,8 @@ impl Lease {
 
     /// Once nothing more is opened. The file is left with no owner to signal.
     pub fn take(self, fd: &OwnedFd, flags: OFlags) -> Result<()> {
-        sys::set_lease(fd, if self.is_exclusive(flags) { F_WRLCK } else { F_RDLCK }).context("taking a lease")?;
+        let (kind, stat) = (if self.is_exclusive(flags) { F_WRLCK } else { F_RDLCK }, rustix::fs::fstat(fd)?);
+        as_user(Some((stat.st_uid, stat.st_gid)), || sys::set_lease(fd, kind).context("taking a lease"))?;
         Ok(sys::set_signal_recipient(fd, [0, 0], 0)?)
     }
 

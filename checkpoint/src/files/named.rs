@@ -105,9 +105,10 @@ impl HostMapping {
 
 impl Named {
     pub fn new(path: OsText) -> Result<Self> {
-        // Threads other than the first don't exist yet when files are opened again.
-        let is_of_a_thread = super::deferred::subject_of(path.path()).is_some_and(|(pid, tid)| pid != tid);
-        ensure!(!is_of_a_thread, obstacle::passing(format!("held {path}, which can't be captured")));
+        ensure!(
+            !super::deferred::is_missing_at_first(path.path()),
+            obstacle::passing(format!("held {path}, which can't be captured"))
+        );
         Ok(Self { path, is_mapped_shared: false, backup: None })
     }
 

@@ -45,6 +45,11 @@ pub struct Nameless {
 /// These would keep a restore from mapping the file as it was mapped, so they are added once it has.
 const LATE_SEALS: SealFlags = SealFlags::FUTURE_WRITE.union(SealFlags::SEAL);
 
+/// Whether the kernel's name for a nameless file is a path that it had, and not that of some shared memory.
+pub fn was_a_path(name: &OsText) -> bool {
+    name.bytes().starts_with(b"/") && !name.bytes().starts_with(b"/memfd:") && name.bytes() != b"/dev/zero (deleted)"
+}
+
 fn holes_of(file: &File, size: u64) -> Result<Vec<Range<u64>>> {
     let (mut holes, mut end) = (Vec::new(), 0);
     while end < size
@@ -78,9 +83,7 @@ impl Sources {
     }
 
     pub fn capture(self, writer: &mut Writer, ids: IdMap, shared: &mut SharedMemory) -> Result<Nameless> {
-        let kernel_name = self.key.0.bytes();
-        let is_deleted =
-            kernel_name.starts_with(b"/") && !kernel_name.starts_with(b"/memfd:") && self.name.bytes() != b"/dev/zero";
+        let is_deleted = was_a_path(&self.key.0);
         let Some(handle) = &self.handle else {
             let content = self.store_mapped(writer, shared)?;
             return Ok(Nameless { is_deleted, ..Nameless::standing_in_for(&self.name, content) });

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{Meta, OsText, codec, disk};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with, tee};
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,9 @@ pub struct Pipe {
     /// Of a FIFO that has been deleted.
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     former: Option<(OsText, Meta)>,
+    /// A FIFO whose readers have seen no writer come, and so none go.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    awaits_writer: bool,
 }
 
 #[derive(Default)]
@@ -66,7 +70,9 @@ pub fn capture(all: &mut Collector, index: usize, flags: OFlags, name: &Path) ->
         let outside = outside.map(|pipe| (pipe.label.clone(), pipe.is_read_outside));
         let former = name.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| path == Some(None));
         let former = former.map(|name| (OsText::from_bytes(name), all.ids().meta_inside(disk::basic_meta(&held.stat))));
+        let awaits_writer = matches!(path, Some(Some(_))) || former.is_some();
         all.pipes.list.push(Pipe {
+            awaits_writer,
             path: path.flatten(),
             capacity: 0,
             unread: Vec::new(),
@@ -77,6 +83,11 @@ pub fn capture(all: &mut Collector, index: usize, flags: OFlags, name: &Path) ->
     }
     let pipe = &mut all.pipes.list[place];
     pipe.capacity = fcntl_getpipe_size(&held.fd)?;
+    if pipe.awaits_writer {
+        let mut polled = [PollFd::new(&held.fd, PollFlags::empty())];
+        pipe.awaits_writer =
+            flags & OFlags::RWMODE == OFlags::RDONLY && poll(&mut polled, Some(&Timespec::default()))? == 0;
+    }
     let count = rustix::io::ioctl_fionread(&held.fd)? as usize;
     if count > pipe.unread.len() && pipe.outside.is_none() {
         // A FIFO keeps its bytes for the next reader.
@@ -151,6 +162,11 @@ impl Pipe {
             writer.write_all(rest.split_off(..*length).context("a packet is longer than its pipe's bytes")?)?;
         }
         writer.write_all(rest)?;
+        if self.awaits_writer {
+            // Its readers are opened afresh, now that no writer is left to go.
+            drop(writer);
+            return Ok(Ends { pipe: self, ends: [(reader.try_clone()?, true), (reader, true)] });
+        }
         Ok(Ends { pipe: self, ends: [(reader, false), (writer.into(), false)] })
     }
 }

@@ -35,11 +35,11 @@ pub enum Departed {
     File(OsText),
 }
 
-pub fn capture_pidfd(all: &Collector, index: usize, flags: OFlags) -> Result<Kind> {
+pub fn capture_pidfd(all: &Collector, index: usize) -> Result<Kind> {
     const WITH_EXIT: u64 = 8;
     let held = &all.held[index];
     Ok(match held.info.number("NSpid")? {
-        tid @ 1.. if flags.contains(OFlags::EXCL) => Kind::Deferred(Deferred::Thread(tid)),
+        tid @ 2.. if all.members.iter().all(|member| member.pid != tid) => Kind::Deferred(Deferred::Thread(tid)),
         pid @ 1.. => Kind::Process(Handle(Some(pid))),
         _ => {
             // Before Linux 6.15 a pidfd doesn't tell how its process ended.
@@ -52,10 +52,15 @@ pub fn capture_pidfd(all: &Collector, index: usize, flags: OFlags) -> Result<Kin
     })
 }
 
+/// `O_EXCL` makes it a pidfd for the first thread alone.
+fn open_pidfd(pid: i32, flags: OFlags) -> Result<OwnedFd> {
+    let pid = Pid::from_raw(pid).context("no such process")?;
+    Ok(pidfd_open(pid, PidfdFlags::from_bits_retain((flags & OFlags::EXCL).bits()))?)
+}
+
 impl Handle {
-    pub fn restore(&self, stand_ins: &mut StandIns) -> Result<OwnedFd> {
-        let departed = Departed::Handle { identity: 0, status: 0 };
-        self.0.map_or_else(|| departed.restore(OFlags::RDWR, stand_ins), super::process_handle)
+    pub fn restore(&self, flags: OFlags, stand_ins: &mut StandIns) -> Result<OwnedFd> {
+        open_pidfd(self.0.map_or_else(|| stand_ins.pid_for(Ok(0), 0), Ok)?, flags)
     }
 }
 
@@ -90,10 +95,7 @@ impl Drop for StandIns {
 impl Departed {
     pub fn restore(&self, flags: OFlags, stand_ins: &mut StandIns) -> Result<OwnedFd> {
         match self {
-            Self::Handle { identity, status } => {
-                let pid = Pid::from_raw(stand_ins.pid_for(Ok(*identity), *status)?).context("no such process")?;
-                Ok(pidfd_open(pid, PidfdFlags::from_bits_retain((flags & OFlags::EXCL).bits()))?)
-            }
+            Self::Handle { identity, status } => open_pidfd(stand_ins.pid_for(Ok(*identity), *status)?, flags),
             Self::File(path) => {
                 let (pid, tid) = deferred::subject_of(path.path()).context("it is no process's file")?;
                 let stand_in = stand_ins.pid_for(Err(tid), 0)?.to_string();

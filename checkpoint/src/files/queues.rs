@@ -98,7 +98,8 @@ pub fn restore(queues: &[Queue]) -> Result<Vec<OwnedFd>> {
 impl Queue {
     fn restore(&self) -> Result<OwnedFd> {
         let name = CString::new(self.name.bytes())?;
-        let queue = sys::open_queue(&name, libc::O_RDWR | libc::O_NONBLOCK, Some(self.limits))?;
+        let queue = sys::open_queue(&name, libc::O_RDWR | libc::O_NONBLOCK, Some(self.limits))
+            .context("`ulimit -q` bounds the queues of all of a user's branches together")?;
         self.messages.iter().try_for_each(|(priority, bytes)| sys::enqueue(&queue, *priority, bytes))?;
         disk::write_meta(&queue, &self.meta)?;
         if self.is_unlinked {

@@ -81,7 +81,7 @@ impl Files {
                 Kind::Signals(signals) => signals.restore()?,
                 Kind::Terminal(end) => terminals.open(*end, flags)?,
                 Kind::Inotify(_) => inotify::create()?,
-                Kind::Process(process) => process.restore(&mut stand_ins)?,
+                Kind::Process(process) => process.restore(flags, &mut stand_ins)?,
                 Kind::Departed(departed) => departed.restore(flags, &mut stand_ins)?,
                 Kind::Queue(queue) => open(path_to(&queues[*queue]), flags & OFlags::RWMODE)?,
                 Kind::Deferred(_) => open("/dev/null", OFlags::RDONLY)?,
@@ -95,7 +95,7 @@ impl Files {
             }
             opened.descriptions.push(fd);
         }
-        sockets.finish(&self.descriptions, &opened.descriptions)?;
+        sockets.finish(&self.descriptions, &opened.descriptions, outside)?;
         terminals.make_exclusive(&self.terminals)?;
         opened.outside_pipes = pipes.into_iter().filter_map(pipe::Ends::into_outside).collect();
         Ok(opened)

@@ -202,6 +202,13 @@ impl Table {
         }
     }
 
+    /// Only the owner of a file, or the host's root, may ask for a lease. So these are tried before and after the process has
+    /// its own credentials.
+    pub fn claim_leases(&self, files: &Files) -> impl Iterator<Item = Call> {
+        let claim = |(description, number): &(usize, RawFd)| files.descriptions[*description].lease?.claim(*number);
+        self.firsts.iter().filter_map(claim).map(Call::may_fail)
+    }
+
     /// The last calls of the process `pid`, once every thread exists and has its credentials.
     pub fn finish(&self, pid: i32, living: &Living, files: &Files, script: &mut Script) -> Vec<Call> {
         let mut calls = match self.keeps_shared {
@@ -219,7 +226,7 @@ impl Table {
             if flags & libc::O_ASYNC as u32 != 0 && lease.is_none() {
                 calls.extend([set_flags(flags & !libc::O_ASYNC as u32), set_flags(*flags)]);
             }
-            calls.extend(lease.and_then(|lease| lease.claim(number)));
+
             calls.extend(recipient.iter().map(|recipient| recipient.claim(number, script)));
         }
         let queues = living.descriptors.iter().filter_map(|fd| match files.descriptions[fd.description].kind {

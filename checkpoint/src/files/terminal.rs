@@ -79,6 +79,11 @@ impl Controlling {
         Ok(rustix::process::ioctl_tiocsctty(terminals.slave(self.number)?)?)
     }
 
+    /// For another process of the session, once it has forked.
+    pub fn leave(&self, terminals: &Terminals) -> Result<()> {
+        Ok(sys::ioctl(terminals.slave(self.number)?, sys::LEAVE_TERMINAL, 0).map(drop)?)
+    }
+
     /// Once every group exists.
     pub fn hand_to_foreground(&self, terminals: &Terminals) -> Result<()> {
         let slave = terminals.slave(self.number)?;

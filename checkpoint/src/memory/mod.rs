@@ -23,7 +23,7 @@ pub use kernel::KernelPages;
 pub use loaded::{Loaded, Refill, Relative};
 pub use maps::{Mapping, Maps};
 pub use pages::Segment;
-pub use regions::{Backing, Region};
+pub use regions::{Backing, Region, check_segments};
 use serde::{Deserialize, Serialize};
 pub use watch::Watch;
 

@@ -7,7 +7,8 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::pages::overlap;
-use super::{Maps, Source, kernel};
+use super::{Mapping, Maps, Source, kernel};
+use crate::arch::PAGE;
 use crate::files::{Collector, FileIndex};
 use crate::obstacle;
 use crate::script::Call;
@@ -40,6 +41,10 @@ pub enum Backing {
     },
     /// One of [`super::Memory::rings`].
     Ring,
+    /// More of the System V segment of the region before it.
+    SystemVRest {
+        may_write: bool,
+    },
 }
 
 pub mod advice {
@@ -110,7 +115,7 @@ impl Region {
     /// The file that must be open to map it, and whether for writing.
     pub fn file(&self) -> Option<(FileIndex, bool)> {
         match self.backing {
-            Backing::Anonymous | Backing::SystemV { .. } | Backing::Ring => None,
+            Backing::Anonymous | Backing::SystemV { .. } | Backing::SystemVRest { .. } | Backing::Ring => None,
             Backing::Private { file, .. } => Some((file, false)),
             Backing::Shared { file, may_write, .. } => Some((file, may_write)),
         }
@@ -125,9 +130,16 @@ pub fn capture(pid: i32, maps: &Maps, advice: &[u16], files: &mut Collector) -> 
             b"" | b"[heap]" | b"[stack]" | b"/dev/zero" if !mapping.is_shared => Backing::Anonymous,
             name if name.starts_with(b"[anon:") => Backing::Anonymous,
             name if name.starts_with(b"/[aio]") => Backing::Ring,
-            name if name.starts_with(b"/SYSV") => {
-                ensure!(offset == 0, obstacle::held("part of a System V segment"));
+            name if name.starts_with(b"/SYSV") && offset == 0 => {
                 Backing::SystemV { id: mapping.inode, may_write: mapping.may_write(pid) }
+            }
+            name if name.starts_with(b"/SYSV") => {
+                let leads_up = |other: &Mapping| {
+                    (other.range.end, other.inode, &other.name) == (mapping.range.start, mapping.inode, &mapping.name)
+                        && other.offset + (other.range.end - other.range.start) == offset
+                };
+                ensure!(maps.0.iter().any(leads_up), obstacle::held(PART_OF_A_SEGMENT));
+                Backing::SystemVRest { may_write: mapping.may_write(pid) }
             }
             name if !name.starts_with(b"/") && !name.starts_with(b"[anon_shmem:") => {
                 bail!(obstacle::held(format!("the mapping {}", mapping.name)))
@@ -143,6 +155,22 @@ pub fn capture(pid: i32, maps: &Maps, advice: &[u16], files: &mut Collector) -> 
     Ok(regions)
 }
 
+const PART_OF_A_SEGMENT: &str = "part of a System V segment";
+
+/// A segment can only be attached whole. `size_of` gives the size of the one with an id.
+pub fn check_segments(regions: &[Region], size_of: impl Fn(u64) -> Option<u64>) -> Result<()> {
+    for run in regions.chunk_by(|_, next| matches!(next.backing, Backing::SystemVRest { .. })) {
+        if let Backing::SystemV { id, .. } = run[0].backing {
+            let length = run[run.len() - 1].end - run[0].start;
+            ensure!(
+                size_of(id).is_some_and(|size| size.next_multiple_of(PAGE) == length),
+                obstacle::held(PART_OF_A_SEGMENT)
+            );
+        }
+    }
+    Ok(())
+}
+
 pub fn remap(from: u64, to: u64, length: u64) -> Call {
     Call::new(libc::SYS_mremap, [from, length, length, (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64, to])
 }
@@ -156,11 +184,16 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
         let (start, length) = (region.start, region.end - region.start);
         let protection = match placements.peek().filter(|placement| placement.target.start <= start) {
             None => {
-                calls.push(map(region, region.protection, from));
-                if matches!(region.backing, Backing::SystemV { may_write: true, .. }) {
-                    WRITABLE
-                } else {
-                    region.protection
+                calls.extend(map(region, region.protection, from));
+                match region.backing {
+                    Backing::SystemV { may_write, .. } | Backing::SystemVRest { may_write } => {
+                        if may_write {
+                            WRITABLE
+                        } else {
+                            libc::PROT_READ as u8
+                        }
+                    }
+                    _ => region.protection,
                 }
             }
             Some(placement) if placement.copied.is_empty() => {
@@ -170,7 +203,7 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
                 WRITABLE
             }
             Some(placement) => {
-                calls.push(map(region, WRITABLE, from));
+                calls.extend(map(region, WRITABLE, from));
                 let source = |address: u64| from.staging + placement.offset + (address - start);
                 calls.extend(
                     placement.copied.iter().map(|run| Call::copy(run.start, source(run.start), run.end - run.start)),
@@ -215,17 +248,21 @@ pub fn advise(range: Range<u64>, bits: u16) -> impl Iterator<Item = Call> {
     follow_ups.into_iter().filter(move |(bit, _)| bits & bit != 0).map(|(_, call)| call)
 }
 
-fn map(region: &Region, protection: u8, from: &Source) -> Call {
+/// None for a region that comes with something else.
+fn map(region: &Region, protection: u8, from: &Source) -> Option<Call> {
     const MAP_DROPPABLE: i32 = 8;
     let (kind, offset) = match region.backing {
         Backing::Anonymous if region.advice & advice::DROPPABLE != 0 => (MAP_DROPPABLE | libc::MAP_ANONYMOUS, 0),
         Backing::Anonymous if region.is_stack() => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_GROWSDOWN, 0),
         Backing::Anonymous => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, 0),
-        Backing::Ring => unreachable!("a ring is moved into place"),
+        Backing::Ring | Backing::SystemVRest { .. } => return None,
         Backing::Private { offset, .. } => (libc::MAP_PRIVATE, offset),
         Backing::Shared { offset, .. } => (libc::MAP_SHARED, offset),
         Backing::SystemV { id, may_write } => {
-            return Call::new(libc::SYS_shmat, [id, region.start, if may_write { 0 } else { libc::SHM_RDONLY as u64 }]);
+            return Some(Call::new(
+                libc::SYS_shmat,
+                [id, region.start, if may_write { 0 } else { libc::SHM_RDONLY as u64 }],
+            ));
         }
     };
     let number = region.file().map_or(-1, |(file, writable)| (from.number_of)(file, writable));
@@ -233,8 +270,8 @@ fn map(region: &Region, protection: u8, from: &Source) -> Call {
     let counted = if protection & libc::PROT_WRITE as u8 != 0 { region.end - region.start } else { 0 };
     let reserve = if region.is_reserved(counted) { 0 } else { libc::MAP_NORESERVE };
     let flags = (kind | reserve | libc::MAP_FIXED_NOREPLACE) as u64;
-    Call::new(
+    Some(Call::new(
         libc::SYS_mmap,
         [region.start, region.end - region.start, protection.into(), flags, number as u64, offset],
-    )
+    ))
 }

@@ -284,7 +284,7 @@ fn is_over_a_file(backing: Backing) -> Option<bool> {
     match backing {
         Backing::Anonymous => Some(false),
         Backing::Private { .. } => Some(true),
-        Backing::Shared { .. } | Backing::SystemV { .. } | Backing::Ring => None,
+        Backing::Shared { .. } | Backing::SystemV { .. } | Backing::SystemVRest { .. } | Backing::Ring => None,
     }
 }
 

@@ -208,6 +208,7 @@ impl ScriptWriter<'_> {
         let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
         let ready = ready.map(|call| call.with_pass(self.pass));
         self.table.restore(self.living, script, &mut calls);
+        calls.extend(self.table.claim_leases(&self.image.files));
         self.living.attributes.restore_early(self.signals, script, &mut calls);
         calls.extend(self.living.adjustments.iter().map(|adjustment| adjustment.restore(script)));
 
@@ -245,7 +246,8 @@ impl ScriptWriter<'_> {
             Some(leader) => self.restore_thread(leader, pid, script, &mut calls),
             None => self.living.threads[0].credentials.restore(self.builder, self.ceiling, script, &mut calls),
         }
-        calls.extend(Table::claim(self.living, &self.image.files).map(|call| call.with_pass(self.pass)));
+        let claims = Table::claim(self.living, &self.image.files).chain(self.table.claim_leases(&self.image.files));
+        calls.extend(claims.map(|call| call.with_pass(self.pass)));
         calls.extend(if leader.is_some() { ready.to_vec() } else { vec![Call::new(libc::SYS_exit, [0])] });
 
         // The runner fills in the address of the call that failed.

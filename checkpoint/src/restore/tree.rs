@@ -128,7 +128,16 @@ impl RestoreContext<'_> {
         if kin.group != kin.pid && !birth.moves {
             join_group(kin.group)?;
         }
-        self.living(birth).map_or(Ok(()), |living| living.proc_files.restore())?;
+        if let Some(living) = self.living(birth) {
+            living.proc_files.restore()?;
+            let leader =
+                || self.staged.image().processes.iter().find(|process| process.kin.pid == kin.session)?.living();
+            if living.lacks_terminal
+                && let Some(terminal) = leader().and_then(|leader| leader.terminal)
+            {
+                terminal.leave(&self.terminals)?;
+            }
+        }
         if let Some(process) = birth.process.map(|index| &self.staged.image().processes[index]) {
             rustix::thread::set_name(&std::ffi::CString::new(&*process.name)?)?;
         }

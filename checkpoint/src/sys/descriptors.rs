@@ -106,6 +106,7 @@ pub const GET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCGPTLCK);
 pub const SET_TERMINAL_LOCK: Request<i32> = request(libc::TIOCSPTLCK);
 pub const GET_PACKET_MODE: Request<i32> = request(libc::TIOCGPKT);
 pub const SET_PACKET_MODE: Request<i32> = request(libc::TIOCPKT);
+pub const LEAVE_TERMINAL: Request<i32> = request(libc::TIOCNOTTY);
 pub const GET_DISCIPLINE: Request<i32> = request(libc::TIOCGETD);
 pub const GET_EXCLUSIVE: Request<i32> = request(libc::TIOCGEXCL);
 pub const TERMINAL_DEVICE: Request<u32> = request(libc::TIOCGDEV);

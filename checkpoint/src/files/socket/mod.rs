@@ -4,6 +4,7 @@
 mod backlog;
 mod binding;
 mod diagnostics;
+mod messages;
 mod names;
 mod netlink;
 mod options;
@@ -201,8 +202,9 @@ impl Made {
     }
 
     /// Once every description is open, since messages may carry any of them.
-    pub fn finish(self, descriptions: &[Description], open: &[OwnedFd]) -> Result<()> {
-        unix::refill(&unix_group(descriptions), self.former_peers, open).context("refilling Unix sockets")?;
+    pub fn finish(self, descriptions: &[Description], open: &[OwnedFd], outside: &impl RestoreHost) -> Result<()> {
+        messages::refill(&unix_group(descriptions), self.former_peers, open, outside)
+            .context("refilling Unix sockets")?;
         for (description, fd) in descriptions.iter().zip(open) {
             if let Kind::Socket(socket) = &description.kind {
                 socket.options.restore(fd)?;

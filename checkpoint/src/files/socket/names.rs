@@ -25,6 +25,22 @@ pub enum Name {
 }
 
 impl Name {
+    /// A path is given no file.
+    pub fn of(address: &SocketAddrUnix) -> Option<Self> {
+        match (address.abstract_name(), address.path_bytes()) {
+            (Some(name), _) if !name.is_empty() => Some(Self::Abstract(name.to_vec())),
+            (None, Some(path)) if !path.is_empty() => Some(Self::Path { given: OsText::from_bytes(path), file: None }),
+            _ => None,
+        }
+    }
+
+    pub fn spelling(&self) -> &[u8] {
+        match self {
+            Self::Abstract(name) => name,
+            Self::Path { given, .. } => given.bytes(),
+        }
+    }
+
     pub fn bind(&self, socket: &OwnedFd, outside: &impl RestoreHost) -> Result<()> {
         match self {
             Self::Abstract(name) => Ok(net::bind(socket, &SocketAddrUnix::new_abstract_name(name)?)?),

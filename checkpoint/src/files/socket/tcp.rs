@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::LogFailure;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::event::PollFlags;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
@@ -44,8 +45,13 @@ pub struct Tcp {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum State {
     Idle,
-    Listening { backlog: u32, waiting: Vec<Waiting> },
+    Listening {
+        backlog: u32,
+        waiting: Vec<Waiting>,
+    },
     Connected(Connection),
+    /// It has no connection, and a read finds the end of the stream.
+    Ended,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -137,6 +143,7 @@ pub fn capture(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Tcp>
     let (ours, socket) = (&seen[&index], &all.held[index].fd);
     let state = match ours.remote {
         None if ours.state == LISTEN => State::Listening { backlog: ours.queue.1, waiting: ours.waiting.clone() },
+        None if ours.ready.contains(PollFlags::RDHUP) => State::Ended,
         None => State::Idle,
         Some(remote) => {
             let peer = find_peer(all, seen, index)?;
@@ -290,7 +297,12 @@ pub fn restore(group: &Group<Tcp>, made: &mut Made, outside: &mut impl RestoreHo
     usual.map(|usual| outside.swap_setting("net/ipv4/tcp_wmem", &usual)).transpose()?;
 
     for (index, (tcp, options)) in group.iter().filter(|(_, (tcp, _))| !matches!(tcp.state, State::Connected(_))) {
-        made.sockets.insert(*index, bound(tcp.local, Some(options))?);
+        let socket = bound(tcp.local, Some(options))?;
+        if matches!(tcp.state, State::Ended) {
+            // This fails, and takes effect all the same.
+            net::shutdown(&socket, Shutdown::Read).or_debug("shut an idle socket down");
+        }
+        made.sockets.insert(*index, socket);
     }
     for (index, local, options, _) in connections().filter(|(.., connection)| connection.peer == Peer::Unaccepted) {
         made.sockets.insert(index, bound(local, Some(options))?);

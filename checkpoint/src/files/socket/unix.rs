@@ -1,23 +1,19 @@
 //! Unix sockets, with their unread messages and the descriptors in those.
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use anyhow::{Context, Result, bail, ensure};
-use coppice_trace::{OsText, codec};
+use anyhow::{Context, Result, ensure};
+use coppice_trace::codec;
 use rustix::event::PollFlags;
-use rustix::net::{
-    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
-    SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use super::diagnostics::UnixReport;
+use super::messages::Message;
 use super::names::Name;
 use super::peers::{Peer, Peers, Request};
-use super::{Collector, Group, Made, options, queue};
+use super::{Collector, Group, Made, queue};
 use crate::files::{named, path_to};
 use crate::restore::RestoreHost;
 use crate::{obstacle, sys};
@@ -25,20 +21,23 @@ use crate::{obstacle, sys};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unix {
     kind: i32,
-    name: Option<Name>,
-    role: Role,
-    unread: Vec<Message>,
+    pub(super) name: Option<Name>,
+    pub(super) role: Role,
+    pub(super) unread: Vec<Message>,
     /// The kernel's bits: 1 for reading, 2 for writing.
-    shutdown: u8,
+    pub(super) shutdown: u8,
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     peer: Option<Peer>,
     /// While it waits to be accepted: who the socket that `accept` gives will say is at this end.
     #[serde(deserialize_with = "codec::since::<2, _, _>")]
     client: Option<Peer>,
+    /// The name of a peer that has closed, which `getpeername` still gives.
+    #[serde(deserialize_with = "codec::since::<3, _, _>")]
+    former_name: Option<Name>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum Role {
+pub enum Role {
     Idle,
     Listening {
         backlog: u32,
@@ -52,24 +51,10 @@ enum Role {
     },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Message {
-    #[serde(with = "serde_bytes")]
-    bytes: Vec<u8>,
-    sender: Option<Vec<u8>>,
-    files: Vec<usize>,
-    #[serde(deserialize_with = "codec::since::<3, _, _>")]
-    credentials: Option<Peer>,
-}
-
 pub struct SocketInfo {
     inode: u32,
     report: UnixReport,
     unix: Unix,
-}
-
-fn spelling(address: &SocketAddrUnix) -> Option<Vec<u8>> {
-    address.abstract_name().or(address.path_bytes()).filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
 }
 
 impl SocketInfo {
@@ -78,14 +63,13 @@ impl SocketInfo {
         let (socket, inode) = (held.fd.as_fd(), held.stat.st_ino as u32);
         let report = all.namespaces.sockets.unix(inode)?;
         let address = SocketAddrUnix::try_from(net::getsockname(socket)?)?;
-        let name = match spelling(&address) {
-            None => None,
-            Some(name) if address.abstract_name().is_some() => Some(Name::Abstract(name)),
-            Some(given) => {
+        let name = match Name::of(&address) {
+            name @ (None | Some(Name::Abstract(_))) => name,
+            Some(Name::Path { given, .. }) => {
                 let file = sys::bound_file(socket)?;
                 let (path, inode) = (std::fs::read_link(path_to(&file))?, rustix::fs::fstat(&file)?.st_ino);
                 let file = named::current_path(all.namespaces.root.as_fd(), &path.into(), inode);
-                Some(Name::Path { given: OsText::from_bytes(given), file })
+                Some(Name::Path { given, file })
             }
         };
         let peer = if report.is_listening { None } else { Peer::of_socket(all, socket)? };
@@ -96,13 +80,23 @@ impl SocketInfo {
         };
         let mut unread = Vec::new();
         for message in peeked {
-            let sender = message.sender.and_then(|sender| spelling(&sender.try_into().ok()?));
+            let sender_name = message.sender.and_then(|sender| Name::of(&sender.try_into().ok()?));
+            let sender = sender_name.as_ref().map(|name| name.spelling().to_vec());
             let files = message.files.into_iter().map(|file| all.add_open(file, None)).collect::<Result<_>>()?;
             let credentials =
                 message.credentials.map(|[pid, uid, gid]| Peer::seen_from_outside(all, pid as i32, uid, gid));
-            unread.push(Message { bytes: message.bytes, sender, files, credentials });
+            unread.push(Message { bytes: message.bytes, sender, files, credentials, sender_name });
         }
-        let unix = Unix { kind, name, role: Role::Idle, unread, shutdown: report.shutdown, peer, client: None };
+        let unix = Unix {
+            kind,
+            name,
+            role: Role::Idle,
+            unread,
+            shutdown: report.shutdown,
+            peer,
+            client: None,
+            former_name: None,
+        };
         Ok(Self { inode, unix, report })
     }
 }
@@ -130,7 +124,16 @@ pub fn capture(all: &Collector, seen: &BTreeMap<usize, SocketInfo>, index: usize
         }
     };
     let client = matches!(role, Role::Unaccepted).then(|| Peer::of_holder(all, index)).transpose()?;
-    Ok(Unix { role, client, ..ours.unix.clone() })
+    let former_name = match role {
+        Role::PeerClosed { .. } => net::getpeername(socket)?.and_then(|name| Name::of(&name.try_into().ok()?)),
+        _ => None,
+    };
+    let unix = Unix { role, client, former_name, ..ours.unix.clone() };
+    if unix.is_datagram() {
+        let peer = if let Role::Connected(peer) = unix.role { Some(&seen[&peer]) } else { None };
+        unix.check_datagrams(peer.map(|peer| (&peer.unix, peer.report.peer == Some(ours.inode))))?;
+    }
+    Ok(unix)
 }
 
 impl Unix {
@@ -151,7 +154,24 @@ impl Unix {
         self.unread.iter().flat_map(|message| &message.files).copied()
     }
 
-    fn is_datagram(&self) -> bool {
+    /// A restore reaches a datagram socket by its name, or as the other end of a pair. With `peer` comes whether that is
+    /// connected back.
+    fn check_datagrams(&self, peer: Option<(&Self, bool)>) -> Result<()> {
+        let is_possible = match (peer, &self.role) {
+            (Some((peer, true)), _) if self.name.is_none() || peer.name.is_none() => {
+                self.unread.iter().all(|message| message.is_from(peer))
+            }
+            (_, Role::PeerClosed { .. }) => {
+                let former = self.former_name.as_ref().map(Name::spelling);
+                self.unread.iter().all(|message| message.sender.as_deref() == former)
+            }
+            _ => (self.name.is_some() || self.unread.is_empty()) && peer.is_none_or(|(peer, _)| peer.name.is_some()),
+        };
+        ensure!(is_possible, obstacle::passing("held a datagram socket whose peer had changed"));
+        Ok(())
+    }
+
+    pub(super) fn is_datagram(&self) -> bool {
         self.kind == libc::SOCK_DGRAM
     }
 
@@ -175,21 +195,33 @@ impl Unix {
         self.name.iter().try_for_each(|name| name.bind(&socket, outside)).map(|()| socket)
     }
 
-    /// The same for one end of a connection, to which the name's file needn't lead.
-    fn named_alike(&self, outside: &impl RestoreHost) -> Result<OwnedFd> {
+    /// A new socket of the same kind that has this name, whose file needn't lead to it.
+    pub(super) fn named(&self, name: Option<&Name>, outside: &impl RestoreHost) -> Result<OwnedFd> {
         let socket = self.create()?;
-        self.name.iter().try_for_each(|name| name.bind_unreachable(&socket, outside)).map(|()| socket)
+        name.iter().try_for_each(|name| name.bind_unreachable(&socket, outside)).map(|()| socket)
+    }
+
+    /// The same, made fit to listen.
+    fn named_listener(&self, name: Option<&Name>, outside: &impl RestoreHost) -> Result<OwnedFd> {
+        let listener = self.named(name, outside)?;
+        if Name::of(&net::getsockname(&listener)?.try_into()?).is_none() {
+            net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
+        }
+        Ok(listener)
     }
 }
 
 /// An accepted socket bears its listener's name, and only `accept` can give it that.
 fn listener_of(group: &Group<Unix>, unix: &Unix) -> Option<(usize, u32)> {
-    let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name);
+    let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name && other.kind == unix.kind);
     namesakes.find_map(|(index, (other, _))| Some((*index, other.backlog()?)))
 }
 
 pub fn has_former_name(group: &Group<Unix>) -> bool {
+    let is_path = |name: &Option<Name>| matches!(name, Some(Name::Path { .. }));
+    let is_from_nobody = |message: &Message| is_path(&message.sender_name) && message.living_sender(group).is_none();
     group.values().any(|(unix, _)| match (&unix.name, &unix.role) {
+        _ if is_path(&unix.former_name) || unix.is_datagram() && unix.unread.iter().any(is_from_nobody) => true,
         (Some(Name::Path { file: None, .. }), _) => true,
         (Some(Name::Path { .. }), Role::Connected(_) | Role::PeerClosed { .. }) => listener_of(group, unix).is_none(),
         _ => false,
@@ -246,25 +278,36 @@ pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made, outside: &im
         };
         let (ours, theirs) = match (listener_of(unix), peer) {
             (None, Some((_, peer))) if listener_of(peer).is_some() => continue,
-            (Some((listener, backlog)), _) => accept(
-                &made.sockets[&listener],
-                backlog,
-                peer.map_or_else(|| unix.create(), |(_, peer)| peer.bound(outside))?,
-            )?,
+            (Some((listener, backlog)), _) => {
+                let former = || unix.named(unix.former_name.as_ref(), outside);
+                accept(&made.sockets[&listener], backlog, peer.map_or_else(former, |(_, peer)| peer.bound(outside))?)?
+            }
             (None, Some((_, peer))) if unix.name.is_none() && peer.name.is_some() => continue,
+            // A client whose server has closed the connection.
+            (None, None) if !unix.is_datagram() && unix.former_name.is_some() => {
+                let has_its_name = |other: &Unix| other.is_abstract() && other.name == unix.former_name;
+                let living = group
+                    .iter()
+                    .find_map(|(index, (other, _))| Some((index, other.backlog().filter(|_| has_its_name(other))?)));
+                let (listener, backlog) = match living {
+                    Some((index, backlog)) => (made.sockets[index].try_clone()?, backlog),
+                    None => (unix.named_listener(unix.former_name.as_ref(), outside)?, 1),
+                };
+                let ours = unix.named(unix.name.as_ref(), outside)?;
+                enqueue(&ours, (&listener, backlog), [unix.peer, None], peers)?;
+                (ours, net::accept_with(listener, SocketFlags::CLOEXEC)?)
+            }
             // Their listener is gone, and the two ends of a pair would have no name, and name the same process.
             (None, _)
                 if !unix.is_datagram() && (unix.name.is_some() || peer.is_some_and(|(_, it)| it.peer != unix.peer)) =>
             {
-                let listener = unix.named_alike(outside)?;
-                if spelling(&net::getsockname(&listener)?.try_into()?).is_none() {
-                    net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
-                }
-                accept(&listener, 1, peer.map_or_else(|| unix.create(), |(_, peer)| peer.named_alike(outside))?)?
+                let client = unix.named(peer.and_then(|(_, peer)| peer.name.as_ref()), outside)?;
+                accept(&unix.named_listener(unix.name.as_ref(), outside)?, 1, client)?
             }
             (None, _) => {
                 let (ours, theirs) = unix.pair(peers)?;
                 unix.name.iter().try_for_each(|name| name.bind(&ours, outside))?;
+                unix.former_name.iter().try_for_each(|name| name.bind_unreachable(&theirs, outside))?;
                 (ours, theirs)
             }
         };
@@ -275,67 +318,11 @@ pub fn restore(group: &Group<Unix>, peers: &Peers, made: &mut Made, outside: &im
         };
     }
     for (index, (unix, _)) in group {
-        let connect = |from: &usize, to: &usize| {
-            at_address_of(&made.sockets[to], |address| net::connect(&made.sockets[from], address))
-        };
-        match &unix.role {
-            Role::Listening { waiting, backlog } => waiting.iter().try_for_each(|place| {
-                let Unix { peer, client, .. } = unix_at(place)?;
-                enqueue(&made.sockets[place], (&made.sockets[index], *backlog), [*peer, *client], peers)
-            })?,
-            Role::Connected(peer) if net::getpeername(&made.sockets[index]).is_err() => connect(index, peer)?,
-            _ => {}
+        let Role::Listening { waiting, backlog } = &unix.role else { continue };
+        for place in waiting {
+            let Unix { peer, client, .. } = unix_at(place)?;
+            enqueue(&made.sockets[place], (&made.sockets[index], *backlog), [*peer, *client], peers)?;
         }
     }
-    Ok(())
-}
-
-pub fn refill(group: &Group<Unix>, former_peers: BTreeMap<usize, OwnedFd>, open: &[OwnedFd]) -> Result<()> {
-    for (index, (unix, _)) in group {
-        for message in &unix.unread {
-            let is_sender = |other: &Unix| match &other.name {
-                Some(Name::Abstract(name)) => message.sender.as_ref() == Some(name),
-                Some(Name::Path { given, .. }) => message.sender.as_deref() == Some(given.bytes()),
-                None => false,
-            };
-            match &unix.role {
-                Role::Connected(peer) => send(&open[*peer], None, message, open)?,
-                Role::PeerClosed { .. } => send(&former_peers[index], None, message, open)?,
-                _ => match group.iter().find(|(_, (other, _))| other.is_datagram() && is_sender(other)) {
-                    Some((sender, _)) => send(&open[*sender], Some(&open[*index]), message, open)?,
-                    None => send(&unix.create()?, Some(&open[*index]), message, open)?,
-                },
-            }
-        }
-        if let Role::PeerClosed { is_reset: true } = unix.role {
-            net::send(&open[*index], &[0], SendFlags::DONTWAIT)?;
-        }
-    }
-    for (index, (unix, _)) in group.iter().filter(|(_, (unix, _))| unix.shutdown != 0) {
-        net::shutdown(
-            &open[*index],
-            [Shutdown::Read, Shutdown::Write, Shutdown::Both][usize::from(unix.shutdown & 3) - 1],
-        )?;
-    }
-    Ok(())
-}
-
-fn send(from: &OwnedFd, to: Option<&OwnedFd>, message: &Message, open: &[OwnedFd]) -> Result<()> {
-    options::enlarge(from)?;
-    let files: Vec<_> = message.files.iter().map(|index| open[*index].as_fd()).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(queue::MAX_FILES), ScmCredentials(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&files)) {
-        bail!("a message carries too many descriptors");
-    }
-    if let Some(sender) = message.credentials {
-        control.push(SendAncillaryMessage::ScmCredentials(sender.credentials()));
-    }
-    let (bytes, flags) = ([IoSlice::new(&message.bytes)], SendFlags::DONTWAIT);
-    let sent = match to {
-        Some(to) => at_address_of(to, |address| net::sendmsg_addr(from, address, &bytes, &mut control, flags))?,
-        None => net::sendmsg(from, &bytes, &mut control, flags)?,
-    };
-    ensure!(sent == message.bytes.len(), "a socket's buffer is too small for what was unread");
     Ok(())
 }
