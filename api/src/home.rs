@@ -12,6 +12,10 @@ use crate::Error;
 pub struct Home(PathBuf);
 
 impl Home {
+    /// The file that a store has while some of its folders may belong to subordinate ids, which only a daemon can undo.
+    #[doc(hidden)]
+    pub const OTHER_OWNERS: &str = "daemon.owners";
+
     /// `$COPPICE_HOME`, or else `coppice` under the XDG data folder.
     pub fn from_env() -> Result<Self, Error> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

@@ -1,11 +1,14 @@
 //! Who a thread is and what it may do.
 
 use anyhow::{Context, Result};
-use coppice_trace::{IdMap, Owner};
+use coppice_trace::{AnyId, IdMap};
 use serde::{Deserialize, Serialize};
 
 use crate::proc::Fields;
 use crate::script::{Call, Script};
+
+/// How a group of the host's shows in an image's user namespace, which may also have a group of that number.
+const OVERFLOW_GID: u32 = 65_534;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Credentials {
@@ -49,10 +52,11 @@ impl Credentials {
         self.groups = ids.groups_inside(std::mem::take(&mut self.groups));
     }
 
-    pub fn other_than(&self, user: Owner) -> Option<String> {
-        let other = |ids: [u64; 4], own: u32| ids.into_iter().find(|id| *id != u64::from(own));
-        let uid = other(self.uids, user.uid).map(|uid| format!("uid {uid}"));
-        uid.or(other(self.gids, user.gid).map(|gid| format!("gid {gid}")))
+    /// The first of its ids that a sandbox lacks. One that has a single user does without supplementary groups.
+    pub fn lacked_by(&self, ids: IdMap) -> Option<AnyId> {
+        let groups = self.groups.iter().copied().filter(|_| ids.range().is_some());
+        let gids = self.gids.into_iter().map(|gid| gid as u32).chain(groups).map(AnyId::Group);
+        self.uids.into_iter().map(|uid| AnyId::User(uid as u32)).chain(gids).find(|id| ids.lacks(*id))
     }
 
     /// For a thread that starts out as `builder`, with its bounding set cut to `ceiling`. Whatever the image
@@ -68,7 +72,7 @@ impl Credentials {
         let last = set_capabilities(self.effective & ceiling, self.permitted & ceiling);
 
         // Without root the groups are the user's own, and can't be chosen.
-        if self.groups != builder.groups && builder.uids[1] == 0 {
+        if (self.groups != builder.groups || builder.groups.contains(&OVERFLOW_GID)) && builder.uids[1] == 0 {
             let groups = script.bytes(bytemuck::cast_slice(&self.groups));
             calls.push(Call::new(libc::SYS_setgroups, [self.groups.len() as u64, groups]));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{Content, Id, IdMap, Objects, Owner};
+use coppice_trace::{Content, Id, IdMap, Objects};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
@@ -162,13 +162,13 @@ impl Image {
         Ok(())
     }
 
-    /// Fails, naming a process, unless all are this user's.
-    pub fn check_sole_user(&self, user: Owner) -> Result<()> {
+    /// Fails, naming a process, unless a sandbox with these ids has the users and groups of all.
+    pub fn check_ids(&self, ids: IdMap) -> Result<()> {
         for Process { kin, name, life } in &self.processes {
             if let Life::Running(living) = life
-                && let Some(other) = living.threads.iter().find_map(|thread| thread.credentials.other_than(user))
+                && let Some(other) = living.threads.iter().find_map(|thread| thread.credentials.lacked_by(ids))
             {
-                bail!("pid {} ({name}) ran as {other}, and without root a branch has only one user", kin.pid);
+                bail!("pid {} ({name}) ran as {}", kin.pid, ids.explain(other));
             }
         }
         Ok(())

@@ -1,13 +1,14 @@
 //! Gives a file that `apply` writes the owner, group, ACL and attributes that it should have in the user's folder.
 //!
-//! Without root the daemon's user namespace has one user and one group, and can neither read nor name another. So this
-//! helper starts before the daemon enters that, and stays outside.
+//! Without root the daemon's user namespace lacks the host's other users and groups, and can neither read nor name one. So
+//! this helper starts before the daemon enters that, and stays outside. It also reads the owners in an image's root folder.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use coppice_machine::{Channel, HELPER_ARGUMENT, start_afresh};
+use coppice_trace::Owner;
 use parking_lot::Mutex;
 use rustix::fs;
 use rustix::fs::{FileType, Gid, Mode, Uid, XattrFlags};
@@ -37,18 +38,35 @@ impl AttributeCopier {
 
     /// `model` is the file that `file` replaces, or else the folder that it is new in. Its mode stays.
     pub fn copy(&self, model: BorrowedFd, file: BorrowedFd) -> Result<()> {
-        let Some(channel) = self.0.as_ref().map(Mutex::lock) else { return copy(model, file) };
-        let reply = channel.send(&(), &[model, file]).and_then(|()| channel.receive::<Result<(), String>>());
+        self.ask(&[model, file]).map(drop)
+    }
+
+    /// By the host's own numbers.
+    pub fn owner_of(&self, file: BorrowedFd) -> Result<Owner> {
+        self.ask(&[file])
+    }
+
+    fn ask(&self, files: &[BorrowedFd]) -> Result<Owner> {
+        let Some(channel) = self.0.as_ref().map(Mutex::lock) else { return answer(files) };
+        let reply = channel.send(&files.len(), files).and_then(|()| channel.receive::<Result<Owner, String>>());
         let gone = || anyhow!("a helper of the daemon's has ended; run `coppice daemon stop`, and try again");
         reply.ok().flatten().ok_or_else(gone)?.0.map_err(anyhow::Error::msg)
     }
 }
 
+/// Gives the owner of the last file, which first gets the attributes of any model before it.
+fn answer(files: &[BorrowedFd]) -> Result<Owner> {
+    let (file, models) = files.split_last().context("no file is named")?;
+    models.iter().try_for_each(|model| copy(*model, *file))?;
+    Ok(fs::fstat(file).map(|stat| Owner { uid: stat.st_uid, gid: stat.st_gid })?)
+}
+
 pub fn serve() -> Result<()> {
     let channel = Channel::from(rustix::stdio::stdin().try_clone_to_owned()?);
-    while let Some(((), files)) = channel.receive()? {
-        let [model, file] = &files[..] else { break };
-        channel.send(&copy(model.as_fd(), file.as_fd()).map_err(|error| format!("{error:#}")), &[])?;
+    while let Some((count, files)) = channel.receive::<usize>()? {
+        anyhow::ensure!(files.len() == count, "it has run out of descriptors");
+        let files = Vec::from_iter(files.iter().map(AsFd::as_fd));
+        channel.send(&answer(&files).map_err(|error| format!("{error:#}")), &[])?;
     }
     Ok(())
 }

@@ -10,8 +10,8 @@ use crate::tree::Tree;
 /// A branch has its own of these.
 pub const SYSTEM_FOLDERS: [&str; 3] = ["proc", "sys", "dev"];
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
-/// Otherwise apt becomes another user and checks that it has, and without root a branch has only one.
-const APT: &str = "APT::Sandbox::User \"root\";\n";
+/// Where a sandbox has the settings that apt needs there: with only one user, it must stay root.
+const APT_SETTINGS: &str = "/dev/coppice/apt.conf";
 
 fn write(tree: &mut Tree, writer: &mut Writer, path: &str, bytes: &[u8]) -> Result<()> {
     let kind = Kind::File { content: Content::store(writer, bytes)?, link: None };
@@ -36,7 +36,8 @@ pub fn add(tree: &mut Tree, writer: &mut Writer, workdir: &Path) -> Result<()> {
     write(tree, writer, "/etc/hosts", &[HOSTS.as_bytes(), &own].concat())?;
     write(tree, writer, "/etc/hostname", b"localhost\n")?;
     if tree.node(writer, "/etc/apt/apt.conf.d".as_ref())?.is_some_and(|node| node.entries().is_some()) {
-        write(tree, writer, "/etc/apt/apt.conf.d/99coppice", APT.as_bytes())?;
+        let link = Node { meta: Meta { mode: 0o777, ..Meta::default() }, kind: Kind::Symlink(APT_SETTINGS.into()) };
+        tree.put(writer, "/etc/apt/apt.conf.d/99coppice".as_ref(), link)?;
     }
     Ok(())
 }

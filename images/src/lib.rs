@@ -70,6 +70,8 @@ pub struct UnpackContext<'a> {
     /// Is given the bytes read so far, and how many there are. An error stops the work.
     pub progress: &'a mut dyn FnMut(u64, Option<u64>) -> std::io::Result<()>,
     pub warn: &'a dyn Fn(String),
+    /// A file's owner on the host, whom an ordinary user's daemon sees only as nobody.
+    pub owner_of: &'a dyn Fn(std::os::fd::BorrowedFd) -> Result<coppice_trace::Owner>,
 }
 
 impl Source {

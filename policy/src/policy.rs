@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 use coppice_trace::codec::{Encoding, Format};
 use coppice_trace::effect::Hook;
-use coppice_trace::{Id, OsText, Owner};
+use coppice_trace::{Id, IdMap, OsText, Owner};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -119,9 +119,9 @@ impl Policy {
         self.image.as_ref().map(|image| Owner { uid: image.uid, gid: image.gid })
     }
 
-    /// Without root, that user is the daemon's own in a namespace, and there is no other.
-    pub fn sole_user(&self) -> Option<Owner> {
-        self.user().filter(|_| !coppice_trace::has_other_users())
+    /// The users and groups that its branches have on this machine.
+    pub fn ids(&self) -> IdMap {
+        self.user().map_or(IdMap::Same, IdMap::of_image)
     }
 
     /// Whether its sandbox has a network interface besides the loopback.

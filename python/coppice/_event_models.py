@@ -51,6 +51,7 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "Usage",
+    "UserLacking",
     "Withheld",
 ]
 
@@ -140,6 +141,13 @@ class LimitReached(Event):
     """A limit on the branch ended a process or refused to make one."""
 
     type: Literal["limit_reached"]
+    reason: str
+
+
+class UserLacking(Event):
+    """A program needed a user or group that the branch lacks, so what followed may differ from what a machine does."""
+
+    type: Literal["user_lacking"]
     reason: str
 
 

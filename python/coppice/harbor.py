@@ -3,6 +3,7 @@
 harbor run --path TASKS --agent oracle --env coppice.harbor:CoppiceEnvironment
 """
 
+import contextlib
 import copy
 import io
 import json
@@ -17,6 +18,7 @@ from harbor.environments.base import BaseEnvironment, ExecResult, transfer_tar_f
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.trial.config import ResourceMode
+from harbor.models.trial.paths import EnvironmentPaths
 
 from . import aio
 from ._branches import fresh_name
@@ -24,8 +26,9 @@ from ._client import _create
 from ._commands import apart
 from ._elsewhere import Image
 from ._policy import Policy
+from .events import UserLacking
 
-__all__ = ["CoppiceEnvironment"]
+__all__ = ["CoppiceEnvironment", "UserLackingError"]
 
 # Its first argument is a user, and the rest a command.
 _AS_USER = """IFS=: read -r name _ uid gid _ home _ < <(getent passwd "${1%%:*}")
@@ -35,6 +38,19 @@ _AS_USER = """IFS=: read -r name _ uid gid _ home _ < <(getent passwd "${1%%:*}"
 [[ $HOME != /root ]] || export HOME=${home:-/}
 USER=$name exec setpriv --reuid "${uid:-${1%%:*}}" --regid "${gid:-0}" $groups "${@:2}"
 """
+
+
+class UserLackingError(RuntimeError):
+    """The trial needed a user that its branch lacks, so less than the full reward says nothing of its agent."""
+
+
+def _is_full(reward: bytes) -> bool:
+    """For what `reward.json` or `reward.txt` holds."""
+    with contextlib.suppress(ValueError, TypeError):
+        found = json.loads(reward)
+        named = found if isinstance(found, dict) else {"reward": found}
+        return bool(min([named["reward"]] if "reward" in named else named.values()) >= 1)
+    return False
 
 
 class _Options(EnvironmentOptions):  # type: ignore[misc]
@@ -142,7 +158,28 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
             for text, stream in (done.stdout, "stdout"), (stderr, "stderr"):
                 if text:
                     await tell(text, stream)
+        # Harbor tells an environment of no verdict, but this is how it runs the tests.
+        if f"{EnvironmentPaths.verifier_dir}/{self.trial_paths.test_stdout_path.name}" in command:
+            await self._check_users()
         return ExecResult(stdout=done.stdout, stderr=stderr, return_code=done.status)
+
+    async def _check_users(self) -> None:
+        """Keeps the branch's lack of users from passing for bad work."""
+        events = (event for step in await self.branch.log() for event in step.events)
+        attempt = next((event.reason for event in events if isinstance(event, UserLacking)), None)
+        lack = (await aio.Client().call("status")).get("lack_of_users")
+        if not attempt and not lack:
+            return
+        files = EnvironmentPaths.reward_json_path, EnvironmentPaths.reward_text_path
+        is_full = _is_full(await self._transfer(f"cat {files[0]} || cat {files[1]} || true"))
+        if attempt and not is_full:
+            raise UserLackingError(f"the branch {attempt}; see `coppice doctor`")
+        if attempt:
+            self.logger.warning(f"the trial keeps its full reward, though the branch {attempt}")
+        elif not is_full:
+            self.logger.warning(
+                f"the tests failed where all of the image's files have one owner, which may be the cause: {lack}"
+            )
 
     async def _transfer(self, command: str, data: bytes | None = None) -> bytes:
         output = bytearray()

@@ -19,7 +19,7 @@ echo $(($? == 0)) >/logs/verifier/reward.txt
 
 
 class Harbor(Case):
-    def trial(self, name, *options):
+    def result(self, name, *options):
         line = (
             f"run --path task --env coppice.harbor:CoppiceEnvironment --jobs-dir jobs --job-name {name} --yes --quiet"
         )
@@ -29,7 +29,10 @@ class Harbor(Case):
         )
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         [folder] = Path("jobs", name).glob("task__*")
-        result = json.loads((folder / "result.json").read_text())
+        return json.loads((folder / "result.json").read_text()), folder
+
+    def trial(self, name, *options):
+        result, folder = self.result(name, *options)
         self.assertIsNone(result["exception_info"])
         return result["verifier_result"]["rewards"]["reward"], json.loads((folder / "coppice.json").read_text())
 
@@ -50,6 +53,20 @@ class Harbor(Case):
             for n in (solved.step - 1, solved.step)
         ]
         self.assertEqual([reward for reward, _ in again], [0, 1])
+
+    def test_a_task_that_needs_a_second_user_is_never_scored_0(self):
+        layout("oci", base(), WorkingDir="/app")
+        write("task/task.toml", f'[environment]\ndocker_image = "{Path("oci").absolute()}"')
+        write("task/instruction.md", "Give a file to app.")
+        write("task/solution/solve.sh", "#!/bin/bash\ntouch answer; chown app answer")
+        write("task/tests/test.sh", "#!/bin/bash\necho $(($(stat -c %u answer) == 1234)) >/logs/verifier/reward.txt")
+        result, _ = self.result("owners", "--agent", "oracle")
+        if not os.getuid():
+            return self.assertEqual(result["verifier_result"]["rewards"], {"reward": 1})
+        # The user namespace that these tests run in has no subordinate ids.
+        self.assertIsNone(result["verifier_result"])
+        self.assertEqual(result["exception_info"]["exception_type"], "UserLackingError")
+        self.assertIn("/app/answer to uid 1234", result["exception_info"]["exception_message"])
 
     def test_commands_files_and_forks_are_as_harbor_expects(self):
         layout("oci", base(), WorkingDir="/home/app", User="app")

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
+use coppice_trace::IdMap;
 use libc::*;
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +28,8 @@ pub struct Rules {
     pub has_hard_links: bool,
     /// Whether the aliased code is half-way through reading a folder.
     pub has_listings: bool,
-    /// The gid of a root that is the sandbox's only user.
-    pub sole_root: Option<u32>,
+    /// Calls that name a user or group which the sandbox lacks go to the mediator.
+    pub ids: IdMap,
     /// Whether a step could capture guard pages. Otherwise programs find the kernel too old to make them.
     pub allows_guard_pages: bool,
     pub unnoted: Unnoted,
@@ -354,16 +355,31 @@ fn program(rules: &Rules) -> Code {
         among(ABSENT.iter().copied(), fail(ENOSYS)),
         among(MEDIATED.iter().copied(), mediate()),
     ];
-    if let Some(gid) = rules.sole_root {
-        parts.push(among([SYS_setgroups], fail(0)));
+    let known_ids = match rules.ids {
+        IdMap::Same => None,
+        IdMap::Sole(user) => Some([(user.uid, user.uid), (user.gid, user.gid)]),
+        IdMap::Range(range) => Some([(0, range.uids.count), (0, range.gids.count)]),
+    };
+    if let Some([users, groups]) = known_ids {
+        let rest = |number| (rules.has_hard_links && FILE_CHANGES.contains(&number)).then(mediate).unwrap_or_default();
         for (number, uids, gids) in ID_CHANGES {
-            let ids = uids.iter().map(|argument| (*argument, 0)).chain(gids.iter().map(|argument| (*argument, gid)));
-            let unless_own = |(argument, own)| {
-                [load(Word::Low(argument)), unless(BPF_JEQ, own, unless(BPF_JEQ, u32::MAX, mediate()))].concat()
+            let ids =
+                uids.iter().map(|argument| (*argument, users)).chain(gids.iter().map(|argument| (*argument, groups)));
+            let unless_known = |(argument, (lowest, highest))| {
+                let above = when(BPF_JGT, highest, unless(BPF_JEQ, u32::MAX, mediate()));
+                [load(Word::Low(argument)), unless(BPF_JGE, lowest, mediate()), above].concat()
             };
-            let rest = (rules.has_hard_links && FILE_CHANGES.contains(&number)).then(mediate);
-            parts.push(on(number, &Vec::from_iter(ids.map(unless_own).chain(rest))));
+            parts.push(on(number, &Vec::from_iter(ids.map(unless_known).chain([rest(number)]))));
         }
+        // A shorter value is no ACL that names anyone.
+        const NAMING_ACL_BYTES: u32 = 44;
+        for number in [SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr] {
+            parts.push(on(number, &[load(Word::Low(3)), when(BPF_JGE, NAMING_ACL_BYTES, mediate()), rest(number)]));
+        }
+        let sole_uid = if let IdMap::Sole(user) = rules.ids { Some(user.uid) } else { None };
+        let no_groups = if sole_uid == Some(0) { fail(0) } else { allow() };
+        parts.push(on(SYS_setgroups, &[load(Word::Low(0)), when(BPF_JEQ, 0, no_groups), mediate()]));
+        parts.extend(sole_uid.is_some_and(|uid| uid != 0).then(|| among([SYS_execve], mediate())));
     }
     if rules.has_hard_links {
         parts.push(among(FILE_CHANGES.iter().copied(), mediate()));

@@ -22,6 +22,7 @@ pub mod probes;
 mod shadow;
 mod stamps;
 mod stores;
+mod subordinate;
 mod sys;
 mod userns;
 
@@ -37,8 +38,9 @@ pub use mediator::{Alias, HeldFolders, Mediator, Reason, Referred, StaleMaps};
 pub use namespaces::{PreparedNamespaces, check_store};
 pub use network::{ADMITTED, EveryAddress, Link, Network, OWN_IPV4, RESOLVER, is_outside, resolv_conf};
 pub use overlays::Overlay;
-pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless};
+pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless, lack_of_other_users};
 pub use stores::{is_store, note_store};
+pub use subordinate::advice_on_subordinate_ids;
 pub use userns::UserNamespace;
 
 /// Confines this process and all that it will start, or fails. Returns the descriptor for a [`Mediator`].

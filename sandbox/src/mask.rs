@@ -52,7 +52,7 @@ impl Mirror {
         self.folder(if metadata.is_dir() { path } else { path.parent().unwrap_or(path) })?;
         if metadata.is_symlink() {
             symlink(fs::read_link(path)?, self.place(path))?;
-        } else if metadata.is_file() && fs::copy(path, self.place(path)).is_ok() {
+        } else if metadata.is_file() && is_readable(path) && fs::copy(path, self.place(path)).is_ok() {
             self.made.push(path.to_owned());
         }
         Ok(())
@@ -71,6 +71,11 @@ impl Mirror {
         }
         Ok(())
     }
+}
+
+fn is_readable(path: &Path) -> bool {
+    let stat = rustix::fs::lstat(path);
+    stat.and_then(|stat| disk::check_access(CWD, path.as_os_str(), &stat, rustix::fs::Access::READ_OK)).is_ok()
 }
 
 pub fn build(layout: &Layout, folders: &Folders) -> Result<()> {

@@ -9,7 +9,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change, move_mount, open_tree,
 };
-use rustix::thread::UnshareFlags;
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities};
 
 use crate::sys;
 
@@ -28,12 +28,21 @@ pub fn mount_overlay(target: &Path, lower: &[OwnedFd], upper_and_work: Option<[O
     let mut options =
         format!("userxattr,index=off,xino=off,lowerdir={}", lower.iter().map(name).collect::<Vec<_>>().join(":"));
     let mut flags = MountFlags::NODEV | MountFlags::NOATIME;
+    // An ordinary user's branch has no other user, not even by a program of one of their subordinate ids.
+    let has_one_user = !rustix::process::geteuid().is_root();
+    flags.set(MountFlags::NOSUID, has_one_user);
     match &upper_and_work {
         // Steps are what is durable, so the upper layer is never synced.
         Some([upper, work]) => options += &format!(",volatile,upperdir={},workdir={}", name(upper), name(work)),
         None => flags |= MountFlags::RDONLY,
     }
-    mount("overlay", target, "overlay", flags, &*CString::new(options)?)?;
+    let (options, held) = (CString::new(options)?, capabilities(None)?);
+    // An overlay copies files up with the capabilities that it was mounted with. With this one it could copy a closed
+    // file of a subordinate id, which a fork would then own.
+    let withheld = if has_one_user { CapabilitySet::CHOWN } else { CapabilitySet::empty() };
+    set_capabilities(None, CapabilitySets { effective: held.effective - withheld, ..held })?;
+    let mounted = mount("overlay", target, "overlay", flags, &*options);
+    set_capabilities(None, held).and(mounted)?;
     // Where it can't make its work folder, it mounts all the same, but read-only.
     if upper_and_work.is_some() && rustix::fs::statvfs(target)?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
         return Err(std::io::Error::from(rustix::io::Errno::NOSPC)).context("making an overlay's work folder");

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use coppice_trace::LogFailure;
+use coppice_trace::{IdMap, LogFailure};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use rustix::mount::{MountFlags, mount};
 use rustix::net::{AddressFamily, SocketType};
@@ -19,6 +19,8 @@ use crate::{Network, devices, mask, sys};
 
 /// It resolves to loopback on every machine, which a name of our own would not.
 const HOSTNAME: &str = "localhost";
+/// For a sandbox with one user. Otherwise apt would become `_apt`, and stop on finding that it hasn't.
+const APT_AS_ROOT: &str = "APT::Sandbox::User \"root\";\n";
 pub(crate) const OTHER_NAMESPACES: UnshareFlags =
     UnshareFlags::NEWNET.union(UnshareFlags::NEWIPC).union(UnshareFlags::NEWUTS);
 
@@ -165,6 +167,8 @@ fn prepare_areas(layout: &Layout, folders: &Folders) -> Result<()> {
     let special = MountFlags::NOSUID | MountFlags::NOEXEC;
     ["root", "own", "empty", "control"].iter().try_for_each(|name| fs::create_dir(folders.stage(name)))?;
     [folders.upper(None), folders.work(None)].iter().try_for_each(fs::create_dir)?;
+    // An image has a link to it among apt's settings, so that its files are the same on every machine.
+    fs::write(folders.stage("control/apt.conf"), if matches!(layout.ids, IdMap::Sole(_)) { APT_AS_ROOT } else { "" })?;
     for (index, (path, area)) in layout.areas.iter().enumerate() {
         let (path, prepared) = (path.path(), folders.prepared(index));
         let prepare = || -> Result<()> {

@@ -1,14 +1,18 @@
 //! The capabilities that building a sandbox takes, and the few that are left inside it.
 
-use std::sync::LazyLock;
+use std::os::fd::AsFd;
+use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Context, Result};
 use caps::{CapSet, Capability, CapsHashSet};
-use coppice_trace::Owner;
-use rustix::process::{DumpableBehavior, getegid, geteuid, set_dumpable_behavior};
+use coppice_trace::{IdRange, Owner};
+use rustix::process::{DumpableBehavior, WaitOptions, getegid, geteuid, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
-use crate::sys;
+use crate::{subordinate, sys};
+
+/// Why [`gain_privileges`] got no subordinate ids.
+static LACK_OF_RANGE: OnceLock<String> = OnceLock::new();
 
 /// Enough for `su`, `chown`, package managers and `sshd`.
 const KEPT_BY_ROOT: CapabilitySet = {
@@ -41,18 +45,47 @@ pub fn is_rootless() -> bool {
 }
 
 /// Gives this process what it takes to make sandboxes. For an ordinary user that is a user namespace, in which
-/// they keep their own uid. Call it before starting any thread.
+/// they keep their own uid and have their subordinate ids, if any. Call it before starting any thread.
 pub fn gain_privileges() -> Result<()> {
     let held = caps::read(None, CapSet::Effective)?;
     if held.contains(&Capability::CAP_SYS_ADMIN) && held.contains(&Capability::CAP_SYS_PTRACE) {
         return Ok(());
     }
-    let own = Owner { uid: geteuid().as_raw(), gid: getegid().as_raw() };
-    enter_user_namespace(own).context("making a user namespace")?;
+    match subordinate::enter() {
+        Ok(range) => range.make_current(),
+        Err(lack) => {
+            LACK_OF_RANGE.get_or_init(|| format!("{lack:#}"));
+            let own = Owner { uid: geteuid().as_raw(), gid: getegid().as_raw() };
+            enter_user_namespace(own).context("making a user namespace")?;
+        }
+    }
     // Helpers are started by `exec`, which keeps only ambient capabilities.
     let all: CapsHashSet = caps::read(None, CapSet::Permitted)?;
     caps::set(None, CapSet::Inheritable, &all)?;
     Ok(caps::set(None, CapSet::Ambient, &all)?)
+}
+
+/// After [`gain_privileges`]: why an image has only one user, if that is so.
+pub fn lack_of_other_users() -> Option<&'static str> {
+    let has_others = IdRange::current().is_some() || coppice_trace::has_other_users();
+    (!has_others)
+        .then(|| LACK_OF_RANGE.get().map_or("coppice was started in a user namespace that has no others", |lack| lack))
+}
+
+/// Moves this process to a new user namespace, unless `map` fails to give that its ids. More than one id can only be mapped
+/// from outside, so a child makes the namespace and `map` gets its pid. The caller must have one thread.
+pub(crate) fn enter_mapped_by(map: impl FnOnce(i32) -> Result<()>) -> Result<()> {
+    let (until_closed, hold) = std::io::pipe()?;
+    let child = sys::start_idle_in_user_namespace(until_closed.as_fd(), hold.as_fd())?;
+    let pid = child.as_raw_pid();
+    let users = map(pid).and_then(|()| Ok(std::fs::File::open(format!("/proc/{pid}/ns/user"))?));
+    drop(hold);
+    match rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(child), WaitOptions::empty())) {
+        // It is reaped already if `SIGCHLD` is ignored.
+        Ok(_) | Err(rustix::io::Errno::CHILD) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    Ok(rustix::thread::move_into_link_name_space(users?.as_fd(), None)?)
 }
 
 /// In it this process has those ids, and nobody else has any.

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::thread::UnshareFlags;
 
@@ -18,6 +18,21 @@ pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
     assert!(!flags.contains(UnshareFlags::FILES));
     // SAFETY: the descriptor table stays shared, so every owned descriptor stays valid on every thread.
     Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+/// Makes a child in a new user namespace, which does nothing, and ends once the pipe with these ends has no writer.
+pub fn start_idle_in_user_namespace(reader: BorrowedFd, writer: BorrowedFd) -> io::Result<rustix::process::Pid> {
+    // SAFETY: without a stack this is a `fork`. The child makes only system calls, on its own copies, and never returns.
+    let pid = unsafe {
+        let pid = libc::syscall(libc::SYS_clone, libc::CLONE_NEWUSER | libc::SIGCHLD, 0, 0, 0, 0);
+        if pid == 0 {
+            libc::close(writer.as_raw_fd());
+            libc::read(reader.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1);
+            libc::_exit(0);
+        }
+        pid
+    };
+    rustix::process::Pid::from_raw(checked(pid)? as i32).ok_or(io::ErrorKind::InvalidData.into())
 }
 
 pub fn landlock_abi() -> io::Result<i64> {

@@ -9,6 +9,11 @@ pub fn debian() -> String {
     format!("{}/debian.tar", tools())
 }
 
+/// The same with PostgreSQL, `sshd`, `sudo`, `setfacl` and `setcap`, and without Python.
+pub fn debian_with_services() -> String {
+    format!("{}/services.tar", tools())
+}
+
 impl Rig {
     /// Runs Python code, which may be indented, beside the project with all that `programs/images.py` defines.
     #[track_caller]

@@ -24,13 +24,13 @@ mod vendor;
 mod waiting;
 
 pub use git::GIT_STATE;
-pub use images::debian;
+pub use images::{debian, debian_with_services};
 pub use jobs::CHECKOUT;
 pub use macro_rules_attribute::apply;
 pub use model::{Asked, KEY, Line, Model};
 pub use process::{Finished, Running};
 pub use replies::{End, THOUGHT};
-pub use rig::{Rig, User, built, column, tools};
+pub use rig::{Rig, USUAL_RANGE, User, built, column, tools};
 pub use sessions::{Latch, keep_their_prefix};
 pub use tmux::Tmux;
 pub use vendor::{REFRESH, Vendor};

@@ -13,6 +13,9 @@ use serde_json::Value;
 
 use crate::{Finished, Running, await_that, has_ended};
 
+/// For [`Rig::set_range`]. It is far from those that a machine gives out, so no other user's processes have these ids.
+pub const USUAL_RANGE: &str = "1900000000:65536";
+
 #[derive(Clone, Copy, PartialEq)]
 pub struct User {
     pub uid: u32,
@@ -54,6 +57,8 @@ pub struct Rig {
     pub store: PathBuf,
     /// The whole environment of every command.
     pub env: BTreeMap<&'static str, OsString>,
+    /// The words before every command, which then becomes the rig's user by itself.
+    wrapper: Vec<String>,
 }
 
 /// An executable of the workspace.
@@ -77,12 +82,40 @@ impl Rig {
             ("HOME", home.clone().into()),
             ("COPPICE_HOME", store.clone().into()),
         ]);
-        let rig = Self { user, root, project, home, store, env };
+        let mut rig = Self { user, root, project, home, store, env, wrapper: Vec::new() };
+        // With this, root runs any test as a user who has subordinate ids.
+        if std::env::var_os("COPPICE_TEST_RANGE").is_some() && !user.is_root() {
+            rig.set_range(Some(USUAL_RANGE));
+        }
         rig.install_as(
             &std::env::var_os("COPPICE").map_or_else(|| built("coppice"), PathBuf::from),
             "coppice".as_ref(),
         );
         rig
+    }
+
+    /// An ordinary user's, with these subordinate ids or none, whatever the machine gives that user.
+    pub fn with_range(range: Option<&str>) -> Self {
+        let mut rig = Self::new(User::ordinary());
+        rig.set_range(range);
+        rig
+    }
+
+    /// Later commands find `FIRST:COUNT` as the user's range, in a mount namespace of their own. Only root can give one.
+    pub fn set_range(&mut self, range: Option<&str>) {
+        let User { uid, gid } = self.user;
+        if range.is_none() && !User::caller().is_root() {
+            self.wrapper = ["setpriv", "--no-new-privs"].map(str::to_owned).into();
+            return;
+        }
+        User::root();
+        let table = self.root.join(format!("bin/subid-{}", range.unwrap_or_default()));
+        fs::write(&table, range.map(|range| format!("{uid}:{range}\n")).unwrap_or_default()).unwrap();
+        let script = format!(
+            r#"mount --bind "$0" /etc/subuid; mount --bind "$0" /etc/subgid
+            exec setpriv --reuid {uid} --regid {gid} --clear-groups env -u PWD -u SHLVL "$@""#
+        );
+        self.wrapper = ["unshare", "--mount", "sh", "-ec", &script, table.to_str().unwrap()].map(str::to_owned).into();
     }
 
     /// Puts an executable on the path of the rig's user.
@@ -101,10 +134,12 @@ impl Rig {
 
     /// A program on the host, as the rig's user, in the project, without input.
     pub fn program(&self, name: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(name);
+        let mut words = self.wrapper.iter().map(OsStr::new).chain([name.as_ref()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words);
         command.current_dir(&self.project).env_clear().envs(&self.env);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        if self.user != User::caller() {
+        if self.user != User::caller() && self.wrapper.is_empty() {
             // This drops the supplementary groups too.
             command.uid(self.user.uid).gid(self.user.gid);
         }

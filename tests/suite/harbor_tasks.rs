@@ -8,10 +8,14 @@ printf 'POST /v1/chat/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n%s' ${#b
 [[ $(cat <&3) =~ do:([^\"]*) ]] && eval "${BASH_REMATCH[1]}""#;
 
 fn rollout(rig: &Rig, tasks: &str, options: &[&str]) -> Finished {
+    roll_out_once(rig, tasks, &[&["-K1"], options].concat())
+}
+
+/// With one root, whose agent runs its instruction as a command.
+pub fn roll_out_once(rig: &Rig, tasks: &str, options: &[&str]) -> Finished {
     let model =
         Model::start(|asked, line| line.say(format!("do:{}", asked.messages()[0]["content"].as_str().unwrap())));
-    let words =
-        ["rollout", tasks, "-G1", "-K1", "--no-token-ids", "-o", "rows", "--retries", "0", "--upstream", &model.url];
+    let words = ["rollout", tasks, "-G1", "--no-token-ids", "-o", "rows", "--retries", "0", "--upstream", &model.url];
     rig.try_arguments(&[&words[..], options, &["--", "bash", "-c", AGENT]].concat())
 }
 
@@ -25,7 +29,7 @@ fn task(rig: &Rig, name: &str, instruction: &str, settings: &str, test: &str) {
     rig.write(&format!("suite/{name}/tests/test.sh"), format!("#!/bin/bash\ncd /app\n{test}"));
 }
 
-fn rewards(rig: &Rig) -> String {
+pub fn rewards(rig: &Rig) -> String {
     Vec::from_iter(rig.rows("rows").iter().map(|row| format!("{}={}", row["task"].as_str().unwrap(), row["reward"])))
         .join(" ")
 }

@@ -65,7 +65,10 @@ fn a_registry_gets_the_login_that_docker_keeps(rig: &Rig) {
 }
 
 #[apply(scenario)]
-fn layers_add_up_as_the_specification_says(rig: &Rig) {
+fn layers_add_up_as_the_specification_says(rig: &mut Rig) {
+    if !rig.user.is_root() {
+        rig.set_range(None);
+    }
     rig.make_images(
         r#"
         lower = layer(

@@ -90,7 +90,10 @@ fn a_hook_never_runs_with_the_images_variables(rig: &Rig) {
 }
 
 #[apply(scenario)]
-fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(rig: &Rig) {
+fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(rig: &mut Rig) {
+    if !rig.user.is_root() {
+        rig.set_range(None);
+    }
     rig.run(&format!("new main --image {} --no-dir", debian()));
     let install = r#"mkdir -p /repo /p/DEBIAN /p/usr/bin && cd /repo
         printf 'Package: tool\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: a test\n' >/p/DEBIAN/control
@@ -112,5 +115,5 @@ fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(ri
     rig.try_exec("main", "tool").complains(127, &["not found"]);
 
     let switched = rig.try_exec("side", "setpriv --reuid tool id -un");
-    assert_eq!((switched.ok(), switched.stderr.contains("still uid 0")), (owner.to_owned(), !rig.user.is_root()));
+    assert_eq!((switched.ok(), switched.stderr.contains("only one user")), (owner.to_owned(), !rig.user.is_root()));
 }

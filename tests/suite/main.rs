@@ -96,6 +96,7 @@ mod trials;
 mod turns;
 mod upkeep;
 mod upstreams;
+mod users;
 mod viewer;
 mod warm;
 mod watch;

@@ -46,10 +46,13 @@ impl Report {
         Self::read(&rig.host(&format!("without {features} -- {}", Self::SCRIPT)))
     }
 
-    /// Cgroups are the machine's to give.
+    /// Cgroups and subordinate ids are the machine's to give.
     fn all(&self, status: &str) -> Vec<&str> {
         let found = self.findings.iter().filter(|finding| finding["status"] == status);
-        found.map(|finding| finding["check"].as_str().unwrap()).filter(|check| !check.ends_with(" limits")).collect()
+        found
+            .map(|finding| finding["check"].as_str().unwrap())
+            .filter(|check| !check.ends_with(" limits") && *check != "subordinate ids")
+            .collect()
     }
 
     fn of(&self, check: &str) -> String {

@@ -77,6 +77,10 @@ pub enum Event {
     LimitReached {
         reason: String,
     },
+    /// A program needed a user or group that the branch lacks, so what followed may differ from what a machine does.
+    UserLacking {
+        reason: String,
+    },
     /// Work since the last step was put on disk without taking a step.
     Saved,
     /// The branch had the files of this commit at some moment since the step before. A merge, an `apply` or a fork may have

@@ -50,7 +50,7 @@ pub struct HardLink {
     pub names: u32,
 }
 
-/// The one user of a sandbox that has no other, by the ids that it has inside.
+/// A user with a primary group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub uid: u32,

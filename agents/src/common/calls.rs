@@ -65,3 +65,11 @@ pub fn scrap(name: impl Into<String>) -> api::Discard {
     request.force = true;
     request
 }
+
+/// The first attempt among these events to use a user or group that the branch lacks. It completes a sentence about the branch.
+pub fn lack_of_user_in(events: &[coppice_runtime::Event]) -> Option<&str> {
+    events.iter().find_map(|event| match event {
+        coppice_runtime::Event::UserLacking { reason } => Some(reason.as_str()),
+        _ => None,
+    })
+}

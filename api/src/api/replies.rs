@@ -324,6 +324,9 @@ pub struct Daemon {
     /// The limits that it can enforce by a cgroup, of `memory` and `pids`.
     #[serde(default)]
     pub cgroups: Vec<String>,
+    /// Why its images have only one user, if that is so.
+    #[serde(default)]
+    pub lack_of_users: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

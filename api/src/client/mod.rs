@@ -139,7 +139,8 @@ impl Client {
         request: &api::Stop,
         on_update: impl FnMut(Update) -> io::Result<()>,
     ) -> Result<Option<api::Daemon>, Error> {
-        if !self.is_daemon_running() {
+        // After one that was killed, another starts just to leave the store so that its owner can delete it.
+        if !self.is_daemon_running() && !self.home.path().join(Home::OTHER_OWNERS).exists() {
             return Ok(None);
         }
         let daemon = self.call_with(request, on_update)?;

@@ -24,7 +24,7 @@ pub(super) fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<Str
         Event::Forked { from, files_only, .. } => format!("Forked from {}{}", from.short(), bare(files_only)),
         Event::RolledBack { from, files_only, .. } => format!("Rolled back from {}{}", from.short(), bare(files_only)),
         Event::ProcessesLost { reason } => format!("Came back without its processes: {reason}"),
-        Event::LimitReached { reason } => format!("The branch {reason}"),
+        Event::LimitReached { reason } | Event::UserLacking { reason } => format!("The branch {reason}"),
         Event::Merged { of_folder: true, .. } => "Merged your edits".to_owned(),
         Event::Merged { from, .. } => format!("Merged {}", from.short()),
         Event::Saved => "Saved between steps".to_owned(),

@@ -173,7 +173,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             Event::Refused { effect: Effect::Step { .. }, by, reason } => {
                 all.push(block(Kind::Refusal, &format!("Undone by {by}"), reason));
             }
-            Event::Refused { .. } | Event::Answered { .. } | Event::LimitReached { .. } => {
+            Event::Refused { .. } | Event::Answered { .. } | Event::LimitReached { .. } | Event::UserLacking { .. } => {
                 all.extend(described(Kind::Refusal))
             }
             Event::Scored { .. } | Event::Decided { .. } | Event::Feedback { .. } => all.extend(described(Kind::Note)),

@@ -164,6 +164,7 @@ fn warnings_about(Commit { branch, step, events, gaps, .. }: &Commit, is_news: i
     for event in events {
         match event {
             Event::LimitReached { reason } => warnings.push(format!("{branch} {reason}")),
+            Event::UserLacking { reason } => warnings.push(format!("{branch} {reason}; see `coppice doctor`")),
             Event::Refused { effect: Effect::Connection(to), by, reason }
                 if by != "network" && by != BY_PROFILE && is_news(&to.host) =>
             {

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use coppice_checkpoint::probes as engine;
 use coppice_machine::{IN_A_CGROUP, MEMORY_WATCH, cgroups, check_pid_max};
-use coppice_runtime::{Client, Home, api};
+use coppice_runtime::{Client, Error, Home, api};
 use coppice_sandbox::probes as sandbox;
+use coppice_trace::IdRange;
 
 use crate::filesystem::{check_filesystem, filesystem_of};
 
@@ -255,6 +256,14 @@ pub const FEATURES: &[Feature] = &[
         fix: "use a kernel with CONFIG_SCHED_DEBUG, or Linux 6.15 or later",
     },
     Feature {
+        name: "subordinate ids",
+        needs: &[USER_NAMESPACES],
+        probe: subordinate_ids,
+        is_required: false,
+        lost: "an image lacks its other users, so a task that needs one, as for su, sshd or PostgreSQL, has no result",
+        fix: "run `coppice daemon stop`",
+    },
+    Feature {
         name: MEMORY_LIMITS,
         needs: &[],
         probe: memory_limits,
@@ -285,13 +294,32 @@ fn privileges() -> Result<String> {
     Ok(if coppice_sandbox::is_rootless() { "" } else { "root needs none" }.to_owned())
 }
 
-/// A daemon that runs may have been started elsewhere, as the fix has it. The next one would have what this process has.
-fn has_cgroup(controller: &str) -> Result<bool> {
+fn running_daemon() -> Result<Option<api::Daemon>> {
     let start = Instant::now();
     let client = Client::new(Home::from_env()?, "/proc/self/exe");
     let client = client.hanging_up_when(move || start.elapsed() > Duration::from_secs(5));
-    let daemon = client.is_daemon_running().then(|| client.call(&api::Status::new()).ok()).flatten();
-    Ok(daemon.map_or_else(cgroups, |daemon| daemon.cgroups).iter().any(|name| name == controller))
+    Ok(client.is_daemon_running().then(|| client.call(&api::Status::new()).ok()).flatten())
+}
+
+fn subordinate_ids() -> Result<String> {
+    /// Most images have a user and a group of this number.
+    const NOBODY: u32 = 65_534;
+    let advice = coppice_sandbox::advice_on_subordinate_ids;
+    if let Some(lack) = coppice_sandbox::lack_of_other_users() {
+        bail!(Error::failed(lack).hint(advice(false)));
+    }
+    if let Some(lack) = running_daemon()?.and_then(|daemon| daemon.lack_of_users) {
+        bail!("the daemon that runs has none: when it started, {lack}");
+    }
+    let Some(IdRange { uids, gids }) = IdRange::current() else { return Ok("root needs none".to_owned()) };
+    let detail = format!("images have uids up to {} and gids up to {}", uids.count, gids.count);
+    ensure!(uids.count.min(gids.count) >= NOBODY, Error::failed(detail).hint(advice(true)));
+    Ok(detail)
+}
+
+/// A daemon that runs may have been started elsewhere, as the fix has it. The next one would have what this process has.
+fn has_cgroup(controller: &str) -> Result<bool> {
+    Ok(running_daemon()?.map_or_else(cgroups, |daemon| daemon.cgroups).iter().any(|name| name == controller))
 }
 
 fn memory_limits() -> Result<String> {

@@ -45,7 +45,7 @@ pub fn with_stats_of(layers: &Stack, files: &dyn Files, top: &Path, policy: &Pol
     let Some(entries) = index::entries(&old, hash) else { return Ok(None) };
     let laid =
         layers.places(top).filter(|place| place.is_dir()).map(std::fs::File::open).collect::<Result<Vec<_>, _>>()?;
-    let (host, mut new) = (std::fs::File::open(top)?, old.clone());
+    let (host, mut new, ids) = (std::fs::File::open(top)?, old.clone(), policy.ids());
     for entry in entries.iter().filter(|entry| !entry.path.is_empty()) {
         let stat = |folder| rustix::fs::statat(folder, &entry.path[..], rustix::fs::AtFlags::SYMLINK_NOFOLLOW);
         let (Ok(host), Some(laid)) = (stat(&host), laid.iter().find_map(|layer| stat(layer).ok())) else { continue };
@@ -58,7 +58,7 @@ pub fn with_stats_of(layers: &Stack, files: &dyn Files, top: &Path, policy: &Pol
         };
         let mut fields = of_content(&host).into_iter().chain(of_inode(&host)).chain(of_content(&laid));
         if fields.all(|(field, value)| entry.get(&old, field) == value) {
-            let (uid, gid) = policy.sole_user().map_or((laid.st_uid, laid.st_gid), |user| (user.uid, user.gid));
+            let (uid, gid) = (ids.uid_inside(laid.st_uid), ids.gid_inside(laid.st_gid));
             for (field, value) in of_inode(&laid).into_iter().chain([(UID, uid), (GID, gid)]) {
                 entry.set(&mut new, field, value);
             }

@@ -226,6 +226,7 @@ impl Importer<'_, '_> {
             };
             return Ok(Some(Node { meta: Meta { mode: 0, ..disk::basic_meta(&stat) }, kind }));
         }
+        disk::check_access(parent, name, &stat, rustix::fs::Access::READ_OK).map_err(of_disk)?;
         if name.bytes() == b".git" {
             self.imported.work_trees.extend(path.parent().map(Path::to_owned));
         }

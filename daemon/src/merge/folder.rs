@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use coppice_trace::merge::{Found, Target};
-use coppice_trace::{Error, Kind, Meta, Node, Objects, OsText, Result, disk};
+use coppice_trace::{Error, IdMap, Kind, Meta, Node, Objects, OsText, Result, disk};
 use parking_lot::Mutex;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
@@ -37,6 +37,8 @@ pub struct Folder {
     pub is_real: bool,
     /// Of what is written, in place of the one that it had.
     pub owner: Option<coppice_trace::Owner>,
+    /// Those of a sandbox. A real folder never gets a subordinate id.
+    pub ids: IdMap,
 }
 
 fn open_folder(start: impl std::os::fd::AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
@@ -54,16 +56,19 @@ impl Folder {
             roots: [first].into_iter().chain(others).collect(),
             path: path.to_owned(),
             is_real: true,
+            ids: IdMap::Same,
             owner: None,
             seen: Mutex::default(),
         })
     }
 
-    pub fn of_sandbox(init: i32) -> Result<Self> {
+    pub fn of_sandbox(machine: &coppice_machine::Machine) -> Result<Self> {
+        let init = machine.init_pid();
         Ok(Self {
             roots: vec![("/".into(), File::open(format!("/proc/{init}/root"))?.into())],
             path: "/".into(),
             is_real: false,
+            ids: machine.policy.ids(),
             owner: None,
             seen: Mutex::default(),
         })
@@ -134,7 +139,7 @@ impl Folder {
 
 impl Files for Folder {
     fn stat(&self, path: &Path) -> anyhow::Result<Option<(FileType, Meta)>> {
-        Ok(self.stat_of(path)?.map(|stat| (disk::file_type(&stat), disk::basic_meta(&stat))))
+        Ok(self.stat_of(path)?.map(|stat| (disk::file_type(&stat), self.ids.meta_inside(disk::basic_meta(&stat)))))
     }
 
     fn names(&self, path: &Path) -> anyhow::Result<Vec<OsText>> {

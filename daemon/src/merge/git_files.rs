@@ -74,7 +74,7 @@ fn add_object(folder: &Folder, path: &Path, source: &Path) -> Result<()> {
     for above in Vec::from_iter(missing).into_iter().rev() {
         let (parent, name) = folder.parent(above)?;
         fs::mkdirat(&parent, name, Mode::from_raw_mode(meta.mode))?;
-        disk::write_meta_at(parent.as_fd(), name, &meta, false)?;
+        disk::write_meta_at_for(folder.ids, parent.as_fd(), name, &meta, false)?;
     }
     // `git gc` removes a file of this name that a kill has left.
     let ((parent, name), draft) = (folder.parent(path)?, format!("tmp_coppice_{:x}", now.as_nanosecond()));
@@ -82,7 +82,7 @@ fn add_object(folder: &Folder, path: &Path, source: &Path) -> Result<()> {
     let mut file = File::from(fs::openat(&parent, &draft, flags, Mode::RUSR)?);
     let mut write = || {
         std::io::copy(&mut File::open(source)?, &mut file)?;
-        disk::write_meta(&file, &Meta { mode: meta.mode & 0o444, ..meta.clone() })?;
+        disk::write_meta_for(folder.ids, &file, &Meta { mode: meta.mode & 0o444, ..meta.clone() })?;
         if folder.is_real {
             file.sync_all()?;
         }

@@ -41,6 +41,8 @@ impl Comparer<'_, '_> {
         if disk::file_type(&stat).is_dir() {
             return Ok(Some(Node::empty_folder(disk::basic_meta(&stat))));
         }
+        disk::check_access(CWD, path.as_os_str(), &stat, rustix::fs::Access::READ_OK)
+            .with_context(|| format!("reading {}", path.display()))?;
         disk::read_leaf(self.writer, CWD.as_fd(), path.as_os_str(), &stat, tree, None)
             .with_context(|| format!("reading {}", path.display()))
     }

@@ -171,7 +171,7 @@ impl Intent {
                 if let (Entry::Folder(meta), false) = (&each.old, matches!(each.new, Entry::Folder(_))) =>
             {
                 fs::mkdirat(&parent, name, Mode::RWXU)?;
-                disk::write_meta_at(parent.as_fd(), name, meta, true)?;
+                disk::write_meta_at_for(folder.ids, parent.as_fd(), name, meta, true)?;
             }
             (None, ..) => {}
             // It was set aside by a second name, and never replaced.

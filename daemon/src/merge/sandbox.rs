@@ -18,7 +18,7 @@ pub fn hide_from_git(store: &Store, machine: &Machine, tip: Id, caller: &dyn Cal
     let (_in_use, scratch) = (store.in_use(), &store.scratch());
     let files = Stored { store, tree: machine.recorder.lock().read_files(store)? };
     let hidden = Hider { policy: &machine.policy, layers: Some(&machine.layers), scratch }.hide(files)?;
-    let (folder, action) = (Folder::of_sandbox(machine.init_pid())?, "keep hidden paths from git".to_owned());
+    let (folder, action) = (Folder::of_sandbox(machine)?, "keep hidden paths from git".to_owned());
     let mut incoming = Incoming::new(store, folder, machine.policy.clone(), hidden.tree, action);
     incoming.changes = diff::changes(store, "/".as_ref(), files.tree, hidden.tree)?;
     if incoming.is_empty() { Ok(()) } else { incoming.write(caller).map(drop) }
@@ -31,7 +31,7 @@ pub fn amendment<'a>(
     commit: &Commit,
     files: &BTreeMap<String, Option<String>>,
 ) -> Result<Incoming<'a>> {
-    let (folder, action) = (Folder::of_sandbox(machine.init_pid())?, "amend the step".to_owned());
+    let (folder, action) = (Folder::of_sandbox(machine)?, "amend the step".to_owned());
     let mut incoming = Incoming::new(store, folder, machine.policy.clone(), commit.files, action);
     incoming.choices.otherwise = OnConflict::Take;
     let writer = incoming.writer.get_mut();

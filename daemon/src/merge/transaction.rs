@@ -149,6 +149,7 @@ impl Transaction<'_> {
         let (mut moves, mut linked, mut files) = (Vec::new(), HashMap::new(), Vec::new());
         for (index, (edit, &top)) in self.edits.iter().zip(self.tops).enumerate() {
             progress(index as u64, Some(self.edits.len() as u64));
+            self.check_ids(edit).with_context(|| about(edit))?;
             let (stage, name) = (&self.stages[top], format!("new-{index}"));
             if let Some(new) = edit.new.as_ref().filter(|_| !edit.makes_a_folder()) {
                 let first = match (&new.kind, self.folder.is_real) {
@@ -159,7 +160,7 @@ impl Transaction<'_> {
                 };
                 if *first == name {
                     let node = self.as_written(new, now);
-                    disk::create(objects, stage.as_fd(), OsStr::new(&name), &node)
+                    disk::create_for(self.folder.ids, objects, stage.as_fd(), OsStr::new(&name), &node)
                         .map_err(|error| error.at(&edit.path))?;
                 } else {
                     fs::linkat(stage, first, stage, &name, AtFlags::empty())?;
@@ -176,6 +177,21 @@ impl Transaction<'_> {
         let files = files.iter().map(|(stage, name)| disk::open_file(stage, OsStr::new(name)).map(Into::into));
         sync_all(files, &self.stages).and_then(|()| intent.sync_names(self.folder)).context("writing the new files")?;
         Ok(moves)
+    }
+
+    /// Fails for an owner that a sandbox's range lacks, and for a real folder that only the daemon's range would let it change.
+    fn check_ids(&self, edit: &Edit) -> Result<()> {
+        let Folder { ids, is_real, .. } = *self.folder;
+        if let Some(id) = edit.new.as_ref().filter(|_| ids.range().is_some()).and_then(|new| ids.lacked_by(&new.meta)) {
+            anyhow::bail!("it has {}", ids.explain(id));
+        }
+        if is_real
+            && coppice_trace::IdRange::current().is_some()
+            && let Some(parent) = edit.path.ancestors().skip(1).find_map(|folder| self.folder.folder(folder).ok())
+        {
+            disk::check_access(&parent, ".".as_ref(), &fs::fstat(&parent)?, fs::Access::WRITE_OK)?;
+        }
+        Ok(())
     }
 
     /// From the file that it replaces, or else from the nearest folder, as if it had been written in place.
@@ -207,7 +223,7 @@ impl Transaction<'_> {
             .map(|_| self.folder.parent(&edit.path).and_then(|(parent, name)| stat(&parent, name)))
         {
             None => Entry::Nothing,
-            Some(found) if edit.was_a_folder() => Entry::Folder(disk::basic_meta(&found?)),
+            Some(found) if edit.was_a_folder() => Entry::Folder(self.folder.ids.meta_inside(disk::basic_meta(&found?))),
             Some(found) => Entry::Leaf(self.folder.first_seen(&edit.path).unwrap_or(mark_of(&found?))),
         };
         let new = match &edit.new {
@@ -279,6 +295,12 @@ impl Transaction<'_> {
             return Ok(fs::renameat(&self.stages[self.tops[index]], format!("new-{index}"), &parent, name)?);
         }
         fs::mkdirat(&parent, name, Mode::RWXU)?;
-        Ok(disk::write_meta_at(parent.as_fd(), name, &new.meta.clone().owned_by(self.folder.owner), false)?)
+        Ok(disk::write_meta_at_for(
+            self.folder.ids,
+            parent.as_fd(),
+            name,
+            &new.meta.clone().owned_by(self.folder.owner),
+            false,
+        )?)
     }
 }

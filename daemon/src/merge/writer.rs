@@ -19,7 +19,7 @@ use crate::reserve::Reserve;
 /// The only way to write to a real folder. The daemon owns the only one.
 pub struct FolderWriter {
     store: Arc<Store>,
-    attributes: AttributeCopier,
+    pub attributes: AttributeCopier,
     reserve: Reserve,
     lock: Mutex<()>,
 }

@@ -172,7 +172,9 @@ fn stacks_to_keep(daemon: &Daemon, caller: &dyn Caller) -> Result<Vec<Stack>> {
     for known in daemon.store.refs(|refs| refs.images())? {
         let files = daemon.store.load::<Unpacked>(known.id).ok().map(|image| image.files);
         let laid_out = files.filter(|files| daemon.engine.layers.contains(*files));
-        kept.extend(laid_out.and_then(|files| stack_if_intact(daemon.engine.stack_on(files, &|| Ok(None), caller))));
+        kept.extend(
+            laid_out.and_then(|files| stack_if_intact(daemon.engine.stack_of_image(files, &|| Ok(None), caller))),
+        );
     }
     Ok(kept)
 }

@@ -39,6 +39,7 @@ pub fn create_with(daemon: &Daemon, request: Create, agent: Option<NewAgent>, ca
     let (mut guard, name) = (daemon.branches.lock_new(&request.name)?, request.name.clone());
     let left_out = request.left_out.clone();
     let beginning = first_policy(daemon, request, agent.as_ref().map(|agent| agent.request.clone()), caller)?;
+    daemon.engine.check_image_fits(&beginning.policy, caller)?;
     let mut writer = daemon.store.writer();
     let folder = beginning.policy.project.path().to_owned();
     let last = LastImport::of(&daemon.store, &folder).filter(|_| !is_in_memory(&folder));
@@ -175,11 +176,12 @@ fn laid_out(
         Ok(policy
             .image
             .as_ref()
-            .map(|it| daemon.engine.stack_on(it.files, &|| Ok(None), caller))
+            .map(|it| daemon.engine.stack_of_image(it.files, &|| Ok(None), caller))
             .transpose()?
             .map(|it| it.tree()))
     };
-    let (layers, mut files) = (daemon.engine.stack_on(tree, &below, caller)?, Stored { store: &daemon.store, tree });
+    let (layers, mut files) =
+        (daemon.engine.stack_on((tree, policy.ids()), &below, caller)?, Stored { store: &daemon.store, tree });
     if work_trees.is_empty() {
         return Ok(tree);
     }
@@ -188,7 +190,7 @@ fn laid_out(
         files = files.with_writes(git::without_signing(&files, top, policy.home.as_ref().map(OsText::path))?)?;
     }
     files = Hider { policy, layers: Some(&layers), scratch: &daemon.store.scratch() }.hide(files)?;
-    daemon.engine.stack_on(files.tree, &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
+    daemon.engine.stack_on((files.tree, policy.ids()), &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
 }
 
 /// The step's processes come along, unless an agent is among them.

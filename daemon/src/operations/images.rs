@@ -84,8 +84,14 @@ fn unpacked(
     };
     let logins = home.map(|home| home.path().join(".docker/config.json"));
     let warn = &|warning| caller.warn(warning);
-    let context =
-        UnpackContext { known: &known, scratch: daemon.store.folder(), logins, progress: &mut progress, warn };
+    let context = UnpackContext {
+        known: &known,
+        scratch: daemon.store.folder(),
+        logins,
+        progress: &mut progress,
+        warn,
+        owner_of: &|file| daemon.folders.attributes.owner_of(file),
+    };
     let image = source.unpack(&mut writer, context).with_context(cannot)?;
     let id = writer.save(&image)?;
     writer.commit(|refs| refs.set_image(&KnownImage { name: name.clone(), stamp, id })).with_context(cannot)?;
@@ -95,6 +101,6 @@ fn unpacked(
     let shared =
         image.layers.iter().rfind(|level| level.files != image.files && others.clone().any(|other| other == *level));
     let below =
-        || shared.map(|level| Ok(daemon.engine.stack_on(level.files, &|| Ok(None), caller)?.tree())).transpose();
-    daemon.engine.stack_on(image.files, &below, caller).map(|_| image)
+        || shared.map(|level| Ok(daemon.engine.stack_of_image(level.files, &|| Ok(None), caller)?.tree())).transpose();
+    daemon.engine.stack_of_image(image.files, &below, caller).map(|_| image)
 }

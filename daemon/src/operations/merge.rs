@@ -122,8 +122,7 @@ pub(super) fn prepare_merge<'a>(
         let hider = Hider { policy: &machine.policy, layers: Some(&machine.layers), scratch: &store.scratch() };
         files = hider.hide_history(files)?;
     }
-    let mut incoming =
-        Incoming::new(store, Folder::of_sandbox(machine.init_pid())?, machine.policy.clone(), files.tree, action);
+    let mut incoming = Incoming::new(store, Folder::of_sandbox(machine)?, machine.policy.clone(), files.tree, action);
     incoming.choices = Choices::new(policy.project.path(), on_conflict, &request.keep, &request.take)?;
     incoming.advice = advice_for(&sides);
     let left_out = HashSet::<_>::from_iter(request.leave_out.iter().map(|path| policy.project.path().join(path)));

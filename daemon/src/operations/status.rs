@@ -17,6 +17,7 @@ pub fn status(daemon: &Daemon, _: api::Status, _: &dyn Caller) -> Result<api::Da
         started: daemon.started,
         running_branches: daemon.branches.all().iter().filter(|branch| branch.machine().is_some()).count(),
         cgroups: cgroups(),
+        lack_of_users: coppice_sandbox::lack_of_other_users().map(str::to_owned),
     })
 }
 
@@ -28,7 +29,7 @@ pub fn shut_down(daemon: &Daemon, force: bool, warn: &dyn Fn(String)) -> Result<
     daemon.engine.answers.finish();
     daemon.engine.pool.close();
     daemon.store.checkpoint().or_warn("fold the index's log into it");
-    daemon.engine.cleaner.finish();
+    daemon.engine.finish();
     std::fs::remove_file(daemon.home.socket()).or_debug("remove the socket");
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use coppice_policy::Policy;
-use coppice_trace::{LogFailure, OsText};
+use coppice_trace::{AnyId, LogFailure, OsText};
 use rustix::process::{Resource, Rlimit};
 
 use super::children::Children;
@@ -90,10 +90,9 @@ fn prepare(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::i
 
 /// Or its programs couldn't open a pipe or terminal again, as `/dev/stdout` does.
 pub fn give_to_user(policy: &Policy, files: &[impl AsFd]) -> Result<()> {
-    let Some(user) = policy.user().filter(|user| user.uid != 0 && coppice_trace::has_other_users()) else {
-        return Ok(());
-    };
-    Ok(files.iter().try_for_each(|file| std::os::unix::fs::fchown(file, Some(user.uid), Some(user.gid)))?)
+    let Some(user) = policy.user().filter(|user| user.uid != 0) else { return Ok(()) };
+    let [uid, gid] = [AnyId::User(user.uid), AnyId::Group(user.gid)].map(|id| policy.ids().outside(id));
+    Ok(files.iter().filter(|_| uid.is_some()).try_for_each(|file| std::os::unix::fs::fchown(file, uid, gid))?)
 }
 
 fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {

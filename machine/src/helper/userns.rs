@@ -1,4 +1,4 @@
-//! Makes namespaces for the sandboxes of one of an image's users.
+//! Makes namespaces for the sandboxes that share a map of ids.
 
 use std::os::fd::AsFd;
 
@@ -12,8 +12,8 @@ pub const ARGUMENT: &str = "userns";
 pub fn serve() -> Result<()> {
     let channel = Channel::from(rustix::stdio::stdin().try_clone_to_owned()?);
     rustix::thread::set_name(c"coppice-users")?;
-    let Some((user, _)) = channel.receive()? else { return Ok(()) };
-    let userns = UserNamespace::settle(user);
+    let Some((ids, _)) = channel.receive()? else { return Ok(()) };
+    let userns = UserNamespace::settle(ids);
     let users = Vec::from_iter(userns.iter().map(|userns| userns.users.as_fd()));
     channel.send(&userns.as_ref().map(drop).map_err(describe), &users)?;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use coppice_checkpoint::CaptureContext;
-use coppice_trace::{Event, Gap, Id, IdMap, InUse, Root, Writer};
+use coppice_trace::{Event, Gap, Id, InUse, Root, Writer};
 use parking_lot::{ArcMutexGuard, RawMutex};
 
 use super::host_view::held_of_the_host;
@@ -20,9 +20,6 @@ use crate::recording::Recording;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The reason of [`left_out`].
 pub const LEFT_OUT: &str = "was told to keep only its files";
-
-const STILL_ROOT: &str =
-    "had a process switch to another user, but it is still uid 0: without root a branch has only one";
 
 /// The gap of a commit that has no processes on purpose.
 pub fn left_out() -> Gap {
@@ -156,8 +153,7 @@ impl Attempt<'_> {
         machine.notice_shell_exit(log)?;
         let mut pipes = machine.background.pipes();
         pipes.extend(machine.shell.iter().flat_map(Shell::pipes));
-        let mut limits = machine.limits.take_news(&machine.policy);
-        limits.extend(machine.mediator.take_pretence().then(|| STILL_ROOT.to_owned()));
+        let limits = machine.limits.take_news(&machine.policy);
         limits.into_iter().for_each(|reason| log.record(Event::LimitReached { reason }));
         let network = machine.egress.begin_capture()?;
         let all_lent = Vec::from_iter(lent.into_iter().flatten().cloned().chain(network.lend()));
@@ -167,12 +163,16 @@ impl Attempt<'_> {
             pipes: &pipes,
             lent: &all_lent,
             versioned: &machine.layout.versioned(),
-            ids: machine.policy.sole_user().map_or(IdMap::Same, IdMap::Sole),
+            ids: machine.policy.ids(),
             backups: &engine.backups,
             observed: &Observed(&machine.mediator),
             last_pid: &|| machine.init.last_pid(),
         };
         let (image, reading) = recorder.capture(lent.and(Some(&context)), writer)?;
+        // Only now, so that no step has the effects of an attempt without its event.
+        if let Some(reason) = machine.mediator.take_lack_of_user() {
+            log.record(Event::UserLacking { reason });
+        }
         let image = image.unwrap_or_else(|| Err(vec![left_out()]));
         machine.held_of_the_host = image.as_ref().ok().map(|image| held_of_the_host(image, &machine.layout));
         let mut captured = Captured {

@@ -1,11 +1,12 @@
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
 use coppice_checkpoint::Backups;
 use coppice_gateway::Network;
 use coppice_policy::Policy;
+use coppice_runtime::Home;
 use coppice_sandbox::{Layers, Stack, Watcher};
-use coppice_trace::{Commit, Id, Objects, Store};
+use coppice_trace::{Commit, Id, IdMap, IdRange, LogFailure, Objects, Store};
 
 use super::drain::Drain;
 use super::start::Pool;
@@ -29,6 +30,7 @@ pub struct Engine {
     pub(super) watcher: Arc<Watcher>,
     pub(super) drain: Arc<Drain>,
     pub(super) network: Arc<Network>,
+    has_other_owners: Once,
 }
 
 impl Engine {
@@ -37,8 +39,11 @@ impl Engine {
         let folder = store.folder();
         let cleaner = Cleaner::start(folder.join("trash"))?;
         cleaner.remove_now_or_soon(&store.scratch());
-        // Layers are never synced, so those from before a restart of the host may be incomplete.
-        let (boot, note) = (std::fs::read("/proc/sys/kernel/random/boot_id")?, folder.join("layers/boot"));
+        // Layers are never synced, so those from before a restart of the host may be incomplete. Their owners are those of one range.
+        let (mut boot, note) = (std::fs::read("/proc/sys/kernel/random/boot_id")?, folder.join("layers/boot"));
+        if let Some(IdRange { uids, gids }) = IdRange::current() {
+            boot.extend(format!("{}:{} {}:{}\n", uids.first, uids.count, gids.first, gids.count).into_bytes());
+        }
         let is_new_boot = std::fs::read(&note).ok().as_ref() != Some(&boot);
         if is_new_boot {
             cleaner.remove_now_or_soon(&folder.join("layers"));
@@ -56,6 +61,7 @@ impl Engine {
             host_threads: HostThreads::start()?,
             network: Network::start()?,
             answers: Answers::new(store.clone()),
+            has_other_owners: Once::new(),
             cleaner,
             store,
         });
@@ -63,20 +69,49 @@ impl Engine {
         Ok(engine)
     }
 
-    /// The layers for a tree, built on those of the commit `near`, or of one of its ancestors.
-    pub fn stack(&self, tree: Id, near: Id, caller: &dyn Caller) -> Result<Stack> {
-        let image = || -> Result<Option<Id>> {
-            let image = self.store.load::<Policy>(self.store.load::<Commit>(near)?.policy)?.image;
-            let files = image.map(|image| image.files).filter(|files| *files != tree);
-            Ok(files.map(|files| self.stack_on(files, &|| Ok(None), caller)).transpose()?.map(|stack| stack.tree()))
-        };
-        self.stack_on(tree, &|| self.nearest_laid_out(near)?.map_or_else(image, |tree| Ok(Some(tree))), caller)
+    /// Waits until all that has ended is deleted, and leaves what remains so that the store's owner can delete it.
+    /// No machine may start afterwards.
+    pub fn finish(&self) {
+        self.cleaner.finish();
+        self.layers.hand_back().or_warn("hand the layers back");
+        std::fs::remove_file(self.store.folder().join(Home::OTHER_OWNERS)).or_debug("remove the note of other owners");
     }
 
-    /// The layers for a tree. If it has none yet, `below` gives a tree that has, to build on.
-    pub fn stack_on(&self, tree: Id, below: &dyn Fn() -> Result<Option<Id>>, caller: &dyn Caller) -> Result<Stack> {
+    /// The layers for a tree, built on those of the commit `near`, or of one of its ancestors.
+    pub fn stack(&self, tree: Id, near: Id, caller: &dyn Caller) -> Result<Stack> {
+        let policy = self.store.load::<Policy>(self.store.load::<Commit>(near)?.policy)?;
+        let image = || -> Result<Option<Id>> {
+            let files = policy.image.as_ref().map(|image| image.files).filter(|files| *files != tree);
+            let stack = files.map(|files| self.stack_of_image(files, &|| Ok(None), caller)).transpose()?;
+            Ok(stack.map(|stack| stack.tree()))
+        };
+        let below = || self.nearest_laid_out(near)?.map_or_else(image, |tree| Ok(Some(tree)));
+        self.stack_on((tree, policy.ids()), &below, caller)
+    }
+
+    /// Like [`Engine::stack_on`], for an image's own files. They are laid out alike for each of its users.
+    pub fn stack_of_image(
+        &self,
+        tree: Id,
+        below: &dyn Fn() -> Result<Option<Id>>,
+        caller: &dyn Caller,
+    ) -> Result<Stack> {
+        self.stack_on((tree, IdRange::current().map_or(IdMap::Same, IdMap::Range)), below, caller)
+    }
+
+    /// The layers for a tree, in a sandbox with these ids. If it has none yet, `below` gives a tree that has, to build on.
+    pub fn stack_on(
+        &self,
+        (tree, ids): (Id, IdMap),
+        below: &dyn Fn() -> Result<Option<Id>>,
+        caller: &dyn Caller,
+    ) -> Result<Stack> {
+        if ids.range().is_some() {
+            let note = || std::fs::write(self.store.folder().join(Home::OTHER_OWNERS), "");
+            self.has_other_owners.call_once(|| note().or_warn("note that the store has other owners"));
+        }
         let mut progress = progress(caller, "laying out files");
-        self.layers.stack(&*self.store, tree, below, &mut |done, total| progress(done, Some(total)))
+        self.layers.stack(&*self.store, (tree, ids), below, &mut |done, total| progress(done, Some(total)))
     }
 
     /// The tree of the nearest of a commit and its ancestors that has a layer.

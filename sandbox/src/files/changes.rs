@@ -194,7 +194,7 @@ impl Pass<'_, '_> {
             let is_mounted = upper.is_none() || self.changes.upper_of(path) == Some(upper);
             let meta = match &old {
                 Some(old) if !is_mounted => old.meta.clone(),
-                _ => disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?,
+                _ => layout.ids.meta_inside(disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?),
             };
             let node = Node { meta, kind: Kind::Directory { entries, opaque: false } };
             if old.as_ref() != Some(&node) && (is_mounted || entries != current) {
@@ -310,7 +310,7 @@ impl Pass<'_, '_> {
             Some(old) if !is_ours => old.meta.clone(),
             // It was only made to be mounted on.
             None if !is_ours && entries == directory::empty() => return Ok(None),
-            _ => disk::read_meta(&folder, stat)?.owned_by(self.changes.layout.sole_user),
+            _ => self.changes.layout.ids.meta_inside(disk::read_meta(&folder, stat)?),
         };
         Ok(Some(Node { meta, kind: Kind::Directory { entries, opaque } }))
     }
@@ -326,7 +326,7 @@ impl Pass<'_, '_> {
         let mut node = match self.read.get(&inode).cloned().or(known.map(|known| known.node)) {
             Some(node) => node,
             None => match disk::read_leaf(self.writer, entry.folder, entry.name, stat, self.origin, entry.old)? {
-                Some(node) => Node { meta: node.meta.owned_by(self.changes.layout.sole_user), ..node },
+                Some(node) => Node { meta: self.changes.layout.ids.meta_inside(node.meta), ..node },
                 None => return Ok(None),
             },
         };

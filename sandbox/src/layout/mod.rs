@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coppice_policy::{Access, Policy};
-use coppice_trace::{OsText, Owner};
+use coppice_trace::{IdMap, OsText};
 use serde::{Deserialize, Serialize};
 
 use crate::stamps::Stamps;
@@ -60,7 +60,7 @@ pub struct Layout {
     pub(crate) copied: Vec<PathBuf>,
     /// Such files that are too large for that. Each is a read-only bind mount, unless the step has its own.
     pub(crate) bound: Vec<OsText>,
-    pub(crate) sole_user: Option<Owner>,
+    pub(crate) ids: IdMap,
     /// The files that it has in place of the host's, each with its text.
     #[serde(skip)]
     pub(crate) replaced: Vec<(PathBuf, String)>,
@@ -72,7 +72,7 @@ pub struct Layout {
 impl Layout {
     pub fn plan(policy: &Policy, store: &Path) -> Result<Self> {
         let mut areas: BTreeMap<PathBuf, Area> = SYSTEM.iter().map(|path| (path.into(), Area::System)).collect();
-        let mut layout = Self { home: policy.home.clone(), sole_user: policy.sole_user(), ..Self::default() };
+        let mut layout = Self { home: policy.home.clone(), ids: policy.ids(), ..Self::default() };
         let mut hidden = policy.hidden.clone();
         if policy.image.is_some() {
             areas.extend(["/", "/dev/shm"].map(|path| (path.into(), Area::Own)));

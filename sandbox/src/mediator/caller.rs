@@ -9,9 +9,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::IdMap;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags};
+use rustix::process::DumpableBehavior;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::{filter, sys};
@@ -20,12 +22,13 @@ use crate::{filter, sys};
 pub struct MediatorContext {
     host_proc: OwnedFd,
     capabilities: CapabilitySets,
+    pub ids: IdMap,
     /// Until then, every caller has that root too.
     pub has_seen_chroot: Cell<bool>,
 }
 
 impl MediatorContext {
-    pub fn take_up(root: OwnedFd) -> Result<Self> {
+    pub fn take_up(root: OwnedFd, ids: IdMap) -> Result<Self> {
         let host_proc = File::open("/proc")?.into();
         sys::unshare(UnshareFlags::FS)?;
         // From another namespace, a rename over a read-only path would succeed, and unmount it.
@@ -33,7 +36,12 @@ impl MediatorContext {
         rustix::thread::move_into_link_name_space(std::os::fd::AsFd::as_fd(&mounts), None)?;
         rustix::process::fchdir(root)?;
         rustix::process::chroot(".")?;
-        Ok(Self { host_proc, capabilities: rustix::thread::capabilities(None)?, has_seen_chroot: Cell::new(false) })
+        Ok(Self {
+            host_proc,
+            capabilities: rustix::thread::capabilities(None)?,
+            ids,
+            has_seen_chroot: Cell::new(false),
+        })
     }
 
     pub fn path_of(&self, file: &OwnedFd) -> Result<PathBuf> {
@@ -47,7 +55,7 @@ impl MediatorContext {
 }
 
 pub struct Status {
-    pub is_git: bool,
+    pub name: String,
     pub pid: i32,
     pub threads: u32,
     pub has_handlers: bool,
@@ -101,7 +109,7 @@ impl<'a> Caller<'a> {
         };
         let last = |name| Ok::<u32, anyhow::Error>(field(name)?.rsplit('\t').next().unwrap_or_default().parse()?);
         Ok(Status {
-            is_git: field("Name:")? == "git",
+            name: field("Name:")?.to_owned(),
             pid: last("Tgid:")? as i32,
             threads: last("Threads:")?,
             has_handlers: u64::from_str_radix(field("SigCgt:")?, 16)? != 0,
@@ -119,10 +127,18 @@ impl<'a> Caller<'a> {
         Ok(folder)
     }
 
+    /// The program that it runs, by its path in the sandbox.
+    pub fn executable(&self) -> Result<PathBuf> {
+        self.post.path_of(&self.post.open(format!("{}/exe", self.call.pid), OFlags::PATH)?)
+    }
+
     /// Runs `work` with the caller's permissions on files, and no more.
     pub fn with_its_rights<T>(&self, status: &Status, work: impl FnOnce() -> T) -> Result<T> {
         let (ours, uid, gid) = (self.post.capabilities, rustix::process::geteuid(), rustix::process::getegid());
-        let may_switch = !crate::is_rootless();
+        let has_range = self.post.ids.range().is_some();
+        // With a range, the daemon's own user is the image's root.
+        let is_like_us = status.uid == uid.as_raw() && status.capabilities.contains(CapabilitySet::DAC_OVERRIDE);
+        let may_switch = if has_range { !is_like_us } else { !crate::is_rootless() };
         if may_switch {
             rustix::thread::set_thread_groups(&status.groups)?;
             sys::set_filesystem_ids(status.uid, status.gid);
@@ -135,6 +151,10 @@ impl<'a> Caller<'a> {
         rustix::thread::set_capabilities(None, ours)?;
         if may_switch {
             sys::set_filesystem_ids(uid.as_raw(), gid.as_raw());
+            if has_range {
+                // A change of ids gives the daemon's files under `/proc` to the host's root.
+                rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+            }
         }
         Ok(result?)
     }
@@ -152,6 +172,12 @@ impl<'a> Caller<'a> {
             process_vm_readv(self.pid(), &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut value))], &[remote])?;
         ensure!(count == remote.len, "a short read");
         Ok(value)
+    }
+
+    pub fn read_bytes(&self, address: u64, count: usize) -> Result<Vec<u8>> {
+        let (mut bytes, remote) = (vec![0; count], RemoteIoVec { base: address as usize, len: count });
+        ensure!(process_vm_readv(self.pid(), &mut [IoSliceMut::new(&mut bytes)], &[remote])? == count, "a short read");
+        Ok(bytes)
     }
 
     pub fn is_opening(&self) -> bool {
@@ -173,7 +199,7 @@ impl<'a> Caller<'a> {
         Pid::from_raw(self.call.pid as i32)
     }
 
-    fn text(&self, address: u64) -> Result<PathBuf> {
+    pub fn text(&self, address: u64) -> Result<PathBuf> {
         let mut bytes = [0; libc::PATH_MAX as usize];
         // In two parts, since the page after the text may not be mapped.
         let first = bytes.len() - address as usize % bytes.len();

@@ -49,7 +49,7 @@ pub struct Mediator {
     touched: Mutex<HashSet<PathBuf>>,
     watched: Mutex<HashMap<u64, Vec<PathBuf>>>,
     is_restored: AtomicBool,
-    has_pretended: AtomicBool,
+    lack_of_user: Mutex<Option<String>>,
     views: RwLock<Views>,
     listings: Mutex<Listings>,
 }
@@ -86,7 +86,7 @@ impl Mediator {
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
         let mut links = Links::new(stack);
         let (layout, uppers) = (namespaces.layout().clone(), Uppers::of(namespaces)?);
-        let serve = move || match MediatorContext::take_up(root) {
+        let serve = move || match MediatorContext::take_up(root, layout.ids) {
             Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
                 let maps = SharedMaps::default();
@@ -116,9 +116,9 @@ impl Mediator {
         self.touched.lock().drain().collect()
     }
 
-    /// Whether a process was told that it had become another user, since the last call.
-    pub fn take_pretence(&self) -> bool {
-        self.has_pretended.swap(false, Ordering::Relaxed)
+    /// The first attempt since the last call to use a user or group that the sandbox lacks.
+    pub fn take_lack_of_user(&self) -> Option<String> {
+        self.lack_of_user.lock().take()
     }
 
     /// The paths under which a file with this inode number was given an inotify watch.
@@ -223,10 +223,11 @@ impl Server {
 
     fn answer(&mut self, post: &MediatorContext, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
         let caller = Caller::new(post, listener, call);
-        if let Some(root) = self.layout.sole_user.filter(|user| user.uid == 0)
-            && let Some((reply, is_pretence)) = strangers::answer(&caller, root)?
+        if self.layout.ids != coppice_trace::IdMap::Same
+            && let Some(strangers::Attempt { reply, reason }) = strangers::answer(&caller, self.layout.ids)?
         {
-            self.mediator.has_pretended.fetch_or(is_pretence, Ordering::Relaxed);
+            let mut noted = self.mediator.lack_of_user.lock();
+            *noted = noted.take().or(reason);
             return Ok(reply);
         }
         match i64::from(call.data.nr) {
@@ -335,7 +336,7 @@ impl Server {
         if is_link
             && crate::is_rootless()
             && self.uppers.layer_of(&caller.post.path_of(&file)?)?.is_some_and(|layer| layer != uppers::Layer::Upper)
-            && caller.status()?.is_git
+            && caller.status()?.name == "git"
         {
             return Ok(Reply::Done(Err(Errno::XDEV)));
         }

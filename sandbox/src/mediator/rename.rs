@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{LogFailure, MAX_DEPTH, disk};
+use coppice_trace::{IdMap, LogFailure, MAX_DEPTH, disk};
 use rustix::fs::{Access, AtFlags, CWD, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
@@ -116,13 +116,14 @@ pub fn answer(
     }
     // A process that works in a folder there, or has one open, must be moved to the new one.
     let is_held = super::is_held(|link, target| is_there(target) && link.is_dir()) || super::has_hidden_descriptors();
+    let ids = caller.post.ids;
     for folder in &folders {
-        if let Err(error) = copy_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder) }) {
+        if let Err(error) = copy_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder, ids) }) {
             return Ok(Reply::Done(Err(error.downcast_ref().and_then(Errno::from_io_error).unwrap_or(Errno::XDEV))));
         }
     }
     Ok(match is_held {
-        true => Reply::Refer(Reason::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into() })),
+        true => Reply::Refer(Reason::Renaming(HeldFolders { folders, root: fs::File::open("/")?.into(), ids })),
         false => Reply::GoOn,
     })
 }
@@ -131,13 +132,14 @@ pub fn answer(
 pub struct HeldFolders {
     pub folders: Vec<PathBuf>,
     root: OwnedFd,
+    ids: IdMap,
 }
 
 impl HeldFolders {
     pub fn replace(&self) -> Result<()> {
         let inside = || {
-            MediatorContext::take_up(self.root.try_clone()?)
-                .and_then(|_| self.folders.iter().try_for_each(|folder| replace(folder)))
+            MediatorContext::take_up(self.root.try_clone()?, self.ids)
+                .and_then(|_| self.folders.iter().try_for_each(|folder| replace(folder, self.ids)))
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, inside)?;
@@ -178,17 +180,17 @@ fn copy_up(folder: &Path, links: &mut Links) -> Result<()> {
     })
 }
 
-fn replace(folder: &Path) -> Result<()> {
+fn replace(folder: &Path, ids: IdMap) -> Result<()> {
     let temporary = folder.with_file_name(TEMPORARY);
     ensure!(temporary.symlink_metadata().is_err(), "{} is in the way", temporary.display());
-    let replaced = move_contents(folder, &temporary).and_then(|()| Ok(fs::rename(&temporary, folder)?));
-    if replaced.is_err() && move_contents(&temporary, folder).is_ok() {
+    let replaced = move_contents(folder, &temporary, ids).and_then(|()| Ok(fs::rename(&temporary, folder)?));
+    if replaced.is_err() && move_contents(&temporary, folder, ids).is_ok() {
         fs::remove_dir(&temporary).or_debug("remove a temporary folder");
     }
     replaced
 }
 
-fn move_contents(from: &Path, to: &Path) -> Result<()> {
+fn move_contents(from: &Path, to: &Path, ids: IdMap) -> Result<()> {
     let old = disk::open_directory(CWD, from.as_os_str())?;
     let meta = disk::read_meta(&old, &rustix::fs::fstat(&old)?)?;
     fs::create_dir_all(to)?;
@@ -196,11 +198,12 @@ fn move_contents(from: &Path, to: &Path) -> Result<()> {
         let target = to.join(path.file_name().unwrap_or_default());
         match fs::rename(&path, &target) {
             Err(_) if is_folder => {
-                move_contents(&path, &target)?;
+                move_contents(&path, &target, ids)?;
                 fs::remove_dir(&path)?;
             }
             moved => moved?,
         }
     }
-    Ok(disk::write_meta(disk::open_directory(CWD, to.as_os_str())?, &meta)?)
+    let meta = if ids.range().is_some() { ids.meta_inside(meta) } else { meta };
+    Ok(disk::write_meta_for(ids, disk::open_directory(CWD, to.as_os_str())?, &meta)?)
 }

@@ -1,27 +1,86 @@
+//! Notices the calls that name a user or group which the sandbox lacks, since what follows is not what a machine would do.
+//!
 //! A root that is its sandbox's only user can give a file to nobody else, nor become anyone. Package managers and
-//! `tar` stop at that error, so such a call succeeds and changes nothing.
+//! `tar` stop at that error, so there such a call succeeds and changes nothing.
 
 use anyhow::Result;
-use coppice_trace::Owner;
+use coppice_trace::{AnyId, IdMap, Owner};
 
 use super::{Caller, Reply};
 use crate::filter::{FILE_CHANGES, ID_CHANGES};
 
-/// None unless the call names another user or group. Also tells whether the caller meant to become another user.
-pub fn answer(caller: &Caller, root: Owner) -> Result<Option<(Reply, bool)>> {
-    let Some((number, uids, gids)) = ID_CHANGES.iter().find(|(number, ..)| *number == caller.number()) else {
-        return Ok(None);
+/// The kernel's limits.
+const MAX_GROUPS: usize = 65_536;
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+/// A call for which the sandbox lacks an id.
+pub struct Attempt {
+    pub reply: Reply,
+    /// It completes a sentence about the branch. None where the result doesn't depend on it.
+    pub reason: Option<String>,
+}
+
+/// None unless the call needs a user or group that the sandbox lacks.
+pub fn answer(caller: &Caller, ids: IdMap) -> Result<Option<Attempt>> {
+    let (number, arguments) = (caller.number(), caller.call.data.args);
+    let is_sole_root = matches!(ids, IdMap::Sole(Owner { uid: 0, .. }));
+    let pretence = || if is_sole_root { Reply::Done(Ok(0)) } else { Reply::GoOn };
+    let lacked = |named: Vec<AnyId>| named.into_iter().find(|id| ids.lacks(*id));
+    let path = || caller.post.path_of(&caller.subject()?).map(|path| path.display().to_string());
+
+    let (deed, id, reply) = match number {
+        libc::SYS_setgroups if arguments[0] as u32 as usize <= MAX_GROUPS => {
+            let list = caller.read_bytes(arguments[1], arguments[0] as u32 as usize * size_of::<u32>())?;
+            match lacked(list.as_chunks().0.iter().map(|gid| AnyId::Group(u32::from_ne_bytes(*gid))).collect()) {
+                Some(id) => ("join".to_owned(), id, pretence()),
+                None => return Ok(Some(Attempt { reply: pretence(), reason: None })),
+            }
+        }
+        libc::SYS_setxattr | libc::SYS_lsetxattr | libc::SYS_fsetxattr => {
+            if !caller.text(arguments[1])?.to_string_lossy().starts_with("system.posix_acl_") {
+                return Ok(None);
+            }
+            let acl = caller.read_bytes(arguments[2], (arguments[3] as usize).min(MAX_XATTR_BYTES))?;
+            let Some(id) = lacked(AnyId::all_in_acl(&acl).collect()) else { return Ok(None) };
+            (format!("open {} to", path()?), id, Reply::GoOn)
+        }
+        libc::SYS_execve => return Ok(Some(Attempt { reply: Reply::GoOn, reason: set_id_program(caller)? })),
+        _ => {
+            let Some((_, uids, gids)) = ID_CHANGES.iter().find(|(known, ..)| *known == number) else { return Ok(None) };
+            let at = |index: &u32| arguments[*index as usize] as u32;
+            let named = uids.iter().map(at).map(AnyId::User).chain(gids.iter().map(at).map(AnyId::Group));
+            let Some(id) = lacked(named.collect()) else { return Ok(None) };
+            let deed = match FILE_CHANGES.contains(&number).then(path) {
+                None => "become".to_owned(),
+                Some(Ok(path)) => format!("give {path} to"),
+                // For a file that isn't there, the kernel has the right error.
+                Some(Err(error)) if error.downcast_ref() == Some(&rustix::io::Errno::NOENT) => return Err(error),
+                Some(Err(_)) => "give a file to".to_owned(),
+            };
+            (deed, id, pretence())
+        }
     };
-    let has_other = |arguments: &[u32], own| {
-        arguments.iter().any(|index| ![own, u32::MAX].contains(&(caller.call.data.args[*index as usize] as u32)))
-    };
-    let (is_other_user, is_of_a_file) = (has_other(uids, root.uid), FILE_CHANGES.contains(number));
-    if !is_other_user && !has_other(gids, root.gid) {
+    let program = caller.status()?.name;
+    let reason = (!is_apt(caller)).then(|| format!("had {program} try to {deed} {}", ids.explain(id)));
+    Ok(Some(Attempt { reply, reason }))
+}
+
+/// apt gives its logs to a group and its downloads to `_apt`, and installs the same packages whether or not that works.
+fn is_apt(caller: &Caller) -> bool {
+    caller.executable().is_ok_and(|program| {
+        program.starts_with("/usr/lib/apt") || ["/usr/bin/apt", "/usr/bin/apt-get"].iter().any(|apt| program == **apt)
+    })
+}
+
+/// Every file is the only user's, so such a program gains nothing, and may give up before it asks for any id.
+fn set_id_program(caller: &Caller) -> Result<Option<String>> {
+    let file = caller.route(None, Some(0))?.into_file(true)?;
+    if rustix::fs::fstat(&file)?.st_mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
         return Ok(None);
     }
-    if is_of_a_file {
-        // For a file that isn't there, the kernel has the right error.
-        caller.subject()?;
-    }
-    Ok(Some((Reply::Done(Ok(0)), is_other_user && !is_of_a_file)))
+    let program = caller.post.path_of(&file)?;
+    Ok(Some(format!(
+        "ran the set-id program {}, and without root or subordinate ids a branch has only one user",
+        program.display()
+    )))
 }

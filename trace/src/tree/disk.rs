@@ -7,7 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::{Content, HardLink, Id, Kind, Meta, Node, Objects, OsText, Result, Writer, has_other_users};
+use crate::{
+    AnyId, Content, HardLink, Id, IdMap, IdRange, Kind, Meta, Node, Objects, OsText, Result, Writer, has_other_users,
+    xattr_ids,
+};
 
 /// The kernel's limit for one attribute's value, and for the list of names.
 const XATTR_MAX: usize = 64 << 10;
@@ -26,6 +29,18 @@ pub fn stat(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<Option<Stat>>
         Err(Errno::NOENT) => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// Fails where only the daemon's capabilities over its user's subordinate ids would give it this access. Such files of
+/// the host's belong to the user's containers, and a range must open nothing to a branch.
+pub fn check_access(parent: impl AsFd, name: &OsStr, stat: &Stat, access: fs::Access) -> rustix::io::Result<()> {
+    let is_subordinate = |range: IdRange| range.uids.contains(stat.st_uid) || range.gids.contains(stat.st_gid);
+    if !IdRange::current().is_some_and(is_subordinate) || file_type(stat) == FileType::Symlink {
+        return Ok(());
+    }
+    let search = if file_type(stat).is_dir() { fs::Access::EXEC_OK } else { fs::Access::EXISTS };
+    // For a real uid other than 0, this call does without capabilities.
+    fs::accessat(parent, name, access | search, AtFlags::empty())
 }
 
 pub fn file_type(stat: &Stat) -> FileType {
@@ -106,50 +121,74 @@ pub fn read_leaf(
 
 /// Makes `node` under a new name. A directory is left empty: fill it, then call [`write_meta`].
 pub fn create(objects: &impl Objects, parent: BorrowedFd, name: &OsStr, node: &Node) -> Result<()> {
+    create_for(IdMap::Same, objects, parent, name, node)
+}
+
+/// Like [`create`], for a sandbox that has these ids.
+pub fn create_for(ids: IdMap, objects: &impl Objects, parent: BorrowedFd, name: &OsStr, node: &Node) -> Result<()> {
     let private = Mode::RUSR | Mode::WUSR;
     match &node.kind {
         Kind::File { content, .. } => {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = File::from(fs::openat(parent, name, flags, private)?);
             content.fill(objects, &file)?;
-            return write_meta(&file, &node.meta);
+            return write_meta_for(ids, &file, &node.meta);
         }
         Kind::Directory { .. } => return Ok(fs::mkdirat(parent, name, Mode::RWXU)?),
         Kind::Whiteout => return Ok(fs::mknodat(parent, name, FileType::CharacterDevice, Mode::empty(), 0)?),
         Kind::Symlink(target) => fs::symlinkat(target.path(), parent, name)?,
         Kind::Fifo | Kind::Socket => fs::mknodat(parent, name, FileType::from_raw_mode(node.st_mode()), private, 0)?,
     }
-    write_meta_at(parent, name, &node.meta, !matches!(node.kind, Kind::Symlink(_)))
+    write_meta_at_for(ids, parent, name, &node.meta, !matches!(node.kind, Kind::Symlink(_)))
 }
 
 /// For what can't be opened. A symbolic link has no mode.
 pub fn write_meta_at(parent: BorrowedFd, name: &OsStr, meta: &Meta, has_mode: bool) -> Result<()> {
-    let (uid, gid) = owner(meta);
+    write_meta_at_for(IdMap::Same, parent, name, meta, has_mode)
+}
+
+/// Like [`write_meta_at`], for a sandbox that has these ids.
+pub fn write_meta_at_for(ids: IdMap, parent: BorrowedFd, name: &OsStr, meta: &Meta, has_mode: bool) -> Result<()> {
+    let (uid, gid) = owner(ids, meta);
     fs::chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
     if has_mode {
-        fs::chmodat(parent, name, Mode::from_raw_mode(meta.mode), AtFlags::empty())?;
+        fs::chmodat(parent, name, mode(ids, meta), AtFlags::empty())?;
     }
     Ok(fs::utimensat(parent, name, &times(meta), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 pub fn write_meta(file: impl AsFd, meta: &Meta) -> Result<()> {
+    write_meta_for(IdMap::Same, file, meta)
+}
+
+/// Like [`write_meta`], for a sandbox that has these ids. An owner that it lacks is left out, as is an ACL that names one.
+pub fn write_meta_for(ids: IdMap, file: impl AsFd, meta: &Meta) -> Result<()> {
     // The owner goes first, since changing it clears set-id bits and capabilities.
-    let (uid, gid) = owner(meta);
+    let (uid, gid) = owner(ids, meta);
     fs::fchown(&file, uid, gid)?;
     for (name, value) in meta.xattrs.iter().filter(|(name, _)| belongs_to_the_file(name.bytes())) {
-        match fs::fsetxattr(&file, name.bytes(), value, XattrFlags::empty()) {
-            // Capabilities and ACLs name users, whom an ordinary user's namespace lacks.
-            Err(Errno::INVAL | Errno::PERM) if uid.is_none() && !name.bytes().starts_with(b"user.") => {}
+        let mut value = value.clone();
+        if ids.range().is_some() {
+            xattr_ids::translate(name.bytes(), &mut value, |id| ids.outside(id).unwrap_or(u32::MAX));
+        }
+        match fs::fsetxattr(&file, name.bytes(), &value, XattrFlags::empty()) {
+            // Capabilities and ACLs name users, whom an ordinary user's namespace may lack.
+            Err(Errno::INVAL | Errno::PERM) if !has_other_users() && !name.bytes().starts_with(b"user.") => {}
             set => set?,
         }
     }
-    fs::fchmod(&file, Mode::from_raw_mode(meta.mode))?;
+    fs::fchmod(&file, mode(ids, meta))?;
     Ok(fs::futimens(&file, &times(meta))?)
 }
 
-fn owner(meta: &Meta) -> (Option<Uid>, Option<Gid>) {
-    let id = |id: u32| Some(id).filter(|id| has_other_users() && *id != u32::MAX);
-    (id(meta.uid).map(Uid::from_raw), id(meta.gid).map(Gid::from_raw))
+/// A file whose owner is beyond a range is root's, and mustn't make anyone root.
+fn mode(ids: IdMap, meta: &Meta) -> Mode {
+    let is_beyond = ids.range().is_some() && (ids.lacks(AnyId::User(meta.uid)) || ids.lacks(AnyId::Group(meta.gid)));
+    Mode::from_raw_mode(meta.mode) - if is_beyond { Mode::SUID | Mode::SGID } else { Mode::empty() }
+}
+
+fn owner(ids: IdMap, meta: &Meta) -> (Option<Uid>, Option<Gid>) {
+    (ids.outside(AnyId::User(meta.uid)).map(Uid::from_raw), ids.outside(AnyId::Group(meta.gid)).map(Gid::from_raw))
 }
 
 fn times(meta: &Meta) -> Timestamps {

@@ -1,6 +1,7 @@
 //! Scores a step in a throwaway fork, with files that no agent has seen.
 
 pub mod archive;
+mod lacking_users;
 mod verdict;
 
 use std::path::Path;
@@ -156,6 +157,9 @@ pub struct Judge<'a> {
     hidden: Vec<OsText>,
     /// Whether a step was given up on while the check had judged no other.
     doubts: Mutex<bool>,
+    /// Whether its steps are on an image, whose users a branch may lack.
+    has_image: bool,
+    warned: lacking_users::Warned,
 }
 
 impl Drop for Judge<'_> {
@@ -178,7 +182,10 @@ impl<'a> Judge<'a> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let judge = Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts: Mutex::default() };
+        let has_image = lacking_users::is_on_an_image(job, start.id)?;
+        let (doubts, warned) = Default::default();
+        let judge =
+            Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts, has_image, warned };
         judge.prepare(job, rev).map(|()| judge)
     }
 
@@ -282,6 +289,9 @@ impl<'a> Judge<'a> {
             bail!("the check was refused by {}: {}", refusal.by, refusal.reason);
         }
         ensure!(!executed.was_interrupted, "the check was interrupted");
+        let full_reward = self.check.pass_at.unwrap_or(1.0).max(1.0);
+        let is_full = !self.check.prints_reward || last_line.parse().is_ok_and(|reward: f64| reward >= full_reward);
+        self.check_users(job, step, &executed.step.commit.events, executed.status == 0 && is_full)?;
         let reward = match executed.status {
             CANNOT_JUDGE => bail!("the check could not judge, and printed {:?}", brief(&output, 400)),
             0 if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))

@@ -5,6 +5,7 @@ use coppice_runtime::api::{self, Step};
 use coppice_runtime::{Event, Id};
 use serde::{Deserialize, Serialize};
 
+use super::lacking_users::UserLacking;
 use super::{CANNOT_JUDGE, Judge, Score};
 use crate::common::excerpts::last_words;
 use crate::jobs::job::{Job, Retried};
@@ -46,7 +47,11 @@ impl Judge<'_> {
         let reference = job.ledger.get::<Reference>(&self.reference_key(job)).filter(|reference| reference.id != step);
         // A collection may have taken it.
         let reference = reference.and_then(|it| Some((job.tip(&it.id.to_string()).ok()?, it.has_succeeded)));
-        let run = |step: &Step| self.run(job, name, step, true).map(drop);
+        let run = |step: &Step| match self.run(job, name, step, true) {
+            // The check ran to its end, which is all that a control asks.
+            Err(error) if error.is::<UserLacking>() => Ok(()),
+            score => score.map(drop),
+        };
         let untouched = || {
             let start = self.steps[0];
             anyhow::ensure!(start != step, "the task is untouched");
@@ -72,7 +77,10 @@ impl Judge<'_> {
         if job.ledger.get::<bool>(&has_failed).is_some() {
             job.count_retry(Retried::Check, &step.id.to_string())?;
         }
-        let score = self.run(job, name, step, may_lack_processes);
+        let score = match self.run(job, name, step, may_lack_processes) {
+            Err(error) if error.is::<UserLacking>() => return Err(error),
+            score => score,
+        };
         match &score {
             Ok(score) => self.note_judged(job, step.id, score)?,
             Err(_) => job.ledger.put(&has_failed, &true)?,
@@ -91,7 +99,12 @@ impl Judge<'_> {
         if let Err(evidence) = self.control(job, name, step.id) {
             bail!("{cause:#} ({evidence:#})");
         }
-        run()?.or_else(|cause| if job.daemon_start()? == daemon { Ok(Score::unjudged(&cause)) } else { Err(cause) })
+        run()?
+            .or_else(|cause| if job.daemon_start()? == daemon { self.unjudged(job, step, &cause) } else { Err(cause) })
+    }
+
+    fn unjudged(&self, job: &Job, step: &Step, cause: &anyhow::Error) -> Result<Score> {
+        self.check_users(job, step, &[], false).map(|()| Score::unjudged(cause))
     }
 
     fn note(&self, job: &Job, step: &Step, score: Score) -> Result<Score> {
@@ -111,7 +124,7 @@ impl Judge<'_> {
 
     /// The reward of a run whose sandbox was killed or whose work could not be stored, and whose last step this is.
     pub fn score_unstored(&self, job: &Job, step: &Step, cause: &anyhow::Error) -> Result<Score> {
-        self.note(job, step, Score::unjudged(cause))
+        self.note(job, step, self.unjudged(job, step, cause)?)
     }
 
     /// The check's word on a step, which is no reward. It fails if the check can't judge.

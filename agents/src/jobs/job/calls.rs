@@ -5,7 +5,7 @@ use coppice_runtime::api::{self, Operation, Update};
 use coppice_runtime::{Error, ErrorKind};
 
 use super::{Job, USUAL_BUDGET};
-use crate::common::calls::{POLL_INTERVAL, output_given, scrap};
+use crate::common::calls::{POLL_INTERVAL, lack_of_user_in, output_given, scrap};
 use crate::common::excerpts::last_words;
 use crate::jobs::blame::Suspect;
 
@@ -63,6 +63,10 @@ impl Job<'_> {
         let said = executed.refusal.map_or_else(|| last_words(&output), |refusal| refusal.reason);
         anyhow::ensure!(!executed.was_interrupted, "{what} was interrupted");
         if executed.status != 0 {
+            if let Some(reason) = lack_of_user_in(&executed.step.commit.events) {
+                let message = format!("{what} ended with status {}, and the branch {reason}: {said}", executed.status);
+                bail!(Error::conflict(message).hint("`coppice doctor` has the fix"));
+            }
             bail!(Suspect(format!("{what} ended with status {}: {said}", executed.status)));
         }
         Ok(executed.step)

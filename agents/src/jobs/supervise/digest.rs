@@ -173,7 +173,7 @@ impl Scheduler<'_> {
         for event in events(steps) {
             match event {
                 Event::Refused { by, reason, .. } => errors.push(format!("refused by {by}: {reason}")),
-                Event::LimitReached { reason } => errors.push(reason.clone()),
+                Event::LimitReached { reason } | Event::UserLacking { reason } => errors.push(reason.clone()),
                 Event::AgentExited { status: 1.. } => {
                     let shown = self.job.call(&api::Show::new(steps[steps.len() - 1].id.to_string()))?;
                     errors.push(last_words(shown.stderr.as_bytes()));

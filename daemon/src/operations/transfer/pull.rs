@@ -188,9 +188,7 @@ fn terms_for(
 /// Each completes a sentence about the branch.
 fn warnings_about(store: &Store, tip: &Commit, (theirs, ours): (&Policy, &Policy)) -> Result<Vec<String>> {
     let image = tip.processes.map(|image| store.load::<Image>(image)).transpose()?;
-    let unfit = image.and_then(|image| {
-        image.check_machine().and(ours.sole_user().map_or(Ok(()), |user| image.check_sole_user(user))).err()
-    });
+    let unfit = image.and_then(|image| image.check_machine().and(image.check_ids(ours.ids())).err());
     let hosts: Vec<_> =
         theirs.hosts.iter().filter(|host| !ours.hosts.contains(host)).map(ToString::to_string).collect();
     let (seen, mut lost) = (ours.visibility(), theirs.view.clone().unwrap_or_default().shown);

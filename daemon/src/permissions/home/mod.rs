@@ -132,7 +132,9 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// Only a regular file is opened, since a FIFO would wait.
 fn read_up_to(path: &Path, most: u64) -> Option<Vec<u8>> {
-    let (file, mut bytes) = (path.is_file().then(|| std::fs::File::open(path).ok())??, Vec::with_capacity(4096));
+    let stat = rustix::fs::stat(path).ok().filter(|stat| disk::file_type(stat).is_file())?;
+    disk::check_access(rustix::fs::CWD, path.as_os_str(), &stat, rustix::fs::Access::READ_OK).ok()?;
+    let (file, mut bytes) = (std::fs::File::open(path).ok()?, Vec::with_capacity(4096));
     file.take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 

@@ -1,5 +1,6 @@
 //! How a sandbox starts from a step, and all that is kept ready for that.
 
+mod id_limits;
 mod namespaces;
 mod prepared;
 mod standbys;
@@ -130,6 +131,7 @@ impl Machine {
         let had_standby = standby.is_some();
         let prepared = standby.map_or_else(|| Prepared::new(engine, from, Urgency::Awaited, caller), Ok)?;
         let mut machine = Self { origin: from.id, ..prepared.into_machine(from.reseed)? };
+        id_limits::check_files(engine, from, &machine, caller)?;
         if !keeps_still {
             machine.release()?;
         }

@@ -60,7 +60,7 @@ impl NamespacePool {
         std::thread::Builder::new().name("namespaces".into()).spawn(move || {
             queue.into_iter().for_each(|(id, policy)| {
                 maker.stock(id, &policy);
-                zygotes.restock(&maker.user_namespaces, policy.sole_user());
+                zygotes.restock(&maker.user_namespaces, policy.ids());
             })
         })?;
         Ok(pool)
@@ -69,7 +69,7 @@ impl NamespacePool {
     fn make(&self, id: Id, policy: &Policy) -> Result<Spare> {
         let layout = Arc::new(Layout::plan(policy, &self.store)?);
         let folder = self.scratch.join(self.count.fetch_add(1, Ordering::Relaxed).to_string());
-        let given = policy.sole_user().map(|user| self.user_namespaces.namespaces(user)).transpose()?;
+        let given = self.user_namespaces.namespaces(policy.ids())?;
         let prepared = PreparedNamespaces::prepare(layout, (folder.clone(), given), Namespaces::probes)
             .inspect_err(|_| self.cleaner.remove(folder, None));
         let (namespaces, probes) = prepared.context("preparing a sandbox")?;

@@ -43,7 +43,7 @@ fn gather(
     caller: &dyn Caller,
 ) -> Result<(Stack, Origin)> {
     let stack = || engine.stack(from.commit.files, from.id, caller);
-    let origin = || engine.pool.zygotes.get(engine, from, (layout, policy.sole_user()), urgency);
+    let origin = || engine.pool.zygotes.get(engine, from, (layout, policy.ids()), urgency);
     if from.commit.processes.is_none() || from.files_only || engine.layers.contains(from.commit.files) {
         return Ok((stack()?, origin()?));
     }
@@ -67,6 +67,7 @@ impl Prepared {
             );
         }
         probes::check_essentials()?;
+        super::id_limits::check_user(&policy)?;
         let pids = limits::pids_from_inside(&policy)?;
         let (mut namespaces, probe) = engine.pool.namespaces.take(from.policy, &policy)?;
         let throw_out = |_: &anyhow::Error| engine.cleaner.remove(namespaces.folder().to_owned(), None);
@@ -83,7 +84,7 @@ impl Prepared {
             aliased_code: image.map(|image| image.code_of_file_holders()).unwrap_or_default(),
             has_hard_links: stack.has_hard_links(),
             has_listings: image.is_some_and(Image::has_unread_entries),
-            sole_root: policy.sole_user().filter(|user| user.uid == 0).map(|root| root.gid),
+            ids: policy.ids(),
             allows_guard_pages: probes::can_capture_guard_pages(),
         };
         let shell_pid = commit.shell.filter(|_| image.is_some());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use coppice_checkpoint::{Loaded, Refill, Relative};
-use coppice_trace::{Id, LogFailure, Owner, Store};
+use coppice_trace::{Id, IdMap, LogFailure, Store};
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 
@@ -86,7 +86,7 @@ pub struct Zygote {
     loaded: Option<Arc<Loaded>>,
     pub staging: u64,
     pass: u64,
-    sole_user: Option<Owner>,
+    ids: IdMap,
 }
 
 /// The zygote that an init is forked from, and the image that the init is to restore.
@@ -108,7 +108,7 @@ impl From<Arc<Zygote>> for Origin {
 pub struct Draft {
     image: Option<(Loaded, Refill)>,
     relative: Option<Arc<Zygote>>,
-    sole_user: Option<Owner>,
+    ids: IdMap,
 }
 
 fn new_pass() -> Result<u64> {
@@ -121,17 +121,17 @@ impl Draft {
         image: Option<Id>,
         is_the_hosts: &dyn Fn(&Path) -> bool,
         others: &[Arc<Zygote>],
-        sole_user: Option<Owner>,
+        ids: IdMap,
     ) -> Result<Self> {
         let (zygotes, relatives): (Vec<_>, Vec<_>) = others
             .iter()
-            .filter(|other| other.sole_user == sole_user && other.process.is_alive())
+            .filter(|other| other.ids == ids && other.process.is_alive())
             .filter_map(|other| Some((other, Relative { loaded: other.loaded.as_ref()?, staging: other.staging })))
             .unzip();
         let image = image.map(|id| Loaded::load(store, id, &relatives, is_the_hosts)).transpose()?;
-        image.iter().zip(sole_user).try_for_each(|((it, _), user)| it.blueprint().image().check_sole_user(user))?;
+        image.iter().try_for_each(|(loaded, _)| loaded.blueprint().image().check_ids(ids))?;
         let relative = image.as_ref().and_then(|(_, refill)| refill.relative).map(|index| zygotes[index].clone());
-        Ok(Self { image, relative, sole_user })
+        Ok(Self { image, relative, ids })
     }
 
     /// The one of the others that has most of its pages.
@@ -156,7 +156,7 @@ impl Draft {
         let ((loaded, refill), pass) = (self.image.unzip(), new_pass()?);
         let (staging, _) = process.ask(&(loaded.as_ref().map(Loaded::blueprint), pass), &[])?;
         refill.into_iter().try_for_each(|refill| refill.write(store, process.pid, staging))?;
-        Ok(Zygote { process, loaded: loaded.map(Arc::new), staging, pass, sole_user: self.sole_user })
+        Ok(Zygote { process, loaded: loaded.map(Arc::new), staging, pass, ids: self.ids })
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coppice_sandbox::Layout;
-use coppice_trace::{Id, Owner, directory};
+use coppice_trace::{Id, IdMap, directory};
 use parking_lot::Mutex;
 
 use super::zygote::{Draft, Helper, Origin, Zygote};
@@ -18,7 +18,7 @@ const MAX_ZYGOTES: usize = 16;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// An image with the policy and the files that say which of the host's files it may map.
-type Key = (Option<[Id; 3]>, Option<Owner>);
+type Key = (Option<[Id; 3]>, IdMap);
 
 /// Whether somebody waits for a sandbox.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ pub struct Zygotes {
     /// The most recently used is last.
     entries: Mutex<Vec<Entry>>,
     /// Started ahead, since `exec` is a good part of a first fork.
-    spare: Mutex<Option<(Option<Owner>, Helper)>>,
+    spare: Mutex<Option<(IdMap, Helper)>>,
 }
 
 impl Zygotes {
@@ -59,13 +59,13 @@ impl Zygotes {
         &self,
         engine: &Engine,
         from: StartPoint,
-        (layout, sole_user): (&Layout, Option<Owner>),
+        (layout, ids): (&Layout, IdMap),
         urgency: Urgency,
     ) -> Result<Origin> {
         let StartPoint { commit, policy, files_only, .. } = from;
         let store = &*engine.store;
         let image = commit.processes.filter(|_| !files_only);
-        let key = (image.map(|image| [image, policy, commit.files]), sole_user);
+        let key = (image.map(|image| [image, policy, commit.files]), ids);
         let mut was_asked_for = self.with_entry(key, |entry| entry.making.clone()).lock_arc();
         if let Some((zygote, _)) = self.with_entry(key, |entry| entry.zygote.clone())
             && zygote.is_usable()
@@ -77,15 +77,14 @@ impl Zygotes {
         let (keys, others): (Vec<_>, Vec<_>) = self.entries.lock().iter().filter_map(held).unzip();
         let is_the_hosts =
             |path: &Path| layout.shows_host(path) && matches!(directory::find(store, commit.files, path), Ok(None));
-        let draft = Draft::load(store, image, &is_the_hosts, &others, sole_user)?;
+        let draft = Draft::load(store, image, &is_the_hosts, &others, ids)?;
         let relative = draft.relative().and_then(|relative| others.iter().position(|it| Arc::ptr_eq(it, relative)));
         relative.into_iter().for_each(|place| self.with_entry(keys[place], |_| ()));
         if !std::mem::replace(&mut *was_asked_for, true) && urgency == Urgency::Awaited && draft.is_close() {
             return draft.into_origin();
         }
-        let spare = || self.spare.lock().take_if(|(user, _)| *user == sole_user).map(|(_, blank)| blank);
-        let blank =
-            || spare().filter(Helper::is_alive).map_or_else(|| engine.pool.user_namespaces.blank_for(sole_user), Ok);
+        let spare = || self.spare.lock().take_if(|(its, _)| *its == ids).map(|(_, blank)| blank);
+        let blank = || spare().filter(Helper::is_alive).map_or_else(|| engine.pool.user_namespaces.blank_for(ids), Ok);
         let zygote = Arc::new(draft.into_zygote(store, blank)?);
         let bytes = zygote.resident_bytes();
         let stale = self.with_entry(key, |entry| entry.zygote.replace((zygote.clone(), bytes)));
@@ -116,9 +115,9 @@ impl Zygotes {
         self.evict(most_idle);
     }
 
-    pub fn restock(&self, user_namespaces: &UserNamespaces, sole_user: Option<Owner>) {
-        if self.spare.lock().as_ref().is_none_or(|(user, _)| *user != sole_user) {
-            let fresh = user_namespaces.blank_for(sole_user).ok().map(|blank| (sole_user, blank));
+    pub fn restock(&self, user_namespaces: &UserNamespaces, ids: IdMap) {
+        if self.spare.lock().as_ref().is_none_or(|(its, _)| *its != ids) {
+            let fresh = user_namespaces.blank_for(ids).ok().map(|blank| (ids, blank));
             let _stale = std::mem::replace(&mut *self.spare.lock(), fresh);
         }
     }

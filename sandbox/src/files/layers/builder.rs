@@ -5,8 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::Result;
-use coppice_trace::{Id, Kind, Node, Objects, OsText, directory, disk};
+use coppice_trace::{Id, IdMap, Kind, Node, Objects, OsText, directory, disk};
 use rustix::fs::{AtFlags, XattrFlags};
+
+use super::handback::ClosedFolders;
 
 /// What making one entry costs, in bytes of copying.
 const ENTRY_WEIGHT: u64 = 32 << 10;
@@ -56,6 +58,10 @@ pub fn kept_linked(links: &Links) -> impl Iterator<Item = &Vec<OsText>> {
 pub struct LayerBuilder<'a, O> {
     pub objects: &'a O,
     pub root: BorrowedFd<'a>,
+    pub ids: IdMap,
+    pub closed: ClosedFolders,
+    /// Whether an entry so far has an id beyond the range.
+    pub exceeds_range: bool,
     /// The names made so far for each file that has several.
     pub links: Links,
     /// What the entries so far take on disk, if they have no holes.
@@ -68,13 +74,15 @@ impl<O: Objects> LayerBuilder<'_, O> {
         for entry in entries {
             let path = path.join(&entry.name);
             self.make(folder, &path, entry).map_err(|error| error.at(&path))?;
+            self.exceeds_range |= self.ids.lacked_by(&entry.node.meta).is_some();
             if entry.node.entries().is_some() {
                 let inner = disk::open_directory(folder, &entry.name)?;
                 if entry.is_opaque {
                     rustix::fs::fsetxattr(&inner, crate::files::OPAQUE, b"y", XattrFlags::empty())?;
                 }
                 self.build(inner.as_fd(), &path, &entry.entries)?;
-                disk::write_meta(&inner, &entry.node.meta).map_err(|error| error.at(&path))?;
+                disk::write_meta_for(self.ids, &inner, &entry.node.meta).map_err(|error| error.at(&path))?;
+                self.closed.note(&path, &entry.node.meta, self.ids);
             }
             (self.step)();
         }
@@ -91,6 +99,6 @@ impl<O: Objects> LayerBuilder<'_, O> {
             }
         }
         self.bytes += entry.node.content().map_or(BLOCK, |content| content.size.next_multiple_of(BLOCK));
-        disk::create(self.objects, folder, &entry.name, &entry.node)
+        disk::create_for(self.ids, self.objects, folder, &entry.name, &entry.node)
     }
 }

@@ -6,6 +6,7 @@
 mod builder;
 mod checker;
 mod eviction;
+mod handback;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -18,7 +19,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use builder::{LayerBuilder, measure, plan};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{Id, LogFailure, Objects, OsText, directory};
+use coppice_trace::{AnyId, Id, IdMap, LogFailure, Objects, OsText, directory};
+use handback::ClosedFolders;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +39,12 @@ struct Label {
     made: SystemTime,
     /// The names of each file that has several.
     links: Arc<Vec<Vec<OsText>>>,
+    /// Those that its owners are written for.
+    #[serde(default)]
+    ids: IdMap,
+    /// Whether some entry has an id beyond their range.
+    #[serde(default)]
+    exceeds_range: bool,
 }
 
 impl Format for Label {
@@ -72,6 +80,23 @@ impl Stack {
 
     pub fn tree(&self) -> Id {
         self.0.tree
+    }
+
+    /// A file that has an id beyond the range which it is laid out for. Root stands in for such an owner.
+    pub fn beyond_range(&self, objects: &impl Objects) -> Result<Option<(PathBuf, AnyId)>> {
+        if !self.layers().any(|layer| layer.label.exceeds_range) {
+            return Ok(None);
+        }
+        let mut folders = vec![(PathBuf::from("/"), self.tree())];
+        while let Some((folder, entries)) = folders.pop() {
+            for (name, node) in directory::list(objects, entries)? {
+                if let Some(id) = self.0.label.ids.lacked_by(&node.meta) {
+                    return Ok(Some((folder.join(&name), id)));
+                }
+                folders.extend(node.entries().map(|entries| (folder.join(&name), entries)));
+            }
+        }
+        Ok(None)
     }
 
     /// Where the topmost layer that has a path has it. The caller knows from the tree that it is there.
@@ -138,34 +163,37 @@ impl Layers {
         Ok(stacks.keys().copied().collect())
     }
 
-    /// The stack for `tree`. If there is none yet, `ancestor` is asked for an earlier tree that has one, and
+    /// The stack for `tree`, in a sandbox that has `ids`. If there is none yet, `ancestor` is asked for an earlier tree that has one, and
     /// `progress` is told how many entries have been made, of how many.
     pub fn stack(
         &self,
         objects: &impl Objects,
-        tree: Id,
+        (tree, ids): (Id, IdMap),
         ancestor: &dyn Fn() -> Result<Option<Id>>,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Stack> {
+        // Without a range all files are the user's own, whoever that is inside.
+        let ids = ids.range().map_or(IdMap::Same, IdMap::Range);
         let slot = self.stacks.lock().entry(tree).or_default().clone();
         let mut slot = slot.lock();
         if let Some(stack) = &*slot {
+            ensure!(stack.0.label.ids == ids, "the same files are in use both as an image's and as the host's");
             *stack.0.used.lock() = SystemTime::now();
             return stack.check_intact().map(|()| stack.clone());
         }
         let folder = self.folder.join(tree.to_string());
         let was_there = self.contains(tree);
-        let (label, below) = match was_there.then(|| self.adopt(objects, tree, progress)) {
+        let (label, below) = match was_there.then(|| self.adopt(objects, (tree, ids), progress)) {
             Some(Ok(adopted)) => adopted,
             _ => {
                 let below = ancestor()?
-                    .filter(|below| !was_there && self.stands_firm(*below))
-                    .and_then(|below| self.stack(objects, below, &|| Ok(None), progress).ok());
+                    .filter(|below| !was_there && self.stands_firm(*below, ids))
+                    .and_then(|below| self.stack(objects, (below, ids), &|| Ok(None), progress).ok());
                 let draft = folder.with_extension("new");
                 // Damage to an earlier tree is nothing to this one.
-                let made = match lay_out(objects, tree, below.clone(), &draft, progress) {
+                let made = match lay_out(objects, (tree, ids), below.clone(), &draft, progress) {
                     Err(error) if below.is_some() && error.downcast_ref().is_some_and(is_damage) => {
-                        lay_out(objects, tree, None, &draft, progress)
+                        lay_out(objects, (tree, ids), None, &draft, progress)
                     }
                     made => made,
                 };
@@ -194,20 +222,24 @@ impl Layers {
     fn adopt(
         &self,
         objects: &impl Objects,
-        tree: Id,
+        (tree, ids): (Id, IdMap),
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<(Label, Option<Stack>)> {
         let label = self.label(tree)?;
+        ensure!(label.ids == ids, "it has other owners");
         ensure!(self.first_difference(objects, tree, &label, Some(label.made), progress)?.is_none(), "it is damaged");
-        let below = label.below.map(|below| self.stack(objects, below, &|| Ok(None), progress)).transpose()?;
+        if ids.range().is_some() {
+            ClosedFolders::restore(&self.folder.join(tree.to_string()), ids)?;
+        }
+        let below = label.below.map(|below| self.stack(objects, (below, ids), &|| Ok(None), progress)).transpose()?;
         Ok((label, below))
     }
 
-    /// Whether all the layers under this one are there. A missing one may be the very one that is being made.
-    fn stands_firm(&self, tree: Id) -> bool {
+    /// Whether all the layers under this one are there, for these ids. A missing one may be the very one that is being made.
+    fn stands_firm(&self, tree: Id, ids: IdMap) -> bool {
         let mut chain =
             std::iter::successors(Some(self.label(tree)), |label| Some(self.label(label.as_ref().ok()?.below?)));
-        chain.all(|label| label.is_ok())
+        chain.all(|label| label.is_ok_and(|label| label.ids == ids))
     }
 
     fn label(&self, tree: Id) -> Result<Label> {
@@ -271,7 +303,7 @@ fn is_damage(error: &coppice_trace::Error) -> bool {
 
 fn lay_out(
     objects: &impl Objects,
-    tree: Id,
+    (tree, ids): (Id, IdMap),
     mut below: Option<Stack>,
     draft: &Path,
     progress: &mut dyn FnMut(u64, u64),
@@ -299,12 +331,25 @@ fn lay_out(
         made += 1;
         progress(made, total);
     };
-    let mut builder = LayerBuilder { objects, root: root.as_fd(), links: HashMap::new(), bytes: 0, step: &mut step };
+    let mut builder = LayerBuilder {
+        objects,
+        root: root.as_fd(),
+        ids,
+        closed: ClosedFolders::default(),
+        exceeds_range: false,
+        links: HashMap::new(),
+        bytes: 0,
+        step: &mut step,
+    };
     builder.build(root.as_fd(), Path::new("/"), &entries)?;
     let links = Arc::new(builder::kept_linked(&builder.links).cloned().collect());
     // A file's times lag the clock by up to a tick.
     let made = SystemTime::now() - CLOCK_TICK;
-    let label = Label { below: below.as_ref().map(Stack::tree), weight, bytes: builder.bytes, made, links };
+    let LayerBuilder { closed, exceeds_range, bytes, .. } = builder;
+    if ids.range().is_some() {
+        closed.save(draft)?;
+    }
+    let label = Label { below: below.as_ref().map(Stack::tree), weight, bytes, made, links, ids, exceeds_range };
     fs::write(draft.join("label"), codec::encode(&label))?;
     Ok((label, below))
 }
