@@ -127,7 +127,11 @@ fn begin_watch(pid: i32, site: &Site, tasks: &mut [Task]) -> Result<Watch> {
     if !KERNEL.watches_writes {
         return Watch::new(pid, None);
     }
-    let number = site.call(tasks, Watch::opening_call())?.context("opening a userfaultfd")?;
+    let number = match site.call(tasks, Watch::opening_call())? {
+        // Such as `sshd` before a login, which allows itself no further descriptor. Each step reads all of its memory.
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Watch::new(pid, None),
+        opened => opened.context("opening a userfaultfd")?,
+    };
     let userfaultfd = files::borrow(pid, number as i32);
     site.call(tasks, Call::new(libc::SYS_close, [number]))??;
     Watch::new(pid, Some(userfaultfd?))

@@ -76,6 +76,8 @@ fn sshd_forks_under_load(rig: &Rig) {
     );
     let first = step(rig, "main", &start);
     let token = first.strip_suffix(":1:git git:tty").unwrap_or_else(|| panic!("the first answer is {first}"));
+    // This leaves a process that has changed its root and its user, and waits under a seccomp filter for a login.
+    step(rig, "main", "exec 9<>/dev/tcp/localhost/22; echo SSH-2.0-idle >&9; read -u 9; read -N 1 -u 9");
     let load = "until [ -e enough ]; do ask; done >answers & asking=$!
         until [ -e enough ]; do login true || echo failed; done &>failures & working=$!";
     step(rig, "main", &format!("{load}; {}", eventually("[ -s answers ]")));
