@@ -94,6 +94,10 @@ fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(ri
     if !rig.user.is_root() {
         rig.set_range(None);
     }
+    installs_a_package(rig, rig.user.is_root());
+}
+
+pub fn installs_a_package(rig: &Rig, has_users: bool) {
     rig.run(&format!("new main --image {} --no-dir", debian()));
     let install = r#"mkdir -p /repo /p/DEBIAN /p/usr/bin && cd /repo
         printf 'Package: tool\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: a test\n' >/p/DEBIAN/control
@@ -105,8 +109,10 @@ fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(ri
         echo 'deb [trusted=yes] http://localhost/ ./' >/etc/apt/sources.list"#;
     rig.exec("main", install);
     rig.run("fork main side");
-    rig.exec("side", "apt-get update -qq && apt-get install -qqy tool");
-    let owner = if rig.user.is_root() { "tool" } else { "root" };
+    let installed =
+        rig.try_exec("side", "apt-get update -qq && apt-get install -qqy tool; stat -c %U /var/lib/apt/lists/partial");
+    assert_eq!(installed.ok().ends_with("_apt") && !installed.stderr.contains("unsandboxed"), has_users, "{installed}");
+    let owner = if has_users { "tool" } else { "root" };
     assert_eq!(
         rig.exec("side", "tool; stat -c %U /usr/bin/tool; tar -c --owner 9 -C /p usr | tar -xC /tmp"),
         format!("works\n{owner}")
@@ -115,5 +121,5 @@ fn on_debian_a_task_that_expects_root_installs_a_package_and_forks_its_server(ri
     rig.try_exec("main", "tool").complains(127, &["not found"]);
 
     let switched = rig.try_exec("side", "setpriv --reuid tool id -un");
-    assert_eq!((switched.ok(), switched.stderr.contains("only one user")), (owner.to_owned(), !rig.user.is_root()));
+    assert_eq!((switched.ok(), switched.stderr.contains("only one user")), (owner.to_owned(), !has_users));
 }

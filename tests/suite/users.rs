@@ -213,6 +213,11 @@ mod as_root {
     }
 
     #[test]
+    fn with_a_range_apt_downloads_as_its_own_user() {
+        crate::images::installs_a_package(&with_range(), true);
+    }
+
+    #[test]
     fn roots_sshd_forks_with_a_session_under_load() {
         sshd_forks_under_load(&Rig::new(User::root()));
     }
@@ -243,8 +248,6 @@ mod as_root {
         user.run("merge main merged");
         let files = "cd /srv; stat -c '%n %u:%g %a' d d/* id; getfacl -n d/file; getcap -n cat";
         assert_eq!(step(&user, "merged", files), step(&root, "main", files));
-        let apt = "apt-config dump APT::Sandbox::User; cd /; chown _apt /var/lib/apt/lists/partial; apt-get -qq check";
-        assert_eq!(step(&user, "merged", apt), "APT::Sandbox::User \"_apt\";");
 
         for (from, to, name) in [(&root, &user, "of-root"), (&user, &root, "of-user")] {
             from.run(&format!("push main@1 ../remote {name}"));
@@ -280,6 +283,13 @@ mod as_root {
         rig.host("coppice discard app; coppice gc --keep 0; coppice verify");
         rig.kill_daemon();
         rig.host("coppice daemon stop; rm -r ../store");
+
+        // A daemon ends once its socket is gone.
+        rig.host("coppice new again --image ../oci; coppice exec again 'mkdir ~/new; touch ~/new/file'");
+        let pid = rig.daemon_pid();
+        rig.host("! rm -rf ../store 2>/dev/null");
+        await_that("the daemon ends", || has_ended(pid));
+        rig.host("rm -r ../store");
     }
 
     #[test]
