@@ -164,6 +164,29 @@ print(token, True, name == "outside", flush=True)"#;
     rig.in_every_copy(|branch| assert_eq!(step(rig, branch, &ending), expected, "{branch}"));
 }
 
+/// The mediator answers such a process's `stat`, from the daemon's user namespace.
+fn a_restored_process_sees_the_owner_of_what_it_holds(rig: &Rig, owner: &str) {
+    rig.run(&format!("new main --image {} --no-dir", debian()));
+    let program = r#"import ctypes, os, struct, time
+held, found = os.open("/held", os.O_RDONLY), ctypes.create_string_buffer(256)
+print(flush=True)
+while not os.path.exists("/go"): time.sleep(.01)
+ctypes.CDLL(None).statx(held, b"", 0x1000, 0x7ff, found)
+print("%d:%d" % os.fstat(held)[4:6], "%d:%d" % struct.unpack_from("II", found, 20), oct(os.fstat(held).st_mode))"#;
+    step(
+        rig,
+        "main",
+        &format!("install -m 640 /dev/null /held; chown {owner} /held; exec 7< <(python3 -c '{program}'); read -u 7"),
+    );
+    rig.run("fork main side");
+    assert_eq!(step(rig, "side", "touch /go; cat <&7"), format!("{owner} {owner} 0o100640"));
+}
+
+#[test]
+fn with_one_user_a_restored_process_sees_its_files_as_roots() {
+    a_restored_process_sees_the_owner_of_what_it_holds(&Rig::with_range(None), "0:0");
+}
+
 #[test]
 fn without_a_range_six_right_solutions_are_named_failures() {
     let rig = Rig::with_range(None);
@@ -215,6 +238,11 @@ mod as_root {
     #[test]
     fn with_a_range_apt_downloads_as_its_own_user() {
         crate::images::installs_a_package(&with_range(), true);
+    }
+
+    #[test]
+    fn with_a_range_a_restored_process_sees_the_owners_of_its_files() {
+        a_restored_process_sees_the_owner_of_what_it_holds(&with_range(), "8:9");
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use coppice_trace::IdMap;
 use rustix::fs::{major, makedev, minor};
 
 use super::{Caller, Reply};
@@ -64,6 +65,14 @@ impl Views {
     }
 }
 
+/// The daemon reads a file's owner in its own user namespace. Both `stat` and `statx` have the uid in the high half of one
+/// word, and the gid in the low half of the next.
+fn show_owner_inside(words: &mut [u64], ids: IdMap) {
+    const LOW: u64 = u32::MAX as u64;
+    words[0] = words[0] & LOW | u64::from(ids.uid_inside((words[0] >> 32) as u32)) << 32;
+    words[1] = words[1] & !LOW | u64::from(ids.gid_inside(words[1] as u32));
+}
+
 pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
     let (arguments, code) = (caller.call.data.args, caller.call.data.instruction_pointer);
     let (route, follow) = caller.subject_route()?;
@@ -88,14 +97,18 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         return Ok(Reply::GoOn);
     }
     if caller.number() == libc::SYS_statx {
+        const OWNER: usize = 2;
         const INODE: usize = 4;
         const DEVICE: usize = 17;
         let mut statx = sys::raw_statx(&file, arguments[3] as u32)?;
         debug_assert_eq!(makedev(statx[DEVICE] as u32, (statx[DEVICE] >> 32) as u32), stat[0]);
         (statx[INODE], statx[DEVICE]) = (inode, u64::from(major(device)) | u64::from(minor(device)) << 32);
+        show_owner_inside(&mut statx[OWNER..], caller.post.ids);
         caller.write(buffer, bytemuck::bytes_of(&statx))?;
     } else {
+        const OWNER: usize = 3;
         (stat[0], stat[1]) = (device, inode);
+        show_owner_inside(&mut stat[OWNER..], caller.post.ids);
         caller.write(buffer, bytemuck::bytes_of(&stat))?;
     }
     Ok(Reply::Done(Ok(0)))
