@@ -401,7 +401,7 @@ class Resumed(Event):
 
 
 class Connection(Marked):
-    """One that the egress proxy made."""
+    """One that was made to an allowed host."""
 
     type: Literal["connection"]
     address: str

@@ -70,6 +70,11 @@ pub fn network_namespaces() -> Result<()> {
     namespaces::start_loopback()
 }
 
+pub fn links() -> Result<()> {
+    network_namespaces()?;
+    crate::network::Network::prepare(true).link.transpose().map(drop)
+}
+
 pub fn ipc_and_uts_namespaces() -> Result<()> {
     sys::unshare(UnshareFlags::NEWIPC).context("making an IPC namespace")?;
     sys::unshare(UnshareFlags::NEWUTS).context("making a UTS namespace")

@@ -97,7 +97,9 @@ def set_each_option():
     """A socket of each kind for each option that can be changed on it. Also gives the options that none took."""
     held, untried = [], {name for level in LEVELS for fate, name in table(level).values() if fate in CAPTURED}
     for kind, (make, lists) in KINDS.items():
-        for level, number, (fate, name) in ((LEVELS[it], *entry) for it in lists.split() for entry in table(it).items()):
+        for level, number, (fate, name) in (
+            (LEVELS[it], *entry) for it in lists.split() for entry in table(it).items()
+        ):
             sockets = make() if fate in CAPTURED else []
             for value in VALUES.get(name, NUMBERS) if sockets else []:
                 before = get(sockets[0], level, number)
@@ -138,4 +140,6 @@ def check_the_rest_is_out_of_reach():
 
 def writable_files():
     entries = [entry for folder in ("self", "thread-self") for entry in Path("/proc", folder).iterdir()]
-    return {entry.name for entry in entries if not entry.is_symlink() and entry.stat().st_mode & 0o200 and entry.is_file()}
+    return {
+        entry.name for entry in entries if not entry.is_symlink() and entry.stat().st_mode & 0o200 and entry.is_file()
+    }

@@ -39,12 +39,12 @@ fn a_deleted_working_directory_keeps_its_name_and_its_parent(rig: &Rig) {
         top = os.getcwd()
         os.makedirs('a/b/c'); os.mkdir('a/again'); open('a/beside', 'w')
         deep, again = os.open('a/b/c', 0), os.open('a/again', 0)
-        os.rmdir('a/b/c'); os.rmdir('a/again'); os.mkdir('a/again'); os.chdir('a/b'); os.rmdir('../b')
+        os.rmdir('a/b/c'); os.rmdir('a/again'); os.mkdir('a/again'); os.chdir('a/b'); os.chmod('.', 0o710); os.rmdir('../b')
         changed = os.stat('..').st_mtime_ns",
         "
         same([os.readlink(f'/proc/self/{link}') for link in ('cwd', f'fd/{deep}')], [f'{top}/a/b (deleted)', f'{top}/a/b/c (deleted)'])
         same((sorted(os.listdir('..')), os.listdir('.'), os.stat('..').st_mtime_ns), (['again', 'beside'], [], changed))
-        same(os.listdir(again), []); os.stat('../beside', dir_fd=again)
+        same((os.stat('.').st_mode & 0o777, os.listdir(again)), (0o710, [])); os.stat('../beside', dir_fd=again)
         try: open('new', 'w'); assert False
         except FileNotFoundError: pass",
     );

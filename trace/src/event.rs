@@ -203,7 +203,7 @@ pub enum Event {
         reason: String,
     },
     Resumed,
-    /// One that the egress proxy made.
+    /// One that was made to an allowed host.
     Connection {
         #[serde(flatten)]
         to: Destination,

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_trace::{IdMap, OsText, Writer, disk};
+use coppice_trace::{IdMap, Meta, OsText, Writer, disk};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
 use super::deferred::{self, Deferred};
@@ -40,7 +40,7 @@ enum Found {
     Named(Named),
     Nameless(Sources),
     /// With the path and the inode number that it had.
-    RemovedFolder(OsText, u64),
+    RemovedFolder(OsText, u64, Meta),
 }
 
 /// A process of the capture.
@@ -110,7 +110,7 @@ impl<'a> Collector<'a> {
     /// The file or folder with this inode number that is in use and has no name.
     pub(super) fn find_deleted(&self, inode: u64) -> Option<FileIndex> {
         let folder =
-            self.files.iter().position(|(found, _)| matches!(found, Found::RemovedFolder(_, its) if *its == inode));
+            self.files.iter().position(|(found, _)| matches!(found, Found::RemovedFolder(_, its, _) if *its == inode));
         [true, false].iter().find_map(|kind| self.nameless.get(&(*kind, inode)).copied()).or(folder.map(FileIndex))
     }
 
@@ -171,7 +171,14 @@ impl<'a> Collector<'a> {
         };
         if FileType::from_raw_mode(stat.st_mode).is_dir() && is_gone() {
             return Ok(*self.by_name.entry((name.clone(), inode)).or_insert_with(|| {
-                self.files.push((Found::RemovedFolder(without_mark(&name), inode), self.holder));
+                self.files.push((
+                    Found::RemovedFolder(
+                        without_mark(&name),
+                        inode,
+                        self.around.ids.meta_inside(disk::basic_meta(&stat)),
+                    ),
+                    self.holder,
+                ));
                 FileIndex(self.files.len() - 1)
             }));
         }
@@ -316,7 +323,7 @@ impl<'a> Collector<'a> {
                     named.backed_up(self.namespaces.root.as_fd(), self.around, writer).map(File::Named)
                 }
                 Found::Nameless(sources) => sources.capture(writer, self.around.ids, shared).map(File::Nameless),
-                Found::RemovedFolder(path, _) => Ok(File::Removed(path)),
+                Found::RemovedFolder(path, _, meta) => Ok(File::Removed(path, meta)),
             }
             .map_err(|error| vec![(holder, error)])
         };

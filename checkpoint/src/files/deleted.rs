@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::{Meta, disk};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, unlinkat};
 
 use super::named::keeping_times;
@@ -48,14 +49,14 @@ fn make_folder(parent: BorrowedFd, name: &OsStr) -> Result<OwnedFd> {
     Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-fn make_removed(parent: BorrowedFd, name: &OsStr) -> Result<OwnedFd> {
-    let folder = make_folder(parent, name)?;
-    unlinkat(parent, name, AtFlags::REMOVEDIR)?;
-    Ok(folder)
-}
-
 /// Where it can, this makes the folder in the sandbox's own tree, so that `..` leads where it did.
-pub fn removed_folder(path: &Path, shadow: BorrowedFd) -> Result<OwnedFd> {
+pub fn removed_folder(path: &Path, meta: Option<&Meta>, shadow: BorrowedFd) -> Result<OwnedFd> {
+    let make_removed = |parent: BorrowedFd, name: &OsStr| {
+        let folder = make_folder(parent, name)?;
+        let written = meta.map_or(Ok(()), |meta| disk::write_meta(&folder, meta));
+        unlinkat(parent, name, AtFlags::REMOVEDIR)?;
+        Ok(written.map(|()| folder)?)
+    };
     let in_place = || {
         let base = path.ancestors().skip(1).find(|base| base.symlink_metadata().is_ok_and(|found| found.is_dir()));
         let base = base.context("it has no parent")?;

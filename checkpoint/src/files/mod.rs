@@ -27,7 +27,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 pub use collector::Collector;
-use coppice_trace::{Content, OsText, codec};
+use coppice_trace::{Content, Meta, OsText, codec};
 pub use deferred::DeferredFiles;
 pub use folders::HeldFolders;
 pub use named::{Backups, current_path, open_inside};
@@ -70,7 +70,7 @@ enum File {
     /// An image of version 1 doesn't say where it was.
     RemovedFolder,
     /// A folder, with the path that it had.
-    Removed(OsText),
+    Removed(OsText, Meta),
 }
 
 /// An open file description: what `dup` and `fork` share.
@@ -182,7 +182,7 @@ impl Files {
         self.files.iter().filter_map(|file| match file {
             File::Named(named) => named.content(),
             File::Nameless(nameless) => Some(nameless.content),
-            File::RemovedFolder | File::Removed(_) => None,
+            File::RemovedFolder | File::Removed(..) => None,
         })
     }
 
@@ -195,7 +195,7 @@ impl Files {
         let is_deleted = |file: &File| match file {
             File::Named(_) => false,
             File::Nameless(nameless) => nameless.is_deleted,
-            File::RemovedFolder | File::Removed(_) => true,
+            File::RemovedFolder | File::Removed(..) => true,
         };
         self.files.iter().any(is_deleted)
             || self.pipes.iter().any(pipe::Pipe::is_deleted)
@@ -230,7 +230,7 @@ impl Files {
         match &self.files[file.0] {
             File::Named(named) => Some(named.path.path()),
             File::Nameless(nameless) => Some(nameless.name.path()),
-            File::RemovedFolder | File::Removed(_) => None,
+            File::RemovedFolder | File::Removed(..) => None,
         }
     }
 

@@ -46,8 +46,10 @@ impl Files {
         let prepare = |file: &File| match file {
             File::Named(named) => named.prepare(outside),
             File::Nameless(nameless) => nameless.restore(outside).map(Some),
-            File::RemovedFolder => deleted::removed_folder("/dev/shm/removed".as_ref(), outside.shadow()?).map(Some),
-            File::Removed(path) => deleted::removed_folder(path.path(), outside.shadow()?).map(Some),
+            File::RemovedFolder => {
+                deleted::removed_folder("/dev/shm/removed".as_ref(), None, outside.shadow()?).map(Some)
+            }
+            File::Removed(path, meta) => deleted::removed_folder(path.path(), Some(meta), outside.shadow()?).map(Some),
         };
         let substitutes = self.files.iter().map(prepare).collect::<Result<_>>()?;
         let mut opened = Opened { substitutes, descriptions: Vec::new(), outside_pipes: Vec::new() };

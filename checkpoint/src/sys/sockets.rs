@@ -46,6 +46,16 @@ pub fn last_peer(socket: impl AsFd, length: usize) -> io::Result<Vec<u8>> {
     get_option(socket, libc::SOL_SOCKET, libc::SO_PEERNAME, &mut value, length).map(|_| value)
 }
 
+/// Of a UDP socket, where no call tells it. The kernel checks that before it reads a datagram's bytes, so this tries to send
+/// bytes that can't be read.
+pub fn is_shut_for_writing(socket: BorrowedFd, to: &SocketAddrAny) -> bool {
+    let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+    // SAFETY: the kernel reads the address, and fails to read the null pointer.
+    let sent =
+        checked(unsafe { libc::sendto(fd, std::ptr::null(), 1, flags, to.as_ptr().cast(), to.addr_len()) } as i64);
+    sent.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 /// What came with the bytes of a message.
 #[derive(Default)]
 pub struct Envelope {

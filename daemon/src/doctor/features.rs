@@ -248,6 +248,14 @@ pub const FEATURES: &[Feature] = &[
         fix: "allow the capability CAP_NET_ADMIN in any security module's policy",
     },
     Feature {
+        name: "veth and packet sockets",
+        needs: &[NETWORK_NAMESPACES],
+        probe: || quietly(sandbox::links()),
+        is_required: false,
+        lost: "only programs that use the proxy reach allowed hosts",
+        fix: "run `modprobe -a veth af_packet`, and allow the capability CAP_NET_RAW in any security module's policy",
+    },
+    Feature {
         name: "scheduler times",
         needs: &[],
         probe: || quietly(engine::sleep_times()),

@@ -3,13 +3,14 @@
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libc::{IP_BIND_ADDRESS_NO_PORT, IP_FREEBIND, IPPROTO_IP, SO_INCOMING_CPU, SOL_SOCKET};
 use rustix::io::Errno;
 use rustix::net::{self, SocketType, sockopt};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::options::{self, Options};
+use crate::obstacle;
 
 /// A new socket that shares ports freely. It gets its own options back at the end.
 pub fn create(address: SocketAddr, kind: SocketType, options: Option<&Options>) -> Result<OwnedFd> {
@@ -43,6 +44,15 @@ pub fn bind(socket: &OwnedFd, mut address: SocketAddr) -> Result<()> {
         _ => bind(),
     }
     .with_context(|| format!("binding {address}"))
+}
+
+/// Fails for a socket that has its address from a connection of IPv6 which it no longer has.
+pub fn check_address(socket: &OwnedFd, local: SocketAddr, remote: Option<SocketAddr>) -> Result<()> {
+    let is_six = |address: SocketAddr| address.ip().to_canonical().is_ipv6();
+    let is_left_over =
+        is_six(local) && !local.ip().is_unspecified() && !remote.is_some_and(is_six) && !sockopt::ipv6_v6only(socket)?;
+    ensure!(!is_left_over, obstacle::passing("held a socket whose address was left from an earlier connection"));
+    Ok(())
 }
 
 /// Sockets that may share a port get what is theirs if each is given it as it joins, and those for any address join first.

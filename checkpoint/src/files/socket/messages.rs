@@ -35,7 +35,12 @@ pub struct Message {
 
 impl Message {
     pub fn is_from(&self, unix: &Unix) -> bool {
-        self.sender.as_deref() == unix.name.as_ref().map(Name::spelling)
+        self.is_from_name(unix.name.as_ref())
+    }
+
+    pub fn is_from_name(&self, name: Option<&Name>) -> bool {
+        let are_alike = |(a, b): (&Name, &Name)| std::mem::discriminant(a) == std::mem::discriminant(b);
+        self.sender.as_deref() == name.map(Name::spelling) && self.sender_name.as_ref().zip(name).is_none_or(are_alike)
     }
 
     /// The datagram socket that has its sender's name.

@@ -14,7 +14,7 @@ mod tcp;
 mod udp;
 mod unix;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
@@ -59,8 +59,6 @@ pub struct SocketIndex {
     /// Those that need no other to be described.
     described: BTreeMap<usize, Protocol>,
     unix: BTreeMap<usize, unix::SocketInfo>,
-    /// As [`Diagnostics::mute_udp`] gives them, once there is a UDP socket.
-    mute: Option<HashSet<u64>>,
 }
 
 impl SocketIndex {
@@ -72,9 +70,7 @@ impl SocketIndex {
                 self.tcp.insert(index, tcp::SocketInfo::of(socket)?);
             }
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, libc::IPPROTO_UDP) => {
-                let mute = self.mute.take().map_or_else(|| all.namespaces.sockets.mute_udp(), Ok)?;
-                let is_mute = self.mute.insert(mute).contains(&all.held[index].stat.st_ino);
-                self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index, is_mute)?));
+                self.described.insert(index, Protocol::Udp(udp::Udp::capture(all, index)?));
             }
             (libc::AF_UNIX, kind, _) => drop(self.unix.insert(index, unix::SocketInfo::of(all, index, kind)?)),
             (libc::AF_NETLINK, kind, protocol) => {

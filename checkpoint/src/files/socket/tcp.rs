@@ -105,7 +105,12 @@ impl SocketInfo {
         // An error that ends a connection closes it.
         let has_notices = state != CLOSE && ready.contains(PollFlags::ERR);
         ensure!(!has_notices, obstacle::passing("held a socket with an unread error queue"));
-        let remote = (has_ended || !matches!(state, LISTEN | CLOSE)).then(|| last_peer(socket, local)).flatten();
+        // A connection that was refused leaves its peer's address, and takes back the socket's own.
+        let had_connection = has_ended && !local.ip().is_unspecified();
+        let remote = (had_connection || !matches!(state, LISTEN | CLOSE)).then(|| last_peer(socket, local)).flatten();
+        binding::check_address(socket, local, remote)?;
+        let is_stranded = state == CLOSE && remote.is_none() && rustix::io::ioctl_fionread(socket)? > 0;
+        ensure!(!is_stranded, obstacle::passing("held unread bytes of a TCP connection whose address it had lost"));
         Ok(Self { state, local, remote, ready, queue: (field(QUEUED), field(MOST_QUEUED)), waiting: Vec::new() })
     }
 
@@ -165,6 +170,9 @@ fn find_peer(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Peer> 
     if seen.values().flat_map(|listener| &listener.waiting).any(|waiting| waiting.client == Some(index)) {
         return Ok(Peer::Unaccepted);
     }
+    let ends = |socket: &SocketInfo| (plain(socket.local), socket.remote.map(plain));
+    let has_twin = seen.iter().any(|(other, its)| *other != index && ends(its) == ends(ours));
+    ensure!(!has_twin, obstacle::passing("held two TCP connections between the same ports"));
     if ours.ready.contains(PollFlags::ERR) {
         return Ok(Peer::Reset);
     }

@@ -30,24 +30,43 @@ pub struct Udp {
 }
 
 impl Udp {
-    /// `stops_writing` tells whether that half of it is shut down.
-    pub fn capture(all: &Collector, index: usize, stops_writing: bool) -> Result<Self> {
+    pub fn capture(all: &Collector, index: usize) -> Result<Self> {
         let socket = all.held[index].fd.as_fd();
         ensure!(sys::ioctl(socket, sys::UNSENT_BYTES, 0)? == 0, obstacle::passing("had written half of a datagram"));
         let describe = |message: queue::Peeked| {
             Ok((message.sender.context("a datagram has no sender")?.try_into()?, message.bytes.into()))
         };
         let ready = super::readiness(socket)?;
-        Ok(Self {
+        let mut udp = Self {
             local: net::getsockname(socket)?.try_into()?,
             remote: net::getpeername(socket).ok().flatten().map(TryInto::try_into).transpose()?,
             unread: queue::peek_all(socket, false, &all.namespaces.empty_messages)?
                 .into_iter()
                 .map(describe)
                 .collect::<Result<_>>()?,
-            shutdown: u8::from(ready.contains(PollFlags::RDHUP))
-                | u8::from(stops_writing || ready.contains(PollFlags::HUP)) << 1,
-        })
+            shutdown: ready.contains(PollFlags::RDHUP).into(),
+        };
+        // A send would give one without a port a port.
+        let is_mute = || udp.local.port() != 0 && sys::is_shut_for_writing(socket, &udp.nearby().into());
+        udp.shutdown |= u8::from(ready.contains(PollFlags::HUP) || is_mute()) << 1;
+        // It may have had another address when they came.
+        let can_reach =
+            |from: SocketAddr| udp.local.ip().is_unspecified() || plain(from).is_ipv4() == plain(udp.local).is_ipv4();
+        ensure!(
+            udp.unread.iter().all(|(from, _)| can_reach(*from)),
+            obstacle::passing("held datagrams for an earlier address")
+        );
+        binding::check_address(&all.held[index].fd, udp.local, udp.remote).map(|()| udp)
+    }
+
+    /// An address that it could send to.
+    fn nearby(&self) -> SocketAddr {
+        let loopback = match self.local.ip() {
+            IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(own) if own.to_ipv4_mapped().is_some() => Ipv4Addr::LOCALHOST.to_ipv6_mapped().into(),
+            IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        };
+        self.remote.unwrap_or(SocketAddr::new(loopback, self.local.port()))
     }
 
     /// Sends the socket one datagram as if from `from`.

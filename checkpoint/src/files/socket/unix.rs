@@ -129,10 +129,18 @@ pub fn capture(all: &Collector, seen: &BTreeMap<usize, SocketInfo>, index: usize
         _ => None,
     };
     let unix = Unix { role, client, former_name, ..ours.unix.clone() };
-    if unix.is_datagram() {
-        let peer = if let Role::Connected(peer) = unix.role { Some(&seen[&peer]) } else { None };
-        unix.check_datagrams(peer.map(|peer| (&peer.unix, peer.report.peer == Some(ours.inode))))?;
-    }
+    let peer = if let Role::Connected(peer) = unix.role { Some(&seen[&peer]) } else { None };
+    let is_possible = match peer {
+        _ if unix.is_datagram() => unix.can_get_its_datagrams(ours, peer),
+        // A shutdown reaches the peer, unless it came before the connection.
+        Some(peer) => peer.unix.shutdown == (unix.shutdown >> 1 | unix.shutdown << 1) & 3,
+        None => true,
+    };
+    ensure!(is_possible, obstacle::passing("held a Unix socket whose peer had changed"));
+    ensure!(
+        !unix.needs_a_name_in_use(seen),
+        obstacle::passing("held a Unix socket whose abstract name another had taken")
+    );
     Ok(unix)
 }
 
@@ -154,21 +162,38 @@ impl Unix {
         self.unread.iter().flat_map(|message| &message.files).copied()
     }
 
-    /// A restore reaches a datagram socket by its name, or as the other end of a pair. With `peer` comes whether that is
-    /// connected back.
-    fn check_datagrams(&self, peer: Option<(&Self, bool)>) -> Result<()> {
-        let is_possible = match (peer, &self.role) {
-            (Some((peer, true)), _) if self.name.is_none() || peer.name.is_none() => {
-                self.unread.iter().all(|message| message.is_from(peer))
+    /// A restore reaches a datagram socket by its name, or as the other end of a pair.
+    fn can_get_its_datagrams(&self, ours: &SocketInfo, peer: Option<&SocketInfo>) -> bool {
+        match (peer, &self.role) {
+            (Some(peer), _)
+                if peer.report.peer == Some(ours.inode) && (self.name.is_none() || peer.unix.name.is_none()) =>
+            {
+                self.unread.iter().all(|message| message.is_from(&peer.unix))
             }
             (_, Role::PeerClosed { .. }) => {
-                let former = self.former_name.as_ref().map(Name::spelling);
-                self.unread.iter().all(|message| message.sender.as_deref() == former)
+                self.unread.iter().all(|message| message.is_from_name(self.former_name.as_ref()))
             }
-            _ => (self.name.is_some() || self.unread.is_empty()) && peer.is_none_or(|(peer, _)| peer.name.is_some()),
+            _ => {
+                (self.name.is_some() || self.unread.is_empty())
+                    && peer.is_none_or(|peer| peer.unix.name.is_some() && peer.report.peer != Some(0))
+            }
+        }
+    }
+
+    /// Whether making its connection again takes an abstract name that a socket which isn't listening has now.
+    fn needs_a_name_in_use(&self, seen: &BTreeMap<usize, SocketInfo>) -> bool {
+        let namesakes = |name| {
+            seen.values().filter(move |other| other.unix.kind == self.kind && other.unix.name.as_ref() == Some(name))
         };
-        ensure!(is_possible, obstacle::passing("held a datagram socket whose peer had changed"));
-        Ok(())
+        let lacks_listener = |name: &&Name| {
+            matches!(name, Name::Abstract(_))
+                && seen.values().all(|it| !it.report.is_listening || it.unix.name.as_ref() != Some(name))
+        };
+        let is_connected = !self.is_datagram() && matches!(self.role, Role::Connected(_) | Role::PeerClosed { .. });
+        let is_unconnected = |other: &SocketInfo| other.report.peer.is_none();
+        self.former_name.as_ref().filter(lacks_listener).is_some_and(|name| namesakes(name).next().is_some())
+            || is_connected
+                && self.name.as_ref().filter(lacks_listener).is_some_and(|name| namesakes(name).any(is_unconnected))
     }
 
     pub(super) fn is_datagram(&self) -> bool {
