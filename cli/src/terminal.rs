@@ -133,11 +133,13 @@ impl Read for Keyboard {
             let Some(name) = name.get().filter(|_| io::stdin().is_terminal()) else { return Ok(count) };
             if DETACH_KEYS.contains(&key) {
                 client.call(&api::Detach::new(name)).map_err(io::Error::other)?;
-            } else if UNDO_KEYS.contains(&key) {
+            } else if let Some(undo) =
+                UNDO_KEYS.iter().find(|undo| count > 0 && key.chunks(undo.len()).all(|it| it == **undo))
+            {
                 let mut request = api::Undo::new(name);
                 request.tells_screen = true;
                 // The screen has been told why.
-                drop(client.call(&request));
+                key.chunks(undo.len()).for_each(|_| drop(client.call(&request)));
             } else if !REDO_KEYS.contains(&key) || client.call(&api::Redo::new(name)).is_err() {
                 // With nothing to redo, the key is the agent's: editors use it.
                 return Ok(count);

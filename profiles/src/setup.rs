@@ -48,6 +48,8 @@ pub struct Circumstances<'a> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Applied {
+    /// False for an agent that has no profile.
+    pub is_chosen: bool,
     /// None takes a variable away that the gateway would set.
     pub env: BTreeMap<String, Option<String>>,
     pub masks: Vec<String>,
@@ -180,6 +182,7 @@ impl Planner<'_> {
         let (profile, given) = (self.profile, self.given);
         (self.setup.applied.masks, self.setup.applied.quiet_hosts) =
             (profile.masks.clone(), profile.quiet_hosts.clone());
+        self.setup.applied.is_chosen = true;
         self.setup.applied.shared_hosts.clone_from(&profile.shared_hosts);
         self.add_variables();
         if !given.upstream_takes_all {

@@ -31,6 +31,8 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
     let prompts = rig.run("log --prompts --oneline");
     assert!(prompts.contains("> please add one") && prompts.contains("> please add two"), "{prompts}");
     assert!(rig.run("ls").contains("agent waiting") && rig.run("status").contains("is waiting for your input"));
+    tmux.press(&["C-z"]);
+    tmux.shows(&["no shell to return to"]);
     let serves = eventually("curl -fso /dev/null localhost:8000/README");
 
     // From a second terminal, and then by the keys.

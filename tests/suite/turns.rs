@@ -3,8 +3,10 @@
 use coppice_tests::*;
 
 const CHAT: &str = "from agent import *
+import subprocess
 talk = []
 while line := input(f'[{len(talk)}] '):
+    if line[0] == '!': print('ran', subprocess.call(line[1:], shell=True)); continue
     talk.append(user(line))
     open('said', 'a').write(line + '\\n')
     print(work(talk), 'about', line)";
@@ -64,6 +66,8 @@ fn each_prompt_is_found_by_its_words_and_undone_in_turn(rig: &Rig) {
         let before = rig.id("main");
         tmux.press(&["C-u"]);
         await_that("it rests again", || rig.id("main") != before);
+        // So does a command that only looks.
+        rig.exec("main", "ls");
         rig.run("redo");
         tmux.shows(&["[4]"]);
         rig.run("undo --to café");
@@ -72,6 +76,18 @@ fn each_prompt_is_found_by_its_words_and_undone_in_turn(rig: &Rig) {
     assert_eq!((asked.len(), rig.run("diff --name-status")), (0, String::new()));
     let asked = model.during(|| tmux.enter("again", &["about again"]));
     assert_eq!((asked[0].messages().len(), rig.run("cat said")), (1, "again".to_owned()));
+
+    // A shell line is a turn of its own, and one that is brought back half-way goes on.
+    tmux.enter("!touch bang", &["ran 0"]);
+    await_that("it is recorded", || rig.run("log --prompts --oneline").contains("!touch bang"));
+    assert!(rig.run("undo").starts_with("Took back: !touch bang\nmain is now"));
+    assert_eq!(rig.run("diff --name-status"), "A\tsaid");
+    tmux.enter("!echo begun $((1+1)); until [ -e /tmp/go ]; do sleep .05; done; exit 7", &["begun 2"]);
+    rig.exec("main", ":");
+    rig.run("undo");
+    assert!(!rig.run("redo").contains("paused"));
+    rig.exec("main", "touch /tmp/go");
+    tmux.shows(&["ran 7"]);
 }
 
 #[apply(rootless_scenario)]

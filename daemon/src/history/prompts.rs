@@ -1,8 +1,9 @@
 //! Finds where a user's turn began in a history.
 
 use anyhow::{Result, bail};
+use coppice_policy::Policy;
 use coppice_runtime::Error;
-use coppice_trace::{Commit, Event, Id, Objects, Store};
+use coppice_trace::{Commit, Event, Id, Objects, Store, directory};
 
 use super::revisions::history;
 
@@ -16,20 +17,24 @@ pub struct Turn {
     pub asked: Vec<Event>,
 }
 
-/// With its number, the last step up to `tip` in which more happened than an agent's rest and its idle requests.
+/// With its number, the last step up to `tip` in which more happened than an agent's rest, its idle requests, and commands
+/// beside it that left the project as it was.
 pub fn last_work(store: &Store, tip: Id) -> Result<(Id, u64)> {
     use Event::*;
     let is_work = |event: &Event| {
         event.prompt().is_some()
             || event.is_of_session()
-            || matches!(
-                event,
-                Command { .. } | Merged { .. } | ToolCall { .. } | AgentStarted { .. } | AgentExited { .. }
-            )
+            || matches!(event, Merged { .. } | ToolCall { .. } | AgentStarted { .. } | AgentExited { .. })
+    };
+    let project_in = |commit: &Commit| {
+        let project = store.load::<Policy>(commit.policy)?.project;
+        anyhow::Ok(directory::find(store, commit.files, project.path())?.and_then(|folder| folder.entries()))
     };
     for found in history(store, tip) {
         let (id, commit) = found?;
-        if commit.agent.is_none() || commit.events.iter().any(is_work) {
+        let parent = commit.parents.first().filter(|_| commit.events.iter().any(|it| matches!(it, Command { .. })));
+        let has_edited = |parent: &Id| anyhow::Ok(project_in(&store.load(*parent)?)? != project_in(&commit)?);
+        if commit.agent.is_none() || commit.events.iter().any(is_work) || parent.map_or(Ok(false), has_edited)? {
             return Ok((id, commit.step));
         }
     }

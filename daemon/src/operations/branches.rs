@@ -23,7 +23,7 @@ pub fn pause(daemon: &Daemon, request: Pause, _: &dyn Caller) -> Result<api::Bra
 pub fn resume(daemon: &Daemon, request: Resume, caller: &dyn Caller) -> Result<api::Branch> {
     let mut guard = daemon.branches.lock(&request.branch)?;
     guard.resume(request.budget, !request.same_budget, caller)?;
-    describe(daemon, &guard.head()?)
+    Ok(with_exit(daemon, describe(daemon, &guard.head()?)?, MAX_STEPS_SINCE_EXIT))
 }
 
 pub fn discard(daemon: &Daemon, Discard { branch: name, force }: Discard, caller: &dyn Caller) -> Result<api::Branch> {
@@ -48,7 +48,7 @@ pub(super) fn describe(daemon: &Daemon, head: &BranchRef) -> Result<api::Branch>
         project: daemon.store.load::<Policy>(commit.policy)?.project,
         has_agent: branch.has_agent(head)?,
         awaits_user: match branch.agent() {
-            Some(agent) => agent.io().is_at_rest(),
+            Some(agent) => agent.io().awaits_user(),
             None => commit.events.contains(&Event::Rested) && branch.has_agent(head)?,
         },
         exit_status: None,

@@ -50,8 +50,8 @@ pub fn redo(daemon: &Daemon, Redo { branch: name }: Redo, caller: &dyn Caller) -
         if follows(tip.id, tip.step)? || follows(base, base_step)? && last_work(store, last)?.1 > base_step {
             let record = commit.agent.map(|id| store.load::<AgentRecord>(id)).transpose()?;
             let files_only = !commit.is_complete();
-            // A turn that was undone half-way doesn't go on unasked.
-            let paused = !files_only && record.is_some_and(|record| !record.is_at_rest());
+            // A turn that was undone half-way goes on only where its user has keys to stop it with.
+            let paused = !files_only && record.is_some_and(|record| !record.is_at_rest() && record.terminal.is_none());
             return roll_back(
                 daemon,
                 Rollback { paused, files_only, ..Rollback::new(name, id.to_string()) },

@@ -10,6 +10,8 @@ pub enum Key {
     /// Ctrl-C or Ctrl-U.
     Clear,
     Escape,
+    /// Ctrl-Z.
+    Suspend,
     /// Such as an arrow, whose effect on the line only the agent knows.
     Other,
 }
@@ -39,6 +41,7 @@ impl Keys {
                 ('\x1b', _) => Key::Escape,
                 ('\x7f', 0) => Key::Backspace,
                 ('c' | 'u', CONTROL) => Key::Clear,
+                ('z', CONTROL) => Key::Suspend,
                 // Keys that have no character, such as Shift itself.
                 ('\u{e000}'..='\u{f8ff}', _) => return,
                 (c, 0) if !c.is_control() => Key::Text(c),
@@ -61,6 +64,7 @@ impl Perform for Keys {
             b'\r' | b'\n' => Key::Enter,
             0x08 | 0x7f => Key::Backspace,
             0x03 | 0x15 => Key::Clear,
+            0x1a => Key::Suspend,
             _ => Key::Other,
         });
     }

@@ -98,10 +98,13 @@ impl AgentIo {
         console.chain(gateway).map(|(note, fd)| (codec::pack(&note), fd)).collect()
     }
 
-    /// The event for the user's prompt, if the request that is about to have its step is the first to have that.
-    pub(crate) fn take_prompt(&mut self) -> Option<Event> {
-        let turn = self.turns.awaits_prompt().then(|| self.gateway.latest_turn()).flatten()?;
-        self.turns.prompt_in(&turn)
+    /// The events for what the user has entered, for a step that is about to be taken. A prompt belongs to the first request
+    /// that has it.
+    pub(crate) fn take_prompts(&mut self, is_for_request: bool) -> Vec<Event> {
+        let mut events = self.turns.take_commands();
+        let turn = (is_for_request && self.turns.awaits_prompt()).then(|| self.gateway.latest_turn()).flatten();
+        events.extend(turn.and_then(|turn| self.turns.prompt_in(&turn)));
+        events
     }
 
     pub(crate) fn snapshot(&mut self, agent: &Arc<Agent>, is_for_request: bool) -> AgentSnapshot {

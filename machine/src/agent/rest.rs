@@ -63,8 +63,13 @@ impl AgentIo {
         self.is_still() && self.console.awaits_keys()
     }
 
+    /// Whether it is at its prompt, or asks about a tool call. One that runs a call keeps drawing.
+    pub fn awaits_user(&self) -> bool {
+        self.is_at_rest() || self.gateway.has_open_calls() && !self.gateway.is_asking() && self.seems_at_rest()
+    }
+
     /// Whether it has had its step at its prompt, and has been given nothing to do since.
-    pub fn is_at_rest(&self) -> bool {
+    fn is_at_rest(&self) -> bool {
         !self.turns.is_rest_due(self.work())
     }
 
@@ -82,6 +87,13 @@ impl AgentIo {
     /// Gives the agent some input, after a step if it is the start of a prompt.
     pub fn type_in(&mut self, bytes: &[u8]) {
         let keys = self.console.terminal.map(|_| self.keyboard.keys_in(bytes)).unwrap_or_default();
+        // These agents would wait for a shell's `fg`, and there is no shell.
+        if keys == [Key::Suspend] && self.profile.is_chosen {
+            return self
+                .console
+                .subscribers
+                .remark("Ctrl-Z has no shell to return to; Ctrl-] leaves the agent running".to_owned());
+        }
         let work = self.work();
         let is_due = self.turns.is_rest_due(work) || self.rest.since.elapsed() > STALE_TIME;
         let starts_line = is_due

@@ -114,7 +114,7 @@ impl Turns {
         match key {
             Key::Text(c) => line.text.extend((line.text.len() < MAX_PROMPT_BYTES).then_some(c)),
             Key::Backspace => drop(line.text.pop()),
-            Key::Other => line.is_edited = true,
+            Key::Other | Key::Suspend => line.is_edited = true,
             Key::Escape if line.text.len() > 1 => line.is_edited = true,
             Key::Escape | Key::Clear | Key::Enter => {
                 // Clearing a line leaves the agent where it was. The others may close a menu.
@@ -125,6 +125,12 @@ impl Turns {
             }
         }
         self.typing = Some(line).filter(|line| !line.text.is_empty() || line.is_edited);
+    }
+
+    /// The events for the lines that start with `!`. Agents run those in a shell, and may ask no model.
+    pub fn take_commands(&mut self) -> Vec<Event> {
+        let commands = self.entered.extract_if(.., |line| line.text.starts_with('!') && line.text.len() > 1);
+        commands.map(|line| Event::Prompt { text: line.text, typed_after: line.typed_after }).collect()
     }
 
     /// Whether [`Turns::prompt_in`] could find one.
@@ -162,11 +168,20 @@ impl Turns {
 
     fn take_entered(&mut self, turn: &LatestTurn, words: &[&str]) -> Option<(String, Option<u64>)> {
         let last = self.entered.last()?;
+        let is_conversation = turn.has_tools || turn.follows_answer;
+        let typed_in = |text: &str| last.text.split_whitespace().filter(|word| text.contains(word)).count();
+        // A request for a title has the user's words in an element, and the agent's own after that.
+        let is_about_them = |words: &&str| turn.texts.iter().any(|all| typed_in(all) > 2 * typed_in(words));
+        if last.is_edited && words.last().is_some_and(is_about_them) {
+            return None;
+        }
         let is_there = |line: &Line| {
             // A backslash before Enter continues a line.
             let text = line.text.trim_end_matches('\\');
             words.iter().any(|words| has_words(words, text))
-                || text.len() >= TELLING_BYTES && turn.texts.iter().any(|all| squeezed(all).contains(&squeezed(text)))
+                || text.len() >= TELLING_BYTES
+                    && !(line.is_edited && is_conversation)
+                    && turn.texts.iter().any(|all| squeezed(all).contains(&squeezed(text)))
         };
         let count = self.entered.iter().rev().take_while(|line| is_there(line)).count();
         if let Some(first) = self.entered.get(self.entered.len() - count) {
@@ -175,7 +190,6 @@ impl Turns {
             return Some((Vec::from_iter(lines).join("\n"), first.typed_after));
         }
         let is_a_line = !last.text.trim().is_empty() || last.is_edited && !last.is_during_call;
-        let is_conversation = turn.has_tools || turn.follows_answer;
         // The model gets what a command stands for.
         let text = words.last().map(|words| if last.text.starts_with('/') { last.text.trim() } else { words });
         let prompt = text.filter(|_| is_a_line && is_conversation).map(|text| (text.to_owned(), last.typed_after));
@@ -226,6 +240,11 @@ mod tests {
         enter(&mut turns, 5, IDLE, "\x1b[A\r");
         assert_eq!(ask(&mut turns, false, &["Make a title for: fix it"]), None);
         assert_eq!(ask(&mut turns, true, &["<note>x</note>\nfix it"]), Some(("fix it".into(), Some(5))));
+
+        enter(&mut turns, 6, IDLE, "read the notes in @READ\t\r");
+        let meant = "read the notes in @README";
+        assert_eq!(ask(&mut turns, true, &[&format!("<session>{meant}</session> Write the title.")]), None);
+        assert_eq!(ask(&mut turns, true, &[meant]), Some((meant.into(), Some(6))));
     }
 
     #[test]

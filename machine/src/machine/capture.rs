@@ -115,7 +115,7 @@ impl Machine {
             }
             io.is_sealed = seals_agent;
             io.openings.take_event().into_iter().for_each(|event| log.record(event));
-            is_for_request.then(|| io.take_prompt()).flatten().into_iter().for_each(|event| log.record(event));
+            io.take_prompts(is_for_request).into_iter().for_each(|event| log.record(event));
             step.into_iter().for_each(|step| io.note_step(step, is_for_rest));
             io.snapshot(agent, is_for_request)
         });
