@@ -228,7 +228,7 @@ impl Tracker {
         };
 
         if described.is_ok() {
-            self.freezer.notes.lock().replayed.retain(|inode, _| files.inodes().contains_key(inode));
+            self.freezer.notes.lock().keep_sockets(|inode| files.inodes().contains_key(&inode));
         }
 
         let image = described.and_then(|files| {

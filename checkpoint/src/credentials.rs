@@ -56,7 +56,8 @@ impl Credentials {
     pub fn lacked_by(&self, ids: IdMap) -> Option<AnyId> {
         let groups = self.groups.iter().copied().filter(|_| ids.range().is_some());
         let gids = self.gids.into_iter().map(|gid| gid as u32).chain(groups).map(AnyId::Group);
-        self.uids.into_iter().map(|uid| AnyId::User(uid as u32)).chain(gids).find(|id| ids.lacks(*id))
+        let mut all = self.uids.into_iter().map(|uid| AnyId::User(uid as u32)).chain(gids);
+        all.find(|id| ids.lacks(*id) || ids.withholds(*id))
     }
 
     /// For a thread that starts out as `builder`, with its bounding set cut to `ceiling`. Whatever the image

@@ -10,7 +10,7 @@ use coppice_trace::OsText;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{FileIndex, Files};
+use crate::files::{FileIndex, Files, rights};
 use crate::memory::Maps;
 
 /// Size, and modification time in seconds and nanoseconds.
@@ -67,8 +67,9 @@ impl HostFiles {
 impl HostMapping {
     pub fn open(&self) -> Result<OwnedFd> {
         let flags = OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let file = rustix::fs::openat2(CWD, self.path.path(), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-            .with_context(|| format!("opening {}", self.path))?;
+        let (path, resolve) = (self.path.path(), ResolveFlags::NO_SYMLINKS);
+        let open = || Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), resolve)?);
+        let file = rights::open_as_branch(path, flags, open).with_context(|| format!("opening {}", self.path))?;
         ensure!(Version::of(&rustix::fs::fstat(&file)?) == self.version, "{} changed just now", self.path);
         Ok(file)
     }

@@ -13,6 +13,9 @@ use crate::sys::ptrace::Tracee;
 /// For one socket. A step is incomplete while a socket has had more.
 pub const MAX_REPLAYED: usize = 4096;
 const MAX_OPTION_BYTES: u64 = 64 << 10;
+/// These bound what a sandbox can make the daemon hold. Beyond them, calls fail as when the kernel has no room.
+const MAX_REPLAYED_BYTES: usize = 64 << 20;
+const MAX_CONTEXTS: usize = 65_536;
 
 /// A system call that is about to run.
 pub struct Heard {
@@ -39,13 +42,18 @@ pub struct Notification {
 pub struct Notes {
     set: HashSet<(List, u32)>,
     /// By the socket's inode, in order.
-    pub replayed: HashMap<u64, Vec<SocketOption>>,
+    replayed: HashMap<u64, Vec<SocketOption>>,
+    replayed_bytes: usize,
     /// By process: whom it lets trace it.
     pub tracers: HashMap<i32, u64>,
     /// By the message queue's inode and the process.
     pub notifications: HashMap<(u64, i32), Notification>,
     /// By process and context: how many requests of asynchronous I/O it was given.
     pub submitted: HashMap<(i32, u64), u64>,
+}
+
+fn cost(option: &SocketOption) -> usize {
+    size_of::<SocketOption>() + option.2.len()
 }
 
 impl Notes {
@@ -63,7 +71,11 @@ impl Notes {
             (Fate::Absent, _) => return Err(absent),
             (Fate::Replayed, libc::SYS_setsockopt) => self.keep_option(call)?,
             (Fate::Replayed, _) => _ = self.tracers.insert(call.process, second),
+            (Fate::Harmless, libc::SYS_setsockopt) => {}
             (_, libc::SYS_io_submit) if second as i64 > 0 => {
+                if self.submitted.len() >= MAX_CONTEXTS && !self.submitted.contains_key(&(call.process, first)) {
+                    return Err(Errno::AGAIN);
+                }
                 let count = self.submitted.entry((call.process, first)).or_default();
                 *count = count.wrapping_add(second);
             }
@@ -85,6 +97,9 @@ impl Notes {
         let length = Some(u64::from(length as u32)).filter(|length| *length <= MAX_OPTION_BYTES).ok_or(Errno::INVAL)?;
         let mut option = (level as i32, name as i32, vec![0; length as usize]);
         Tracee(call.thread).read_bytes(address, &mut option.2).map_err(|_| Errno::FAULT)?;
+        if self.replayed_bytes + cost(&option) > MAX_REPLAYED_BYTES {
+            return Err(Errno::NOBUFS);
+        }
         let calls = self.replayed.entry(call.inode.ok_or(Errno::BADF)?).or_default();
         // A program may choose the interface afresh for each datagram, and only the last choice counts.
         let is_superseded = |(level, name, _): &SocketOption| {
@@ -95,12 +110,24 @@ impl Notes {
         if calls.iter().filter(|earlier| is_superseded(earlier)).count() > 1
             && let Some(oldest) = calls.iter().position(is_superseded)
         {
-            calls.remove(oldest);
+            self.replayed_bytes -= cost(&calls.remove(oldest));
         }
         if calls.len() <= MAX_REPLAYED && calls.last() != Some(&option) {
+            self.replayed_bytes += cost(&option);
             calls.push(option);
         }
         Ok(())
+    }
+
+    /// Those that a restore makes again, for the socket with this inode.
+    pub fn calls_on(&self, inode: u64) -> &[SocketOption] {
+        self.replayed.get(&inode).map_or(&[], Vec::as_slice)
+    }
+
+    /// Drops what is about sockets that have been closed.
+    pub fn keep_sockets(&mut self, is_open: impl Fn(u64) -> bool) {
+        self.replayed.retain(|inode, _| is_open(*inode));
+        self.replayed_bytes = self.replayed.values().flatten().map(cost).sum();
     }
 
     pub fn was_set(&self, list: List, number: impl Into<i64>) -> bool {

@@ -19,6 +19,7 @@ use crate::{obstacle, proc};
 const PR_GET_SPECULATION_CTRL: i32 = 52;
 const PR_SET_SPECULATION_CTRL: i32 = 53;
 const IOPRIO_WHO_PROCESS: u64 = 1;
+const IOPRIO_CLASS_RT: u64 = 1;
 const NO_LOGIN: u32 = u32::MAX;
 
 type Nodes = [u64; 16];
@@ -105,6 +106,8 @@ impl Setting {
             Self::TimeStampCounter(mode) => prctl(PR_SET_TSC, mode, 0),
             Self::MemoryErrors(policy) => prctl(PR_MCE_KILL, libc::PR_MCE_KILL_SET as u64, policy),
             Self::Speculation { kind, control } => prctl(PR_SET_SPECULATION_CTRL, kind, control).may_fail(),
+            // No branch may choose this class, so it was the daemon's.
+            Self::IoPriority(priority) if priority >> 13 & 7 == IOPRIO_CLASS_RT => Call::new(libc::SYS_getpid, []),
             Self::IoPriority(priority) => Call::new(libc::SYS_ioprio_set, [IOPRIO_WHO_PROCESS, 0, priority]).may_fail(),
             Self::MemoryPolicy { mode, nodes } => {
                 Call::new(libc::SYS_set_mempolicy, [mode, script.value(nodes), 8 * size_of::<Nodes>() as u64])

@@ -172,10 +172,10 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
             return
         files = EnvironmentPaths.reward_json_path, EnvironmentPaths.reward_text_path
         is_full = _is_full(await self._transfer(f"cat {files[0]} || cat {files[1]} || true"))
-        if attempt and not is_full:
+        if attempt and lack and not is_full:
             raise UserLackingError(f"the branch {attempt}; see `coppice doctor`")
         if attempt:
-            self.logger.warning(f"the trial keeps its full reward, though the branch {attempt}")
+            self.logger.warning(f"the trial keeps its {'full ' if is_full else ''}reward, though the branch {attempt}")
         elif not is_full:
             self.logger.warning(
                 f"the tests failed where all of the image's files have one owner, which may be the cause: {lack}"

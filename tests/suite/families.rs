@@ -102,6 +102,7 @@ fn descriptors_of_threads_namespaces_and_links_are_kept(rig: &Rig) {
         def hold():
             held.extend([os.open('/proc/thread-self/stat', 0), os.open('/proc/thread-self', os.O_DIRECTORY)]); done.wait()
         thread = threading.Thread(target=hold); thread.start(); until(lambda: held)
+        by_number = os.open(f'/proc/{thread.native_id}/stat', 0)
         own = os.open('/proc/thread-self/status', 0); os.read(own, 6)
         try: handle = os.pidfd_open(thread.native_id, os.O_EXCL)
         except OSError: handle = None
@@ -109,13 +110,26 @@ fn descriptors_of_threads_namespaces_and_links_are_kept(rig: &Rig) {
         os.symlink('nowhere', 'link'); link = os.open('link', os.O_PATH | os.O_NOFOLLOW)
         sharer = child(lambda: signal.sigwait([signal.SIGUSR1]) and 0)",
         "
-        same(int(os.read(held[0], 99).split()[0]), thread.native_id)
+        same([int(os.read(fd, 99).split()[0]) for fd in (held[0], by_number)], [thread.native_id] * 2)
         same(os.readlink(f'/proc/{sharer}/fd/{held[1]}'), f'/proc/{os.getpid()}/task/{thread.native_id}')
         same((os.read(own, 6), os.readlink('', dir_fd=link), os.get_inheritable(held[0])), (b'python', 'nowhere', False))
         for name, fd in spaces.items(): same(os.readlink(f'/proc/self/fd/{fd}'), os.readlink(f'/proc/self/ns/{name}'))
         if handle:
             same(select.select([handle], [], [], 0)[0], [])
             done.set(); same(select.select([handle], [], [], 30)[0], [handle])",
+    );
+}
+
+#[apply(scenario)]
+fn a_restored_pagemap_tells_no_physical_address(rig: &Rig) {
+    rig.python_survives(
+        "
+        thread = threading.Thread(target=signal.pause, daemon=True); thread.start()
+        maps = [os.open(f'/proc/self/{folder}pagemap', 0) for folder in ('', f'task/{thread.native_id}/')]",
+        "
+        for fd in maps:
+            entry, = struct.unpack('Q', os.pread(fd, 8, id(maps) // mmap.PAGESIZE * 8))
+            same((entry >> 63, entry % 2**55), (1, 0))",
     );
 }
 

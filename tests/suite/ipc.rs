@@ -29,6 +29,21 @@ fn semaphores_keep_their_values_waiters_and_what_an_exit_undoes(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn a_step_leaves_an_unused_set_of_semaphores_unused(rig: &Rig) {
+    rig.python_survives(
+        "
+        import ctypes
+        ctypes.CDLL(None).semget(77, 1, 0o600)
+        threaded = child(lambda: threading.Thread(target=signal.pause).start() or signal.pause())
+        until(lambda: len(os.listdir(f'/proc/{threaded}/task')) == 2)",
+        "
+        os.kill(threaded, 9); os.waitpid(threaded, 0)
+        names, values = map(str.split, open('/proc/sysvipc/sem'))
+        same(values[names.index('otime')], '0')",
+    );
+}
+
+#[apply(scenario)]
 fn system_v_queues_keep_their_messages_in_order(rig: &Rig) {
     rig.python_survives(
         "

@@ -198,7 +198,8 @@ fn without_a_range_six_right_solutions_are_named_failures() {
     }
 
     // Work that is wrong by itself still scores 0, though apt has given files to its own users.
-    let apt = "apt-get -o APT::Sandbox::User=_apt clean; apt-get update; dpkg-deb --help; apt-get -y remove acl";
+    let apt = "apt-get -o APT::Sandbox::User=_apt clean; apt-get update; dpkg-deb --help; apt-get -y remove acl; \
+        tar -cf /old.tar --owner 501 /etc/hostname; tar -C /tmp -xf /old.tar; dpkg-reconfigure -f noninteractive postgresql-common";
     write_task(&rig, &debian_with_services(), ["wrong", apt, "command -v getfacl || false"]);
     let done = roll_out_once(&rig, "suite/wrong", &["-K0"]);
     assert_eq!(rewards(&rig), "wrong=0.0", "{done}");
@@ -338,6 +339,8 @@ mod as_root {
         rig.run("fork main side");
         assert_eq!(rig.exec("side", "ls ~/shown; cat ~/shown/* ~/.gitconfig 2>/dev/null; :"), "secret");
         rig.try_run("apply main").fails(1, &["theirs/new", "Permission denied"]);
+        rig.exec("main", "rm theirs/new; chmod 777 theirs");
+        rig.try_run("apply main").fails(1, &["theirs", "only its owner"]);
     }
 
     #[test]
@@ -385,7 +388,12 @@ mod as_root {
         rig.try_run("new main --image ../oci --user 70000").fails(1, &["user", cause]);
         rig.run("new main --image ../oci");
         step(&rig, "main", "touch file; chown 65536:65536 file");
-        rig.try_exec("main", "chown 70000 file").complains(1, &["Invalid argument", cause]);
+        let given = rig.try_exec("main", "chown 70000 file && stat -c %u file");
+        assert!(given.stdout.trim() == "65536" && given.stderr.contains(cause), "{given}");
+        rig.try_exec("main", "setpriv --reuid 70000 true").complains(127, &["Invalid argument", cause]);
+        write_task(&rig, &debian_with_services(), ["escape", "touch /made; chown 70000 /made", "false"]);
+        let done = roll_out_once(&rig, "suite/escape", &["-K0"]);
+        assert!(rewards(&rig) == "escape=0.0" && done.stderr.contains(cause), "{done}");
 
         root.host("coppice new far --image ../far --no-dir; coppice push far ../remote");
         root.carry_remote_to(&rig);

@@ -116,6 +116,14 @@ impl IdMap {
         }
     }
 
+    /// Whether it is a subordinate id, which the user namespace of a sandbox on the host's files has but no process there may.
+    pub fn withholds(self, id: AnyId) -> bool {
+        IdRange::current().filter(|_| self == Self::Same).is_some_and(|range| match id {
+            AnyId::User(uid) => range.uids.contains(uid),
+            AnyId::Group(gid) => range.gids.contains(gid),
+        })
+    }
+
     /// The first id of a file's that the sandbox lacks.
     pub fn lacked_by(self, meta: &Meta) -> Option<AnyId> {
         let acls = meta.xattrs.iter().filter(|(name, _)| xattr_ids::is_acl(name.bytes()));
@@ -132,6 +140,7 @@ impl IdMap {
             (Self::Range(IdRange { gids, .. }), AnyId::Group(_)) => {
                 format!("{id}, which is beyond your {} subordinate ids in /etc/subgid", gids.count)
             }
+            (Self::Same, _) => format!("{id}, and without root a branch on the host's files has only your own user"),
             _ => format!("{id}, and without root or subordinate ids a branch has only one user"),
         }
     }

@@ -73,6 +73,7 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
             stretches,
             scores: BTreeMap::new(),
         };
+        search.judge.gives_rewards = false;
         job.begin("checks", None);
         // Where all is judged and there is no such step, there is nothing to go on with.
         Ok(search.run(request).map(|(good, bad)| {

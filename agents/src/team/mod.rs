@@ -298,7 +298,8 @@ pub fn team(client: &Client, request: &Team, listener: Listener) -> Result<Teame
     let controls = Controls { jobs: request.controls.jobs.or(Some(USUAL_SLOTS)), ..request.controls.clone() };
     let (status, job) = perform((client, listener), ("team", identity), &controls, |job| {
         let (log, mut records) = Log::open(&job.ledger.folder)?;
-        let stage = job.with_retries(|| suite.stage(job, &suite.tasks[0], &agent, None))?;
+        let mut stage = job.with_retries(|| suite.stage(job, &suite.tasks[0], &agent, None))?;
+        stage.judge.gives_rewards = false;
         let ready = job.with_retries(|| get_ready(job, request, &stage))?;
         if records.is_empty() {
             log.append(records.push_mut(begin(job, request, &stage)?)).and_then(|()| log.sync())?;

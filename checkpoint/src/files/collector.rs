@@ -1,6 +1,6 @@
 //! Gathers what the processes hold, then describes each open file once.
 
-use std::collections::hash_map::Entry;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Mode, OFlags, Stat};
 use super::deferred::{self, Deferred};
 use super::leases::Lease;
 use super::named::{self, Named};
-use super::nameless::{self, Sources};
+use super::nameless::{self, Sources, Way};
 use super::processes::{self, Departed, Recipient};
 use super::terminal::{self, End, Terminal};
 use super::{
@@ -22,7 +22,7 @@ use crate::capture::CaptureContext;
 use crate::confinement::Confinements;
 use crate::freeze::Member;
 use crate::memory::shared::SharedMemory;
-use crate::memory::{Mapping, Maps};
+use crate::memory::Mapping;
 use crate::notes::Notes;
 use crate::proc::Fields;
 use crate::{Namespaces, obstacle, sys};
@@ -39,8 +39,8 @@ pub(super) struct Held {
 enum Found {
     Named(Named),
     Nameless(Sources),
-    /// With the path and the inode number that it had.
-    RemovedFolder(OsText, u64, Meta),
+    /// With the path that it had, and its device and inode number.
+    RemovedFolder(OsText, (u64, u64), Meta),
 }
 
 /// A process of the capture.
@@ -64,7 +64,7 @@ pub struct Collector<'a> {
     files: Vec<(Found, usize)>,
     by_name: HashMap<(OsText, u64), FileIndex>,
     /// By whether it was ever in a folder, and its inode number.
-    nameless: HashMap<(bool, u64), FileIndex>,
+    nameless: HashMap<(bool, u64), Vec<FileIndex>>,
     mapped: HashSet<FileIndex>,
     pub(super) pipes: pipe::Pipes,
     pub(super) queues: queues::Queues,
@@ -107,11 +107,29 @@ impl<'a> Collector<'a> {
         self.members.iter().find(|member| member.host_pid == host_pid).map(|member| member.pid)
     }
 
-    /// The file or folder with this inode number that is in use and has no name.
-    pub(super) fn find_deleted(&self, inode: u64) -> Option<FileIndex> {
-        let folder =
-            self.files.iter().position(|(found, _)| matches!(found, Found::RemovedFolder(_, its, _) if *its == inode));
-        [true, false].iter().find_map(|kind| self.nameless.get(&(*kind, inode)).copied()).or(folder.map(FileIndex))
+    /// The nameless files with this inode number, each with a way to it.
+    fn nameless_with(&self, was_a_path: bool, inode: u64) -> impl Iterator<Item = (FileIndex, Way<'_>)> {
+        let known = self.nameless.get(&(was_a_path, inode)).into_iter().flatten();
+        known.filter_map(|index| match &self.files[index.0].0 {
+            Found::Nameless(sources) => Some((*index, sources.way()?)),
+            _ => None,
+        })
+    }
+
+    /// The file or folder that is in use and has no name, by its filesystem's device and its inode number.
+    pub(super) fn find_deleted(&self, device: u64, inode: u64) -> Option<FileIndex> {
+        let is_it = |(found, _): &(Found, _)| matches!(found, Found::RemovedFolder(_, its, _) if *its == (device, inode));
+        let mut files = [true, false].into_iter().flat_map(|kind| self.nameless_with(kind, inode));
+        let exact = files.find(|(_, way)| way.device().is_ok_and(|its| its == device)).map(|(index, _)| index);
+        // A file of an overlay shows its layer's device.
+        let of_overlay = || self.nameless_with(true, inode).next().map(|(index, _)| index);
+        exact.or_else(|| self.files.iter().position(is_it).map(FileIndex)).or_else(of_overlay)
+    }
+
+    /// Whether a path under `/proc` is of something that a restore makes after it has opened its files.
+    fn is_missing_at_first(&self, path: &Path) -> bool {
+        let is_thread = |(pid, _)| pid != crate::family::INIT && self.members.iter().all(|member| member.pid != pid);
+        deferred::is_missing_at_first(path) || deferred::subject_of(path).is_some_and(is_thread)
     }
 
     /// Whether a path under `/proc` is of a process or thread that has been reaped.
@@ -164,8 +182,8 @@ impl<'a> Collector<'a> {
         let handle = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let stat = rustix::fs::fstat(&handle)?;
         let name = std::fs::read_link(link)?.into();
-        let inode =
-            if self.may_be_mapped_as_another(&name, &handle, &stat) { inode_in_maps(link)? } else { stat.st_ino };
+        let may_differ = self.may_be_mapped_as_another(&name, &handle, &stat);
+        let inode = if may_differ { nameless::as_mapped(&handle)?.inode } else { stat.st_ino };
         let is_gone = || {
             self.is_of_the_departed(&name) || named::current_path(self.namespaces.root.as_fd(), &name, inode).is_none()
         };
@@ -174,7 +192,7 @@ impl<'a> Collector<'a> {
                 self.files.push((
                     Found::RemovedFolder(
                         without_mark(&name),
-                        inode,
+                        (stat.st_dev, inode),
                         self.around.ids.meta_inside(disk::basic_meta(&stat)),
                     ),
                     self.holder,
@@ -182,7 +200,7 @@ impl<'a> Collector<'a> {
                 FileIndex(self.files.len() - 1)
             }));
         }
-        let index = self.add_file(name, inode)?;
+        let index = self.add_file(name, inode, Some(Way::Handle(&handle)))?;
         if let Found::Nameless(sources) = &mut self.files[index.0].0 {
             sources.handle = Some(handle);
         }
@@ -199,7 +217,7 @@ impl<'a> Collector<'a> {
     }
 
     pub fn add_mapping(&mut self, pid: i32, mapping: &Mapping) -> Result<FileIndex> {
-        let index = self.add_file(mapping.name.clone(), mapping.inode)?;
+        let index = self.add_file(mapping.name.clone(), mapping.inode, Some(Way::Mapping(mapping)))?;
         self.mapped.insert(index);
         match &mut self.files[index.0].0 {
             Found::Nameless(sources) => sources.mappings.push((pid, mapping.clone())),
@@ -209,21 +227,27 @@ impl<'a> Collector<'a> {
         Ok(index)
     }
 
-    fn add_file(&mut self, name: OsText, inode: u64) -> Result<FileIndex> {
+    fn add_file(&mut self, name: OsText, inode: u64, way: Option<Way>) -> Result<FileIndex> {
         let key = (name, inode);
         if let Some(index) = self.by_name.get(&key) {
             return Ok(*index);
         }
         let found = match named::current_path(self.namespaces.root.as_fd(), &key.0, inode) {
-            Some(path) => Found::Named(Named::new(path)?),
-            None => match self.nameless.entry((nameless::was_a_path(&key.0), inode)) {
+            Some(path) if self.is_missing_at_first(path.path()) => {
+                bail!(obstacle::passing(format!("held {path}, which can't be captured")))
+            }
+            Some(path) => Found::Named(Named::new(path)),
+            None => {
+                let was_a_path = nameless::was_a_path(&key.0);
                 // One file can have had several names.
-                Entry::Occupied(known) => return Ok(*known.get()),
-                Entry::Vacant(new) => {
-                    new.insert(FileIndex(self.files.len()));
-                    Found::Nameless(Sources::new(key.clone()))
+                for (known, known_way) in self.nameless_with(was_a_path, inode) {
+                    if way.map_or(Ok(false), |way| way.is_on_device_of(known_way))? {
+                        return Ok(known);
+                    }
                 }
-            },
+                self.nameless.entry((was_a_path, inode)).or_default().push(FileIndex(self.files.len()));
+                Found::Nameless(Sources::new(key.clone()))
+            }
         };
         self.files.push((found, self.holder));
         self.by_name.insert(key, FileIndex(self.files.len() - 1));
@@ -244,7 +268,7 @@ impl<'a> Collector<'a> {
         };
         let path = named::search(self, stat.st_ino, is_it);
         let path = path.ok_or_else(|| obstacle::held(format!("{name}, a file that lives on under another name")))?;
-        self.add_file(path.into(), stat.st_ino)
+        self.add_file(path.into(), stat.st_ino, None)
     }
 
     /// The inodes of all that is held.
@@ -396,7 +420,9 @@ impl<'a> Collector<'a> {
                 }
             },
             _ if self.is_of_the_departed(&name) => Kind::Departed(Departed::File(without_mark(&name))),
-            _ if deferred::is_missing_at_first(&target) => {
+            _ if self.is_missing_at_first(&target) => {
+                let is_there = named::open_inside(self.namespaces.root.as_fd(), &target, OFlags::PATH).is_ok();
+                ensure!(is_there, obstacle::passing(format!("held {name}, which is about a closed descriptor")));
                 Kind::Deferred(Deferred::ThreadFile { path: name, position: held.info.number("pos")? })
             }
             FileType::CharacterDevice if !is_path_only(held) && terminal::is_terminal(device) => {
@@ -440,13 +466,6 @@ impl<'a> Collector<'a> {
 /// A name without the mark that the kernel gives it once it is deleted.
 fn without_mark(name: &OsText) -> OsText {
     OsText::from_bytes(name.bytes().strip_suffix(b" (deleted)").unwrap_or(name.bytes()))
-}
-
-fn inode_in_maps(link: &str) -> Result<u64> {
-    sys::while_mapped(&super::open(link, OFlags::RDONLY)?, |address| {
-        let maps = Maps::read(std::process::id() as i32)?;
-        Ok(maps.0.iter().find(|mapping| mapping.range.contains(&address)).context("a mapping is missing")?.inode)
-    })?
 }
 
 fn is_path_only(held: &Held) -> bool {

@@ -11,7 +11,7 @@ use rustix::fs::{OFlags, SeekFrom};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::{Files, Kind, named};
+use super::{Files, Kind, named, rights};
 use crate::family::INIT;
 use crate::freeze::Member;
 use crate::image::{Image, Living};
@@ -70,7 +70,8 @@ impl Deferred {
                 host_id(subject_of(path.path()).context("it is no thread's file")?.1)?;
                 ensure!(path.path().iter().all(|part| part != ".."), "it is no thread's file");
                 let access = flags & (OFlags::ACCMODE | OFlags::PATH | OFlags::DIRECTORY);
-                let fd = named::open_inside(root, path.path(), access).with_context(|| format!("opening {path}"))?;
+                let open = || named::open_inside(root, path.path(), access).with_context(|| format!("opening {path}"));
+                let fd = rights::without_administration(open)?;
                 if *position != 0 {
                     rustix::fs::seek(&fd, SeekFrom::Start(*position))?;
                 }

@@ -38,9 +38,11 @@ pub fn capture(all: &Collector, index: usize) -> Result<Vec<Watch>> {
         };
         let hex = |text| u64::from_str_radix(text, 16);
         let (device, inode) = (hex(device)?, hex(inode)?);
+        // It is in the kernel's own encoding.
+        let device = rustix::fs::makedev((device >> 20) as u32, device as u32 & 0xf_ffff);
         let is_it = |path: &Path| is_at(all, path, device, inode);
         let deleted = all
-            .find_deleted(inode)
+            .find_deleted(device, inode)
             .filter(|_| !all.around.observed.watched_paths(inode).iter().any(|path| is_it(path)));
         let path = if deleted.is_some() { Some(PathBuf::new()) } else { named::search(all, inode, is_it) };
         let path = path.ok_or_else(|| obstacle::held("an inotify watch on a file that has no name"))?;
@@ -50,9 +52,8 @@ pub fn capture(all: &Collector, index: usize) -> Result<Vec<Watch>> {
     Ok(watches)
 }
 
-/// `device` is in the kernel's own encoding. Each overlay numbers its folders from 1, so the inode alone won't do.
+/// Each overlay numbers its folders from 1, so the inode alone won't do.
 fn is_at(all: &Collector, path: &Path, device: u64, inode: u64) -> bool {
-    let device = rustix::fs::makedev((device >> 20) as u32, device as u32 & 0xf_ffff);
     let stat =
         |path: &Path| named::open_inside(all.namespaces.root.as_fd(), path, OFlags::PATH).and_then(rustix::fs::fstat);
     // In an overlay only a folder shows the overlay's own device.

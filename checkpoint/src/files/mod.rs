@@ -16,6 +16,7 @@ mod pipe;
 mod processes;
 mod queues;
 mod reopen;
+pub(crate) mod rights;
 mod socket;
 mod table;
 mod terminal;

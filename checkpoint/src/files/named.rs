@@ -104,12 +104,8 @@ impl HostMapping {
 }
 
 impl Named {
-    pub fn new(path: OsText) -> Result<Self> {
-        ensure!(
-            !super::deferred::is_missing_at_first(path.path()),
-            obstacle::passing(format!("held {path}, which can't be captured"))
-        );
-        Ok(Self { path, is_mapped_shared: false, backup: None })
+    pub fn new(path: OsText) -> Self {
+        Self { path, is_mapped_shared: false, backup: None }
     }
 
     pub fn content(&self) -> Option<Content> {

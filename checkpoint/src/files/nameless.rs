@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use coppice_trace::{Content, IdMap, LogFailure, Meta, OsText, Writer, codec, disk};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::deleted;
 use crate::arch::PAGE;
 use crate::memory::shared::{Access, Key, SharedMemory};
-use crate::memory::{Mapping, pagemap};
+use crate::memory::{Mapping, Maps, pagemap};
 use crate::obstacle;
 use crate::restore::RestoreHost;
 use crate::sys::ptrace::Tracee;
@@ -71,7 +71,45 @@ pub struct Sources {
     pub mappings: Vec<(i32, Mapping)>,
 }
 
+/// How a file was come by. `stat` and `maps` can each give an overlay's file another device.
+#[derive(Clone, Copy)]
+pub enum Way<'a> {
+    Handle(&'a OwnedFd),
+    Mapping(&'a Mapping),
+}
+
+impl Way<'_> {
+    pub fn device(self) -> Result<u64> {
+        match self {
+            Self::Handle(handle) => Ok(rustix::fs::fstat(handle)?.st_dev),
+            Self::Mapping(mapping) => Ok(mapping.device),
+        }
+    }
+
+    pub fn is_on_device_of(self, other: Self) -> Result<bool> {
+        match (self, other) {
+            (Self::Handle(handle), Self::Mapping(mapping)) | (Self::Mapping(mapping), Self::Handle(handle)) => {
+                let is_file = disk::file_type(&rustix::fs::fstat(handle)?).is_file();
+                Ok(is_file && as_mapped(handle)?.device == mapping.device)
+            }
+            _ => Ok(self.device()? == other.device()?),
+        }
+    }
+}
+
+/// How `maps` shows a file.
+pub fn as_mapped(handle: &OwnedFd) -> Result<Mapping> {
+    crate::sys::while_mapped(&super::open(super::path_to(handle), OFlags::RDONLY)?, |address| {
+        let maps = Maps::read(std::process::id() as i32)?;
+        maps.0.into_iter().find(|mapping| mapping.range.contains(&address)).context("a mapping is missing")
+    })?
+}
+
 impl Sources {
+    pub fn way(&self) -> Option<Way<'_>> {
+        self.handle.as_ref().map(Way::Handle).or(self.mappings.first().map(|(_, mapping)| Way::Mapping(mapping)))
+    }
+
     pub fn new(key: Key) -> Self {
         let name = key.0.bytes().strip_suffix(b" (deleted)").unwrap_or(key.0.bytes());
         Self {

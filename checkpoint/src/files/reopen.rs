@@ -8,7 +8,7 @@ use rustix::fs::{Gid, OFlags, Uid};
 
 use super::processes::StandIns;
 use super::{
-    File, FileIndex, Files, Kind, Peers, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, socket,
+    File, FileIndex, Files, Kind, Peers, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights, socket,
 };
 use crate::restore::RestoreHost;
 
@@ -139,7 +139,7 @@ impl Files {
             (None, File::Named(named)) if flags.contains(OFlags::PATH) && named.path.path().is_symlink() => {
                 open(&named.path, flags | OFlags::NOFOLLOW)
             }
-            (None, File::Named(named)) => open(&named.path, flags),
+            (None, File::Named(named)) => rights::open_as_branch(named.path.path(), flags, || open(&named.path, flags)),
             (None, _) => unreachable!("files without a name always get a substitute"),
         }
     }

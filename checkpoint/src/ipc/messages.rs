@@ -1,6 +1,6 @@
 //! System V message queues.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Permissions, Row};
@@ -9,6 +9,8 @@ use crate::sys::{self, IpcKind};
 
 /// The kernel's `MSGMAX`, which no sandbox can change.
 const MAX_MESSAGE_BYTES: usize = 8192;
+/// Its `MSGMNB`. Only a restore has the capability to go beyond that.
+const MAX_CAPACITY: u64 = 16_384;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MessageQueue {
@@ -33,6 +35,7 @@ impl MessageQueue {
 
     pub fn restore(&self, outside: &mut impl RestoreHost) -> Result<()> {
         let id = self.permissions.id;
+        ensure!(self.capacity <= MAX_CAPACITY, "a message queue is larger than a branch may have it");
         self.permissions.make(IpcKind::Messages, 0, Some(self.creator), outside)?;
         self.messages.iter().try_for_each(|message| sys::send_message(id, message)).context("refilling a queue")?;
         // Last, since it may have been made less than what the queue holds.

@@ -74,6 +74,10 @@ impl SemaphoreSet {
 
     /// The calling thread must be in the sandbox's IPC namespace.
     pub fn adjustments(&self, site: &Site, tasks: &mut [Task]) -> Result<Vec<Adjustment>> {
+        // It can have none. And the search leaves an empty one, whose undoing would mark the set as used.
+        if !self.was_used {
+            return Ok(Vec::new());
+        }
         if let Some(found) = self.search(site, tasks)? {
             return Ok(found);
         }

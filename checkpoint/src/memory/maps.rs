@@ -14,6 +14,7 @@ pub struct Mapping {
     pub protection: u8,
     pub is_shared: bool,
     pub offset: u64,
+    pub device: u64,
     pub inode: u64,
     pub name: OsText,
 }
@@ -25,14 +26,15 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     let mut parts = line.splitn(6, |byte| *byte == b' ');
     let mut word = || std::str::from_utf8(parts.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    let ((start, end), permissions, offset, _device, inode) =
-        (word()?.split_once('-')?, word()?, word()?, word()?, word()?);
+    let ((start, end), permissions, offset, (major, minor), inode) =
+        (word()?.split_once('-')?, word()?, word()?, word()?.split_once(':')?, word()?);
     let bits = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
     Some(Mapping {
         range: hex(start)?..hex(end)?,
         protection: bits.iter().filter(|(letter, _)| permissions.contains(*letter)).map(|(_, bit)| *bit as u8).sum(),
         is_shared: permissions.ends_with('s'),
         offset: hex(offset)?,
+        device: rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32),
         inode: inode.parse().ok()?,
         name: OsText::from_bytes(parts.next().unwrap_or_default().trim_ascii_start()),
     })

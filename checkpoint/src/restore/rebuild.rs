@@ -72,7 +72,7 @@ impl Staged {
         };
         restore_context.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
-        if image.files.refers_to_processes() || image.has_landlock_rules() || !restore_context.peers.is_empty() {
+        if image.files.refers_to_processes() || image.has_landlock_rules() || image.files.names_peers() {
             restore_context.await_births(&mut unborn)?;
         }
 

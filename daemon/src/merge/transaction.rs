@@ -185,10 +185,12 @@ impl Transaction<'_> {
         if let Some(id) = edit.new.as_ref().filter(|_| ids.range().is_some()).and_then(|new| ids.lacked_by(&new.meta)) {
             anyhow::bail!("it has {}", ids.explain(id));
         }
-        if is_real
-            && coppice_trace::IdRange::current().is_some()
-            && let Some(parent) = edit.path.ancestors().skip(1).find_map(|folder| self.folder.folder(folder).ok())
-        {
+        let Some(range) = coppice_trace::IdRange::current().filter(|_| is_real) else { return Ok(()) };
+        if edit.was_a_folder() && edit.makes_a_folder() {
+            let owner = self.folder.folder(&edit.path).ok().map(fs::fstat).transpose()?.map(|stat| stat.st_uid);
+            anyhow::ensure!(!owner.is_some_and(|uid| range.uids.contains(uid)), "only its owner may change its mode");
+        }
+        if let Some(parent) = edit.path.ancestors().skip(1).find_map(|folder| self.folder.folder(folder).ok()) {
             disk::check_access(&parent, ".".as_ref(), &fs::fstat(&parent)?, fs::Access::WRITE_OK)?;
         }
         Ok(())

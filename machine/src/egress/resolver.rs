@@ -93,13 +93,10 @@ impl Resolver {
         }
     }
 
-    /// A program with search domains of its own tries a refused name again with each of those.
+
     fn record_once(&self, traffic: &Traffic, host: HostRule, refusal: &Decision) {
         let (name, mut refused) = (host.host(), self.refused.lock());
-        let is_known =
-            name.match_indices('.').map(|(end, _)| &name[..end]).chain([&*name]).any(|stem| refused.contains(stem));
-        if !is_known && refused.len() < MAX_REFUSED_NAMES {
-            refused.insert(name);
+        if refused.len() < MAX_REFUSED_NAMES && refused.insert(name) {
             traffic.record_refusal(&Request::direct(&host), refusal);
         }
     }

@@ -65,6 +65,12 @@ pub struct Status {
     capabilities: CapabilitySet,
 }
 
+impl Status {
+    pub fn may_give_files_away(&self) -> bool {
+        self.capabilities.contains(CapabilitySet::CHOWN)
+    }
+}
+
 /// A path as a system call gives it, before it is looked up.
 pub struct Route {
     pub start: Option<OwnedFd>,
@@ -130,6 +136,13 @@ impl<'a> Caller<'a> {
     /// The program that it runs, by its path in the sandbox.
     pub fn executable(&self) -> Result<PathBuf> {
         self.post.path_of(&self.post.open(format!("{}/exe", self.call.pid), OFlags::PATH)?)
+    }
+
+    /// Whether it started with this environment variable.
+    pub fn has_variable(&self, name: &str) -> Result<bool> {
+        let (mut all, start) = (Vec::new(), format!("{name}="));
+        File::from(self.post.open(format!("{}/environ", self.call.pid), OFlags::RDONLY)?).read_to_end(&mut all)?;
+        Ok(all.split(|byte| *byte == 0).any(|pair| pair.starts_with(start.as_bytes())))
     }
 
     /// Runs `work` with the caller's permissions on files, and no more.
@@ -210,7 +223,7 @@ impl<'a> Caller<'a> {
         Ok(OsString::from_vec(text.to_bytes().to_vec()).into())
     }
 
-    fn descriptor(&self, number: i32) -> Result<OwnedFd> {
+    pub fn descriptor(&self, number: i32) -> Result<OwnedFd> {
         if number == libc::AT_FDCWD {
             return self.post.open(format!("{}/cwd", self.call.pid), OFlags::PATH);
         }

@@ -190,7 +190,7 @@ fn noting(caller: &Caller) -> Reply {
     // Only a caller that has been killed has no status.
     let process = caller.status().map_or(0, |status| status.pid);
     let has_file = matches!(caller.number(), libc::SYS_setsockopt | libc::SYS_mq_notify);
-    let inode = || Some(rustix::fs::fstat(caller.borrow(caller.call.data.args[0] as i32).ok()?).ok()?.st_ino);
+    let inode = || Some(rustix::fs::fstat(caller.descriptor(caller.call.data.args[0] as i32).ok()?).ok()?.st_ino);
     Reply::Refer(Reason::Noting { process, inode: has_file.then(inode).flatten() })
 }
 

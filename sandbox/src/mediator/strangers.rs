@@ -1,7 +1,7 @@
 //! Notices the calls that name a user or group which the sandbox lacks, since what follows is not what a machine would do.
 //!
 //! A root that is its sandbox's only user can give a file to nobody else, nor become anyone. Package managers and
-//! `tar` stop at that error, so there such a call succeeds and changes nothing.
+//! `tar` stop at that error, so there such a call succeeds and changes nothing. So does root's `chown` beyond a range.
 
 use anyhow::Result;
 use coppice_trace::{AnyId, IdMap, Owner};
@@ -57,11 +57,13 @@ pub fn answer(caller: &Caller, ids: IdMap) -> Result<Option<Attempt>> {
                 Some(Err(error)) if error.downcast_ref() == Some(&rustix::io::Errno::NOENT) => return Err(error),
                 Some(Err(_)) => "give a file to".to_owned(),
             };
-            (deed, id, pretence())
+            let is_roots_gift = FILE_CHANGES.contains(&number) && caller.status()?.may_give_files_away();
+            (deed, id, if is_roots_gift { Reply::Done(Ok(0)) } else { pretence() })
         }
     };
     let program = caller.status()?.name;
-    let reason = (!is_apt(caller)).then(|| format!("had {program} try to {deed} {}", ids.explain(id)));
+    let is_routine = is_apt(caller) || FILE_CHANGES.contains(&number) && is_unpacking(caller);
+    let reason = (!is_routine).then(|| format!("had {program} try to {deed} {}", ids.explain(id)));
     Ok(Some(Attempt { reply, reason }))
 }
 
@@ -70,6 +72,12 @@ fn is_apt(caller: &Caller) -> bool {
     caller.executable().is_ok_and(|program| {
         program.starts_with("/usr/lib/apt") || ["/usr/bin/apt", "/usr/bin/apt-get"].iter().any(|apt| program == **apt)
     })
+}
+
+/// As root, these give each file to whoever packed it. Were that counted, few runs could score less than in full.
+fn is_unpacking(caller: &Caller) -> bool {
+    caller.executable().is_ok_and(|program| ["tar", "dpkg"].iter().any(|name| program.ends_with(name)))
+        || caller.has_variable("DPKG_MAINTSCRIPT_NAME").unwrap_or(false)
 }
 
 /// Every file is the only user's, so such a program gains nothing, and may give up before it asks for any id.

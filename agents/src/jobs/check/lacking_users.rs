@@ -22,13 +22,13 @@ impl std::fmt::Display for UserLacking {
 
 /// The warnings that a judge gives once.
 pub struct Warned {
-    of_pass: Once,
+    of_call: Once,
     of_failure: Once,
 }
 
 impl Default for Warned {
     fn default() -> Self {
-        Self { of_pass: Once::new(), of_failure: Once::new() }
+        Self { of_call: Once::new(), of_failure: Once::new() }
     }
 }
 
@@ -47,9 +47,14 @@ impl Judge<'_> {
         let log = job.call(&api::Log::new(step.id.to_string()))?;
         let of_history = log.iter().find_map(|step| lack_of_user_in(&step.commit.events));
         let attempt = of_history.map(|reason| format!("the branch {reason}"));
+        let lack = || anyhow::Ok(job.call(&api::Status::new())?.lack_of_users);
         match attempt.or_else(|| lack_of_user_in(of_check).map(|reason| format!("its check {reason}"))) {
             Some(attempt) if is_full => {
-                self.warned.of_pass.call_once(|| job.warn(format!("a run keeps its full reward, though {attempt}")));
+                self.warned.of_call.call_once(|| job.warn(format!("a run keeps its full reward, though {attempt}")));
+            }
+            // With a range, a policy could escape any reward of 0 by naming an id beyond it.
+            Some(attempt) if !self.gives_rewards || lack()?.is_none() => {
+                self.warned.of_call.call_once(|| job.warn(format!("a check failed, perhaps because {attempt}")));
             }
             Some(attempt) => {
                 let error = Error::conflict(format!("{attempt}; see `coppice doctor`"));
@@ -58,7 +63,7 @@ impl Judge<'_> {
             None if is_full || self.warned.of_failure.is_completed() => {}
             // A check can depend on the owner of one of the image's files without any call that names a user.
             None => {
-                if let Some(lack) = job.call(&api::Status::new())?.lack_of_users {
+                if let Some(lack) = lack()? {
                     self.warned.of_failure.call_once(|| {
                         job.warn(format!(
                             "a check failed where all of the image's files have one owner, which may be the cause: {lack}; see `coppice doctor`"

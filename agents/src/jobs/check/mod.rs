@@ -160,6 +160,8 @@ pub struct Judge<'a> {
     /// Whether its steps are on an image, whose users a branch may lack.
     has_image: bool,
     warned: lacking_users::Warned,
+    /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
+    pub gives_rewards: bool,
 }
 
 impl Drop for Judge<'_> {
@@ -185,7 +187,7 @@ impl<'a> Judge<'a> {
         let has_image = lacking_users::is_on_an_image(job, start.id)?;
         let (doubts, warned) = Default::default();
         let judge =
-            Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts, has_image, warned };
+            Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts, has_image, warned, gives_rewards: true };
         judge.prepare(job, rev).map(|()| judge)
     }
 

@@ -114,6 +114,11 @@ impl super::Files {
         unix::has_former_name(&unix_group(&self.descriptions))
     }
 
+    /// Whether a Unix socket names a process, which may be a zombie, as its peer or as a message's sender.
+    pub fn names_peers(&self) -> bool {
+        unix_group(&self.descriptions).into_values().any(|(unix, _)| unix.peer_pids().next().is_some())
+    }
+
     /// Channels to those of the `living` processes that a Unix socket names as its peer.
     pub fn open_peers(&self, living: impl Iterator<Item = i32>) -> Result<Peers> {
         let named: BTreeSet<_> =

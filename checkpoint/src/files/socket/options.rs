@@ -73,7 +73,7 @@ impl Options {
                 values.extend(sys::socket_option(&held.fd, level, name).ok().map(|value| (level, name, value)));
             }
         }
-        let calls = all.notes.replayed.get(&held.stat.st_ino).cloned().unwrap_or_default();
+        let calls = all.notes.calls_on(held.stat.st_ino).to_vec();
         let reason = format_args!("a socket whose multicast groups were changed more than {MAX_REPLAYED} times");
         ensure!(calls.len() <= MAX_REPLAYED, obstacle::held(reason));
         Ok(Self { values, calls })
@@ -117,6 +117,9 @@ impl Options {
             if sys::socket_option(&socket, level, name).is_ok_and(|current| current == *value) {
                 continue;
             }
+            // These calls are made with more capabilities than the program had.
+            let fate = crate::inventory::fate_of(List::Options(level), name as u32);
+            ensure!(matches!(fate, Fate::Always | Fate::Noted), "socket option {name} at level {level} is never stored");
             match value.first_chunk() {
                 // The kernel doubles the size that it is given.
                 Some(size) if level == SOL_SOCKET && BUFFERS.contains(&name) => {

@@ -1,0 +1,41 @@
+//! A restore has more capabilities than its processes, and an image may come from anywhere. So what it opens for them
+//! must be no more than they could have opened.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{Access, OFlags};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+/// The owner of a file whose user the namespace lacks. No capability counts for such a file.
+const OVERFLOW_UID: u32 = 65_534;
+
+/// `open` opens `path` with these flags.
+pub fn open_as_branch(path: &Path, flags: OFlags, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+    let file = if path.starts_with("/proc") { without_administration(open) } else { open() }?;
+    let user = rustix::process::geteuid();
+    // A process may have taken its own rights on a file after it opened it.
+    if !user.is_root()
+        && !flags.contains(OFlags::PATH)
+        && ![user.as_raw(), OVERFLOW_UID].contains(&rustix::fs::fstat(&file)?.st_uid)
+    {
+        let access = match flags & OFlags::RWMODE {
+            OFlags::RDONLY => Access::READ_OK,
+            OFlags::WRONLY => Access::WRITE_OK,
+            _ => Access::READ_OK | Access::WRITE_OK,
+        };
+        // For a real uid other than 0, this call does without capabilities.
+        rustix::fs::access(path, access).with_context(|| format!("opening {}", path.display()))?;
+    }
+    Ok(file)
+}
+
+/// Some files under `/proc` tell more if their opener had `CAP_SYS_ADMIN`, as `pagemap` tells physical addresses.
+pub fn without_administration(open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+    let held = capabilities(None)?;
+    set_capabilities(None, CapabilitySets { effective: held.effective - CapabilitySet::SYS_ADMIN, ..held })?;
+    let file = open();
+    set_capabilities(None, held)?;
+    file
+}
