@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use coppice_runtime::parse_duration;
+use coppice_runtime::{HostRule, OsText, parse_duration};
 
 use crate::changes::{Apply, Checkout, Diff, Merge, Sync};
 use crate::everyday::{Allow, Exec, Rollback, Run, Undo};
-use crate::options::{Edits, Limits, Options, Permissions};
+use crate::options::{Edits, Limits, Options, Permissions, variables};
 
 /// Record a run, then fork it or roll it back from any step: files and running processes together.
 #[derive(Parser)]
@@ -392,6 +392,35 @@ pub enum ImagesCommand {
     /// Unpack an image ahead, or fetch it again if its tag has moved
     Add {
         source: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Build a folder with a Dockerfile; what hasn't changed comes from the last build
+    Build {
+        #[arg(default_value = ".")]
+        dir: String,
+        /// A name to use it by, as in --image NAME or FROM NAME
+        #[arg(short, long, value_name = "NAME")]
+        tag: Option<String>,
+        /// The stage to build, if not the last
+        #[arg(long, value_name = "STAGE")]
+        target: Option<String>,
+        /// A value for an ARG; a bare NAME passes your own. It is stored with the build's steps.
+        #[arg(long, value_name = "NAME=VALUE", value_parser = variables())]
+        build_arg: Vec<(String, OsText)>,
+        /// Let its commands reach a name, an address, *.NAME or a registry such as pypi or npm
+        #[arg(long, value_name = "HOST[:PORT]")]
+        allow_host: Vec<HostRule>,
+        /// Run every instruction again
+        #[arg(long)]
+        no_cache: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Make an image of a revision's files
+    Commit {
+        rev: String,
+        name: String,
         #[command(flatten)]
         format: Format,
     },

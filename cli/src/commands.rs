@@ -251,6 +251,21 @@ pub fn run(command: Command) -> Result<u8> {
             request.home = std::env::home_dir().map(Into::into);
             print(format, &[call(&client, &request)?], render::images)
         }
+        Command::Images {
+            change: Some(ImagesCommand::Build { dir, tag, target, build_arg, allow_host, no_cache, format }),
+            ..
+        } => {
+            let folder = std::path::Path::new(".").join(dir).display().to_string();
+            let mut request =
+                api::BuildImage::new(api::Image::new(target.iter().fold(folder, |it, stage| format!("{it}:{stage}"))));
+            request.arguments = build_arg.into_iter().map(|(name, value)| (name, value.to_string())).collect();
+            (request.name, request.hosts, request.no_cache) = (tag, allow_host, no_cache);
+            request.home = std::env::home_dir().map(Into::into);
+            print(format, &[call(&client, &request)?], render::images)
+        }
+        Command::Images { change: Some(ImagesCommand::Commit { rev, name, format }), .. } => {
+            print(format, &[call(&client, &api::CommitImage::new(rev, name))?], render::images)
+        }
         Command::Images { change: Some(ImagesCommand::Remove { source, format }), .. } => {
             print(format, &[call(&client, &api::RemoveImage::new(api::Image::new(source)))?], |_, _| Ok(()))
         }

@@ -59,7 +59,7 @@ impl Archive {
         let (length, mut members, mut links, mut end) = (file.metadata()?.len(), HashMap::new(), HashMap::new(), 0);
         let cut_short = || format!("the archive is cut short, at {length} bytes");
         for entry in tar::Archive::new(&file).entries_with_seek()? {
-            let entry = entry.map_err(|_| match end {
+            let mut entry = entry.map_err(|_| match end {
                 0 => anyhow::anyhow!("it is no tar archive"),
                 _ if length - end < 4 * BLOCK => anyhow::anyhow!(cut_short()),
                 _ => anyhow::anyhow!("the archive is damaged or cut short, after byte {end}"),
@@ -69,6 +69,10 @@ impl Archive {
                 if entry.header().entry_type().is_gnu_sparse() { entry.header().entry_size()? } else { entry.size() };
             end = start.saturating_add(size);
             ensure!(end <= length, cut_short());
+            // Its bytes aren't in one piece. Only a root can have such a file, and that is read entry by entry.
+            if crate::sparse::Sparse::of(&mut entry)?.is_some() {
+                continue;
+            }
             match entry.link_name()? {
                 Some(target) if entry.header().entry_type().is_hard_link() => {
                     drop(links.insert(name, rooted(&target).into()))

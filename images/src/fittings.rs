@@ -33,7 +33,13 @@ pub fn add(tree: &mut Tree, writer: &mut Writer, workdir: &Path) -> Result<()> {
     let hosts = tree.resolve(writer, "/etc/hosts".as_ref())?;
     let own = tree.node(writer, &hosts)?.and_then(|node| node.content()).filter(|content| content.size < 1 << 20);
     let own = own.map(|content| content.read(writer)).transpose()?.unwrap_or_default();
-    write(tree, writer, "/etc/hosts", &[HOSTS.as_bytes(), &own].concat())?;
+    // A build's base has had its fittings already.
+    write(
+        tree,
+        writer,
+        "/etc/hosts",
+        &[HOSTS.as_bytes(), own.strip_prefix(HOSTS.as_bytes()).unwrap_or(&own)].concat(),
+    )?;
     write(tree, writer, "/etc/hostname", b"localhost\n")?;
     if tree.node(writer, "/etc/apt/apt.conf.d".as_ref())?.is_some_and(|node| node.entries().is_some()) {
         let link = Node { meta: Meta { mode: 0o777, ..Meta::default() }, kind: Kind::Symlink(APT_SETTINGS.into()) };

@@ -11,6 +11,7 @@ use tar::EntryType;
 
 use crate::digest::{Checked, Counted};
 use crate::manifest::{Blobs, Layer, Place};
+use crate::sparse::Sparse;
 use crate::tree::Tree;
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -85,7 +86,9 @@ pub fn apply(source: impl Read, writer: &mut Writer, below: Id) -> Result<(Id, u
     for entry in archive.entries()? {
         let mut entry = entry.context("it is no tar archive")?;
         let name = entry.path()?.into_owned();
-        changes.extend(read(&mut entry, &name, writer).with_context(|| format!("its entry {name:?}"))?);
+        let mut sparse = Sparse::of(&mut entry).with_context(|| format!("its entry {name:?}"))?;
+        let name = sparse.as_mut().and_then(|sparse| sparse.name.take()).unwrap_or(name);
+        changes.extend(read(&mut entry, &name, sparse, writer).with_context(|| format!("its entry {name:?}"))?);
         ensure!(changes.len() <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} entries");
     }
     // Whiteouts hide only what is below, wherever in the layer they come.
@@ -143,7 +146,12 @@ fn inside(path: &Path) -> Result<PathBuf> {
     Ok(inside)
 }
 
-fn read(entry: &mut tar::Entry<impl Read>, name: &Path, writer: &mut Writer) -> Result<Option<(PathBuf, Change)>> {
+fn read(
+    entry: &mut tar::Entry<impl Read>,
+    name: &Path,
+    sparse: Option<Sparse>,
+    writer: &mut Writer,
+) -> Result<Option<(PathBuf, Change)>> {
     let (path, kind) = (inside(name)?, entry.header().entry_type());
     let (Some(folder), Some(last)) = (path.parent(), path.file_name()) else { return Ok(None) };
     match last.as_encoded_bytes().strip_prefix(WHITEOUT) {
@@ -171,6 +179,7 @@ fn read(entry: &mut tar::Entry<impl Read>, name: &Path, writer: &mut Writer) -> 
         EntryType::Fifo => Kind::Fifo,
         // A branch has its own devices.
         EntryType::Char | EntryType::Block => return Ok(Some((path, Change::Remove))),
+        _ if let Some(sparse) = sparse => Kind::File { content: sparse.store(&mut *entry, writer)?, link: None },
         _ => {
             let size = entry.size();
             Kind::File { content: Content::store_stream(writer, &mut *entry, size)?, link: None }

@@ -1,4 +1,4 @@
-//! Container images as file trees: from an OCI layout, an archive, a root folder or a registry.
+//! Container images as file trees: from an OCI layout, an archive, a root folder, a registry or a Dockerfile.
 //!
 //! Layers are applied to a tree in the store and never to a disk, so no entry can write outside its image.
 //!
@@ -8,6 +8,7 @@
 
 mod accounts;
 mod archive;
+mod build;
 mod digest;
 mod fittings;
 mod folder;
@@ -15,12 +16,15 @@ mod layer;
 mod manifest;
 mod registry;
 mod source;
+mod sparse;
 mod tree;
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 
 pub use accounts::Account;
 use anyhow::{Context, Result};
+pub use build::{Build, BuildHost, Built, Run};
 use coppice_trace::codec::{Encoding, Format};
 use coppice_trace::{Id, Writer, directory};
 use manifest::{Blobs, Plan, Settings};
@@ -28,6 +32,12 @@ use serde::{Deserialize, Serialize};
 use source::Kind;
 pub use source::Source;
 use tree::Tree;
+
+/// Docker's, for an image that names none.
+pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The fields of an image's configuration that [`Unpacked::config`] keeps.
+const KEPT_FIELDS: [&str; 9] =
+    ["Cmd", "Entrypoint", "ExposedPorts", "Healthcheck", "Labels", "OnBuild", "Shell", "StopSignal", "Volumes"];
 
 /// An image in the store.
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,8 +51,27 @@ pub struct Unpacked {
     pub env: Vec<String>,
     pub workdir: String,
     pub user: String,
-    /// Lowest first.
+    /// Lowest first. For an image that was built here, they are the build's cache.
     pub layers: Vec<Level>,
+    /// The rest of its configuration, as Docker writes it.
+    #[serde(default)]
+    pub config: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Unpacked {
+    fn of(files: Id) -> Self {
+        let (env, workdir, user, layers, config) = Default::default();
+        Self { digest: format!("files:{files}"), files, bytes: 0, env, workdir, user, layers, config }
+    }
+
+    /// An image of a step's files, with no settings but its working directory.
+    pub fn of_step(store: &coppice_trace::Store, writer: &mut Writer, files: Id, workdir: String) -> Result<Self> {
+        finish(
+            (files, build::bytes_in(store, files)?),
+            Settings { working_dir: Some(workdir), ..Settings::default() },
+            writer,
+        )
+    }
 }
 
 impl Format for Unpacked {
@@ -54,7 +83,7 @@ impl Format for Unpacked {
 /// An image up to one of its layers, which other images may start with too.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Level {
-    /// A hash of the layers' digests.
+    /// A hash of the layers' digests, or an instruction's key.
     chain: Id,
     pub files: Id,
     bytes: u64,
@@ -65,8 +94,8 @@ pub struct UnpackContext<'a> {
     pub known: &'a [Unpacked],
     /// For a file without a name, as large as the archive once that is decompressed.
     pub scratch: &'a Path,
-    /// Docker's `config.json`, for logins.
-    pub logins: Option<PathBuf>,
+    /// The user's, which leads to Docker's logins.
+    pub env: &'a BTreeMap<String, String>,
     /// Is given the bytes read so far, and how many there are. An error stops the work.
     pub progress: &'a mut dyn FnMut(u64, Option<u64>) -> std::io::Result<()>,
     pub warn: &'a dyn Fn(String),
@@ -85,7 +114,8 @@ impl Source {
                 _ if tag.is_some() => anyhow::bail!("it is a root, which has no tags"),
                 archive => return bare(archive.as_root(writer, &mut shop)?, writer),
             },
-            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, shop.logins.as_deref())?), None),
+            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, shop.env)?), None),
+            Kind::Dockerfile(..) => anyhow::bail!("it has to be built"),
         };
         let Plan { digest, settings, layers } = manifest::plan(&*blobs, tag)?;
 
@@ -124,5 +154,6 @@ fn finish((files, bytes): (Id, u64), settings: Settings, writer: &mut Writer) ->
     let (mut tree, workdir) = (Tree::of(files), settings.working_dir.unwrap_or_default());
     fittings::add(&mut tree, writer, Path::new(&workdir))?;
     let (files, env, user) = (tree.save(writer)?, settings.env.unwrap_or_default(), settings.user.unwrap_or_default());
-    Ok(Unpacked { digest: format!("files:{files}"), files, bytes, env, workdir, user, layers: Vec::new() })
+    let config = settings.rest.into_iter().filter(|(field, value)| KEPT_FIELDS.contains(&&**field) && !value.is_null());
+    Ok(Unpacked { bytes, env, workdir, user, config: config.collect(), ..Unpacked::of(files) })
 }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::digest::{Checked, Digest, sha256};
 
 const PLATFORM: &str = "linux/amd64";
-const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
+pub const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
 const MAX_INDEXES: usize = 8;
 const MAX_LAYERS: usize = 1024;
 const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
@@ -71,6 +71,8 @@ pub struct Settings {
     pub env: Option<Vec<String>>,
     pub working_dir: Option<String>,
     pub user: Option<String>,
+    #[serde(flatten)]
+    pub rest: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Deserialize)]

@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coppice_trace::Id;
 
+use crate::build::DOCKERFILE;
 use crate::registry::Address;
 
-pub const NO_IMAGE: &str = "it is no OCI layout, no `docker save` archive, and no root with a bin or usr folder";
+pub const NO_IMAGE: &str =
+    "it is no OCI layout, no `docker save` archive, no folder with a Dockerfile, and no root with a bin or usr folder";
 const PIPE: &str = "an image can't come through a pipe or a descriptor; save it to a file";
 /// As skopeo and podman spell them.
 const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -27,6 +29,14 @@ pub(crate) enum Kind {
     Layout(PathBuf, Option<String>),
     Archive(PathBuf, Option<String>),
     Registry(Address),
+    /// The folder that it is in, with the name of one of its stages.
+    Dockerfile(PathBuf, Option<String>),
+}
+
+/// Many a folder has a `bin`.
+fn has_a_shell(root: &Path) -> bool {
+    root.join("etc").is_dir()
+        && ["bin/sh", "usr/bin/sh"].iter().any(|shell| root.join(shell).symlink_metadata().is_ok())
 }
 
 fn kind_at(path: PathBuf, tag: Option<String>) -> Result<Kind> {
@@ -37,6 +47,7 @@ fn kind_at(path: PathBuf, tag: Option<String>) -> Result<Kind> {
         _ if has("index.json") && has("blobs") || has("manifest.json") && has("repositories") => {
             Kind::Layout(path, tag)
         }
+        _ if path.join(DOCKERFILE).is_file() && !has_a_shell(&path) => Kind::Dockerfile(path, tag),
         _ if tag.is_none() && (has("bin") || has("usr")) => Kind::Root(path),
         _ => bail!(NO_IMAGE),
     })
@@ -71,8 +82,34 @@ impl Source {
             None if is_a_path => return Err(dir.join(text).canonicalize().err().context("it is gone")?.into()),
             None => {}
         }
-        let address = Address::parse(text).context("it is no path that exists, and no reference to a registry")?;
-        Ok(Self { name: address.to_string(), kind: Kind::Registry(address) })
+        Self::named(text).context("it is no path that exists, and no reference to a registry")
+    }
+
+    /// A reference to a registry, which is also how an image that is made here is named.
+    pub fn named(text: &str) -> Result<Self> {
+        Address::parse(text).map(|address| Self { name: address.to_string(), kind: Kind::Registry(address) })
+    }
+
+    /// What a Dockerfile in `folder` names. Only what is spelled as a path is one, since a project often has a folder `python`.
+    pub(crate) fn in_dockerfile(text: &str, folder: &Path) -> Result<Self> {
+        if !text.starts_with(['/', '.']) && !PATH_PREFIXES.iter().any(|prefix| text.starts_with(prefix)) {
+            return Self::named(text).context("it is no stage, and no reference to a registry");
+        }
+        let source = Self::parse(text, folder)?;
+        // Or a stranger's Dockerfile could take in a folder such as `~/.local`.
+        let is_system = |root: &Path| root.starts_with(folder) || has_a_shell(root);
+        ensure!(source.root_folder().is_none_or(is_system), "a root outside the context must have etc and bin/sh");
+        Ok(source)
+    }
+
+    /// The folder and the stage, if it has to be built.
+    pub fn dockerfile(&self) -> Option<(&Path, Option<&str>)> {
+        if let Kind::Dockerfile(folder, stage) = &self.kind { Some((folder, stage.as_deref())) } else { None }
+    }
+
+    /// The [stamp](Self::stamp) of every [named](Self::named) source.
+    pub fn stamp_of_names() -> Id {
+        Id::of(&[])
     }
 
     pub fn root_folder(&self) -> Option<&Path> {
@@ -93,7 +130,7 @@ impl Source {
                 ["index.json", "manifest.json"].iter().flat_map(|name| path.join(name).metadata()).try_for_each(add)?
             }
             Kind::Archive(path, _) => add(path.metadata()?)?,
-            Kind::Registry(_) => {}
+            Kind::Registry(_) | Kind::Dockerfile(..) => {}
         }
         Ok(Id::of(text.as_bytes()))
     }

@@ -124,6 +124,10 @@ impl Tree {
         self.existing(writer, folder).map(|entries| drop(entries.map(|entries| entries.remove(&name))))
     }
 
+    pub fn is_empty_folder(&mut self, writer: &Writer, path: &Path) -> Result<bool> {
+        Ok(self.existing(writer, path)?.is_some_and(|entries| entries.is_empty()))
+    }
+
     pub fn empty(&mut self, writer: &Writer, path: &Path) -> Result<()> {
         self.existing(writer, path).map(|entries| entries.into_iter().for_each(BTreeMap::clear))
     }

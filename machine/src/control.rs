@@ -29,9 +29,12 @@ pub fn variables_script() -> String {
 
 /// The script acts once in a shell and its children, so that those can change the variables.
 pub fn write_variables(control: &OwnedFd, variables: &BTreeMap<String, OsText>) -> Result<()> {
-    let escaped = |value: &OsText| String::from_iter(value.bytes().iter().map(|byte| format!("\\x{byte:02x}")));
-    let assignments = String::from_iter(variables.iter().map(|(name, value)| format!(" {name}=$'{}'", escaped(value))));
-    let mark = Id::of(assignments.as_bytes()).short();
-    let script = format!("[[ ${{COPPICE_ADDED-}} == {mark} ]] || builtin export COPPICE_ADDED={mark}{assignments}\n");
-    replace(control, VARIABLES, script.as_bytes())
+    let mut assignments = Vec::new();
+    for (name, value) in variables {
+        let parts = Vec::from_iter(value.bytes().split(|byte| *byte == b'\''));
+        assignments.extend([format!(" {name}='").as_bytes(), &parts.join(&br"'\''"[..]), b"'"].concat());
+    }
+    let mark = Id::of(&assignments).short();
+    let start = format!("case ${{COPPICE_ADDED-}} in {mark}) ;; *) builtin export COPPICE_ADDED={mark}");
+    replace(control, VARIABLES, &[start.as_bytes(), &assignments, b";; esac\n"].concat())
 }

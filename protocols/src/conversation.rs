@@ -134,7 +134,15 @@ pub struct Conversation {
 impl Conversation {
     pub fn of(layout: &Layout) -> Self {
         let (codec, field) = (layout.codec(), |name: &str| layout.fields.get(name).map(|raw| parse(raw)));
-        let tools = field("tools").map(|tools| list(&tools).iter().map(|tool| unlabelled(tool) + "\n").collect());
+        // A line for each, though Gemini has all of its functions in one tool.
+        let lines = |tool: &Value| {
+            let functions =
+                tool.get("functionDeclarations").filter(|_| tool.as_object().is_some_and(|it| it.len() == 1));
+            String::from_iter(
+                functions.map_or(std::slice::from_ref(tool), list).iter().map(|each| unlabelled(each) + "\n"),
+            )
+        };
+        let tools = field("tools").map(|tools| list(&tools).iter().map(lines).collect());
         let system = codec.system_fields().iter().find_map(|name| field(name));
         let system = system.map(|system| text_of(system.get("parts").unwrap_or(&system)));
         let unreadable = || layout.fields.is_empty().then(|| String::from_utf8_lossy(layout.body).into_owned());

@@ -24,7 +24,17 @@ from ._errors import Conflict, CoppiceError, Invalid, NotFound
 Json = dict[str, Any]
 _ERRORS: dict[str, type[CoppiceError]] = {"invalid": Invalid, "not_found": NotFound, "conflict": Conflict}
 _MAX_IDLE = 8
-_READ_PROFILES = {"create", "run", "replay", "policy", "profiles", "inspect", "bring-transcripts"}
+_READ_PROFILES = {
+    "create",
+    "run",
+    "replay",
+    "policy",
+    "profiles",
+    "inspect",
+    "bring-transcripts",
+    "add-image",
+    "build-image",
+}
 _MAX_VARIABLE_BYTES = 4 << 10
 _MAX_VARIABLES_BYTES = 48 << 10
 log = logging.getLogger("coppice")

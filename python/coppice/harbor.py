@@ -1,4 +1,4 @@
-"""An environment for Harbor, for tasks that name a prebuilt image. Each command is a step.
+"""An environment for Harbor. Each command is a step.
 
 harbor run --path TASKS --agent oracle --env coppice.harbor:CoppiceEnvironment
 """
@@ -85,8 +85,8 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
     def _validate_definition(self) -> None:
         if (self.environment_dir / "docker-compose.yaml").exists():
             raise ValueError(f"{self.environment_name} needs several containers, and a coppice branch is one")
-        if not self.task_env_config.docker_image:
-            raise ValueError(f"{self.environment_name} names no prebuilt docker_image, and coppice builds none")
+        if not self.task_env_config.docker_image and not (self.environment_dir / "Dockerfile").exists():
+            raise ValueError(f"{self.environment_name} has neither a docker_image nor an environment/Dockerfile")
 
     def _policy(self) -> Policy:
         megabytes = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
@@ -98,10 +98,12 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
             (self.trial_paths.trial_dir / "coppice.json").write_text(json.dumps({"branch": self.branch.name, **facts}))
 
     async def start(self, force_build: bool) -> None:
-        if force_build and (self.environment_dir / "Dockerfile").exists():
-            raise ValueError("coppice builds no image, so it can't be forced to")
         client, source = aio.Client(), self.task_env_config.docker_image
-        if source.startswith("."):
+        if (force_build or not source) and (self.environment_dir / "Dockerfile").exists():
+            source = str(self.environment_dir.absolute())
+            # As under Docker, a task's network policy begins only once it is built.
+            await client.call("build-image", image={"source": source, "from": "/"}, hosts=["*"])
+        elif source.startswith("."):
             source = self.environment_dir.parent / source
         name = fresh_name(re.sub(r"[^\w.-]", "-", self.session_id).lstrip("-.") or "trial")
         # The branch is root's, since Harbor asks for root even where the image names another user.

@@ -54,6 +54,15 @@ class Harbor(Case):
         ]
         self.assertEqual([reward for reward, _ in again], [0, 1])
 
+    def test_a_task_with_only_a_dockerfile_is_built(self):
+        layout("oci", base())
+        write("task/task.toml", "")
+        write("task/instruction.md", "Answer, and leave a server running.")
+        write("task/environment/Dockerfile", f"FROM {Path('oci').absolute()}\nWORKDIR /app\nRUN echo seed >seed")
+        write("task/solution/solve.sh", "#!/bin/bash\ncp seed answer; sleep 600 &>/dev/null & echo $! >pid")
+        write("task/tests/test.sh", TEST)
+        self.assertEqual(self.trial("built", "--agent", "oracle")[0], 1)
+
     def test_a_task_that_needs_a_second_user_is_never_scored_0(self):
         layout("oci", base(), WorkingDir="/app")
         write("task/task.toml", f'[environment]\ndocker_image = "{Path("oci").absolute()}"')
@@ -113,5 +122,5 @@ class Harbor(Case):
 
         asyncio.run(use(environment(docker_image="./oci")))
         self.assertEqual([branch.status().state for branch in coppice.Client().branches()], ["paused"])
-        with self.assertRaisesRegex(ValueError, "no prebuilt docker_image"):
+        with self.assertRaisesRegex(ValueError, "neither a docker_image nor"):
             environment()

@@ -17,6 +17,13 @@ const RETRY_TIME: Duration = Duration::from_secs(30);
 /// For one pack, which slow lines need.
 const REQUEST_TIME: Duration = Duration::from_secs(300);
 const SILENCE: Duration = Duration::from_secs(30);
+/// The settings with which the library has keys, or gets them for a pod's or a container's role.
+const SOURCES_OF_KEYS: [&[Key]; 4] = [
+    &[Key::AccessKeyId],
+    &[Key::WebIdentityTokenFile, Key::RoleArn],
+    &[Key::ContainerCredentialsRelativeUri],
+    &[Key::ContainerCredentialsFullUri, Key::ContainerAuthorizationTokenFile],
+];
 
 pub fn open(url: &str, settings: &BTreeMap<String, String>) -> Result<Arc<dyn ObjectStore>> {
     if url.starts_with('/') {
@@ -41,12 +48,39 @@ pub fn open(url: &str, settings: &BTreeMap<String, String>) -> Result<Arc<dyn Ob
         let is_url = url::Url::parse(endpoint).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
         anyhow::ensure!(is_url, "the endpoint {endpoint:?} doesn't start with http:// or https://");
     }
+    check_sendable(&builder)?;
     // Otherwise the library would ask Amazon's metadata address for keys to another's server.
-    if endpoint.is_some() && builder.get_config_value(&Key::AccessKeyId).is_none() {
+    let has_all = |keys: &[Key]| keys.iter().all(|key| builder.get_config_value(key).is_some());
+    if endpoint.is_some() && !SOURCES_OF_KEYS.into_iter().any(has_all) {
         builder = builder.with_skip_signature(true);
     }
     let store = builder.with_bucket_name(bucket).build().map_err(explain)?;
     Ok(Arc::new(PrefixStore::new(store, Path::parse(prefix.trim_matches('/')).context("its prefix is no plain path")?)))
+}
+
+/// The library panics at what can't be part of a request.
+fn check_sendable(builder: &AmazonS3Builder) -> Result<()> {
+    let is_plain = |text: &str| text.bytes().all(|byte| byte.is_ascii_graphic());
+    for key in [Key::AccessKeyId, Key::Token, Key::Region, Key::ContainerCredentialsRelativeUri] {
+        let name = key.as_ref().to_ascii_uppercase();
+        anyhow::ensure!(
+            builder.get_config_value(&key).is_none_or(|value| is_plain(&value)),
+            "{name} has a space or a strange character"
+        );
+    }
+    for key in [Key::ContainerCredentialsFullUri, Key::StsEndpoint] {
+        let is_url = |value: String| is_plain(&value) && url::Url::parse(&value).is_ok_and(|url| url.has_host());
+        anyhow::ensure!(
+            builder.get_config_value(&key).is_none_or(is_url),
+            "{} is no URL",
+            key.as_ref().to_ascii_uppercase()
+        );
+    }
+    if let Some(file) = builder.get_config_value(&Key::ContainerAuthorizationTokenFile) {
+        let token = std::fs::read_to_string(&file).with_context(|| format!("cannot read the token {file}"))?;
+        anyhow::ensure!(is_plain(&token.replace(' ', "")), "the token {file} has a line break or a strange character");
+    }
+    Ok(())
 }
 
 /// A new folder is its owner's alone, as a store is.

@@ -35,6 +35,26 @@ pub fn rewards(rig: &Rig) -> String {
 }
 
 #[apply(rootless_scenario)]
+fn a_task_with_only_a_dockerfile_is_built(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base())"#);
+    task(
+        rig,
+        "built",
+        "cat seed made >said",
+        "",
+        "[[ $(<said) = seed.made ]]; echo $(($? == 0)) >/logs/verifier/reward.txt",
+    );
+    rig.write("suite/built/task.toml", "");
+    rig.write("suite/built/environment/seed", "seed.");
+    rig.write(
+        "suite/built/environment/Dockerfile",
+        "FROM ../../../../oci\nWORKDIR /app\nCOPY seed .\nRUN echo made >made",
+    );
+    roll_out_once(rig, "suite", &["-K0"]).ok();
+    assert_eq!(rewards(rig), "built=1.0");
+}
+
+#[apply(rootless_scenario)]
 fn each_is_judged_by_its_own_tests_in_the_agents_container(rig: &Rig) {
     rig.make_images(r#"layout("oci", base(), WorkingDir="/app")"#);
     let text = "echo $(($? == 0)) >/logs/verifier/reward.txt";
@@ -69,6 +89,7 @@ fn each_is_judged_by_its_own_tests_in_the_agents_container(rig: &Rig) {
     for (settings, cause) in [
         ("gpus = 1", "an accelerator"),
         ("[agent]\nuser = \"app\"", "other than root"),
+        ("[[verifier.collect]]\ncommand = \"true\"", "collect its artifacts"),
         ("gpus =", "line 5"),
         ("allowed_hosts = [\"pypi.org\"]", "allowlist"),
         ("[agent]\ntimeout_sec = 0", "more than 0"),
@@ -88,7 +109,7 @@ fn each_is_judged_by_its_own_tests_in_the_agents_container(rig: &Rig) {
     rig.write("suite/odd/task.toml", "");
     task(rig, "d/graded", "true", "", "");
     rollout(rig, "suite", &[])
-        .fails(2, &["odd: it names no prebuilt docker_image", "d/graded: it has the same name as c/graded"]);
+        .fails(2, &["odd: it has neither a docker_image nor", "d/graded: it has the same name as c/graded"]);
 }
 
 #[apply(rootless_scenario)]

@@ -45,6 +45,74 @@ fn every_kind_of_source_gives_the_same_root(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn each_kind_of_login_works_and_a_bad_line_is_outlasted(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base())"#);
+    rig.add_program("token_registry.py");
+    let printed = rig.host_serving(
+        "",
+        r#"printf 'version: 0.1\nstorage: {filesystem: {rootdirectory: registry}}\nhttp: {addr: "127.0.0.1:5000"}' >registry.yml
+        docker-registry serve registry.yml &>/dev/null & python3 token_registry.py 2>/dev/null &
+        for port in 5000 5001; do until curl -s 127.0.0.1:$port/v2/ >/dev/null; do sleep .05; done; done
+        skopeo --insecure-policy copy -q --dest-tls-verify=false oci:../oci docker://127.0.0.1:5000/task
+        coppice daemon start >/dev/null; mkdir docker bin; export DOCKER_CONFIG=$PWD/docker PATH=$PWD/bin:$PATH
+        cat >bin/docker-credential-test <<'END'
+#!/bin/bash
+[[ "$1 $(cat)" = 'get 127.0.0.1:5001' && $ANSWER ]] && echo "$ANSWER" && exit
+echo credentials not found in native keychain; exit 1
+END
+        chmod +x bin/*; at=127.0.0.1:5001; right=$(printf me:right | base64); other=$(printf web:secret | base64)
+        pull() { echo "$1" >docker/config.json; : >seen; coppice images add $at/task 2>&1 | grep ^error || uniq seen | xargs; }
+        pull '{"auths": {"http://'$at'/v1/access-token": {"auth": "'$other'"}, "https://'$at'/v1/": {"auth": "'$right'"}}}'
+        pull '{"auths": {"'$at'": {"auth": "'$other'", "identitytoken": "identity"}}}'
+        ANSWER='{"Username": "me", "Secret": "right"}' pull '{"credsStore": "test"}'
+        ANSWER='{"Username": "<token>", "Secret": "identity"}' pull '{"credsStore": "absent", "credHelpers": {"'$at'": "test"}}'
+        pull '{"credsStore": "test"}'
+        pull '{"credsStore": "absent"}'
+        pull '{"auths": {"'$at'": {"auth": "'$other'"}}}'
+        touch down; pull '{}'"#,
+    );
+    let lines = Vec::from_iter(printed.lines());
+    assert_eq!(lines[..4], ["me:right resumed", "refresh_token identity", "me:right", "refresh_token identity"]);
+    let causes = [
+        "without a login",
+        "docker-credential-absent",
+        "with your login",
+        "token service of 127.0.0.1:5001 answered 503",
+    ];
+    assert!(lines.len() == 8 && lines[4..].iter().zip(causes).all(|(line, cause)| line.contains(cause)), "{printed}");
+}
+
+#[apply(rootless_scenario)]
+fn a_sparse_file_keeps_its_name_and_its_holes_in_each_format(rig: &Rig) {
+    rig.make_images("open('base.tar', 'wb').write(base())");
+    rig.host("mkdir ../root; cd ../root; tar -xf ../base.tar; echo start >db; truncate -s 5M db; echo middle >>db; truncate -s 9M db");
+    for (index, format) in
+        ["gnu", "posix --sparse-version 0.0", "posix --sparse-version 0.1", "posix"].iter().enumerate()
+    {
+        rig.host(&format!("tar -C ../root --sparse --format {format} -cf ../{index}.tar ."));
+        rig.run(&format!("new b{index} --image ../{index}.tar --no-dir"));
+        rig.host(&format!("coppice cat b{index} /db | cmp - ../root/db"));
+        assert_eq!(rig.exec(&format!("b{index}"), "echo /GNU*"), "/GNU*");
+    }
+}
+
+#[apply(scenario)]
+fn an_image_with_only_sh_has_a_shell_that_lasts_and_forks(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base(), layer(file("usr/bin/.wh.bash"), file("usr/bin/sh", Path("/usr/bin/dash").read_bytes())))"#);
+    rig.run("new main --image ../oci --no-dir");
+    rig.exec("main", "cd /etc; mark=kept; say() { echo $mark $PWD; }; sleep 600 & job=$!; unalias -a");
+    rig.try_exec("main", "if then").complains(2, &["Syntax error"]);
+    rig.try_exec("main", "echo ${unset?is needed}").complains(2, &["is needed"]);
+    for endless in ["sleep 600; mark=lost", "while :; do :; done"] {
+        assert_eq!(rig.try_arguments(&["exec", "main", "--timeout", "0.2", endless]).status, 124);
+    }
+    rig.run("fork main copy");
+    rig.try_arguments(&["allow", "copy", "--env", "ADDED=it's"]).ok();
+    assert_eq!(rig.exec("copy", "kill $job && say; echo $ADDED $SHELL"), "kept /etc\nit's /bin/sh");
+    assert_eq!((rig.try_exec("copy", "exit 7").status, rig.exec("copy", "echo ${mark-new}")), (7, "new".into()));
+}
+
+#[apply(rootless_scenario)]
 fn a_registry_gets_the_login_that_docker_keeps(rig: &Rig) {
     rig.make_images(r#"layout("oci", base())"#);
     let printed = rig.host_serving(

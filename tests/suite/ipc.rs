@@ -33,7 +33,7 @@ fn a_step_leaves_an_unused_set_of_semaphores_unused(rig: &Rig) {
     rig.python_survives(
         "
         import ctypes
-        ctypes.CDLL(None).semget(77, 1, 0o600)
+        ctypes.CDLL(None).semget(77, 1, 0o1600)
         threaded = child(lambda: threading.Thread(target=signal.pause).start() or signal.pause())
         until(lambda: len(os.listdir(f'/proc/{threaded}/task')) == 2)",
         "

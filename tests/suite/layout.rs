@@ -49,7 +49,7 @@ fn the_client_builds_without_the_engine() {
     let tree = Running::start(tree.stdout(Stdio::piped()).stderr(Stdio::piped())).finish().ok();
     let has = |package: &str| tree.lines().any(|line| line.split(' ').next() == Some(package));
     assert!(has("coppice-trace"), "{tree}");
-    for package in ["coppice-checkpoint", "coppice-sandbox", "libsqlite3-sys", "object_store", "oci-client"] {
+    for package in ["coppice-checkpoint", "coppice-sandbox", "libsqlite3-sys", "object_store", "oci-spec"] {
         assert!(!has(package), "the client depends on {package}");
     }
 }

@@ -18,6 +18,7 @@ mod damage;
 mod deleted;
 mod descriptors;
 mod diff;
+mod dockerfiles;
 mod egress;
 mod everyday;
 mod evolve;

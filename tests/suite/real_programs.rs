@@ -13,7 +13,11 @@ fn moments() -> usize {
 #[track_caller]
 fn step(rig: &Rig, branch: &str, command: &str) -> String {
     let done = rig.try_exec(branch, command);
-    assert!(!done.stderr.contains("warning: "), "{done}");
+    // Some of these programs look for a newer version of themselves.
+    assert!(
+        done.stderr.lines().all(|line| !line.contains("warning: ") || line.contains("was refused a connection")),
+        "{done}"
+    );
     done.ok()
 }
 

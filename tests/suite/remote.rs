@@ -118,7 +118,12 @@ fn s3_carries_a_live_step_and_its_failures_are_named(rig: &Rig) {
         s3() { curl -sf -m 5 --aws-sigv4 aws:amz:us-east-1:s3 -u key:$AWS_SECRET_ACCESS_KEY -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' -X PUT "${@:2}" $AWS_ENDPOINT_URL/$1; }
         until s3 runs; s3 runs/ready -d x; do sleep .1; done
         AWS_SECRET_ACCESS_KEY=wrong failure coppice push main s3://runs/a/b
-        coppice push main s3://runs/a/b &>/dev/null
+        mkdir ../role; echo pod >../role/token
+        echo '{"AccessKeyId": "key", "SecretAccessKey": "not-for-the-store", "Token": "", "Expiration": "2999-01-01T00:00:00Z"}' >../role/keys
+        python3 -m http.server -b 127.0.0.1 -d ../role 8400 &>/dev/null & until curl -sf 127.0.0.1:8400/keys >/dev/null; do sleep .05; done
+        as_pod() { AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY= AWS_CONTAINER_CREDENTIALS_FULL_URI=http://127.0.0.1:8400/keys \
+            AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=$PWD/../role/token coppice push main s3://runs/a/b; }
+        failure as_pod | grep -q 'line break'; printf pod >../role/token; as_pod >/dev/null
         other pull s3://runs/a/b main >/dev/null; other exec main 'echo $mark'; other verify >/dev/null; other daemon stop
         grep -rlF $AWS_SECRET_ACCESS_KEY $COPPICE_HOME* || echo no secret"#;
     let printed = rig.host_serving(&format!("export WEED={}/suites/bin/weed", tools()), script);

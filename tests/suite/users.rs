@@ -199,8 +199,13 @@ fn without_a_range_six_right_solutions_are_named_failures() {
 
     // Work that is wrong by itself still scores 0, though apt has given files to its own users.
     let apt = "apt-get -o APT::Sandbox::User=_apt clean; apt-get update; dpkg-deb --help; apt-get -y remove acl; \
-        tar -cf /old.tar --owner 501 /etc/hostname; tar -C /tmp -xf /old.tar; dpkg-reconfigure -f noninteractive postgresql-common";
-    write_task(&rig, &debian_with_services(), ["wrong", apt, "command -v getfacl || false"]);
+        tar -cf /old.tar --owner 501 /etc/hostname; tar -C /tmp -xf /old.tar; mkdir -p /p/DEBIAN; cd /p/DEBIAN; echo chown mail /old.tar | cat <(echo '#!/bin/sh') - >postinst; \
+        chmod 755 postinst; { echo Package: own; echo Version: 1; echo Architecture: all; } >control; dpkg-deb -b /p; dpkg -i /p.deb";
+    write_task(
+        &rig,
+        &debian_with_services(),
+        ["wrong", apt, "command -v getfacl || ! dpkg -s own | grep -q 'ok installed'"],
+    );
     let done = roll_out_once(&rig, "suite/wrong", &["-K0"]);
     assert_eq!(rewards(&rig), "wrong=0.0", "{done}");
     assert!(done.stderr.contains("have one owner, which may be the cause"), "{done}");
@@ -389,7 +394,7 @@ mod as_root {
         rig.run("new main --image ../oci");
         step(&rig, "main", "touch file; chown 65536:65536 file");
         let given = rig.try_exec("main", "chown 70000 file && stat -c %u file");
-        assert!(given.stdout.trim() == "65536" && given.stderr.contains(cause), "{given}");
+        assert!(given.text() == "65536" && given.stderr.contains(cause), "{given}");
         rig.try_exec("main", "setpriv --reuid 70000 true").complains(127, &["Invalid argument", cause]);
         write_task(&rig, &debian_with_services(), ["escape", "touch /made; chown 70000 /made", "false"]);
         let done = roll_out_once(&rig, "suite/escape", &["-K0"]);

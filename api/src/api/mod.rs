@@ -131,6 +131,8 @@ operations! {
     "release" Release => Vec<String>;
     "policy" ShowPolicy => ShownPolicy;
     "add-image" AddImage => StoredImage;
+    "build-image" BuildImage => StoredImage;
+    "commit-image" CommitImage => StoredImage;
     "remove-image" RemoveImage => StoredImage;
     "images" ListImages => Vec<StoredImage>;
     "push" Push => Transferred;

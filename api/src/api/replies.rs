@@ -420,6 +420,9 @@ pub struct StoredImage {
     pub digest: String,
     /// Of the files in all its layers.
     pub bytes: u64,
+    /// As Docker writes it, with fields such as `Env` and `Entrypoint`.
+    #[serde(default)]
+    pub config: serde_json::Map<String, serde_json::Value>,
 }
 
 /// A revision in a remote store.

@@ -54,7 +54,8 @@ pub struct Create {
 #[serde(deny_unknown_fields)]
 #[cfg_attr(not(feature = "daemon"), non_exhaustive)]
 pub struct Image {
-    /// An OCI layout, an archive or a root folder, with `:TAG` if it holds several, or else a reference to a registry.
+    /// An OCI layout, an archive, a root folder or a folder with a Dockerfile, with `:TAG` if it holds several. Or else a
+    /// reference to a registry.
     pub source: String,
     /// Where a relative path starts.
     pub from: OsText,
@@ -145,6 +146,28 @@ impl Create {
 request! {
     /// Unpacks an image ahead, or fetches it again if its tag has moved.
     AddImage { image: Image, .. /** Its `.docker/config.json` has the logins. */ home: Option<OsText>, }
+}
+
+request! {
+    /// Builds a folder with a Dockerfile. `:STAGE` after the folder names the stage that is wanted.
+    BuildImage {
+        image: Image,
+        ..
+        /// By which it can be used afterwards.
+        name: Option<String>,
+        /// Values for its `ARG`s.
+        arguments: BTreeMap<String, String>,
+        /// What its commands may reach.
+        hosts: Vec<HostRule>,
+        no_cache: bool,
+        /// Its `.docker/config.json` has the logins.
+        home: Option<OsText>,
+    }
+}
+
+request! {
+    /// Makes an image of the files of a revision that is on an image.
+    CommitImage { rev: String, name: String, }
 }
 
 request! {

@@ -1,11 +1,10 @@
 //! Gathers what the processes hold, then describes each open file once.
 
-
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use coppice_trace::{IdMap, Meta, OsText, Writer, disk};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
@@ -21,8 +20,8 @@ use super::{
 use crate::capture::CaptureContext;
 use crate::confinement::Confinements;
 use crate::freeze::Member;
-use crate::memory::shared::SharedMemory;
 use crate::memory::Mapping;
+use crate::memory::shared::SharedMemory;
 use crate::notes::Notes;
 use crate::proc::Fields;
 use crate::{Namespaces, obstacle, sys};
@@ -118,7 +117,8 @@ impl<'a> Collector<'a> {
 
     /// The file or folder that is in use and has no name, by its filesystem's device and its inode number.
     pub(super) fn find_deleted(&self, device: u64, inode: u64) -> Option<FileIndex> {
-        let is_it = |(found, _): &(Found, _)| matches!(found, Found::RemovedFolder(_, its, _) if *its == (device, inode));
+        let is_it =
+            |(found, _): &(Found, _)| matches!(found, Found::RemovedFolder(_, its, _) if *its == (device, inode));
         let mut files = [true, false].into_iter().flat_map(|kind| self.nameless_with(kind, inode));
         let exact = files.find(|(_, way)| way.device().is_ok_and(|its| its == device)).map(|(index, _)| index);
         // A file of an overlay shows its layer's device.

@@ -8,7 +8,8 @@ use rustix::fs::{Gid, OFlags, Uid};
 
 use super::processes::StandIns;
 use super::{
-    File, FileIndex, Files, Kind, Peers, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights, socket,
+    File, FileIndex, Files, Kind, Peers, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights,
+    socket,
 };
 use crate::restore::RestoreHost;
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use coppice_images::Unpacked;
 use coppice_machine::{Caller, StartPoint};
 use coppice_policy::Policy;
 use coppice_runtime::Error;
@@ -13,14 +14,15 @@ use coppice_trace::{
     BranchRef, Commit, Content, Event, Id, Kind, Meta, Node, Objects, OsText, Store, Writer, directory, disk,
 };
 
-use crate::branch::{Source, moved_to};
+use crate::branch::{BranchGuard, Source, moved_to};
 use crate::daemon::Daemon;
 use crate::git;
 use crate::git::{Hider, Stored};
 use crate::history::policies::{check_nothing_hidden_is_held, fork_policy, handlers_at, start_events};
 use crate::import::{Earlier, Import, Imported, LastImport};
-use crate::operations::images::unpack;
-use crate::permissions::{AgentRequest, FirstPolicy, Prepared, beginning, prepare, project_at};
+use crate::operations::build;
+use crate::operations::images::{Wanted, unpack};
+use crate::permissions::{AgentRequest, FirstPolicy, Prepared, beginning, hosts_in, prepare, project_at};
 
 /// Stores the record of an agent that is to start, and gives the event for that.
 type StoreAgent<'a> = &'a mut dyn FnMut(&mut Writer, Option<Prepared>) -> Result<(Id, Event)>;
@@ -36,9 +38,38 @@ pub fn create(daemon: &Daemon, request: Create, caller: &dyn Caller) -> Result<S
 }
 
 pub fn create_with(daemon: &Daemon, request: Create, agent: Option<NewAgent>, caller: &dyn Caller) -> Result<Step> {
-    let (mut guard, name) = (daemon.branches.lock_new(&request.name)?, request.name.clone());
-    let left_out = request.left_out.clone();
+    let (guard, names) = (daemon.branches.lock_new(&request.name)?, (request.name.clone(), request.left_out.clone()));
     let beginning = first_policy(daemon, request, agent.as_ref().map(|agent| agent.request.clone()), caller)?;
+    let is_task = beginning.policy.image.is_some() && agent.is_none();
+    let step = first_step(daemon, guard, names, beginning, agent, caller)?;
+    // A task is mostly tried many times.
+    if is_task {
+        daemon.engine.pool.note_use(StartPoint::at(step.id, &step.commit));
+    }
+    Ok(step)
+}
+
+/// Starts a branch on an image that is still being built.
+pub(super) fn create_for_build(
+    daemon: &Daemon,
+    request: Create,
+    image: (String, Unpacked),
+    caller: &dyn Caller,
+) -> Result<Step> {
+    let (guard, name, agent) =
+        (daemon.branches.lock_new(&request.name)?, request.name.clone(), AgentRequest::for_later(&request));
+    let beginning = beginning(&daemon.store, &daemon.home, (request, agent), None, Some(image), caller)?;
+    first_step(daemon, guard, (name, Vec::new()), beginning, None, caller)
+}
+
+fn first_step(
+    daemon: &Daemon,
+    mut guard: BranchGuard,
+    (name, left_out): (String, Vec<OsText>),
+    beginning: FirstPolicy,
+    agent: Option<NewAgent>,
+    caller: &dyn Caller,
+) -> Result<Step> {
     daemon.engine.check_image_fits(&beginning.policy, caller)?;
     let mut writer = daemon.store.writer();
     let folder = beginning.policy.project.path().to_owned();
@@ -71,10 +102,7 @@ pub fn create_with(daemon: &Daemon, request: Create, agent: Option<NewAgent>, ca
     if count > 0 {
         LastImport { commit: step.id, stamps }.keep(&daemon.store, &folder);
     }
-    // A task is mostly tried many times.
-    if policy.image.is_some() && agent.is_none() {
-        daemon.engine.pool.note_use(StartPoint::at(step.id, &step.commit));
-    }
+
     Ok(step)
 }
 
@@ -88,7 +116,11 @@ pub(super) fn first_policy(
     let agent = agent.unwrap_or_else(|| AgentRequest::for_later(&request));
     let is_bare = request.image.is_some() && request.dir.is_empty();
     let start = (!is_bare).then(|| project_at(&daemon.home, &request.dir)).transpose()?;
-    let image = request.image.as_ref().map(|image| unpack(daemon, image, request.home.as_ref(), false, caller));
+    let image = request.image.as_ref().map(|image| {
+        let hosts = hosts_in(request.permissions.clone())?;
+        let build = build::Options { hosts: &hosts, ..Default::default() };
+        unpack(daemon, image, &Wanted { home: request.home.as_ref(), afresh: false, build }, caller)
+    });
     beginning(&daemon.store, &daemon.home, (request, agent), start, image.transpose()?, caller)
 }
 

@@ -5,6 +5,7 @@ pub mod apply;
 pub mod attach;
 mod banner;
 pub mod branches;
+mod build;
 pub mod checkout;
 pub mod collect;
 pub mod configure;

@@ -4,13 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use coppice_images::{Account, Unpacked};
+use coppice_images::{Account, USUAL_PATH, Unpacked};
 use coppice_policy::Policy;
 use coppice_runtime::{Error, api};
 use coppice_trace::{OsText, Store, directory};
-
-/// Docker's, for an image that names none.
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Puts the surroundings of `base` on an image. Without a project, that is the working directory.
 pub fn on_image(

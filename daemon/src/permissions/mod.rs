@@ -114,6 +114,11 @@ fn checked_hosts(hosts: Vec<HostRule>) -> Result<Vec<HostRule>> {
     }
 }
 
+/// Those that a new history is asked to have.
+pub fn hosts_in(given: Permissions) -> Result<Vec<HostRule>> {
+    Ok(file::read_in(given)?.hosts.unwrap_or_default())
+}
+
 fn check_has_no_refresh_token(path: &Path) -> Result<(), Error> {
     if coppice_profiles::has_refresh_token(path) {
         let error =

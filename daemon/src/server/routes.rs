@@ -69,6 +69,8 @@ pub fn router(server: Arc<Server>) -> Router {
         .using_store(git_branch::make_git_branch)
         .using_store(graph::graph)
         .using_store(images::add_image)
+        .using_store(images::build_image)
+        .using_store(images::commit_image)
         .using_store(images::list_images)
         .using_store(images::remove_image)
         .using_store(inspect::inspect)

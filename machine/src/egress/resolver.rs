@@ -93,7 +93,6 @@ impl Resolver {
         }
     }
 
-
     fn record_once(&self, traffic: &Traffic, host: HostRule, refusal: &Decision) {
         let (name, mut refused) = (host.host(), self.refused.lock());
         if refused.len() < MAX_REFUSED_NAMES && refused.insert(name) {

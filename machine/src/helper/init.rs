@@ -65,6 +65,11 @@ pub fn bash(env: &BTreeMap<String, OsText>) -> PathBuf {
     places.find(|bash| bash.is_file()).unwrap_or_else(|| "/bin/bash".into())
 }
 
+/// Bash, or on an image without it, `sh`.
+fn shell(policy: &Policy) -> PathBuf {
+    Some(bash(&policy.env)).filter(|bash| policy.image.is_none() || bash.is_file()).unwrap_or_else(|| "/bin/sh".into())
+}
+
 fn prepare(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::io::Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(policy.umask));
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
@@ -73,7 +78,7 @@ fn prepare(command: &mut Command, policy: &Policy, has_terminal: bool) -> std::i
         Rlimit { current: maximum.map(|most| most.min(OPEN_FILES)), maximum },
     )?;
     // Without it, tmux and the like fall back on the account's shell, and a service account has none.
-    command.env("SHELL", bash(&policy.env));
+    command.env("SHELL", shell(policy));
     let env = policy.env.iter().chain(&policy.granted.env);
     sys::start_afresh(command.envs(env.map(|(name, value)| (name, &**value))));
     if has_terminal {
@@ -97,16 +102,20 @@ pub fn give_to_user(policy: &Policy, files: &[impl AsFd]) -> Result<()> {
 
 fn start_shell(policy: &Policy, files: Vec<OwnedFd>) -> Result<i32> {
     give_to_user(policy, &files)?;
+    let program = shell(policy);
     anyhow::ensure!(
-        policy.image.is_none() || bash(&policy.env).is_file(),
-        "its image has no bash, which commands need"
+        policy.image.is_none() || program.is_file(),
+        "its image has no bash and no /bin/sh, which commands need"
     );
     let [input, output] = <[OwnedFd; 2]>::try_from(files).ok().context("a shell needs its input and output")?;
-    let mut command = Command::new(bash(&policy.env));
+    let mut command = Command::new(&program);
     // Interactive, because only then does a failed expansion or an interrupt leave the shell alive.
-    command.arg0("bash").args(["--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"]);
+    match program.ends_with("bash") {
+        true => command.arg0("bash").args(["--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"]),
+        false => command.arg0("sh").args(["-i", "+m"]),
+    };
     prepare(command.env_clear().stdin(input).stdout(output).stderr(Stdio::null()), policy, false)?;
-    Ok(command.spawn().context("starting bash")?.id() as i32)
+    Ok(command.spawn().context("starting the shell")?.id() as i32)
 }
 
 fn start_agent(policy: &Policy, launch: Launch, files: Vec<OwnedFd>) -> Result<i32> {

@@ -1,4 +1,4 @@
-//! The persistent bash, which is driven through its standard input and reports on its standard output.
+//! The persistent shell, which is driven through its standard input and reports on its standard output.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -17,6 +17,8 @@ const ORDERS: &str = "shell orders";
 const REPORTS: &str = "shell reports";
 /// Makes the shell abandon its command. A real-time signal, which no program sends by accident.
 pub const ABANDON: i32 = 63;
+/// Lets the `sh` of an image without bash read orders. It comes before each, since a command may remove aliases.
+const AS_BASH: &str = "case ${BASH_VERSION-} in '') alias builtin='command ' source=.; PS1= PS2=;; esac\n";
 const MAX_STRAY_BYTES: usize = 1 << 20;
 /// The status of a command that the shell abandoned.
 pub const INTERRUPTED: i32 = 130;
@@ -71,7 +73,7 @@ impl Shell {
 
     /// A shell that can't be written to has ended, and init is about to say so.
     fn order(&mut self, line: &str) {
-        self.orders.write_all(line.as_bytes()).or_debug("write to the shell");
+        self.orders.write_all([AS_BASH, line].concat().as_bytes()).or_debug("write to the shell");
     }
 
     /// Runs the file `command` of the control folder, with the FIFOs beside it.

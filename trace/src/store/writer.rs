@@ -109,6 +109,11 @@ impl Writer<'_> {
         Ok(self.added.contains_key(&id) || !self.store.damaged.lock().contains(&id) && self.store.contains(id)?)
     }
 
+    /// A folder on the store's disk, for files without a name.
+    pub fn scratch(&self) -> &std::path::Path {
+        self.store.folder()
+    }
+
     fn add(&mut self, bytes: &[u8], compress: bool) -> Result<Id> {
         let id = Id::of(bytes);
         if self.contains(id)? {

@@ -186,8 +186,20 @@ impl<'a> Judge<'a> {
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
         let has_image = lacking_users::is_on_an_image(job, start.id)?;
         let (doubts, warned) = Default::default();
-        let judge =
-            Self { job: *job, check, base, has_base, steps, is_bare, folder, hidden, doubts, has_image, warned, gives_rewards: true };
+        let judge = Self {
+            job: *job,
+            check,
+            base,
+            has_base,
+            steps,
+            is_bare,
+            folder,
+            hidden,
+            doubts,
+            has_image,
+            warned,
+            gives_rewards: true,
+        };
         judge.prepare(job, rev).map(|()| judge)
     }
 

@@ -54,6 +54,7 @@ struct Phase {
     allowed_hosts: Option<Vec<String>>,
     environment: Option<Value>,
     environment_mode: Option<String>,
+    collect: Vec<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,6 +119,7 @@ impl Settings {
                 verifier.environment.is_some() || verifier.environment_mode.as_deref() == Some("separate"),
                 "a container for its tests",
             ),
+            (!verifier.collect.is_empty(), "hooks that collect its artifacts"),
             (is_other_user(agent) || is_other_user(verifier), "a user other than root"),
             (has_own_network(agent) || has_own_network(verifier), "a network that changes between its phases"),
         ];
@@ -186,10 +188,9 @@ fn task(folder: &Path) -> Result<Task> {
         other => bail!("{other:?} is no network mode"),
     };
     let Settings { agent, verifier, environment, .. } = settings;
-    let mut image = image_in(
-        folder,
-        environment.docker_image.context("it names no prebuilt docker_image, and coppice builds none")?,
-    );
+    let has_dockerfile = folder.join("environment/Dockerfile").exists();
+    let source = environment.docker_image.or_else(|| has_dockerfile.then(|| "./environment".to_owned()));
+    let mut image = image_in(folder, source.context("it has neither a docker_image nor an environment/Dockerfile")?);
     (image.user, image.workdir) = (Some("0".to_owned()), environment.workdir.map(Into::into));
 
     // The check's shell has `${NAME}`, which the agent can't have changed there.
@@ -220,7 +221,7 @@ fn task(folder: &Path) -> Result<Task> {
             .map(parse_size)
             .transpose()?),
         time_ms: agent.timeout_sec.map(milliseconds),
-        files: (own.is_dir() && !own.join("Dockerfile").exists()).then(|| own.into()),
+        files: (own.is_dir() && !has_dockerfile).then(|| own.into()),
     };
     Ok(Task {
         name: folder.file_name().unwrap_or_default().to_string_lossy().replace(|c| !fits_a_name(c), "-"),

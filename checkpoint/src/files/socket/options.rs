@@ -119,7 +119,10 @@ impl Options {
             }
             // These calls are made with more capabilities than the program had.
             let fate = crate::inventory::fate_of(List::Options(level), name as u32);
-            ensure!(matches!(fate, Fate::Always | Fate::Noted), "socket option {name} at level {level} is never stored");
+            ensure!(
+                matches!(fate, Fate::Always | Fate::Noted),
+                "socket option {name} at level {level} is never stored"
+            );
             match value.first_chunk() {
                 // The kernel doubles the size that it is given.
                 Some(size) if level == SOL_SOCKET && BUFFERS.contains(&name) => {

@@ -106,10 +106,6 @@ impl Peers {
         pids.map(channel).collect::<Result<_>>().map(Self)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// In init: has `caller` make a call.
     pub(super) fn ask(&self, caller: Option<Peer>, request: Request) -> Result<()> {
         let Some((channel, _)) = caller.and_then(|caller| self.0.get(&caller.pid?)) else {
