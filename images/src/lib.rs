@@ -24,7 +24,7 @@ use std::path::Path;
 
 pub use accounts::Account;
 use anyhow::{Context, Result};
-pub use build::{Build, BuildHost, Built, Run};
+pub use build::{Build, BuildHost, Built, Ran, Run};
 use coppice_trace::codec::{Encoding, Format};
 use coppice_trace::{Id, Writer, directory};
 use manifest::{Blobs, Plan, Settings};
@@ -62,6 +62,12 @@ impl Unpacked {
     fn of(files: Id) -> Self {
         let (env, workdir, user, layers, config) = Default::default();
         Self { digest: format!("files:{files}"), files, bytes: 0, env, workdir, user, layers, config }
+    }
+
+    /// For an image that is made here, and has no configuration in Docker's form.
+    pub fn with_own_digest(self) -> Self {
+        let all = serde_json::json!([self.files, self.env, self.workdir, self.user, self.config]);
+        Self { digest: format!("made:{}", Id::of(all.to_string().as_bytes())), ..self }
     }
 
     /// An image of a step's files, with no settings but its working directory.

@@ -47,7 +47,7 @@ fn stages_variables_and_here_documents_work_as_under_docker(rig: &Rig) {
         ONE
         	$WHO
         	TWO
-        RUN <<EOF
+        RUN <<\EOF
         echo $((1 << 2)) >three
         EOF
         RUN <<EOF
@@ -96,7 +96,7 @@ fn copy_and_add_take_only_what_the_context_shows(rig: &Rig) {
     rig.host(
         "mkdir -p app/{src/deep,logs/old,empty}; cd app; touch src/{a.py,b.py,deep/c.pyc,é\\ f} logs/{x,old/keep} .env ../outside
         chmod 750 src/a.py; ln -s a.py src/link; ln -s src via; ln -s ../outside escape; tar -czf packed.bin -C src a.py
-        echo text | gzip >plain.gz; printf '\\357\\273\\277# no\\r\\n**/*.pyc\\r\\n\\r\\n/logs/\\r\\n!logs/old/keep\\r\\n.env\\r\\n' >.dockerignore",
+        echo text | gzip >plain.gz; printf '\\357\\273\\277# no\\r\\n**.pyc\\r\\n\\r\\n/logs/\\r\\n!logs/old/keep\\r\\n.env\\r\\n' >.dockerignore",
     );
     dockerfile(
         rig,
@@ -154,8 +154,7 @@ fn only_what_follows_a_change_runs_again(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn a_failed_command_leaves_its_branch_which_can_become_an_image(rig: &Rig) {
     dockerfile(rig, "FROM BASE\nRUN echo $SRANDOM >/kept\nRUN touch /half; echo no such package >&2; exit 3");
-    rig.try_run("new main --image app")
-        .fails(1, &["app/Dockerfile", "line 3", "status 3", "no such package", "--allow-host"]);
+    rig.try_run("new main --image app").fails(1, &["app/Dockerfile", "line 3", "status 3", "no such package"]);
     let [name] = &column(&rig.json("ls"), "name")[..] else { panic!("one branch should be left") };
     rig.run(&format!("fork {name}@0 before"));
     let kept = rig.exec("before", "[ ! -e /half ] && cat /kept");
@@ -166,6 +165,12 @@ fn a_failed_command_leaves_its_branch_which_can_become_an_image(rig: &Rig) {
     assert_eq!(look(rig, "app", "cat /kept /note"), format!("{kept}\nmended"));
     assert_eq!(look(rig, "mended:v1", "echo $OLD; cat /note; [ ! -e /half ]"), "base\nmended");
     assert!(column(&rig.json("images"), "source").iter().all(|source| !source.contains("unfinished")));
+    for value in ["first", "second"] {
+        dockerfile(rig, &format!("FROM BASE\nENV OLD={value}"));
+        rig.run(&format!("images build app -t {value}"));
+        rig.run(&format!("new {value} --image {value} --no-dir"));
+        assert_eq!(rig.json(&format!("images commit {value} copy"))[0]["config"]["Env"][1], format!("OLD={value}"));
+    }
     rig.run("new host");
     rig.try_run("images commit host other").fails(1, &["the host's files"]);
 }
@@ -178,6 +183,14 @@ fn a_build_has_only_the_hosts_that_it_is_allowed(rig: &Rig) {
     dockerfile(rig, &format!("FROM BASE\nRUN {connect}\nRUN --network=none ! {connect}"));
     rig.try_run("images build app").fails(1, &["line 2", "refused"]);
     rig.run(&format!("new main --image app --allow-host {address}"));
+    assert!(rig.try_run("images build app --build-arg TYPO=1").stderr.contains("no ARG TYPO"));
+
+    dockerfile(
+        rig,
+        &format!("FROM BASE\nRUN {connect} && touch /reached || :\nRUN [ -e /reached ] || getent hosts a.test"),
+    );
+    rig.try_run("images build app").fails(1, &["line 3", "--allow-host"]);
+    rig.run(&format!("images build app --allow-host {address}"));
 }
 
 #[apply(rootless_scenario)]
@@ -224,7 +237,7 @@ mod as_root {
             );
             assert_eq!(
                 look(rig, "app", "id -u; cat d; echo $(stat -c %u:%g /a /a/b /c /w d /e /f /g)"),
-                "1234\n1235 1236\n1234:1236 1234:1236 7:8 1234:1235 1234:1235 7:8 1234:1234 0:0"
+                "1234\n1235 1236\n1234:1236 1234:1236 7:8 1234:1235 1234:1235 7:8 1234:1235 0:0"
             );
         }
     }

@@ -166,9 +166,11 @@ fn claude_code_with_a_system_message_at_the_end_of_each_request(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn gemini_cli(rig: &mut Rig) {
     rig.env.insert("GEMINI_API_KEY", "gemini-key-5c1e9b".into());
+    // It lists its built-in skills in the order that concurrent reads find them, which a replay may not repeat.
+    rig.write("../home/.gemini/settings.json", r#"{"skills": {"enabled": false}}"#);
     let line = format!("-- {}/gemini/node_modules/.bin/gemini -y -m x -p count", tools());
     let recorded = is_recorded_replayed_and_forked(rig, &line, &[], "");
-    assert!(has_thought(&recorded));
+    assert!(has_thought(&recorded) && !recorded[0].body.contains("skill-creator"));
     assert_eq!(rig.run("export main").matches("source_call_id").count(), 3);
     for Asked { headers, .. } in recorded {
         assert!(

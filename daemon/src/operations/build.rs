@@ -6,12 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_images::{Build, BuildHost, Built, Run, Source, Unpacked};
+use coppice_images::{Build, BuildHost, Built, Ran, Run, Source, Unpacked};
 use coppice_machine::{Caller, Wakeup, progress};
 use coppice_policy::HostRule;
 use coppice_runtime::Error;
 use coppice_runtime::api::{self, Create, Discard, Exec, Update};
-use coppice_trace::{Id, KnownImage, Objects};
+use coppice_trace::{Event, Id, KnownImage, Objects};
 use parking_lot::Mutex;
 
 use super::images::{Wanted, unpacked};
@@ -20,6 +20,8 @@ use crate::daemon::Daemon;
 
 /// Of a failed command's output, so much is in the error. Its step has all.
 const SHOWN_BYTES: usize = 2000;
+/// The variables that a branch or its shell sets. A command gets them only as its Dockerfile has them.
+const SHELLS_OWN: [&str; 6] = ["IFS", "OLDPWD", "PS1", "PS2", "SHELL", "USER"];
 const MAX_NESTED_BUILDS: usize = 8;
 
 /// What a build is asked for with.
@@ -85,35 +87,44 @@ impl BuildHost for Host<'_> {
         unpacked(self.daemon, source, &Wanted { home, afresh: false, build }, self.caller)
     }
 
-    fn run(&self, Run { image, arguments, has_network, lineage }: Run) -> Result<Id> {
+    fn run(&self, Run { image, arguments, has_network, lineage }: Run) -> Result<Ran> {
         let (daemon, listener) = (self.daemon, Listener(self.caller, Mutex::default()));
         lay_out(daemon, image.files, lineage, self.caller)?;
         let now = jiff::Timestamp::now().as_nanosecond();
         let name = format!("build-{}", Id::of(format!("{} {now}", self.name).as_bytes()).short());
         let mut request = Create { name: name.clone(), image: Some(api::Image::default()), ..Create::default() };
         request.permissions.hosts = has_network.then(|| self.wanted.build.hosts.to_vec());
-        // A branch has these, and a command under Docker doesn't.
-        let is_given = |name: &str| image.env.iter().any(|line| line.split('=').next() == Some(name));
-        let surplus = String::from_iter(
-            ["SHELL", "USER"].iter().filter(|name| !is_given(name)).map(|name| format!("unset {name}; ")),
-        );
-        let command = format!("{surplus}exec {}", shlex::try_join(arguments.iter().map(String::as_str))?);
+        let mut start = String::new();
+        for name in SHELLS_OWN {
+            start += &match image.env.iter().find(|line| line.split('=').next() == Some(name)) {
+                Some(line) => format!("export {}; ", shlex::try_quote(line)?),
+                None => format!("unset {name}; "),
+            };
+        }
+        let command = format!("{start}exec {}", shlex::try_join(arguments.iter().map(String::as_str))?);
 
         create::create_for_build(daemon, request, (self.name.to_owned(), image), &listener)?;
         let executed = exec::exec(daemon, Exec::new(&name, command), &listener);
+        let is_refusal = |event: &Event| matches!(event, Event::Refused { by, .. } if by == "policy");
+        let was_refused = executed.as_ref().is_ok_and(|done| done.step.commit.events.iter().any(is_refusal));
+        // Without any host, a connection to an address fails unrecorded.
+        let lacked_hosts = has_network && (was_refused || self.wanted.build.hosts.is_empty());
         if let Ok(api::Executed { status: status @ 1.., was_interrupted: false, .. }) = executed
             && !self.caller.hung_up().is_set()
         {
             let output = String::from_utf8_lossy(&listener.1.lock()).trim_end().to_owned();
             let error = Error::failed(format!("it ended with status {status}\n{output}").trim_end().to_owned());
-            let hosts =
-                if self.wanted.build.hosts.is_empty() { "; a build has no network without --allow-host" } else { "" };
+            let hosts = if was_refused && has_network { "; a build reaches only what --allow-host names" } else { "" };
             bail!(error.hint(format!("the branch {name} is as it left things, and {name}@0 as it found them{hosts}")));
         }
         branches::discard(daemon, Discard { force: true, ..Discard::new(&name) }, &listener)?;
         let executed = executed?;
         ensure!(executed.status == 0, "it was interrupted");
-        Ok(executed.step.commit.files)
+        Ok(Ran { files: executed.step.commit.files, lacked_hosts })
+    }
+
+    fn warn(&self, message: String) {
+        self.caller.warn(message);
     }
 
     fn begin(&self, line: usize) -> Result<()> {
@@ -142,10 +153,17 @@ pub(super) fn build(
     let known =
         Vec::from_iter(all.iter().filter(|_| !ignores_cache).filter_map(|known| daemon.store.load(known.id).ok()));
     let host = Host { daemon, name, wanted, caller };
-    let built = Build { folder, arguments, target, known: &known }.perform(&daemon.store, &host);
-    let Built { image, lineage, outcome } = built.map_err(|error| Error::invalid(format!("{error:#}")))?;
+    let hosts = &Vec::from_iter(wanted.build.hosts.iter().map(ToString::to_string)).join(" ");
+    let built = Build { folder, arguments, target, hosts, known: &known }.perform(&daemon.store, &host);
+    let Built { mut image, lineage, outcome } = built.map_err(|error| Error::invalid(format!("{error:#}")))?;
 
     let (mut writer, draft) = (daemon.store.writer(), unfinished(name));
+    // An earlier try may have come further.
+    if let Some(earlier) = all.iter().find(|known| outcome.is_err() && !ignores_cache && known.name == draft) {
+        let mut levels = daemon.store.load::<Unpacked>(earlier.id)?.layers;
+        levels.retain(|level| !image.layers.contains(level));
+        image.layers.splice(..0, levels);
+    }
     let kept_as = if outcome.is_ok() { name.to_owned() } else { draft.clone() };
     let kept = KnownImage { name: kept_as, stamp: Source::stamp_of_names(), id: writer.save(&image)? };
     let is_there =

@@ -78,12 +78,14 @@ pub fn commit_image(
     let mut image = Unpacked::of_step(&daemon.store, &mut writer, commit.files, root.workdir.to_string())?;
     // The branch's own variables may be keys, so only its image's are passed on.
     let known = daemon.store.refs(|refs| refs.images())?.into_iter();
-    match known.filter_map(|known| daemon.store.load::<Unpacked>(known.id).ok()).find(|base| base.files == root.files) {
+    match known.filter_map(|known| daemon.store.load::<Unpacked>(known.id).ok()).find(|base| base.digest == root.digest)
+    {
         Some(base) => (image.env, image.config) = (base.env, base.config),
         None => caller.warn(format!("the store no longer has {}, so the image lacks its settings", root.source)),
     }
     let account = Account::find(&*daemon.store, commit.files, &root.uid.to_string())?;
     image.user = if account.gid == root.gid { root.uid.to_string() } else { format!("{}:{}", root.uid, root.gid) };
+    let image = image.with_own_digest();
     let kept = KnownImage { name: name.clone(), stamp: Source::stamp_of_names(), id: writer.save(&image)? };
     writer.commit(|refs| refs.set_image(&kept))?;
     let below = || Ok(Some(daemon.engine.stack_of_image(root.files, &|| Ok(None), caller)?.tree()));

@@ -81,10 +81,10 @@ fn unpacked(writer: &mut Writer, content: Content) -> Result<Option<Entries>> {
     Origin::Tree(files).read(writer, "/".as_ref()).map(Some)
 }
 
-/// As Docker reads `--chown`: without a group, that has the user's number.
+/// As Docker reads `--chown`: a number without a group stands for both.
 fn owner_in(writer: &Writer, files: Id, spec: &str) -> Result<Owner> {
     let Account { uid, gid, .. } = Account::find(writer, files, spec)?;
-    Ok(Owner { uid, gid: if spec.contains(':') { gid } else { uid } })
+    Ok(Owner { uid, gid: spec.parse().unwrap_or(gid) })
 }
 
 impl Builder<'_> {

@@ -99,7 +99,7 @@ fn documents_of<'a>(text: &str, lines: &mut impl Iterator<Item = &'a str>) -> Re
         let (marker, drops_tabs) = marker.strip_prefix('-').map_or((marker, false), |rest| (rest, true));
         // Unless it is a shift, as in `$((1 << 2))`.
         let is_name =
-            |word: &&str| word.starts_with(|c: char| c.is_alphabetic() || "_'\"".contains(c)) && !word.contains(')');
+            |word: &&str| word.starts_with(|c: char| c.is_alphabetic() || "_'\"\\".contains(c)) && !word.contains(')');
         let Some(marker) = (if marker.is_empty() { words.next() } else { Some(marker) }).filter(is_name) else {
             continue;
         };

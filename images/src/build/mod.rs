@@ -17,7 +17,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use coppice_trace::{Id, Owner, Store, Writer, directory};
 use dockerfile::{Dockerfile, Instruction};
 use origin::{Context, Origin};
-pub use run::Run;
+pub use run::{Ran, Run};
 use serde_json::{Map, Value};
 use words::Scope;
 
@@ -32,8 +32,9 @@ const MAX_STAGES_DEEP: usize = 64;
 /// What a build needs of the daemon.
 pub trait BuildHost {
     fn image(&self, source: &Source) -> Result<Unpacked>;
-    /// Returns the files that the command leaves, and fails unless it succeeds.
-    fn run(&self, run: Run) -> Result<Id>;
+    /// Fails unless the command succeeds.
+    fn run(&self, run: Run) -> Result<Ran>;
+    fn warn(&self, message: String);
     /// Is given the line that is about to be carried out. An error stops the build.
     fn begin(&self, line: usize) -> Result<()>;
 }
@@ -44,6 +45,8 @@ pub struct Build<'a> {
     pub arguments: &'a BTreeMap<String, String>,
     /// The stage that is wanted, if not the last.
     pub target: Option<&'a str>,
+    /// Stands for the hosts that its commands may reach.
+    pub hosts: &'a str,
     /// What these were built with isn't done again.
     pub known: &'a [Unpacked],
 }
@@ -97,6 +100,7 @@ impl State {
             config: self.config.clone(),
             ..Unpacked::of(files)
         }
+        .with_own_digest()
     }
 }
 
@@ -190,15 +194,16 @@ impl<'a> Builder<'a> {
 
     /// The values that an `ARG` gives.
     fn declared(&self, instruction: &Instruction, scope: &Scope) -> Result<Vec<(String, String)>> {
-        let mut values = Vec::new();
+        let (mut values, mut scope) = (Vec::new(), scope.clone());
         for word in words::split(&instruction.text, scope.escape) {
             let (name, usual) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
             ensure!(!name.is_empty(), "a name is missing");
             let given = self.build.arguments.get(name).cloned().map(Ok);
             let value = given.or_else(|| usual.map(|value| scope.expand(value))).transpose()?;
-            values.extend(
-                value.or_else(|| self.global.variables.get(name).cloned()).map(|value| (name.to_owned(), value)),
-            );
+            if let Some(value) = value.or_else(|| self.global.variables.get(name).cloned()) {
+                scope.variables.entry(name.to_owned()).or_insert_with(|| value.clone());
+                values.push((name.to_owned(), value));
+            }
         }
         Ok(values)
     }
@@ -277,6 +282,14 @@ impl<'a> Builder<'a> {
     }
 
     fn finish(&mut self) -> Result<State> {
+        let all =
+            self.file.preamble.iter().chain(self.file.stages.iter().flatten()).filter(|each| each.keyword == "ARG");
+        let declared = Vec::from_iter(all.flat_map(|each| words::split(&each.text, self.file.escape)));
+        for name in self.build.arguments.keys() {
+            if declared.iter().all(|word| word.split('=').next() != Some(name)) {
+                self.host.warn(format!("the Dockerfile has no ARG {name}, so its value isn't used"));
+            }
+        }
         for instruction in &self.file.preamble {
             let values =
                 self.declared(instruction, &self.global).with_context(|| format!("line {}", instruction.line))?;

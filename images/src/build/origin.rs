@@ -31,9 +31,13 @@ pub fn cleaned(path: impl AsRef<Path>) -> Result<PathBuf> {
     Ok(directory::resolve(&Path::new("/").join(path), |_| Ok(None))?)
 }
 
-/// As in Go, braces are only text.
+/// As for Docker, braces are only text, and `**.log` reaches into every folder.
 fn glob(pattern: &str) -> Result<GlobMatcher> {
-    let pattern = pattern.replace('{', r"\{").replace('}', r"\}");
+    let deep = |part: &str| match part.strip_prefix("**") {
+        Some(rest) if !rest.is_empty() => format!("**/*{rest}"),
+        _ => part.to_owned(),
+    };
+    let pattern = Vec::from_iter(pattern.split('/').map(deep)).join("/").replace('{', r"\{").replace('}', r"\}");
     Ok(GlobBuilder::new(&pattern).literal_separator(true).backslash_escape(true).build()?.compile_matcher())
 }
 

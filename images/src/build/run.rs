@@ -27,6 +27,13 @@ pub struct Run<'a> {
     pub lineage: &'a [Id],
 }
 
+/// What a command that succeeded has left.
+pub struct Ran {
+    pub files: Id,
+    /// Whether more hosts might have changed that.
+    pub lacked_hosts: bool,
+}
+
 struct Mount {
     target: PathBuf,
     entries: Entries,
@@ -144,7 +151,9 @@ impl Builder<'_> {
             cache.is_none().then(|| copy::describe(entries, &mut key)).transpose()?;
         }
         let key = Id::of(&key);
-        if self.recall(state, key) {
+        // `apt-get update` succeeds without a network. Such a result must not outlive a change of hosts.
+        let key_with_hosts = Id::of(format!("{key} {}", self.build.hosts).as_bytes());
+        if self.recall(state, key) || self.recall(state, key_with_hosts) {
             return Ok(());
         }
 
@@ -159,14 +168,15 @@ impl Builder<'_> {
         let env = scope.variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let image = Unpacked { env, ..state.image(files) };
         let after = self.host.run(Run { image, arguments: &arguments, has_network, lineage: &state.lineage });
-        let after = after.inspect_err(|_| self.failed = Some(State { files, ..state.clone() }))?;
+        let Ran { files: after, lacked_hosts } =
+            after.inspect_err(|_| self.failed = Some(State { files, ..state.clone() }))?;
         state.lineage.extend([files, after]);
 
         for mount in &mounts {
             let entries = directory::find(self.store, after, &mount.target)?.and_then(|node| node.entries());
             mount.cache.zip(entries).into_iter().for_each(|(key, files)| self.keep(key, files));
         }
-        let before = state.files;
+        let (before, key) = (state.files, if lacked_hosts { key_with_hosts } else { key });
         self.edit(state, key, self.store.writer(), |tree, writer| {
             *tree = Tree::of(after);
             let targets = mounts.iter().rev().map(|mount| &*mount.target);

@@ -33,6 +33,7 @@ pub fn split(text: &str, escape: char) -> Vec<&str> {
 }
 
 /// The variables that an instruction sees.
+#[derive(Clone)]
 pub struct Scope {
     pub variables: BTreeMap<String, String>,
     pub escape: char,
