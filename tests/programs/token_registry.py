@@ -1,4 +1,4 @@
-"""Stands before the registry on port 5000 as a hosted one would, with a token service and a bad line. It logs to `seen`."""
+"""Fronts the registry on port 5000 as a hosted one would, with a token service and a bad line. It logs to `seen`."""
 
 import base64
 import collections
