@@ -110,7 +110,10 @@ impl Git {
         if is_full || ["Out of diskspace", "No space left on device"].iter().any(|words| said.contains(words)) {
             return Err(std::io::Error::from_raw_os_error(libc::ENOSPC)).with_context(|| format!("git {name} failed"));
         }
-        bail!("git {name} failed: {}", Vec::from_iter(said.trim().lines().take(5)).join("; "))
+        // By now there may be room again.
+        let guess =
+            if said.contains("couldn't write '") { "; git gives no reason, and mostly the disk is full" } else { "" };
+        bail!("git {name} failed: {}{guess}", Vec::from_iter(said.trim().lines().take(5)).join("; "))
     }
 }
 

@@ -93,9 +93,12 @@ impl Resolver {
         }
     }
 
+    /// A program with search domains of its own tries a refused name again with each of those. A name of one label is the
+    /// start of too many others to stand for them.
     fn record_once(&self, traffic: &Traffic, host: HostRule, refusal: &Decision) {
         let (name, mut refused) = (host.host(), self.refused.lock());
-        if refused.len() < MAX_REFUSED_NAMES && refused.insert(name) {
+        let is_retry = name.match_indices('.').skip(1).any(|(end, _)| refused.contains(&name[..end]));
+        if !is_retry && refused.len() < MAX_REFUSED_NAMES && refused.insert(name) {
             traffic.record_refusal(&Request::direct(&host), refusal);
         }
     }
