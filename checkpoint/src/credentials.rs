@@ -1,14 +1,11 @@
 //! Who a thread is and what it may do.
 
 use anyhow::{Context, Result};
-use coppice_trace::{AnyId, IdMap};
+use coppice_trace::{AnyId, IdMap, OVERFLOW_ID};
 use serde::{Deserialize, Serialize};
 
 use crate::proc::Fields;
 use crate::script::{Call, Script};
-
-/// How a group of the host's shows in an image's user namespace, which may also have a group of that number.
-const OVERFLOW_GID: u32 = 65_534;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Credentials {
@@ -72,8 +69,9 @@ impl Credentials {
         let with_inheritable = set_capabilities(builder.effective, builder.permitted);
         let last = set_capabilities(self.effective & ceiling, self.permitted & ceiling);
 
-        // Without root the groups are the user's own, and can't be chosen.
-        if (self.groups != builder.groups || builder.groups.contains(&OVERFLOW_GID)) && builder.uids[1] == 0 {
+        // Without root the groups are the user's own, and can't be chosen. A group of the host's shows as the overflow id,
+        // and an image may have a group of that number too.
+        if (self.groups != builder.groups || builder.groups.contains(&OVERFLOW_ID)) && builder.uids[1] == 0 {
             let groups = script.bytes(bytemuck::cast_slice(&self.groups));
             calls.push(Call::new(libc::SYS_setgroups, [self.groups.len() as u64, groups]));
         }

@@ -5,10 +5,11 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use coppice_trace::{IdMap, LogFailure};
 use libc::{PR_MCE_KILL, PR_MCE_KILL_GET, PR_SET_MEMORY_MERGE, PR_SET_TSC};
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 use crate::arch::PAGE;
+use crate::files::rights;
 use crate::freeze::Task;
 use crate::inject::{Batch, Site};
 use crate::inventory::List;
@@ -165,12 +166,9 @@ impl ProcFiles {
         };
         if let Some(score) = self.oom_score_adj {
             // With this capability the score would also become the least that the process may choose.
-            let held = rustix::thread::capabilities(None)?;
-            let lowered = CapabilitySets { effective: held.effective - CapabilitySet::SYS_RESOURCE, ..held };
-            rustix::thread::set_capabilities(None, lowered)?;
+            let written = rights::without(CapabilitySet::SYS_RESOURCE, || write("oom_score_adj", score.to_string()))?;
             // No sandbox can be safer from the OOM killer than this daemon may be.
-            write("oom_score_adj", score.to_string()).or_debug("restore an OOM score");
-            rustix::thread::set_capabilities(None, held)?;
+            written.or_debug("restore an OOM score");
         }
         if let Some(uid) = self.loginuid {
             // Under a daemon that has a login of its own, no sandbox can have another.

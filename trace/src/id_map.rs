@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use crate::{IdRange, Meta, Owner, xattr_ids};
 
 /// How the kernel shows an id that has no mapping.
-const OVERFLOW_ID: u32 = 65_534;
+pub const OVERFLOW_ID: u32 = 65_534;
 
 /// How the user and group ids that the daemon sees in a sandbox relate to those that its processes see, which are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -5,20 +5,18 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use coppice_trace::OVERFLOW_ID;
 use rustix::fs::{Access, OFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
-
-/// The owner of a file whose user the namespace lacks. No capability counts for such a file.
-const OVERFLOW_UID: u32 = 65_534;
 
 /// `open` opens `path` with these flags.
 pub fn open_as_branch(path: &Path, flags: OFlags, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
     let file = if path.starts_with("/proc") { without_administration(open) } else { open() }?;
     let user = rustix::process::geteuid();
-    // A process may have taken its own rights on a file after it opened it.
+    // A process may have taken its own rights on a file after it opened it. No capability counts for an unmapped owner.
     if !user.is_root()
         && !flags.contains(OFlags::PATH)
-        && ![user.as_raw(), OVERFLOW_UID].contains(&rustix::fs::fstat(&file)?.st_uid)
+        && ![user.as_raw(), OVERFLOW_ID].contains(&rustix::fs::fstat(&file)?.st_uid)
     {
         let access = match flags & OFlags::RWMODE {
             OFlags::RDONLY => Access::READ_OK,
@@ -33,9 +31,14 @@ pub fn open_as_branch(path: &Path, flags: OFlags, open: impl FnOnce() -> Result<
 
 /// Some files under `/proc` tell more if their opener had `CAP_SYS_ADMIN`, as `pagemap` tells physical addresses.
 pub fn without_administration(open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+    without(CapabilitySet::SYS_ADMIN, open)?
+}
+
+/// Runs `work` while this thread lacks a capability.
+pub fn without<T>(capability: CapabilitySet, work: impl FnOnce() -> T) -> Result<T> {
     let held = capabilities(None)?;
-    set_capabilities(None, CapabilitySets { effective: held.effective - CapabilitySet::SYS_ADMIN, ..held })?;
-    let file = open();
+    set_capabilities(None, CapabilitySets { effective: held.effective - capability, ..held })?;
+    let result = work();
     set_capabilities(None, held)?;
-    file
+    Ok(result)
 }

@@ -14,7 +14,7 @@ use coppice_runtime::api::{self, Create, Discard, Exec, Update};
 use coppice_trace::{Event, Id, KnownImage, Objects};
 use parking_lot::Mutex;
 
-use super::images::{Wanted, unpacked};
+use super::images::{Wanted, readable, unpacked};
 use super::{branches, create, exec};
 use crate::daemon::Daemon;
 
@@ -150,8 +150,7 @@ pub(super) fn build(
     let mut all = daemon.store.refs(|refs| refs.images())?;
     // Of two caches with one id, the later counts.
     all.sort_by_key(|known| known.name.starts_with(name));
-    let known =
-        Vec::from_iter(all.iter().filter(|_| !ignores_cache).filter_map(|known| daemon.store.load(known.id).ok()));
+    let known = if *ignores_cache { Vec::new() } else { readable(daemon, &all) };
     let host = Host { daemon, name, wanted, caller };
     let hosts = &Vec::from_iter(wanted.build.hosts.iter().map(ToString::to_string)).join(" ");
     let built = Build { folder, arguments, target, hosts, known: &known }.perform(&daemon.store, &host);

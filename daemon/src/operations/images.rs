@@ -22,6 +22,11 @@ pub(super) struct Wanted<'a> {
     pub build: Options<'a>,
 }
 
+/// Those of the images that can be read.
+pub(super) fn readable(daemon: &Daemon, images: &[KnownImage]) -> Vec<Unpacked> {
+    images.iter().filter_map(|known| daemon.store.load(known.id).ok()).collect()
+}
+
 fn name_for(text: &str) -> Result<String, Error> {
     let named = Source::named(text).map(|source| source.name);
     named.map_err(|_| {
@@ -77,8 +82,9 @@ pub fn commit_image(
     let mut writer = daemon.store.writer();
     let mut image = Unpacked::of_step(&daemon.store, &mut writer, commit.files, root.workdir.to_string())?;
     // The branch's own variables may be keys, so only its image's are passed on.
-    let known = daemon.store.refs(|refs| refs.images())?.into_iter();
-    match known.filter_map(|known| daemon.store.load::<Unpacked>(known.id).ok()).find(|base| base.digest == root.digest)
+    match readable(daemon, &daemon.store.refs(|refs| refs.images())?)
+        .into_iter()
+        .find(|base| base.digest == root.digest)
     {
         Some(base) => (image.env, image.config) = (base.env, base.config),
         None => caller.warn(format!("the store no longer has {}, so the image lacks its settings", root.source)),
@@ -148,8 +154,7 @@ pub(super) fn unpacked(daemon: &Daemon, source: &Source, wanted: &Wanted, caller
         return Ok(daemon.store.load(known.id)?);
     }
 
-    let load = |known: &KnownImage| daemon.store.load::<Unpacked>(known.id).ok();
-    let (known, mut writer) = (Vec::from_iter(all.iter().filter_map(load)), daemon.store.writer());
+    let (known, mut writer) = (readable(daemon, &all), daemon.store.writer());
     let mut tell = progress(caller, "unpacking the image, in MiB");
     let mut progress = |done: u64, total: Option<u64>| {
         tell(done >> 20, total.map(|total| total >> 20));
