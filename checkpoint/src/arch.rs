@@ -21,6 +21,14 @@ pub const NT_X86_XSTATE: usize = 0x202;
 const RED_ZONE: u64 = 128;
 const CODE_SEGMENT_64: u64 = 0x33;
 
+/// The kernel's `epoll_event`, which only here has no padding.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub struct EpollEvent {
+    pub events: u32,
+    pub data: u64,
+}
+
 /// The kernel's `user_regs_struct`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(transparent)]

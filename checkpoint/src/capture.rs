@@ -12,7 +12,7 @@ use coppice_trace::{Gap, IdMap, LogFailure, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT};
-use crate::files::{Backups, Collector, OutsidePipe, Unwatched};
+use crate::files::{Backups, Collector, OutsidePipe, Unwatched, Witness};
 use crate::freeze::{self, Member, Task};
 use crate::freezer::{Freezer, Records};
 use crate::host_mappings::HostMapping;
@@ -59,6 +59,8 @@ pub struct CaptureContext<'a> {
     pub observed: &'a dyn Observations,
     /// The pid that the sandbox gave out last.
     pub last_pid: &'a (dyn Fn() -> Result<i32> + Sync),
+    /// Has a process inside [ask](Witness::ask) a socket for a pid.
+    pub ask_inside: &'a (dyn Fn(Witness, BorrowedFd) -> Result<i32> + Sync),
 }
 
 /// An image, or else everything that stood in its way.

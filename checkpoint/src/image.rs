@@ -2,7 +2,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use coppice_trace::codec::{self, Encoding, Format};
 use coppice_trace::{Content, Id, IdMap, Objects};
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,7 @@ use crate::arch::Cpu;
 use crate::confinement::Layers;
 use crate::family::ProcessIds;
 use crate::files::{Controlling, Descriptor, FileIndex, Files};
+use crate::freeze::Task;
 use crate::ipc::{Adjustment, MessageQueue, Segment, SemaphoreSet};
 use crate::memory::{Backing, KernelPages, Memory};
 use crate::process::Attributes;
@@ -104,6 +105,13 @@ pub(crate) struct Living {
     /// It has no controlling terminal, whether or not its session has.
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     pub lacks_terminal: bool,
+}
+
+impl Living {
+    pub fn thread_of(&self, task: &Task) -> Result<&Thread> {
+        let tid: i32 = task.status.number("NSpid")?;
+        self.threads.iter().find(|thread| thread.tid == tid).context("it has a strange thread")
+    }
 }
 
 impl Process {

@@ -47,7 +47,7 @@ mod waits;
 mod zombie;
 
 pub use capture::{Capture, CaptureContext, Tracker};
-pub use files::{Backups, HeldFile, OutsidePipe, Unwatched};
+pub use files::{Backups, HeldFile, OutsidePipe, Unwatched, Witness};
 pub use freeze::declare_thread_short_lived;
 pub use freezer::{Freezer, Referral};
 pub use image::Image;

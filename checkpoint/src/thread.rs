@@ -150,10 +150,11 @@ impl Thread {
         }
         self.pending.restore(pid, Some(self.tid), script, calls);
         self.credentials.restore(builder, ceiling, script, calls);
-        // A change of credentials clears this.
-        if self.parent_death_signal != 0 {
-            calls.push(Call::prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal as u64));
-        }
+    }
+
+    /// This comes last. A change of credentials would clear it, and a first thread that exits again would set it off.
+    pub fn ask_for_parent_death_signal(&self) -> Option<Call> {
+        (self.parent_death_signal != 0).then(|| Call::prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal as u64))
     }
 
     pub fn has_deadline(&self) -> bool {

@@ -37,6 +37,9 @@ pub fn describe(member: &Member, parent: i32, told_to_parent: Option<i32>) -> Re
     // `wchan` is 1 for a zombie, and is hidden whenever the status is.
     let is_known = told_to_parent.is_some() || stat.field::<u64>(35)? != 0;
     ensure!(fields.text("State")?.starts_with('Z') && is_known, obstacle::passing("was ending"));
-    let life = Life::Zombie { status: told_to_parent.map_or_else(|| stat.field(52), Ok)? };
+    let status = told_to_parent.map_or_else(|| stat.field(52), Ok)?;
+    // Only another dump would set that flag again.
+    ensure!(!libc::WCOREDUMP(status), obstacle::passing("had dumped core, and its parent had yet to wait for it"));
+    let life = Life::Zombie { status };
     Ok(Process { kin: ProcessIds::capture(parent, &fields, &stat)?, name: member.name.clone(), life })
 }

@@ -87,9 +87,9 @@ impl Init {
         Ok(files.pop().context("the daemon has run out of descriptors")?.into())
     }
 
-    pub fn last_pid(&self) -> Result<i32> {
-        self.send(&ToInit::TellLastPid, &[])?;
-        let (FromInit::LastPid(pid), _) = self.next_reply()? else { bail!("the sandbox spoke out of turn") };
+    pub fn ask_for_pid(&self, question: &ToInit, files: &[BorrowedFd]) -> Result<i32> {
+        self.send(question, files)?;
+        let (FromInit::Pid(pid), _) = self.next_reply()? else { bail!("the sandbox spoke out of turn") };
         Ok(pid)
     }
 }

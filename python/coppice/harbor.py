@@ -169,19 +169,13 @@ class CoppiceEnvironment(BaseEnvironment):  # type: ignore[misc]
         """Keeps the branch's lack of users from passing for bad work."""
         events = (event for step in await self.branch.log() for event in step.events)
         attempt = next((event.reason for event in events if isinstance(event, UserLacking)), None)
-        lack = (await aio.Client().call("status")).get("lack_of_users")
-        if not attempt and not lack:
+        if not attempt:
             return
         files = EnvironmentPaths.reward_json_path, EnvironmentPaths.reward_text_path
         is_full = _is_full(await self._transfer(f"cat {files[0]} || cat {files[1]} || true"))
-        if attempt and lack and not is_full:
+        if not is_full and (await aio.Client().call("status")).get("lack_of_users"):
             raise UserLackingError(f"the branch {attempt}; see `coppice doctor`")
-        if attempt:
-            self.logger.warning(f"the trial keeps its {'full ' if is_full else ''}reward, though the branch {attempt}")
-        elif not is_full:
-            self.logger.warning(
-                f"the tests failed where all of the image's files have one owner, which may be the cause: {lack}"
-            )
+        self.logger.warning(f"the trial keeps its {'full ' if is_full else ''}reward, though the branch {attempt}")
 
     async def _transfer(self, command: str, data: bytes | None = None) -> bytes:
         output = bytearray()

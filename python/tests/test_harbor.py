@@ -66,16 +66,16 @@ class Harbor(Case):
     def test_a_task_that_needs_a_second_user_is_never_scored_0(self):
         layout("oci", base(), WorkingDir="/app")
         write("task/task.toml", f'[environment]\ndocker_image = "{Path("oci").absolute()}"')
-        write("task/instruction.md", "Give a file to app.")
-        write("task/solution/solve.sh", "#!/bin/bash\ntouch answer; chown app answer")
-        write("task/tests/test.sh", "#!/bin/bash\necho $(($(stat -c %u answer) == 1234)) >/logs/verifier/reward.txt")
+        write("task/instruction.md", "Make a file as app.")
+        write("task/solution/solve.sh", "#!/bin/bash\nsetpriv --reuid app touch /tmp/answer")
+        write("task/tests/test.sh", "#!/bin/bash\necho $(($(stat -c %u /tmp/answer) == 1234)) >/logs/verifier/reward.txt")
         result, _ = self.result("owners", "--agent", "oracle")
         if not os.getuid():
             return self.assertEqual(result["verifier_result"]["rewards"], {"reward": 1})
         # The user namespace that these tests run in has no subordinate ids.
         self.assertIsNone(result["verifier_result"])
         self.assertEqual(result["exception_info"]["exception_type"], "UserLackingError")
-        self.assertIn("/app/answer to uid 1234", result["exception_info"]["exception_message"])
+        self.assertIn("become uid 1234", result["exception_info"]["exception_message"])
 
     def test_commands_files_and_forks_are_as_harbor_expects(self):
         layout("oci", base(), WorkingDir="/home/app", User="app")

@@ -355,6 +355,12 @@ fn program(rules: &Rules) -> Code {
         among(ABSENT.iter().copied(), fail(ENOSYS)),
         among(MEDIATED.iter().copied(), mediate()),
     ];
+    // With one user, files have nominal owners.
+    if let IdMap::Sole(_) = rules.ids {
+        let changes = [SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr];
+        let removals = [SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr];
+        parts.push(among([&STATS[..], &changes, &removals].concat(), mediate()));
+    }
     let known_ids = match rules.ids {
         IdMap::Same => None,
         IdMap::Sole(user) => Some([(user.uid, user.uid), (user.gid, user.gid)]),

@@ -90,6 +90,27 @@ fn epoll_keeps_what_it_watches(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn an_edge_triggered_epoll_reports_each_event_once(rig: &Rig) {
+    rig.python_survives(
+        "
+        poller, EDGE = select.epoll(), select.EPOLLIN | select.EPOLLET
+        told, untold = ([os.eventfd(0) for _ in range(300)] for _ in range(2))
+        level, once, alone, (read_end, write_end), (ours, theirs) = os.eventfd(0), os.eventfd(0), os.eventfd(0), os.pipe(), socket.socketpair()
+        for fd in [*told, *untold, read_end]: poller.register(fd, EDGE)
+        poller.register(level, select.EPOLLIN); poller.register(once, select.EPOLLIN | select.EPOLLONESHOT)
+        poller.register(alone, EDGE | select.EPOLLEXCLUSIVE); poller.register(ours, select.EPOLLOUT | select.EPOLLONESHOT)
+        for fd in [*told, write_end]: os.eventfd_write(fd, 1)
+        events = lambda: sorted(fd for fd, _ in poller.poll(0))
+        same(len(events()), 302)
+        for fd in [*untold, level, once, alone]: os.eventfd_write(fd, 1)",
+        "
+        same([events(), events()], [[*untold, level, once, alone], [level]])
+        theirs.close(); os.eventfd_write(told[0], 1); os.close(write_end)
+        same([events(), events()], [[told[0], level, read_end], [level]])",
+    );
+}
+
+#[apply(scenario)]
 fn a_file_lock_is_still_held(rig: &Rig) {
     rig.python_survives(
         "held = open('lock', 'w'); fcntl.flock(held, fcntl.LOCK_EX)",

@@ -115,7 +115,7 @@ pub fn installs_a_package(rig: &Rig, has_users: bool) {
     let owner = if has_users { "tool" } else { "root" };
     assert_eq!(
         rig.exec("side", "tool; stat -c %U /usr/bin/tool; tar -c --owner 9 -C /p usr | tar -xC /tmp"),
-        format!("works\n{owner}")
+        "works\ntool"
     );
     rig.try_exec("side", "chown 9 /absent").complains(1, &["No such file"]);
     rig.try_exec("main", "tool").complains(127, &["not found"]);

@@ -72,6 +72,27 @@ fn confinement_that_cannot_be_restored_is_never_dropped(rig: &Rig) {
     );
 }
 
+#[apply(scenario)]
+fn edges_that_cannot_be_told_are_refused(rig: &Rig) {
+    let start = "import select\npoller, ready = select.epoll(), [os.eventfd(1), os.eventfd(1)]\n";
+    let closed = "poller.register(ready[0], select.EPOLLET); os.dup(ready[0]); os.close(ready[0])";
+    let alike = "for fd in ready: libc.epoll_ctl(poller.fileno(), 1, fd, struct.pack('=IQ', select.EPOLLIN | select.EPOLLET, 7))";
+    let cases = [(closed, "a descriptor that it has closed"), (alike, "under one name")];
+    let cases = cases.map(|(setup, words)| (format!("{start}{setup}"), words));
+    each_is_refused(rig, &cases.each_ref().map(|(setup, words)| (&**setup, *words)));
+}
+
+/// A machine may allow no dumps, and the zombie's status then has no such flag to lose.
+#[apply(scenario)]
+fn a_zombie_never_loses_the_flag_of_its_core_dump(rig: &Rig) {
+    let program = "import os, resource, time
+if not os.fork(): resource.setrlimit(resource.RLIMIT_CORE, resource.getrlimit(resource.RLIMIT_CORE)[1:] * 2); os.abort()
+print(os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_code == os.CLD_DUMPED, flush=True); time.sleep(600)";
+    rig.run("new main");
+    let done = rig.try_exec("main", &format!("head -1 <(python3 -c '{program}')"));
+    assert_eq!(done.stderr.contains("had dumped core"), done.ok() == "True", "{done}");
+}
+
 /// Submits an `IOCB_CMD_POLL` for a pipe that stays empty.
 const POLLING: &str = "context = ctypes.c_long(); libc.syscall(206, 1, ctypes.byref(context))
 request = ctypes.create_string_buffer(struct.pack('16xHxxIQ32x', 5, os.pipe()[0], 1))

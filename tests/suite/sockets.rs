@@ -163,6 +163,29 @@ fn a_connect_that_a_step_interrupts_succeeds(rig: &Rig) {
     assert_eq!(rig.exec("main", "touch enough; wait; cat errors"), "");
 }
 
+/// One has been reaped, one is a zombie, and one led a session that lives on.
+#[apply(scenario)]
+fn a_unix_socket_names_peers_and_senders_that_have_ended(rig: &Rig) {
+    let setup = "
+        listener, inbox = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        listener.bind('\\0calls'); listener.listen(); inbox.bind('\\0mail')
+        inbox.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        def visit(leads):
+            socket.socket(socket.AF_UNIX).connect('\\0calls')
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'hello', '\\0mail')
+            if leads: os.setsid(); child()
+        pids, accepted = [], []
+        for leads, keep in ((False, 0), (False, os.WNOWAIT), (True, 0)):
+            pids.append(child(lambda: visit(leads)))
+            os.waitid(os.P_PID, pids[-1], os.WEXITED | keep)
+            accepted.append(listener.accept()[0])";
+    let check = "
+        same([end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) for end in accepted], pids)
+        same([struct.unpack('3i', inbox.recvmsg(9, 64)[1][0][2])[0] for _ in pids], pids)
+        same([os.path.exists(f'/proc/{pid}') for pid in pids], [False, True, False])";
+    rig.python_survives(setup, check);
+}
+
 #[apply(scenario)]
 fn a_unix_socket_names_the_same_peer(rig: &Rig) {
     let setup = "

@@ -188,11 +188,32 @@ fn with_one_user_a_restored_process_sees_its_files_as_roots() {
 }
 
 #[test]
-fn without_a_range_six_right_solutions_are_named_failures() {
+fn with_one_user_files_show_the_owners_that_they_would_have() {
+    let rig = Rig::with_range(None);
+    rig.run(&format!("new main --image {} --no-dir", debian()));
+    let furnish = "mkdir -p /srv/d/sub; cd /srv; touch d/{file,back,half} d/sub/inner; ln d/file d/twin; install -m 4755 /bin/true d/set-id
+        chown -R 70000:news d; chown 0:0 d/back; chown mail d/half; cp -a d/file kept; cp --preserve=xattr d/file plain
+        tar -cf old.tar --owner 501 --group 20 plain; mkdir out; tar -C out -xf old.tar; : >>/etc/shadow";
+    rig.exec("main", furnish);
+    let look = "cd /srv; stat -c '%n %u:%g' d d/* d/sub/* kept plain out/* /etc/{shadow,gshadow}; stat -c %a d/set-id; stat -Lc %u - <kept";
+    let expected = "d 70000:9\nd/back 0:0\nd/file 70000:9\nd/half 8:9\nd/set-id 70000:9\nd/sub 70000:9\nd/twin 70000:9\n\
+        d/sub/inner 70000:9\nkept 70000:9\nplain 0:0\nout/plain 501:20\n/etc/shadow 0:42\n/etc/gshadow 0:42\n755\n70000";
+    rig.run("fork main moved");
+    assert_eq!(step(&rig, "moved", &format!("mv d e; mv e d; {look}")), expected);
+    assert_eq!(rig.exec("moved", "chown games d/file; stat -c %U d/twin; chown mail gone 2>&-; echo $?"), "games\n1");
+    rig.run("fork main@0 merged");
+    rig.run("merge main merged");
+    assert_eq!(step(&rig, "merged", look), expected);
+    rig.in_every_copy(|branch| assert_eq!(step(&rig, branch, look), expected, "{branch}"));
+}
+
+#[test]
+fn without_a_range_right_solutions_score_or_are_named_failures() {
     let rig = Rig::with_range(None);
     let done = roll_out_tasks(&rig);
     let failures = done.object()["job"]["failures"].as_array().unwrap().clone();
-    assert_eq!((done.status, failures.len()), (1, 6), "{done}");
+    assert_eq!((done.status, failures.len()), (1, 5), "{done}");
+    assert_eq!(rewards(&rig), "owners=1.0");
     for cause in column(&failures, "cause") {
         assert!(cause.contains("only one user") && cause.contains("coppice doctor"), "{cause}");
     }
@@ -208,7 +229,15 @@ fn without_a_range_six_right_solutions_are_named_failures() {
     );
     let done = roll_out_once(&rig, "suite/wrong", &["-K0"]);
     assert_eq!(rewards(&rig), "wrong=0.0", "{done}");
-    assert!(done.stderr.contains("have one owner, which may be the cause"), "{done}");
+
+    let unpack = "tar -cf /old.tar --owner 501 /etc/hostname; tar -C /tmp -xf /old.tar";
+    write_task(
+        &rig,
+        &debian_with_services(),
+        ["tar", unpack, "[[ $(stat -c %u:%g /tmp/etc/* /etc/shadow) = 501:0?0:42 ]]"],
+    );
+    let done = roll_out_once(&rig, "suite/tar", &["-K0"]);
+    assert_eq!(rewards(&rig), "tar=1.0", "{done}");
 
     write_task(&rig, &debian_with_services(), ["anyway", "touch /made; chown mail /made", "[[ -e /made ]]"]);
     let done = roll_out_once(&rig, "suite/anyway", &["-K0"]);
@@ -220,6 +249,9 @@ fn without_a_range_six_right_solutions_are_named_failures() {
         write_task(&rig, &debian_with_services(), [name, "true", test]);
         roll_out_once(&rig, &format!("suite/{name}"), &["-K0"]).complains(1, &["its check had", "only one user"]);
     }
+    rig.write("mail.toml", "[[task]]\nprompt = 'true'\ncheck = '! test -w /etc'\ndir = 'suite/tar/tests'");
+    roll_out_once(&rig, "mail.toml", &["-K0", "--image", &debian(), "--user", "mail"])
+        .complains(1, &["root's files to uid 8"]);
     rig.run(&format!("new user --image {} --no-dir --user mail", debian_with_services()));
     assert!(rig.try_exec("user", "sudo true").stderr.contains("ran the set-id program /usr/bin/sudo"));
 }
@@ -372,8 +404,7 @@ mod as_root {
                 );
                 assert_eq!(rig.exec(&format!("{name}-{round}"), "kill $job && echo $mark >>file; cat file"), "1\nkept");
             }
-            let owner = rig.exec(&format!("root-{round}"), "stat -c %u /home/app");
-            assert_eq!(owner, if range.is_some() { "1234" } else { "0" });
+            assert_eq!(rig.exec(&format!("root-{round}"), "stat -c %u /home/app"), "1234");
             if round == 0 {
                 rig.exec("root", "setpriv --reuid app sleep 600 & until [[ $(</proc/$!/comm) = sleep ]]; do :; done");
             }

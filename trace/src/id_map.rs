@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{IdRange, Meta, Owner, xattr_ids};
+use crate::{IdRange, Meta, OsText, Owner, nominal_owner, xattr_ids};
 
 /// How the kernel shows an id that has no mapping.
 pub const OVERFLOW_ID: u32 = 65_534;
@@ -83,8 +83,13 @@ impl IdMap {
         }
     }
 
-    /// With the ids in its access control lists and file capabilities too.
+    /// With the ids in its access control lists and file capabilities too, and under its nominal owner if it has one.
     pub fn meta_inside(self, mut meta: Meta) -> Meta {
+        let is_nominal = |(name, _): &mut (OsText, _)| {
+            matches!(self, Self::Sole(_)) && name.bytes() == nominal_owner::ATTRIBUTE.as_bytes()
+        };
+        let nominal =
+            meta.xattrs.extract_if(.., is_nominal).last().and_then(|(_, value)| nominal_owner::decode(&value));
         if self != Self::Same {
             for (name, value) in &mut meta.xattrs {
                 xattr_ids::translate(name.bytes(), value, |id| match id {
@@ -93,7 +98,7 @@ impl IdMap {
                 });
             }
         }
-        Meta { uid: self.uid_inside(meta.uid), gid: self.gid_inside(meta.gid), ..meta }
+        Meta { uid: self.uid_inside(meta.uid), gid: self.gid_inside(meta.gid), ..meta }.owned_by(nominal)
     }
 
     /// The id that the daemon has for one inside. None unless the daemon can give a file to it.

@@ -20,6 +20,7 @@ mod id_map;
 mod id_range;
 pub mod model;
 mod node;
+pub mod nominal_owner;
 mod revision;
 pub mod session;
 mod text;

@@ -57,6 +57,10 @@ pub struct Owner {
     pub gid: u32,
 }
 
+impl Owner {
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
+}
+
 impl Meta {
     pub fn owned_by(self, owner: Option<Owner>) -> Self {
         let Owner { uid, gid } = owner.unwrap_or(Owner { uid: self.uid, gid: self.gid });

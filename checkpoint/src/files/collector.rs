@@ -65,6 +65,8 @@ pub struct Collector<'a> {
     /// By whether it was ever in a folder, and its inode number.
     nameless: HashMap<(bool, u64), Vec<FileIndex>>,
     mapped: HashSet<FileIndex>,
+    /// By their places in `held`: those that a holder had to look at.
+    pub(super) epolls: HashMap<usize, Vec<epoll::Interest>>,
     pub(super) pipes: pipe::Pipes,
     pub(super) queues: queues::Queues,
 }
@@ -90,6 +92,7 @@ impl<'a> Collector<'a> {
             files: Vec::new(),
             nameless: HashMap::new(),
             mapped: HashSet::new(),
+            epolls: HashMap::new(),
             by_name,
             pipes,
             queues,
@@ -400,7 +403,7 @@ impl<'a> Collector<'a> {
             FileType::Socket if !is_path_only(held) => Kind::Socket(sockets.describe(self, index)?),
             FileType::Fifo if !is_path_only(held) => Kind::Pipe(pipe::capture(self, index, flags, &target)?),
             _ if is_anonymous => match target.to_str().and_then(|name| name.strip_prefix("anon_inode:")) {
-                Some("[eventpoll]") => Kind::Epoll(epoll::capture(self, index)?),
+                Some("[eventpoll]") => Kind::Epoll(epoll::describe(self, index)?),
                 Some("[eventfd]") => Kind::Counter(events::Counter::capture(&held.fd, &held.info)?),
                 Some("[timerfd]") => Kind::Timer(events::Timer::capture(&held.fd, &held.info)?),
                 Some("inotify") => Kind::Inotify(Vec::new()),

@@ -1,17 +1,18 @@
 //! Open files that refer to a process: pidfds, files of the dead under `/proc`, and files that signal an owner.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_trace::{LogFailure, OsText};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
 use super::deferred::{self, Deferred};
-use super::{Collector, Kind};
+use super::{Collector, Kind, Peers};
 use crate::proc::{self, Stat};
 use crate::script::{Call, Script};
 use crate::{obstacle, sys};
@@ -65,30 +66,44 @@ impl Handle {
 }
 
 /// Processes that live only while files are opened, in the place of those that had ended. Dropping this ends them.
-pub struct StandIns {
+pub struct StandIns<'a> {
     /// By the inode of a pidfd, or by a former pid.
     pids: BTreeMap<Result<u64, i32>, i32>,
+    pub(super) peers: &'a Peers,
+    /// Readable once they are to end.
+    end: OwnedFd,
     pass: u64,
 }
 
-impl StandIns {
-    pub fn new(pass: u64) -> Self {
-        Self { pids: BTreeMap::new(), pass }
+impl<'a> StandIns<'a> {
+    /// Starts with one for each peer that isn't `present`.
+    pub fn new(peers: &'a Peers, present: &HashSet<i32>, pass: u64) -> Result<Self> {
+        let mut all = Self { pids: BTreeMap::new(), peers, end: eventfd(0, EventfdFlags::CLOEXEC)?, pass };
+        for pid in peers.pids().filter(|pid| !present.contains(pid)) {
+            ensure!(all.pid_for(Err(pid), 0)? == pid, "the pid {pid} of a socket's peer is in use");
+        }
+        Ok(all)
     }
 
     fn pid_for(&mut self, key: Result<u64, i32>, status: i32) -> Result<i32> {
-        if !self.pids.contains_key(&key) {
-            self.pids.insert(key, sys::fork_stand_in(key.err(), status, self.pass)?);
+        if let Some(pid) = self.pids.get(&key) {
+            return Ok(*pid);
         }
-        Ok(self.pids[&key])
+        let pid = sys::fork_stand_in(key.err(), self.pass)?;
+        if pid == 0 {
+            self.peers.serve(rustix::process::getpid().as_raw_pid(), &self.end).or_debug("stand in for a peer");
+            sys::exit_as(status);
+        }
+        self.pids.insert(key, pid);
+        Ok(pid)
     }
 }
 
-impl Drop for StandIns {
+impl Drop for StandIns<'_> {
     fn drop(&mut self) {
-        for pid in self.pids.values() {
-            sys::kill(*pid, libc::SIGUSR1).and_then(|()| sys::await_exit(*pid, false)).or_debug("end a stand-in");
-        }
+        let told = rustix::io::write(&self.end, &1u64.to_ne_bytes()).map_err(std::io::Error::from);
+        told.and_then(|_| self.pids.values().try_for_each(|pid| sys::await_exit(*pid, false)))
+            .or_debug("end stand-ins");
     }
 }
 

@@ -8,8 +8,7 @@ use rustix::fs::{Gid, OFlags, Uid};
 
 use super::processes::StandIns;
 use super::{
-    File, FileIndex, Files, Kind, Peers, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights,
-    socket,
+    File, FileIndex, Files, Kind, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights, socket,
 };
 use crate::restore::RestoreHost;
 
@@ -40,7 +39,7 @@ impl Files {
     pub fn open_all(
         &self,
         terminals: &Terminals,
-        peers: &Peers,
+        mut stand_ins: StandIns,
         pass: u64,
         outside: &mut impl RestoreHost,
     ) -> Result<Opened> {
@@ -55,9 +54,8 @@ impl Files {
         let substitutes = self.files.iter().map(prepare).collect::<Result<_>>()?;
         let mut opened = Opened { substitutes, descriptions: Vec::new(), outside_pipes: Vec::new() };
         let mut pipes = self.pipes.iter().map(|pipe| pipe.restore(outside)).collect::<Result<Vec<_>>>()?;
-        let mut sockets = socket::restore(&self.descriptions, peers, outside)?;
-        let (queues, mut stand_ins, mut memfds) =
-            (queues::restore(&self.queues)?, StandIns::new(pass), BTreeSet::new());
+        let mut sockets = socket::restore(&self.descriptions, stand_ins.peers, outside)?;
+        let (queues, mut memfds) = (queues::restore(&self.queues)?, BTreeSet::new());
 
         for (index, description) in self.descriptions.iter().enumerate() {
             let flags = OFlags::from_bits_retain(description.flags);

@@ -74,6 +74,7 @@ impl Descriptor {
         for (index, ticket) in doubts {
             descriptors[index].close_on_exec = batch.result(ticket)? != 0;
         }
+        super::edges::capture(site, tasks, &descriptors, all)?;
         Ok(descriptors)
     }
 }

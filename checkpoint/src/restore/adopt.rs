@@ -15,7 +15,7 @@ use super::{Handover, PEER_TIMEOUT, stage};
 use crate::capture::Tracker;
 use crate::confinement::Confinements;
 use crate::family::{self, ProcessIds};
-use crate::files::{self, DeferredFiles, Table};
+use crate::files::{self, DeferredFiles, Table, edges};
 use crate::freeze::{self, Member, Task};
 use crate::generators::{self, Subject};
 use crate::image::Living;
@@ -195,26 +195,25 @@ fn finish(
     let last = table.finish(kin.pid, living, &blueprint.image().files, batch.script());
     // That is how BoringSSL's and AWS-LC's generators notice a copy.
     let wipes = regions.iter().filter_map(Region::wipe);
-    let tickets: Vec<_> =
+    let mut tickets: Vec<_> =
         calls.into_iter().chain(last).chain(wipes).map(|call| batch.on_thread(0).call(call)).collect();
     for child in blueprint.image().processes.iter().filter(|child| child.kin.parent == member.pid) {
         let stop = child.living().and_then(|child| child.attributes.stop);
         stop.into_iter().for_each(|stop| stop.await_in_parent(child.kin.pid, &living.attributes, &mut batch));
     }
+    for (index, task) in member.tasks.iter().enumerate() {
+        let thread = living.thread_of(task)?;
+        tickets.extend(thread.ask_for_parent_death_signal().map(|call| batch.on_thread(index).call(call)));
+    }
     batch.run(&mut member.tasks)?;
     tickets.into_iter().try_for_each(|ticket| batch.result(ticket).map(drop))?;
+    edges::restore(&site, &mut member.tasks, &living.descriptors, &blueprint.image().files)?;
 
     if reseed && member.tasks[0].status.radix("SigCgt", 16)? >> (RESEED - 1) & 1 == 1 {
         sys::kill(member.host_pid, RESEED)?;
     }
     for task in &mut member.tasks {
-        let tid: i32 = task.status.number("NSpid")?;
-        living
-            .threads
-            .iter()
-            .find(|thread| thread.tid == tid)
-            .context("it has a strange thread")?
-            .hand_over(task, site.code)?;
+        living.thread_of(task)?.hand_over(task, site.code)?;
     }
     if let Some(stop) = living.attributes.stop {
         stop_again(member, stop.signal(|| family::is_orphaned(&blueprint.image().family(), kin.group)))?;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::RestoreContext;
 use super::{RestoreHost, Staged};
-use crate::files::{HeldFile, Numbers};
+use crate::files::{HeldFile, Numbers, StandIns};
 use crate::timers::TimeOffsets;
 use crate::{confinement, sys};
 
@@ -68,7 +68,7 @@ impl Staged {
                 .transpose()?,
             report,
             terminals: image.files.open_terminals()?,
-            peers: image.files.open_peers(image.programs().map(|(pid, _)| pid))?,
+            peers: image.files.open_peers()?,
         };
         restore_context.fork_all(&self.births.late)?;
         let mut unborn = self.births.walk().len() - 1;
@@ -76,8 +76,8 @@ impl Staged {
             restore_context.await_births(&mut unborn)?;
         }
 
-        let mut opened =
-            image.files.open_all(&restore_context.terminals, &restore_context.peers, self.pass, outside)?;
+        let stand_ins = StandIns::new(&restore_context.peers, &restore_context.waiting_pids(), self.pass)?;
+        let mut opened = image.files.open_all(&restore_context.terminals, stand_ins, self.pass, outside)?;
         let rulesets = image.confinement.rulesets().map(|(id, ruleset)| Ok((id, ruleset.restore(self.pass)?)));
         let rulesets = rulesets.collect::<Result<_>>()?;
         confinement::reopen_under_rules(image, &rulesets, &mut opened, self.pass)?;

@@ -40,6 +40,17 @@ impl RestoreContext<'_> {
         self.staged.image().processes[birth.process?].living()
     }
 
+    /// The processes that wait for `go`, and make init's calls meanwhile.
+    pub fn waiting_pids(&self) -> HashSet<i32> {
+        self.staged
+            .births
+            .walk()
+            .into_iter()
+            .filter(|birth| !leaves_at_once(birth))
+            .map(|birth| birth.kin.pid)
+            .collect()
+    }
+
     pub fn await_births(&self, unborn: &mut usize) -> Result<()> {
         let mut bytes = [0; 4096];
         while *unborn > 0 {

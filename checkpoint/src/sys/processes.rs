@@ -68,20 +68,14 @@ pub fn fork_as(pid: i32, exit_signal: u32, also: i32, pass: u64) -> io::Result<b
     clone3(&arguments, pass).map(|pid| pid == 0)
 }
 
-/// Forks a child that sends no signal at its end. It waits for `SIGUSR1`, which must be blocked, and ends with `status`.
-/// It has the pid `wanted` if that is free.
-pub fn fork_stand_in(wanted: Option<i32>, status: i32, pass: u64) -> io::Result<i32> {
+/// Forks a child that shares the descriptor table, and sends no signal at its end. It has the pid `wanted` if that is free.
+pub fn fork_stand_in(wanted: Option<i32>, pass: u64) -> io::Result<i32> {
     let fork = |pid: Option<&i32>| {
         let set_tid = pid.map_or(0, |pid| std::ptr::from_ref(pid) as u64);
         let flags = libc::CLONE_FILES as u64;
         clone3(&CloneArgs { flags, set_tid, set_tid_size: pid.is_some().into(), ..CloneArgs::default() }, pass)
     };
-    let pid = fork(wanted.as_ref()).or_else(|_| fork(None))?;
-    if pid == 0 {
-        await_signal(libc::SIGUSR1);
-        exit_as(status);
-    }
-    Ok(pid)
+    fork(wanted.as_ref()).or_else(|_| fork(None))
 }
 
 /// Takes a blocked signal, once it is pending.

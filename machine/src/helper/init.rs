@@ -48,7 +48,11 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Resu
             Some((ToInit::Signal { pids, signal }, _)) => pids.into_iter().for_each(|pid| sys::kill(pid, signal)),
             Some((ToInit::TellLastPid, _)) => {
                 let pid = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid")?.trim().parse()?;
-                channel.send(&FromInit::LastPid(pid), &[])?;
+                channel.send(&FromInit::Pid(pid), &[])?;
+            }
+            Some((ToInit::Ask(witness), mut files)) => {
+                let pid = files.pop().context("the socket is missing").and_then(|socket| witness.ask(socket.as_fd()));
+                channel.send(&pid.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::Pid), &[])?;
             }
             Some((ToInit::Listen(address), _)) => match TcpListener::bind(address) {
                 Ok(listener) => channel.send(&FromInit::Listening, &[listener.as_fd()])?,

@@ -38,7 +38,7 @@ pub enum FromInit {
     Started(i32),
     /// With its status as a shell would report it.
     ShellExited(i32),
-    LastPid(i32),
+    Pid(i32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,5 +63,7 @@ pub enum ToInit {
         signal: i32,
     },
     TellLastPid,
+    /// With the socket.
+    Ask(coppice_checkpoint::Witness),
     Listen(std::net::SocketAddr),
 }

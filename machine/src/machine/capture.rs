@@ -14,6 +14,7 @@ use super::recorder::Reading;
 use super::{Engine, Machine, Recorder, Shell};
 use crate::agent::{AgentSnapshot, Life};
 use crate::events::EventLog;
+use crate::helper::ToInit;
 use crate::recording::Recording;
 
 /// How long init may take to tell of an exit that has happened.
@@ -166,7 +167,8 @@ impl Attempt<'_> {
             ids: machine.policy.ids(),
             backups: &engine.backups,
             observed: &Observed(&machine.mediator),
-            last_pid: &|| machine.init.last_pid(),
+            last_pid: &|| machine.init.ask_for_pid(&ToInit::TellLastPid, &[]),
+            ask_inside: &|witness, socket| machine.init.ask_for_pid(&ToInit::Ask(witness), &[socket]),
         };
         let (image, reading) = recorder.capture(lent.and(Some(&context)), writer)?;
         // Only now, so that no step has the effects of an attempt without its event.

@@ -6,7 +6,7 @@ use coppice_gateway::Network;
 use coppice_policy::Policy;
 use coppice_runtime::Home;
 use coppice_sandbox::{Layers, Stack, Watcher};
-use coppice_trace::{Commit, Id, IdMap, IdRange, LogFailure, Objects, Store};
+use coppice_trace::{Commit, Id, IdMap, IdRange, LogFailure, Objects, Owner, Store};
 
 use super::drain::Drain;
 use super::start::Pool;
@@ -96,7 +96,7 @@ impl Engine {
         below: &dyn Fn() -> Result<Option<Id>>,
         caller: &dyn Caller,
     ) -> Result<Stack> {
-        self.stack_on((tree, IdRange::current().map_or(IdMap::Same, IdMap::Range)), below, caller)
+        self.stack_on((tree, IdMap::of_image(Owner::ROOT)), below, caller)
     }
 
     /// The layers for a tree, in a sandbox with these ids. If it has none yet, `below` gives a tree that has, to build on.

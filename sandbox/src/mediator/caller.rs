@@ -49,6 +49,14 @@ impl MediatorContext {
         Ok(OsString::from_vec(path.into_bytes()).into())
     }
 
+    /// For calls that take no `O_PATH` descriptor: gives `work` a path that leads to the file meanwhile.
+    pub fn by_path<T>(&self, file: &OwnedFd, work: impl FnOnce(&str) -> T) -> Result<T> {
+        rustix::process::fchdir(&self.host_proc)?;
+        let outcome = work(&format!("self/fd/{}", file.as_raw_fd()));
+        rustix::process::chdir("/")?;
+        Ok(outcome)
+    }
+
     fn open(&self, path: String, flags: OFlags) -> Result<OwnedFd> {
         Ok(rustix::fs::openat(&self.host_proc, path, flags | OFlags::CLOEXEC, Mode::empty())?)
     }

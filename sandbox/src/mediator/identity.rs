@@ -1,16 +1,17 @@
 //! Keeps `stat` answering with the device and inode numbers that a restored process remembers for its files.
 //!
 //! Only a process from before the fork remembers any. It is told apart by where its calls come from: a program
-//! that starts later has its code at other addresses, so its calls never leave the kernel.
+//! that starts later has its code at other addresses, so its calls never leave the kernel, unless files
+//! have [nominal owners](owners) to be shown.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use coppice_trace::IdMap;
+use coppice_trace::{IdMap, Owner};
 use rustix::fs::{major, makedev, minor};
 
-use super::{Caller, Reply};
+use super::{Caller, Reply, owners};
 use crate::sys;
 
 /// Device and inode number.
@@ -67,10 +68,12 @@ impl Views {
 
 /// The daemon reads a file's owner in its own user namespace. Both `stat` and `statx` have the uid in the high half of one
 /// word, and the gid in the low half of the next.
-fn show_owner_inside(words: &mut [u64], ids: IdMap) {
+fn show_owner_inside(words: &mut [u64], ids: IdMap, nominal: Option<Owner>) {
     const LOW: u64 = u32::MAX as u64;
-    words[0] = words[0] & LOW | u64::from(ids.uid_inside((words[0] >> 32) as u32)) << 32;
-    words[1] = words[1] & !LOW | u64::from(ids.gid_inside(words[1] as u32));
+    let real = Owner { uid: ids.uid_inside((words[0] >> 32) as u32), gid: ids.gid_inside(words[1] as u32) };
+    let Owner { uid, gid } = nominal.unwrap_or(real);
+    words[0] = words[0] & LOW | u64::from(uid) << 32;
+    words[1] = words[1] & !LOW | u64::from(gid);
 }
 
 pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
@@ -82,19 +85,24 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         libc::SYS_fstat => (libc::AT_EMPTY_PATH, arguments[1]),
         _ => (0, arguments[1]),
     };
-    let file = if route.path.as_os_str().is_empty() {
+    let (file, walked) = if route.path.as_os_str().is_empty() {
         ensure!(flags & libc::AT_EMPTY_PATH != 0, "the kernel refuses an empty path");
-        route.into_file(follow)?
+        (route.into_file(follow)?, None)
     } else if follow && route.own_descriptor().is_some() {
-        caller.subject()?
+        (caller.subject()?, None)
     } else {
-        caller.with_its_rights(&caller.status()?, || route.into_file(follow))??
+        (route.open(&route.path, follow)?, Some(route))
     };
 
-    let mut stat = sys::raw_stat(&file)?;
+    let (mut stat, nominal) = (sys::raw_stat(&file)?, owners::of(caller.post, &file)?);
     let (device, inode) = views.apparent(code, (stat[0], stat[1]));
-    if (device, inode) == (stat[0], stat[1]) {
+    if (device, inode) == (stat[0], stat[1]) && nominal.is_none() {
         return Ok(Reply::GoOn);
+    }
+    // Few calls get this far, and reading the caller's rights costs more than all the rest.
+    if let Some(route) = walked {
+        let reached = caller.with_its_rights(&caller.status()?, || route.into_file(follow))??;
+        ensure!(sys::raw_stat(&reached)?[..2] == stat[..2], "it was replaced meanwhile");
     }
     if caller.number() == libc::SYS_statx {
         const OWNER: usize = 2;
@@ -103,12 +111,12 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         let mut statx = sys::raw_statx(&file, arguments[3] as u32)?;
         debug_assert_eq!(makedev(statx[DEVICE] as u32, (statx[DEVICE] >> 32) as u32), stat[0]);
         (statx[INODE], statx[DEVICE]) = (inode, u64::from(major(device)) | u64::from(minor(device)) << 32);
-        show_owner_inside(&mut statx[OWNER..], caller.post.ids);
+        show_owner_inside(&mut statx[OWNER..], caller.post.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&statx))?;
     } else {
         const OWNER: usize = 3;
         (stat[0], stat[1]) = (device, inode);
-        show_owner_inside(&mut stat[OWNER..], caller.post.ids);
+        show_owner_inside(&mut stat[OWNER..], caller.post.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&stat))?;
     }
     Ok(Reply::Done(Ok(0)))

@@ -10,6 +10,7 @@ mod identity;
 mod links;
 mod listings;
 mod maps;
+mod owners;
 mod referral;
 mod rename;
 mod signals;
@@ -25,7 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use caller::{Caller, MediatorContext};
-use coppice_trace::{LogFailure, disk};
+use coppice_trace::{IdMap, LogFailure, disk};
 pub use identity::Alias;
 use identity::Views;
 use links::Links;
@@ -223,11 +224,7 @@ impl Server {
 
     fn answer(&mut self, post: &MediatorContext, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
         let caller = Caller::new(post, listener, call);
-        if self.layout.ids != coppice_trace::IdMap::Same
-            && let Some(strangers::Attempt { reply, reason }) = strangers::answer(&caller, self.layout.ids)?
-        {
-            let mut noted = self.mediator.lack_of_user.lock();
-            *noted = noted.take().or(reason);
+        if let Some(reply) = self.stand_in_for_users(&caller)? {
             return Ok(reply);
         }
         match i64::from(call.data.nr) {
@@ -292,6 +289,30 @@ impl Server {
             _ => return self.change_file(&caller),
         }
         Ok(Reply::GoOn)
+    }
+
+    /// None unless the call is about a user that the sandbox lacks, or a nominal owner.
+    fn stand_in_for_users(&mut self, caller: &Caller) -> Result<Option<Reply>> {
+        let ids = self.layout.ids;
+        if ids == IdMap::Same {
+            return Ok(None);
+        }
+        let reply = strangers::answer(caller, ids)?.map(|strangers::Attempt { reply, reason }| {
+            let mut noted = self.mediator.lack_of_user.lock();
+            *noted = noted.take().or(reason);
+            reply
+        });
+        let IdMap::Sole(user) = ids else { return Ok(reply) };
+        match filter::ID_CHANGES.iter().find(|(number, ..)| *number == caller.number()) {
+            Some((number, [uid], [gid])) if user.uid == 0 && filter::FILE_CHANGES.contains(number) => {
+                Ok(Some(match self.change_file(caller)? {
+                    Reply::GoOn => Reply::Done(owners::change(caller, [*uid, *gid])?),
+                    other => other,
+                }))
+            }
+            _ if owners::touches_the_attribute(caller)? => Ok(Some(Reply::Done(Ok(0)))),
+            _ => Ok(reply),
+        }
     }
 
     fn note_aliaser(&self, caller: &Caller) -> Result<()> {

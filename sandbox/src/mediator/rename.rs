@@ -204,6 +204,6 @@ fn move_contents(from: &Path, to: &Path, ids: IdMap) -> Result<()> {
             moved => moved?,
         }
     }
-    let meta = if ids.range().is_some() { ids.meta_inside(meta) } else { meta };
+    let meta = ids.meta_inside(meta);
     Ok(disk::write_meta_for(ids, disk::open_directory(CWD, to.as_os_str())?, &meta)?)
 }

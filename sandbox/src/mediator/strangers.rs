@@ -1,7 +1,8 @@
 //! Notices the calls that name a user or group which the sandbox lacks, since what follows is not what a machine would do.
 //!
 //! A root that is its sandbox's only user can give a file to nobody else, nor become anyone. Package managers and
-//! `tar` stop at that error, so there such a call succeeds and changes nothing. So does root's `chown` beyond a range.
+//! `tar` stop at that error, so there such a call succeeds, and changes at most a [nominal owner](super::owners). Root's
+//! `chown` beyond a range succeeds too, and changes nothing.
 
 use anyhow::Result;
 use coppice_trace::{AnyId, IdMap, Owner};
@@ -74,7 +75,7 @@ fn is_apt(caller: &Caller) -> bool {
     })
 }
 
-/// As root, these give each file to whoever packed it. Were that counted, few runs could score less than in full.
+/// As root, these give each file to whoever packed it, and nothing but `stat` is likely to tell.
 fn is_unpacking(caller: &Caller) -> bool {
     caller.executable().is_ok_and(|program| ["tar", "dpkg"].iter().any(|name| program.ends_with(name)))
         || caller.has_variable("DPKG_MAINTSCRIPT_NAME").unwrap_or(false)

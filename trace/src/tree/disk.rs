@@ -8,8 +8,8 @@ use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Tim
 use rustix::io::Errno;
 
 use crate::{
-    AnyId, Content, HardLink, Id, IdMap, IdRange, Kind, Meta, Node, Objects, OsText, Result, Writer, has_other_users,
-    xattr_ids,
+    AnyId, Content, HardLink, Id, IdMap, IdRange, Kind, Meta, Node, Objects, OsText, Owner, Result, Writer,
+    has_other_users, nominal_owner, xattr_ids,
 };
 
 /// The kernel's limit for one attribute's value, and for the list of names.
@@ -151,6 +151,11 @@ pub fn write_meta_at(parent: BorrowedFd, name: &OsStr, meta: &Meta, has_mode: bo
 pub fn write_meta_at_for(ids: IdMap, parent: BorrowedFd, name: &OsStr, meta: &Meta, has_mode: bool) -> Result<()> {
     let (uid, gid) = owner(ids, meta);
     fs::chownat(parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+    if matches!(ids, IdMap::Sole(_))
+        && let Ok(folder) = open_directory(parent, name)
+    {
+        write_nominal_owner(folder, meta)?;
+    }
     if has_mode {
         fs::chmodat(parent, name, mode(ids, meta), AtFlags::empty())?;
     }
@@ -161,7 +166,8 @@ pub fn write_meta(file: impl AsFd, meta: &Meta) -> Result<()> {
     write_meta_for(IdMap::Same, file, meta)
 }
 
-/// Like [`write_meta`], for a sandbox that has these ids. An owner that it lacks is left out, as is an ACL that names one.
+/// Like [`write_meta`], for a sandbox that has these ids. An owner that it lacks is nominal or left out, and so is left out
+/// an ACL that names one.
 pub fn write_meta_for(ids: IdMap, file: impl AsFd, meta: &Meta) -> Result<()> {
     // The owner goes first, since changing it clears set-id bits and capabilities.
     let (uid, gid) = owner(ids, meta);
@@ -177,8 +183,23 @@ pub fn write_meta_for(ids: IdMap, file: impl AsFd, meta: &Meta) -> Result<()> {
             set => set?,
         }
     }
+    if let IdMap::Sole(_) = ids {
+        write_nominal_owner(&file, meta)?;
+    }
     fs::fchmod(&file, mode(ids, meta))?;
     Ok(fs::futimens(&file, &times(meta))?)
+}
+
+fn write_nominal_owner(file: impl AsFd, meta: &Meta) -> rustix::io::Result<()> {
+    match (Owner { uid: meta.uid, gid: meta.gid }) {
+        Owner::ROOT => fs::fremovexattr(file, nominal_owner::ATTRIBUTE).or_else(|errno| match errno {
+            Errno::NODATA => Ok(()),
+            errno => Err(errno),
+        }),
+        owner => {
+            fs::fsetxattr(file, nominal_owner::ATTRIBUTE, nominal_owner::encode(owner).as_bytes(), XattrFlags::empty())
+        }
+    }
 }
 
 /// A file whose owner is beyond a range is root's, and mustn't make anyone root.

@@ -5,6 +5,7 @@ mod lacking_users;
 mod verdict;
 
 use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_runtime::api::{self, Update};
@@ -157,9 +158,9 @@ pub struct Judge<'a> {
     hidden: Vec<OsText>,
     /// Whether a step was given up on while the check had judged no other.
     doubts: Mutex<bool>,
-    /// Whether its steps are on an image, whose users a branch may lack.
-    has_image: bool,
-    warned: lacking_users::Warned,
+    /// The uid that its steps start as, if they are on an image, whose other users a branch may lack.
+    image_user: Option<u32>,
+    warned_of_users: Once,
     /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
     pub gives_rewards: bool,
 }
@@ -184,8 +185,7 @@ impl<'a> Judge<'a> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let has_image = lacking_users::is_on_an_image(job, start.id)?;
-        let (doubts, warned) = Default::default();
+        let image_user = lacking_users::image_user(job, start.id)?;
         let judge = Self {
             job: *job,
             check,
@@ -195,9 +195,9 @@ impl<'a> Judge<'a> {
             is_bare,
             folder,
             hidden,
-            doubts,
-            has_image,
-            warned,
+            doubts: Mutex::default(),
+            image_user,
+            warned_of_users: Once::new(),
             gives_rewards: true,
         };
         judge.prepare(job, rev).map(|()| judge)

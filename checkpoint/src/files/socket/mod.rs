@@ -20,7 +20,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, bail};
 pub use diagnostics::Diagnostics;
 use options::Options;
-pub use peers::Peers;
+pub use peers::{Peers, Witness};
 pub use queue::EmptyMessages;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -119,11 +119,11 @@ impl super::Files {
         unix_group(&self.descriptions).into_values().any(|(unix, _)| unix.peer_pids().next().is_some())
     }
 
-    /// Channels to those of the `living` processes that a Unix socket names as its peer.
-    pub fn open_peers(&self, living: impl Iterator<Item = i32>) -> Result<Peers> {
+    /// Channels to the processes that a Unix socket names.
+    pub fn open_peers(&self) -> Result<Peers> {
         let named: BTreeSet<_> =
             unix_group(&self.descriptions).into_values().flat_map(|(unix, _)| unix.peer_pids()).collect();
-        Peers::new(living.filter(|pid| named.contains(pid)))
+        Peers::new(named.into_iter())
     }
 
     /// Whether these can be restored long before they are used.

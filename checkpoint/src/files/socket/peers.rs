@@ -1,7 +1,8 @@
 //! Who a Unix socket says is at its other end, in `SO_PEERCRED`.
 //!
 //! The kernel notes whoever calls `socketpair`, `listen` or `connect`. So in a restore init has the process in question
-//! make that call, under its ids of that time, while the two still share their descriptors.
+//! make that call, under its ids of that time, while the two still share their descriptors. For one that has ended, a
+//! stand-in with its pid does.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -14,24 +15,49 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use rustix::process::{self, Gid, Pid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::Collector;
+use super::{Collector, options};
+use crate::family::INIT;
 use crate::impersonation::as_user;
-use crate::{proc, sys};
+use crate::{obstacle, proc, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
-    /// None if it has ended. Init then stands in.
+    /// It may have ended. None for init, and for a process outside the sandbox.
     pub pid: Option<i32>,
     uid: u32,
     gid: u32,
 }
 
+/// What in a socket names a process. Once that has been reaped, nothing else tells which pid it had inside.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Witness {
+    Peer,
+    /// The unread message that starts after so many bytes.
+    Message(i32),
+}
+
+impl Witness {
+    /// The pid as the caller's namespace has it, or else 0.
+    pub fn ask(self, socket: BorrowedFd) -> Result<i32> {
+        let Self::Message(offset) = self else { return Ok(peer_credentials(socket)?[0] as i32) };
+        let usual = options::number(socket, libc::SOL_SOCKET, libc::SO_PEEK_OFF)?;
+        options::set_number(socket, libc::SOL_SOCKET, libc::SO_PEEK_OFF, offset)?;
+        let peeked = sys::peek(socket, &mut [0]);
+        options::set_number(socket, libc::SOL_SOCKET, libc::SO_PEEK_OFF, usual)?;
+        Ok(peeked?.credentials.context("the message has no sender")?[0] as i32)
+    }
+}
+
+fn peer_credentials(socket: BorrowedFd) -> Result<[u32; 3]> {
+    let bytes = sys::socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    bytemuck::try_pod_read_unaligned(&bytes).ok().context("odd credentials")
+}
+
 impl Peer {
     /// None for a socket that has no such note.
     pub fn of_socket(all: &Collector, socket: BorrowedFd) -> Result<Option<Self>> {
-        let bytes = sys::socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
-        let [pid, uid, gid] = bytemuck::try_pod_read_unaligned::<[u32; 3]>(&bytes).ok().context("odd credentials")?;
-        Ok((uid != u32::MAX).then(|| Self::seen_from_outside(all, pid as i32, uid, gid)))
+        let ids = peer_credentials(socket)?;
+        (ids[1] != u32::MAX).then(|| Self::seen_from_outside(all, ids, socket, Some(Witness::Peer))).transpose()
     }
 
     /// The process that holds a description, as it is now.
@@ -39,11 +65,29 @@ impl Peer {
         let pid = all.members[all.held[index].holder].host_pid;
         let status = proc::status(pid)?;
         let effective = |name| status.list(name)?.get(1).copied().context("a process has four ids");
-        Ok(Self::seen_from_outside(all, pid, effective("Uid")?, effective("Gid")?))
+        Self::seen_from_outside(
+            all,
+            [pid as u32, effective("Uid")?, effective("Gid")?],
+            all.held[index].fd.as_fd(),
+            None,
+        )
     }
 
-    pub fn seen_from_outside(all: &Collector, host_pid: i32, uid: u32, gid: u32) -> Self {
-        Self { pid: all.pid_inside(host_pid), uid: all.ids().uid_inside(uid), gid: all.ids().gid_inside(gid) }
+    pub fn seen_from_outside(
+        all: &Collector,
+        [host_pid, uid, gid]: [u32; 3],
+        socket: BorrowedFd,
+        witness: Option<Witness>,
+    ) -> Result<Self> {
+        let pid = match all.pid_inside(host_pid as i32) {
+            None if [all.init as u32, std::process::id()].contains(&host_pid) => None,
+            None => {
+                let reason = "held a socket with an empty message from a process that has ended";
+                Some((all.around.ask_inside)(witness.ok_or_else(|| obstacle::passing(reason))?, socket)?)
+            }
+            living => living,
+        };
+        Ok(Self { pid: pid.filter(|pid| *pid > INIT), uid: all.ids().uid_inside(uid), gid: all.ids().gid_inside(gid) })
     }
 
     /// For a message that init sends in its name.
@@ -104,6 +148,10 @@ impl Peers {
             Ok((pid, ends))
         };
         pids.map(channel).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = i32> {
+        self.0.keys().copied()
     }
 
     /// In init: has `caller` make a call.

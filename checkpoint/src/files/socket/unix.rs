@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::diagnostics::UnixReport;
 use super::messages::Message;
 use super::names::Name;
-use super::peers::{Peer, Peers, Request};
+use super::peers::{Peer, Peers, Request, Witness};
 use super::{Collector, Group, Made, queue};
 use crate::files::{named, path_to};
 use crate::restore::RestoreHost;
@@ -78,13 +78,16 @@ impl SocketInfo {
         } else {
             queue::peek_all(socket, kind == libc::SOCK_STREAM, &all.namespaces.empty_messages)?
         };
-        let mut unread = Vec::new();
+        let (mut unread, mut offset) = (Vec::new(), 0);
         for message in peeked {
             let sender_name = message.sender.and_then(|sender| Name::of(&sender.try_into().ok()?));
             let sender = sender_name.as_ref().map(|name| name.spelling().to_vec());
+            // A peek at an offset has shown an empty message already, and won't again.
+            let witness = (!message.bytes.is_empty()).then_some(Witness::Message(offset));
+            let sent_by = |ids| Peer::seen_from_outside(all, ids, all.held[index].fd.as_fd(), witness);
+            let credentials = message.credentials.map(sent_by).transpose()?;
             let files = message.files.into_iter().map(|file| all.add_open(file, None)).collect::<Result<_>>()?;
-            let credentials =
-                message.credentials.map(|[pid, uid, gid]| Peer::seen_from_outside(all, pid as i32, uid, gid));
+            offset += message.bytes.len() as i32;
             unread.push(Message { bytes: message.bytes, sender, files, credentials, sender_name });
         }
         let unix = Unix {

@@ -74,7 +74,7 @@ impl<O: Objects> LayerBuilder<'_, O> {
         for entry in entries {
             let path = path.join(&entry.name);
             self.make(folder, &path, entry).map_err(|error| error.at(&path))?;
-            self.exceeds_range |= self.ids.lacked_by(&entry.node.meta).is_some();
+            self.exceeds_range |= self.ids.range().is_some() && self.ids.lacked_by(&entry.node.meta).is_some();
             if entry.node.entries().is_some() {
                 let inner = disk::open_directory(folder, &entry.name)?;
                 if entry.is_opaque {

@@ -19,7 +19,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use builder::{LayerBuilder, measure, plan};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{AnyId, Id, IdMap, LogFailure, Objects, OsText, directory};
+use coppice_trace::{AnyId, Id, IdMap, LogFailure, Objects, OsText, Owner, directory};
 use handback::ClosedFolders;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -173,7 +173,7 @@ impl Layers {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Stack> {
         // Without a range all files are the user's own, whoever that is inside.
-        let ids = ids.range().map_or(IdMap::Same, IdMap::Range);
+        let ids = if let IdMap::Sole(_) = ids { IdMap::Sole(Owner::ROOT) } else { ids };
         let slot = self.stacks.lock().entry(tree).or_default().clone();
         let mut slot = slot.lock();
         if let Some(stack) = &*slot {
