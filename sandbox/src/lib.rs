@@ -36,7 +36,7 @@ pub use filter::{Rules, Unnoted};
 pub use layout::Layout;
 pub use mediator::{Alias, HeldFolders, Mediator, Reason, Referred, StaleMaps};
 pub use namespaces::{PreparedNamespaces, check_store};
-pub use network::{ADMITTED, EveryAddress, Link, Network, OWN_IPV4, RESOLVER, is_outside, resolv_conf};
+pub use network::{ADMITTED, EveryAddress, Link, Network, OWN_IPV4, RESOLVER, forgo_pacing, is_outside, resolv_conf};
 pub use overlays::Overlay;
 pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless, lack_of_other_users};
 pub use stores::{is_store, note_store};

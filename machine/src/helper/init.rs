@@ -54,10 +54,12 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>) -> Resu
                 let pid = files.pop().context("the socket is missing").and_then(|socket| witness.ask(socket.as_fd()));
                 channel.send(&pid.map_or_else(|error| FromInit::Failed(describe(&error)), FromInit::Pid), &[])?;
             }
-            Some((ToInit::Listen(address), _)) => match TcpListener::bind(address) {
-                Ok(listener) => channel.send(&FromInit::Listening, &[listener.as_fd()])?,
-                Err(error) => channel.send(&FromInit::Failed(error.to_string()), &[])?,
-            },
+            Some((ToInit::Listen(address), _)) => {
+                match TcpListener::bind(address).inspect(|it| coppice_sandbox::forgo_pacing(it)) {
+                    Ok(listener) => channel.send(&FromInit::Listening, &[listener.as_fd()])?,
+                    Err(error) => channel.send(&FromInit::Failed(error.to_string()), &[])?,
+                }
+            }
             Some((ToInit::Proceed, _)) => {}
         }
     }

@@ -81,6 +81,12 @@ fn send(socket: &OwnedFd, from: Interface, packet: &[u8]) -> Result<()> {
     Ok(net::sendto(socket, packet, SendFlags::empty(), &sys::link_address(from.index, ether_type, MAC)).map(drop)?)
 }
 
+/// For a listener whose clients are on this machine. Where BBR is the default, its timers would take a third of a
+/// download's time, and a connection keeps them if it is changed later.
+pub fn forgo_pacing(listener: impl AsFd) {
+    sockopt::set_tcp_congestion(listener, "reno").or_debug("turn pacing off");
+}
+
 fn default_route(to: IpAddr, Interface { index, .. }: Interface) -> Route {
     Route { to, prefix: 0, kind: libc::RTN_UNICAST, table: libc::RT_TABLE_MAIN, interface: index, metric: 100 }
 }
@@ -181,6 +187,7 @@ impl Link {
         sockopt::set_socket_reuseaddr(&socket, true)?;
         sockopt::set_ip_freebind(&socket, true)?;
         net::bind(&socket, &address)?;
+        forgo_pacing(&socket);
         net::listen(&socket, i32::MAX)?;
         Ok(socket.into())
     }

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use coppice_trace::LogFailure;
-pub use link::{ADMITTED, Link};
+pub use link::{ADMITTED, Link, forgo_pacing};
 use rtnetlink::{Route, Rtnetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto};
 
