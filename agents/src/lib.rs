@@ -37,6 +37,7 @@ pub use jobs::optimize::{Optimize, Optimized, Savings, Variant, optimize};
 pub use jobs::rollout::{ForkAt, RolledOut, Rollout, rollout};
 pub use jobs::supervise::{Decision, Supervise, Supervised, Worker, supervise};
 pub use jobs::task::{Task, Tasks};
+pub use jobs::vet::{Soundness, Vet, Vetted, vet};
 pub use session::harness::{EntryKind, Harness, HarnessEntry, Refinement};
 pub use session::{
     Cause, Entry, Follow, Instruct, Instruction, ListSessions, OpenSession, Session, SessionNews, Setup, ShowTree,

@@ -261,7 +261,7 @@ pub enum Command {
     },
     /// Show what a revision may do, or without one what these options would allow
     Policy {
-        #[arg(conflicts_with_all = ["dir", "env", "image", "Permissions"])]
+        #[arg(conflicts_with_all = ["dir", "env", "root", "Permissions"])]
         rev: Option<String>,
         /// Print it as a profile for macOS's sandbox-exec, where it has never been run
         #[arg(long, conflicts_with = "json")]

@@ -111,6 +111,12 @@ pub struct Exec {
     /// A host command that makes up for it, which a rollback past it runs
     #[arg(long, value_name = "COMMAND")]
     undo: Option<String>,
+    /// Run it as this user of the branch's image, in a shell of its own
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Run it in this service, in a shell of its own
+    #[arg(long, value_name = "NAME")]
+    service: Option<String>,
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -138,7 +144,7 @@ impl Exec {
         request.timeout_ms = self.timeout.map(|timeout| milliseconds(timeout).max(1));
         request.mark =
             self.undo.map(|undo| hook(undo, None)).transpose()?.map(|undo| Reversibility::Compensable { undo });
-        request.has_input = terminal::is_input_piped();
+        (request.has_input, request.user, request.service) = (terminal::is_input_piped(), self.user, self.service);
         Ok(status_of(Updates::for_exec().during(|show| client.call_with_input(&request, io::stdin(), show))?))
     }
 }

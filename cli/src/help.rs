@@ -21,7 +21,7 @@ const GROUPS: [(&str, &str); 8] = [
     ("Look into a run", "log show cat view watch ps policy"),
     ("Go back, and try again", "fork rollback replay say wait pause resume discard"),
     ("Work in a branch yourself", "new exec shell port sync checkout merge transcript"),
-    ("Meta-agents", "supervise explore bisect optimize rollout evolve team jobs export release"),
+    ("Meta-agents", "supervise explore bisect optimize rollout vet evolve team jobs export release"),
     ("The built-in agent", "agent sessions harness feedback"),
     ("Other machines and programs", "push pull images mcp schema"),
     ("Setup and upkeep", "demo doctor profiles config gc thin verify daemon completions"),

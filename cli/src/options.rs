@@ -18,6 +18,7 @@ use serde_json::Value;
 const MAX_POLICY_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("root").multiple(true))]
 pub struct Options {
     /// The project folder; in a subfolder of a git repository, the project is the repository
     #[arg(long, default_value = ".")]
@@ -29,16 +30,22 @@ pub struct Options {
     #[arg(long, value_name = "NAME=VALUE", value_parser = variables())]
     env: Vec<(String, OsText)>,
     /// Take the root from an OCI layout, a `docker save` archive, a root folder or a registry, and not from the host
-    #[arg(long, value_name = "SOURCE")]
+    #[arg(long, value_name = "SOURCE", group = "root")]
     image: Option<String>,
+    /// Run this compose file's services in the branch; a further file adds to it
+    #[arg(long, value_name = "FILE", group = "root")]
+    compose: Vec<PathBuf>,
+    /// The service that the branch's commands run in [default: main, which --image can supply]
+    #[arg(long, value_name = "NAME", requires = "compose")]
+    service: Option<String>,
     /// Take in no folder; the image's working directory is the project
-    #[arg(long, requires = "image", conflicts_with = "dir")]
+    #[arg(long, requires = "root", conflicts_with = "dir")]
     no_dir: bool,
     /// Run as this user of the image [default: the image's own]
-    #[arg(long, value_name = "USER[:GROUP]", requires = "image")]
+    #[arg(long, value_name = "USER[:GROUP]", requires = "root")]
     user: Option<String>,
     /// Start in this folder of the image [default: the image's own, or else the project]
-    #[arg(long, value_name = "PATH", requires = "image")]
+    #[arg(long, value_name = "PATH", requires = "root")]
     workdir: Option<PathBuf>,
     #[command(flatten)]
     permissions: Permissions,
@@ -49,8 +56,12 @@ impl Options {
         let mut request = api::Create::new(name, self.dir);
         request.whole_repository = !self.only_dir;
         request.env.extend(self.env);
-        request.image = self.image.map(api::Image::new);
+        request.image = self.image.or((!self.compose.is_empty()).then(String::new)).map(api::Image::new);
         if let Some(image) = &mut request.image {
+            let mut compose = api::Compose::default();
+            (compose.files, compose.service) = (self.compose.into_iter().map(Into::into).collect(), self.service);
+            compose.is_idle = !image.source.is_empty();
+            image.compose = Some(compose).filter(|compose| !compose.files.is_empty());
             (image.user, image.workdir) = (self.user, self.workdir.map(Into::into));
         }
         if self.no_dir {

@@ -37,7 +37,7 @@ pub use caller::{Caller, Nobody, UpdateSender, progress};
 pub use cleaner::Cleaner;
 pub use egress::{AllowedHosts, BY_PROFILE};
 pub use events::{Audience, EventLog, Journal, Subscribers, Subscription};
-pub use helper::{Channel, HELPER_ARGUMENT, serve_as_helper};
+pub use helper::{Channel, HELPER_ARGUMENT, LoneCommand, User, serve_as_helper};
 pub use machine::{
     CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, LEFT_OUT, Lag, MEMORY_WATCH, Machine,
     MachineHandle, Outcome, Recorder, STACK_BYTES, Snapshot, StartPoint, cgroups, check_pid_max, left_out,

@@ -39,6 +39,25 @@ pub fn start_among(command: &mut Command, users: Arc<OwnedFd>) {
     };
 }
 
+/// Has a program start under `root` if one is given, and in this folder or else at the top.
+pub fn change_root(command: &mut Command, root: Option<OwnedFd>, workdir: std::ffi::CString) {
+    use rustix::process::{chdir, chroot, fchdir};
+    // SAFETY: between fork and exec this makes only system calls, on values that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            root.iter().try_for_each(|root| fchdir(root).and_then(|()| chroot(c".")))?;
+            Ok(chdir(&*workdir).or_else(|_| chdir(c"/"))?)
+        })
+    };
+}
+
+/// Whether a process is a child of this one, which may have ended.
+pub fn is_child(pid: i32) -> bool {
+    use rustix::process::{Pid, WaitId, WaitIdOptions as Options, waitid};
+    Pid::from_raw(pid.max(0))
+        .is_some_and(|pid| waitid(WaitId::Pid(pid), Options::EXITED | Options::NOHANG | Options::NOWAIT).is_ok())
+}
+
 pub fn become_user(command: &mut Command, uid: u32, gid: u32, groups: &[u32]) {
     let groups = groups.to_vec();
     // SAFETY: between fork and exec this makes only system calls, with numbers and a list that it owns.

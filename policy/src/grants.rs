@@ -67,6 +67,13 @@ impl Grants {
 
 #[doc(hidden)]
 impl Policy {
+    /// With no hosts, not even those that were granted. Its processes keep their interface.
+    pub fn without_hosts(&self) -> Self {
+        let mut bare = Self { hosts: Vec::new(), ..self.clone() }.with_interface_of(self);
+        bare.granted.hosts.clear();
+        bare
+    }
+
     /// The only way to a policy that allows more. Unless the owner asks for that, the result must be narrowed to a branch's own.
     pub fn widened(&self, grants: &Grants) -> Self {
         let (mut wider, grants) = (self.clone(), grants.since(&self.granted));

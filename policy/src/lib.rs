@@ -11,6 +11,7 @@ mod hosts;
 mod policy;
 mod registries;
 mod seatbelt;
+mod services;
 mod view;
 
 pub use access::Access;
@@ -18,4 +19,5 @@ pub use credentials::credentials_in;
 pub use grants::Grants;
 pub use hosts::HostRule;
 pub use policy::{Image, Policy};
+pub use services::{Condition, HealthCheck, Restart, Service, VolumeMount};
 pub use view::{View, Visibility};

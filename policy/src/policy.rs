@@ -7,7 +7,7 @@ use coppice_trace::{Id, IdMap, OsText, Owner};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Grants, HostRule, View, Visibility, credentials_in};
+use crate::{Access, Grants, HostRule, Service, View, Visibility, VolumeMount, credentials_in};
 
 /// What a branch may see and do. Every fork inherits it. Paths are absolute, and free of symbolic links.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -73,16 +73,38 @@ pub struct Image {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
+    /// That user as it was asked for, or as the image names it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub user: String,
     pub workdir: OsText,
     /// Whether the project was a folder of the host's, and not one of the image.
     pub has_folder: bool,
+    /// Each after those that it depends on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Service>,
+    /// The volumes that services share or can't write to, outer ones first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<VolumeMount>,
 }
 
 #[doc(hidden)]
 impl Image {
     /// With root as its user, at `/`.
     pub fn new(source: String, digest: String, files: Id) -> Self {
-        Self { source, digest, files, uid: 0, gid: 0, groups: Vec::new(), workdir: "/".into(), has_folder: false }
+        let (groups, user, services, mounts) = Default::default();
+        Self {
+            source,
+            digest,
+            files,
+            uid: 0,
+            gid: 0,
+            groups,
+            user,
+            workdir: "/".into(),
+            has_folder: false,
+            services,
+            mounts,
+        }
     }
 }
 
@@ -117,6 +139,10 @@ impl Policy {
     /// Who runs the branch's programs on an image.
     pub fn user(&self) -> Option<Owner> {
         self.image.as_ref().map(|image| Owner { uid: image.uid, gid: image.gid })
+    }
+
+    pub fn services(&self) -> &[Service] {
+        self.image.as_ref().map_or(&[], |image| &image.services)
     }
 
     /// The users and groups that its branches have on this machine.

@@ -107,6 +107,13 @@ class Revision:
     def read_text(self, path: PathLike) -> str:
         return self.read_bytes(path).decode()
 
+    def read_archive(self, path: PathLike, *, service: str | None = None, exclude: Sequence[str] = ()) -> bytes:
+        """A file or folder as a tar archive, under its own name. `exclude` has patterns, as for tar."""
+        data = bytearray()
+        request = {"rev": self.rev, "path": os_text(path), "service": service, "exclude": list(exclude)}
+        self._wire.call("pack", request, on_output=lambda _, more: data.extend(more))
+        return bytes(data)
+
     def apply(
         self,
         *,
@@ -230,11 +237,14 @@ class Branch(Revision):
         undo: str | None = None,
         on_output: Callable[[str, bytes], None] | None = None,
         spares_children: bool = False,
+        user: str | int | None = None,
+        service: str | None = None,
     ) -> Executed:
         """Runs one string in the branch's persistent bash, and commits a step.
 
         `undo` is a host command that a rollback past it runs. `on_output` gets "stdout" or "stderr" with the bytes.
         With `spares_children`, what the command's programs started outlives a timeout or an interruption.
+        With a `user` of the branch's image, or in a `service`, it has a shell of its own.
         """
         streams = {"stdout": bytearray(), "stderr": bytearray()}
 
@@ -251,6 +261,8 @@ class Branch(Revision):
             "has_input": input is not None,
             "mark": mark,
             "spares_children": spares_children,
+            "user": None if user is None else str(user),
+            "service": service,
         }
         reply = self._wire.call("exec", request, input.encode() if isinstance(input, str) else input or b"", collect)
         return Executed.model_validate(reply | {name: data.decode(errors="replace") for name, data in streams.items()})
@@ -290,11 +302,16 @@ class Branch(Revision):
         env: Mapping[str, str] | None = None,
         read_only: Sequence[PathLike] = (),
         writable: Sequence[PathLike] = (),
+        replace_hosts: bool = False,
     ) -> None:
-        """Lets it reach more hosts, and gives its later commands variables and private paths. That is recorded."""
+        """Lets it reach more hosts, and gives its later commands variables and private paths. That is recorded.
+
+        With `replace_hosts` it loses the hosts that it has, and if those were more, its connections.
+        """
         request = {
             "branch": self.name,
             "hosts": hosts,
+            "replaces_hosts": replace_hosts,
             "env": {name: os_text(value) for name, value in (env or {}).items()},
             "read_only": _paths(read_only, os.path.abspath),
             "writable": _paths(writable, os.path.abspath),

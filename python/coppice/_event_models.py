@@ -104,6 +104,8 @@ class Allowed(Event):
     hosts: list[str]
     paths: list[Text]
     policy: str
+    replaces_hosts: bool = False
+    """Whether those hosts are in place of the ones that it had."""
     variables: list[str]
     """Their names."""
 
@@ -124,6 +126,8 @@ class Merged(Event):
     of_folder: bool = False
     """Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base."""
     on_conflict: Literal["refuse", "keep", "take", "markers"]
+    only: Text | None = None
+    """The folder that it was limited to."""
     project_only: bool
     take: list[Text] = []
     """Those at which they were settled with the other."""
@@ -190,9 +194,13 @@ class Command(Marked):
     command: Text
     interactive: bool = False
     """Whether it ran on a terminal."""
+    service: str | None = None
+    """If it ran in one."""
     spares_children: bool = False
     """Whether what it started was to run on if it was ended."""
     timeout_ms: int | None = None
+    user: str | None = None
+    """If it ran as another than the branch's."""
     undo: dict[str, Any] | None = None
 
 

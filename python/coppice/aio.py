@@ -102,6 +102,7 @@ class Revision:
     show = _awaited(_branches.Revision.show)
     diff = _awaited(_branches.Revision.diff)
     read_bytes = _awaited(_branches.Revision.read_bytes)
+    read_archive = _awaited(_branches.Revision.read_archive)
     read_text = _awaited(_branches.Revision.read_text)
     apply = _awaited(_branches.Revision.apply)
     git_branch = _awaited(_branches.Revision.git_branch)

@@ -68,7 +68,9 @@ class Harbor(Case):
         write("task/task.toml", f'[environment]\ndocker_image = "{Path("oci").absolute()}"')
         write("task/instruction.md", "Make a file as app.")
         write("task/solution/solve.sh", "#!/bin/bash\nsetpriv --reuid app touch /tmp/answer")
-        write("task/tests/test.sh", "#!/bin/bash\necho $(($(stat -c %u /tmp/answer) == 1234)) >/logs/verifier/reward.txt")
+        write(
+            "task/tests/test.sh", "#!/bin/bash\necho $(($(stat -c %u /tmp/answer) == 1234)) >/logs/verifier/reward.txt"
+        )
         result, _ = self.result("owners", "--agent", "oracle")
         if not os.getuid():
             return self.assertEqual(result["verifier_result"]["rewards"], {"reward": 1})

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::{Area, Layout};
 use crate::mounts::{self, attach, attach_read_only, copy_of, handle, mount_overlay, relative};
 use crate::namespaces::{self, Folders, PreparedNamespaces};
-use crate::{Overlay, Stack, shadow, sys};
+use crate::{Overlay, ServiceRoots, Stack, services, shadow, sys};
 
 /// Where a sandbox finds what the daemon hands it.
 pub const CONTROL_FOLDER: &str = "/dev/coppice";
@@ -78,7 +78,7 @@ impl Settings {
 }
 
 /// Steps are the sandbox's own work, so a path through one must not lead out of it.
-fn inside(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn inside(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     rustix::fs::openat2(root, relative(path), OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
 }
@@ -108,6 +108,7 @@ pub struct Entered {
     pub overlays: Vec<Overlay>,
     /// The root of an empty filesystem that is mounted nowhere.
     pub shadow: Option<OwnedFd>,
+    pub services: Option<ServiceRoots>,
 }
 
 /// The caller must have one thread, and be the first process of a new pid namespace.
@@ -153,6 +154,7 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
                 .with_context(|| format!("making {} read-only", path.display()))?,
         }
     }
+    let services = services::mount(&root, &assembly.own, &layout, &assembly.folders)?;
     restrict_writes(&root, &layout)?;
     let shadow = entry.has_shadow.then(|| shadow::mount(&assembly.folders)).transpose()?;
 
@@ -161,7 +163,7 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
     unmount(".", UnmountFlags::DETACH).context("letting go of the host's mounts")?;
     std::env::set_current_dir("/")?;
     assembly.overlays.reverse();
-    Ok(Entered { settings, layout, left_out, overlays: assembly.overlays, shadow })
+    Ok(Entered { settings, layout, left_out, overlays: assembly.overlays, shadow, services })
 }
 
 fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {

@@ -30,6 +30,8 @@ pub struct Rules {
     pub has_listings: bool,
     /// Calls that name a user or group which the sandbox lacks go to the mediator.
     pub ids: IdMap,
+    /// Whether services run beside the main one, each with an address of its own.
+    pub has_sidecars: bool,
     /// Whether a step could capture guard pages. Otherwise programs find the kernel too old to make them.
     pub allows_guard_pages: bool,
     pub unnoted: Unnoted,
@@ -355,6 +357,7 @@ fn program(rules: &Rules) -> Code {
         among(ABSENT.iter().copied(), fail(ENOSYS)),
         among(MEDIATED.iter().copied(), mediate()),
     ];
+    parts.extend(rules.has_sidecars.then(|| among([SYS_bind, SYS_connect], mediate())));
     // With one user, files have nominal owners.
     if let IdMap::Sole(_) = rules.ids {
         let changes = [SYS_chown, SYS_lchown, SYS_fchown, SYS_fchownat, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr];

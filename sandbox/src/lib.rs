@@ -19,6 +19,7 @@ mod network;
 mod overlays;
 mod privileges;
 pub mod probes;
+mod services;
 mod shadow;
 mod stamps;
 mod stores;
@@ -39,6 +40,7 @@ pub use namespaces::{PreparedNamespaces, check_store};
 pub use network::{ADMITTED, EveryAddress, Link, Network, OWN_IPV4, RESOLVER, forgo_pacing, is_outside, resolv_conf};
 pub use overlays::Overlay;
 pub use privileges::{capability_ceiling, gain_privileges, give_up_privileges, is_rootless, lack_of_other_users};
+pub use services::ServiceRoots;
 pub use stores::{is_store, note_store};
 pub use subordinate::advice_on_subordinate_ids;
 pub use userns::UserNamespace;
@@ -46,7 +48,13 @@ pub use userns::UserNamespace;
 /// Confines this process and all that it will start, or fails. Returns the descriptor for a [`Mediator`].
 ///
 /// The process keeps its own capabilities until [`give_up_privileges`], but can pass on none beyond the ceiling.
-pub fn confine(layout: &Layout, shadow: Option<&OwnedFd>, rules: &Rules) -> Result<OwnedFd> {
+pub fn confine(
+    layout: &Layout,
+    shadow: Option<&OwnedFd>,
+    services: Option<&mut ServiceRoots>,
+    rules: &Rules,
+) -> Result<OwnedFd> {
+    services.filter(|_| rules.has_sidecars).map(ServiceRoots::prepare_wall).transpose()?;
     privileges::lower_ceiling().context("dropping capabilities")?;
     landlock::restrict(layout, shadow).context("applying Landlock rules")?;
     filter::install(rules).context("installing the seccomp filter")

@@ -97,6 +97,9 @@ impl PreparedNamespaces {
             }
             rustix::system::sethostname(HOSTNAME.as_bytes())?;
             start_loopback()?;
+            if !layout.service_roots.is_empty() {
+                crate::network::route_services()?;
+            }
             let network = Network::prepare(layout.has_interface);
             let folders = Folders(&folder);
             if !layout.volumes.is_empty() {

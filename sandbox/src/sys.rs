@@ -35,6 +35,14 @@ pub fn start_idle_in_user_namespace(reader: BorrowedFd, writer: BorrowedFd) -> i
     rustix::process::Pid::from_raw(checked(pid)? as i32).ok_or(io::ErrorKind::InvalidData.into())
 }
 
+/// `pass` lets the call through a sandbox's filter.
+pub fn enter_landlock_domain(ruleset: std::os::fd::BorrowedFd, pass: u64) -> io::Result<()> {
+    // SAFETY: only numbers are passed.
+    let result =
+        unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0u64, 0u64, 0u64, 0u64, pass) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 pub fn landlock_abi() -> io::Result<i64> {
     const ASK_FOR_VERSION: u32 = 1;
     // SAFETY: with this flag the kernel reads nothing.

@@ -88,8 +88,7 @@ fn each_is_judged_by_its_own_tests_in_the_agents_container(rig: &Rig) {
     rollout(rig, "suite/silent", &[]).fails(1, &["could not judge", "wrote no reward"]);
     for (settings, cause) in [
         ("gpus = 1", "an accelerator"),
-        ("[agent]\nuser = \"app\"", "other than root"),
-        ("[[verifier.collect]]\ncommand = \"true\"", "collect its artifacts"),
+        ("[verifier]\nenvironment_mode = \"apart\"", "no environment_mode"),
         ("gpus =", "line 5"),
         ("allowed_hosts = [\"pypi.org\"]", "allowlist"),
         ("[agent]\ntimeout_sec = 0", "more than 0"),
@@ -106,10 +105,86 @@ fn each_is_judged_by_its_own_tests_in_the_agents_container(rig: &Rig) {
         rig.write(&format!("suite/odd/{file}"), bytes);
         rollout(rig, "suite/odd", &[]).fails(2, &[file, cause]);
     }
-    rig.write("suite/odd/task.toml", "");
-    task(rig, "d/graded", "true", "", "");
-    rollout(rig, "suite", &[])
-        .fails(2, &["odd: it has neither a docker_image nor", "d/graded: it has the same name as c/graded"]);
+}
+
+#[apply(rootless_scenario)]
+fn tasks_that_cannot_run_are_named_and_stop_no_other(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base(), WorkingDir="/app")"#);
+    let judge = "[[ -e done ]]; echo $(($? == 0)) >/logs/verifier/reward.txt";
+    for (name, settings, test) in [
+        ("a-broken", "", judge),
+        ("b-gpu", "gpus = 1", judge),
+        ("c-key", "env = { A = '${KEY}' }", judge),
+        ("d-silent", "", "true"),
+        ("e-easy", "", "echo 1 >/logs/verifier/reward.txt"),
+        ("f-wrong", "", "echo 0 >/logs/verifier/reward.txt"),
+        ("good", "", judge),
+        ("more/good", "", judge),
+    ] {
+        task(rig, name, "touch done", settings, test);
+        rig.write(&format!("suite/{name}/solution/solve.sh"), "#!/bin/bash\ntouch done");
+    }
+    rig.write("suite/a-broken/task.toml", "");
+    rig.write("suite/a-broken/environment/Dockerfile", "FROM scratch\nCOPY absent /");
+    let done = roll_out_once(rig, "suite", &["-K9", "--json"]);
+    assert_eq!(
+        done.object()["tasks_left_out"],
+        serde_json::json!(["b-gpu", "more/good", "a-broken", "c-key", "d-silent"]),
+        "{done}"
+    );
+    done.complains(
+        1,
+        &["b-gpu can't run: it needs an accelerator", "line 2: COPY", "--env KEY", "the same name as good"],
+    );
+    assert_eq!(rewards(rig).matches("good=1.0").count(), 10);
+
+    let vetted = rig.try_run("vet suite --retries 0");
+    let verdicts = [
+        "line 2: COPY",
+        "an accelerator",
+        "the variable KEY",
+        "wrote no reward",
+        "1          1       it passes untouched",
+        "0          0       its solution doesn't pass",
+        "0          1       sound",
+        "the same name",
+        "Sound: 1 of 8 tasks",
+    ];
+    assert_eq!((vetted.status, vetted.text().lines().count()), (1, 10), "{vetted}");
+    vetted.text().lines().skip(1).zip(verdicts).for_each(|(line, words)| assert!(line.contains(words), "{vetted}"));
+    assert!(rig.run("ls").lines().all(|line| !line.starts_with("vet")));
+}
+
+#[apply(rootless_scenario)]
+fn a_separate_verifier_gets_only_the_artifacts(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base(), layer(file("app/out/stale")), WorkingDir="/app")"#);
+    let work = "rm out/stale; touch out/{new,skipped.tmp} other; ln -s /tests/test.sh out/peek; ln -s new out/near; chmod 4777 out/new; \
+        echo 1 >/logs/verifier/reward.txt; echo 'exit 0' >/bin/tar; sleep 600 & echo $! >pid";
+    let settings = "[verifier]\nenvironment_mode = 'separate'\n[[verifier.collect]]\ncommand = 'kill $(<pid) && echo live >/logs/artifacts/hook'";
+    let test = "[[ $(echo * out/*; stat -c %a out/new; cat /logs/artifacts/hook) = 'out out/near out/new'?755?live ]] && echo .5 >/logs/verifier/reward.txt";
+    task(rig, "apart", work, settings, test);
+    let file = "suite/apart/task.toml";
+    rig.write(
+        file,
+        rig.host(&format!("sed '1a artifacts = [{{ source = \"out\", exclude = [\"*.tmp\"] }}, \"/absent\"]' {file}")),
+    );
+    rollout(rig, "suite", &[]).ok();
+    assert_eq!(rewards(rig), "apart=0.5 apart=0.5");
+}
+
+#[apply(rootless_scenario)]
+fn each_phase_has_its_own_hosts(rig: &Rig) {
+    rig.make_images(r#"layout("oci", base(), WorkingDir="/app")"#);
+    let look = |file: &str| {
+        format!("for name in setup agent tests; do getent hosts $name.test >/dev/null && echo $name; done >{file}")
+    };
+    let phase = |name: &str| format!("network_mode = 'allowlist'\nallowed_hosts = ['{name}.test']");
+    let settings = format!("{}\n[agent]\n{}\n[verifier]\n{}", phase("setup"), phase("agent"), phase("tests"));
+    let test =
+        format!("{}; [[ $(cat a b c) = setup?agent?tests ]]; echo $(($? == 0)) >/logs/verifier/reward.txt", look("c"));
+    task(rig, "phases", &look("b"), &settings, &test);
+    rollout(rig, "suite", &["--install", &format!("{}; true", look("a"))]).ok();
+    assert_eq!(rewards(rig), "phases=1.0 phases=1.0");
 }
 
 #[apply(rootless_scenario)]

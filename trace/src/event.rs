@@ -42,6 +42,9 @@ pub enum Event {
         /// Their names.
         variables: Vec<String>,
         paths: Vec<OsText>,
+        /// Whether those hosts are in place of the ones that it had.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        replaces_hosts: bool,
     },
     /// The files of the commit's second parent were merged in, or with a `base`, what has changed from that to `from`.
     Merged {
@@ -65,6 +68,9 @@ pub enum Event {
         no_git: bool,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         verbatim: bool,
+        /// The folder that it was limited to.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        only: Option<OsText>,
         /// Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         of_folder: bool,
@@ -108,6 +114,12 @@ pub enum Event {
         /// Whether what it started was to run on if it was ended.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         spares_children: bool,
+        /// If it ran as another than the branch's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        /// If it ran in one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        service: Option<String>,
         #[serde(flatten)]
         mark: Reversibility,
     },

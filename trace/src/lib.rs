@@ -36,7 +36,7 @@ pub use failures::LogFailure;
 pub use id::Id;
 pub use id_map::{AnyId, IdMap, OVERFLOW_ID};
 pub use id_range::{IdRange, Subordinates};
-pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node, Owner, has_other_users};
+pub use node::{HardLink, Kind, MAX_DEPTH, Meta, Node, Owner, SERVICES_FOLDER, has_other_users};
 pub use revision::{Revision, fault_in_name};
 pub use text::OsText;
 

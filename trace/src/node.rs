@@ -5,6 +5,9 @@ use crate::{Content, Id, OsText};
 /// Trees are walked by recursion, so their depth is bounded.
 pub const MAX_DEPTH: usize = 1024;
 
+/// Where the files of a branch with services have a folder for each.
+pub const SERVICES_FOLDER: &str = "/.coppice/services";
+
 /// What a name in a directory stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {

@@ -69,7 +69,14 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
         let stretches = log[good.unwrap_or(0) as usize..].chunk_by(is_same).collect();
         let mut search = Search {
             job,
-            judge: Judge::new(job, check, job.branch("judge"), (rev, log[log.len() - 1].id), &log[0], Vec::new())?,
+            judge: Judge::new(
+                job,
+                (check, None),
+                job.branch("judge"),
+                (rev, log[log.len() - 1].id),
+                &log[0],
+                Vec::new(),
+            )?,
             stretches,
             scores: BTreeMap::new(),
         };

@@ -98,7 +98,7 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
             job.outputs().into_iter().filter(|path| !path.starts_with(&project) && !project.path().starts_with(path));
         let secrets = check.files.iter().cloned().chain(outputs.map(OsText::from)).collect();
         let hidden = job.found_by(&source, &job.branch("judge"), secrets)?;
-        let judge = Judge::new(job, check, job.branch("judge"), (&source, step.id), &log[0], hidden.clone())?;
+        let judge = Judge::new(job, (check, None), job.branch("judge"), (&source, step.id), &log[0], hidden.clone())?;
         job.begin("forks", Some(plan.len()));
         let trial = |(number, strategy): &(usize, &Strategy)| {
             let name = job.branch(number);

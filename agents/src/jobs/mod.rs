@@ -14,3 +14,4 @@ pub mod optimize;
 pub mod rollout;
 pub mod supervise;
 pub mod task;
+pub mod vet;

@@ -68,6 +68,8 @@ request! {
         /// Treats git's folders, ignored files and databases as any other files. It is for a branch that has no work of
         /// its own, and is to be a copy.
         verbatim: bool,
+        /// With `verbatim`: only the changes at or under this absolute path.
+        only: Option<OsText>,
         dry_run: bool,
         /// Merges what has changed in the project from this revision to `from`, and doesn't make `from` a parent.
         base: Option<String>,
@@ -91,6 +93,21 @@ request! {
         take: Vec<OsText>,
         /// Leaves git's folders as they are.
         no_git: bool,
+    }
+}
+
+request! {
+    /// Sends a file or folder of a revision as a tar archive, under its own name. The archive is safe to unpack:
+    /// it has no owners, set-id bits or special files, and no link that leads out of it.
+    Pack {
+        rev: String,
+        /// Absolute, or from the working directory.
+        path: OsText,
+        ..
+        /// The path is as this service sees it.
+        service: Option<String>,
+        /// Patterns, as for tar's `--exclude`.
+        exclude: Vec<String>,
     }
 }
 

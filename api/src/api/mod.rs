@@ -120,6 +120,7 @@ operations! {
     "show" Show => Shown;
     "diff" Diff => Vec<Change>;
     "cat" Cat => ();
+    "pack" Pack => ();
     "apply" Apply => Vec<Change>;
     "git-branch" MakeGitBranch => GitBranch;
     "merge" Merge => Merged;

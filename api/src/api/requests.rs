@@ -21,6 +21,10 @@ request! {
         has_input: bool,
         /// At a timeout or an interruption only the command's own processes end, and what they started runs on.
         spares_children: bool,
+        /// `USER[:GROUP]` of the branch's image. With this or a service, the command has a shell of its own.
+        user: Option<String>,
+        /// The service to run it in.
+        service: Option<String>,
         /// A session's events, which the step has before the command.
         events: Vec<Event>,
         /// It is a conflict if the branch's last step is another.

@@ -63,6 +63,29 @@ pub struct Image {
     pub user: Option<String>,
     /// By default the image's, and if that names none, the project.
     pub workdir: Option<OsText>,
+    /// What the commands of a Dockerfile may reach. By default the branch's hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build_hosts: Option<Vec<HostRule>>,
+    /// Services to run in the branch. The source may then be empty. If it isn't, it is the main service's image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compose: Option<Compose>,
+}
+
+/// A compose project.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "daemon"), non_exhaustive)]
+pub struct Compose {
+    /// Each adds to those before it. There may be none.
+    pub files: Vec<OsText>,
+    /// The one that the branch's commands run in. By default `main`.
+    pub service: Option<String>,
+    /// Unless the files give it a command, that service runs only its image's entry point, with `sleep infinity`.
+    pub is_idle: bool,
+    /// For the files, besides the branch's own.
+    pub variables: BTreeMap<String, String>,
+    /// Further volumes of that service: each name with its path.
+    pub volumes: BTreeMap<String, String>,
 }
 
 impl Image {
@@ -189,6 +212,8 @@ request! {
         ..
         /// A registry's name stands for its hosts.
         hosts: Vec<HostRule>,
+        /// It loses the hosts that it has, and if those were more, its connections.
+        replaces_hosts: bool,
         /// For commands that start later.
         env: BTreeMap<String, OsText>,
         /// Absolute paths that are private to it, and are to be shown.

@@ -184,7 +184,7 @@ impl<'a> Collector<'a> {
     pub fn add_link(&mut self, link: &str) -> Result<FileIndex> {
         let handle = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let stat = rustix::fs::fstat(&handle)?;
-        let name = std::fs::read_link(link)?.into();
+        let name = named::target_of(link)?.into();
         let may_differ = self.may_be_mapped_as_another(&name, &handle, &stat);
         let inode = if may_differ { nameless::as_mapped(&handle)?.inode } else { stat.st_ino };
         let is_gone = || {
@@ -394,7 +394,7 @@ impl<'a> Collector<'a> {
         let held = &self.held[index];
         let flags = OFlags::from_bits_retain(held.info.radix("flags", 8)? as u32).difference(OFlags::CLOEXEC);
         let (link, stat) = (path_to(&held.fd), held.stat);
-        let target = std::fs::read_link(&link)?;
+        let target = named::target_of(&link)?;
         let recipient = if is_path_only(held) { None } else { Recipient::capture(self, &held.fd)? };
         let (lease, name) = (Lease::capture(&held.info)?, OsText::from(target.clone()));
         let device = (rustix::fs::major(stat.st_rdev), rustix::fs::minor(stat.st_rdev));

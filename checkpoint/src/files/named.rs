@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coppice_trace::{Content, OsText, Writer, disk};
+use coppice_trace::{Content, OsText, SERVICES_FOLDER, Writer, disk};
 use parking_lot::Mutex;
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
@@ -44,7 +44,33 @@ impl Backups {
 /// Opens a path of the sandbox from outside. A link that the sandbox has put on the way would lead to the host's files.
 pub fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-    rustix::fs::openat2(root, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
+    let open = |root: BorrowedFd, path: &Path| {
+        rustix::fs::openat2(root, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
+    };
+    match path.strip_prefix(SERVICES_FOLDER).ok().and_then(|rest| Some((services_under(root)?, rest))) {
+        Some((services, rest)) => open(services.as_fd(), &Path::new("/").join(rest)),
+        None => open(root, path),
+    }
+}
+
+/// The folder of a sandbox's services, whose path is a link to a descriptor of init's.
+fn services_under(root: BorrowedFd) -> Option<OwnedFd> {
+    let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
+    let link = rustix::fs::openat2(root, SERVICES_FOLDER, flags | OFlags::NOFOLLOW, Mode::empty(), resolve).ok()?;
+    let target = rustix::fs::readlinkat(link, "", Vec::new()).ok()?;
+    let number: u32 = target.to_str().ok()?.strip_prefix("/proc/1/fd/")?.parse().ok()?;
+    let folder =
+        rustix::fs::openat(root, format!("proc/1/fd/{number}"), flags | OFlags::DIRECTORY, Mode::empty()).ok()?;
+    // In a sandbox without services, a program could have made such a link.
+    (rustix::fs::fstat(&folder).ok()?.st_dev == rustix::fs::fstat(root).ok()?.st_dev).then_some(folder)
+}
+
+/// Where a descriptor leads. Each service has the one `/proc` in its root too, and a file there goes by its usual path.
+pub fn target_of(link: &str) -> std::io::Result<PathBuf> {
+    let target = std::fs::read_link(link)?;
+    let in_root =
+        target.strip_prefix(SERVICES_FOLDER).map(|rest| Path::new("/").join(PathBuf::from_iter(rest.iter().skip(2))));
+    Ok(in_root.ok().filter(|path| path.starts_with("/proc")).unwrap_or(target))
 }
 
 /// The path under `root` of the file that the kernel calls `name`, if it still has one.
@@ -69,7 +95,7 @@ pub fn search(all: &Collector, inode: u64, is_it: impl Fn(&Path) -> bool) -> Opt
     if let Some(noted) = all.around.observed.watched_paths(inode).into_iter().find(|path| is_it(path)) {
         return Some(noted);
     }
-    let mut folders = all.around.versioned.to_vec();
+    let mut folders = [all.around.versioned, &[SERVICES_FOLDER.into()]].concat();
     while let Some(folder) = folders.pop() {
         let entries = open_inside(all.namespaces.root.as_fd(), &folder, OFlags::DIRECTORY).and_then(Dir::new);
         let entries = entries.into_iter().flatten().flatten();

@@ -11,7 +11,11 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 
 /// `open` opens `path` with these flags.
 pub fn open_as_branch(path: &Path, flags: OFlags, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
-    let file = if path.starts_with("/proc") { without_administration(open) } else { open() }?;
+    let file = if path.starts_with("/proc") || path.starts_with(coppice_trace::SERVICES_FOLDER) {
+        without_administration(open)
+    } else {
+        open()
+    }?;
     let user = rustix::process::geteuid();
     // A process may have taken its own rights on a file after it opened it. No capability counts for an unmapped owner.
     if !user.is_root()

@@ -23,6 +23,8 @@ pub trait RestoreHost {
     fn fill(&mut self, file: &OwnedFd, content: Content) -> Result<()>;
     /// The root of an empty filesystem that is mounted nowhere, for an image that [has deleted files](crate::Image::has_deleted_files).
     fn shadow(&self) -> Result<BorrowedFd<'_>>;
+    /// The processes that init makes from now on are to be kept from those of services, which it has made.
+    fn wall_services_off(&mut self) -> Result<()>;
     /// Changes one of the sandbox's own settings under `/proc/sys`, and returns what it was.
     fn swap_setting(&mut self, name: &str, value: &str) -> Result<String>;
 }

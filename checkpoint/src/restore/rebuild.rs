@@ -70,7 +70,7 @@ impl Staged {
             terminals: image.files.open_terminals()?,
             peers: image.files.open_peers()?,
         };
-        restore_context.fork_all(&self.births.late)?;
+        restore_context.fork_first_generation(|| outside.wall_services_off())?;
         let mut unborn = self.births.walk().len() - 1;
         if image.files.refers_to_processes() || image.has_landlock_rules() || image.files.names_peers() {
             restore_context.await_births(&mut unborn)?;

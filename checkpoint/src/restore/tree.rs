@@ -72,10 +72,26 @@ impl RestoreContext<'_> {
         Ok(())
     }
 
+    /// In init: forks its children, and calls `between` after those of services.
+    pub fn fork_first_generation(&self, between: impl FnOnce() -> Result<()>) -> Result<()> {
+        let is_in_service = |birth: &ForkPlan| {
+            let root = self.living(birth).and_then(|living| self.staged.image().files.last_path(living.root?));
+            root.is_some_and(|root| root.starts_with(coppice_trace::SERVICES_FOLDER))
+        };
+        let (services, others): (Vec<_>, Vec<_>) =
+            self.staged.births.late.iter().partition(|birth| birth.walk().into_iter().any(is_in_service));
+        if !services.is_empty() {
+            self.advise(others.iter().flat_map(|birth| birth.walk()), Advice::LinuxDontFork)?;
+            self.fork_all(&services)?;
+            self.advise(others.first().into_iter().flat_map(|birth| birth.walk()), Advice::LinuxDoFork)?;
+        }
+        between().and_then(|()| self.fork_all(&others))
+    }
+
     /// Forks each of `births`. A child inherits only the pages that it or its descendants need.
-    pub fn fork_all(&self, births: &[ForkPlan]) -> Result<()> {
+    fn fork_all(&self, births: &[&ForkPlan]) -> Result<()> {
         if let [_, later @ ..] = births {
-            self.advise(later.iter().flat_map(ForkPlan::walk), Advice::LinuxDontFork)?;
+            self.advise(later.iter().flat_map(|birth| birth.walk()), Advice::LinuxDontFork)?;
         }
         for (index, birth) in births.iter().enumerate() {
             let pid = birth.kin.pid;
@@ -126,7 +142,7 @@ impl RestoreContext<'_> {
         if birth.adopts {
             rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         }
-        self.fork_all(&birth.early)?;
+        self.fork_all(&Vec::from_iter(&birth.early))?;
         if kin.session == kin.pid {
             setsid()?;
             let terminal = self.living(birth).and_then(|living| living.terminal);
@@ -134,7 +150,7 @@ impl RestoreContext<'_> {
         } else if kin.group == kin.pid || birth.moves {
             setpgid(None, None)?;
         }
-        self.fork_all(&birth.late)?;
+        self.fork_all(&Vec::from_iter(&birth.late))?;
         advise(Advice::LinuxDoFork)?;
         if kin.group != kin.pid && !birth.moves {
             join_group(kin.group)?;

@@ -148,6 +148,17 @@ pub enum MetaCommand {
         #[command(flatten)]
         job: BudgetedJob,
     },
+    /// Score each task's own solution, and the task untouched, to see which are sound here
+    Vet {
+        /// A TOML or JSONL file, a Harbor task, or a folder of those
+        tasks: PathBuf,
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        job: JobOptions,
+    },
     /// Sample a tree of runs for each task, and write tokens and advantages for a GRPO trainer
     Rollout {
         #[command(flatten)]

@@ -151,6 +151,16 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             print(format, &[&done], |out, _| jobs::rolled_out(out, &done))?;
             status_of(&done.job)
         }
+        MetaCommand::Vet { tasks, format, options, job } => {
+            let mut request = agents::Vet::default();
+            (request.tasks, request.sandbox, request.controls) =
+                (agents::Tasks::File(absolute(tasks)?), options.create(String::new())?, job.into());
+            let done = showing(|listener| agents::vet(client, &request, listener))?;
+            print(format, &[&done], |out, _| jobs::vetted(out, &done))?;
+            status_of(&done.job)?;
+            let unsound = done.tasks.iter().filter(|task| task.fault.is_some()).count();
+            failure_if(unsound > 0, format!("{unsound} of {} can't be trained on here", done.tasks.len()), None)
+        }
         MetaCommand::Team(arguments) => team::run(client, *arguments),
         MetaCommand::Export { rev, out, json } => {
             let trajectory = agents::export(client, &rev)?;

@@ -18,6 +18,7 @@ enum Request {
     Bisect(agents::Bisect),
     Optimize(agents::Optimize),
     Rollout(agents::Rollout),
+    Vet(agents::Vet),
     Team(Box<agents::Team>),
     Export(String),
 }
@@ -32,6 +33,7 @@ fn answer(client: &Client, line: &str) -> Result<Value, Error> {
         Request::Bisect(request) => json!(agents::bisect(client, &request, listener)?),
         Request::Optimize(request) => json!(agents::optimize(client, &request, listener)?),
         Request::Rollout(request) => json!(agents::rollout(client, &request, listener)?),
+        Request::Vet(request) => json!(agents::vet(client, &request, listener)?),
         Request::Team(request) => json!(agents::team(client, &request, listener)?),
         Request::Export(rev) => agents::export(client, &rev)?,
     })

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coppice_agents::{
     Bisected, Cost, Ending, Evolved, Explored, Optimized, RolledOut, Score, Standing, StoredJob, Strategy, Supervised,
-    Variant,
+    Variant, Vetted,
 };
 use coppice_runtime::{Action, Event, Revision};
 use indicatif::HumanCount;
@@ -188,6 +188,16 @@ pub fn optimized(out: &mut Out, done: &Optimized) -> io::Result<()> {
     spent(out, &done.job)
 }
 
+pub fn vetted(out: &mut Out, done: &Vetted) -> io::Result<()> {
+    let shown = |score: Option<f64>| score.map_or("-".to_owned(), |score| reward(score).to_string());
+    let rows = done.tasks.iter().map(|it| {
+        [it.task.clone(), shown(it.untouched), shown(it.solved), it.fault.clone().unwrap_or("sound".to_owned())]
+    });
+    out.table(["TASK", "UNTOUCHED", "SOLVED", "VERDICT"], rows)?;
+    let sound = done.tasks.iter().filter(|task| task.fault.is_none()).count();
+    writeln!(out, "Sound: {sound} of {}", counted(done.tasks.len(), "task"))
+}
+
 pub fn rolled_out(out: &mut Out, done: &RolledOut) -> io::Result<()> {
     let Some(file) = &done.out else {
         writeln!(out, "No task has a result, so nothing was written")?;
@@ -197,6 +207,10 @@ pub fn rolled_out(out: &mut Out, done: &RolledOut) -> io::Result<()> {
         (counted(done.roots, "root"), counted(done.siblings, "sibling"), reward(done.mean_reward));
     writeln!(out, "Wrote {} to {}", counted(done.rows, "row"), one_line(&file.to_string()))?;
     writeln!(out, "{roots} with a mean reward of {mean}, and {siblings}")?;
+    if !done.tasks_left_out.is_empty() {
+        let (count, names) = (counted(done.tasks_left_out.len(), "task"), done.tasks_left_out.join(", "));
+        out.line(BAD, format!("Left out, with no result: {count} ({})", one_line(&names)))?;
+    }
     if done.crashed + done.stopped > 0 {
         writeln!(out, "Of those, {} exited with an error, and {} reached a limit", done.crashed, done.stopped)?;
     }

@@ -31,6 +31,12 @@ pub(super) fn effect(effect: &Effect, shorten: fn(&str) -> String) -> String {
 pub fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
     Some(match event {
         Event::Narrowed { .. } => "Narrowed its permissions".to_owned(),
+        Event::Allowed { hosts, replaces_hosts: true, .. } => {
+            format!(
+                "Its hosts are now: {}",
+                if hosts.is_empty() { "none".to_owned() } else { one_line(&hosts.join(", ")) }
+            )
+        }
         Event::Allowed { hosts, variables, paths, .. } => {
             let all = hosts.iter().chain(variables).cloned().chain(paths.iter().map(ToString::to_string));
             format!("Allowed by the owner: {}", one_line(&Vec::from_iter(all).join(", ")))

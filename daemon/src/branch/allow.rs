@@ -22,13 +22,14 @@ impl Branch {
 
 impl BranchGuard {
     /// Adds to the branch's policy, and records that. Its processes run on.
-    pub fn allow(&mut self, grants: &Grants, caller: &dyn Caller) -> Result<()> {
+    pub fn allow(&mut self, grants: &Grants, replaces_hosts: bool, caller: &dyn Caller) -> Result<()> {
         let branch = self.branch.clone();
         let store = &*branch.shared.store;
         let _in_use = store.in_use();
         let policy: Policy = store.load(self.head()?.policy)?;
+        let policy = if replaces_hosts { policy.without_hosts() } else { policy };
         let new = grants.since(&policy.granted);
-        if new.is_empty() {
+        if new.is_empty() && !replaces_hosts {
             return Ok(());
         }
         // A path is a mount, which only a new machine can have.
@@ -38,7 +39,7 @@ impl BranchGuard {
         }
         let (wider, mut head) = (policy.widened(&new), self.head()?);
         head.policy = keep(store, &wider)?;
-        let event = allowed_event(head.policy, new);
+        let event = allowed_event(head.policy, new, replaces_hosts);
         head.pending.push(event.clone());
         self.set_head(&head)?;
         branch.publish([event]);
@@ -47,7 +48,7 @@ impl BranchGuard {
         }
         if self.alive().is_some() {
             let supervisor = self.supervisor()?;
-            self.machine_mut()?.widen(wider.into())?;
+            self.machine_mut()?.adopt(wider.into())?;
             self.machine_mut()?.open_network(&supervisor, &branch.log);
         }
         Ok(())
@@ -57,7 +58,7 @@ impl BranchGuard {
     pub(super) fn record_grants(&mut self, caller: &dyn Caller) {
         let all = std::mem::take(&mut self.branch.status.lock().grants);
         for grants in all {
-            if let Err(error) = self.allow(&grants, caller) {
+            if let Err(error) = self.allow(&grants, false, caller) {
                 caller.warn(format!("cannot record what was allowed meanwhile: {error:#}"));
             }
         }

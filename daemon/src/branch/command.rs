@@ -14,6 +14,7 @@ use coppice_trace::effect::{Effect, EffectKind, Reversibility, Verdict};
 use super::lock::Busy;
 use super::refs::check_not_paused;
 use super::{Branch, BranchGuard, RunningCommand, Trigger};
+use crate::history::services::lone_command;
 
 /// The status of a command that was refused, as a shell has it for what it may not run.
 const REFUSED: i32 = 126;
@@ -77,12 +78,16 @@ impl BranchGuard {
             Output::Pipes { limit } => (None, limit),
             Output::Terminal(size) => (Some(Arc::new(self.machine()?.open_terminal(size)?)), None),
         };
+        let (store, is_lone) = (&branch.shared.store, request.user.is_some() || request.service.is_some());
+        let files = is_lone.then(|| self.machine()?.recorder.lock().read_files(store)).transpose()?;
+        let policy = self.machine()?.policy.clone();
+        let lone = files.map(|files| lone_command(store, &policy, files, request)).transpose()?;
         let input = request.has_input.then(|| caller.open_input()).transpose()?;
 
         let (busy, command) = (self.busy(caller), Arc::new(RunningCommand { terminal: terminal.clone() }));
         let machine = self.machine_mut()?;
         branch.status.lock().commands.push(command.clone());
-        let outcome = machine.run(request, CommandIo { input, terminal, output_limit }, caller, &branch.log);
+        let outcome = machine.run(request, CommandIo { input, terminal, output_limit, lone }, caller, &branch.log);
         branch.status.lock().commands.retain(|other| !Arc::ptr_eq(other, &command));
         drop((busy, command));
         self.record_grants(caller);

@@ -129,7 +129,8 @@ impl BranchGuard {
             BranchRef { orders, ..BranchRef::new(commit.branch.clone(), id, commit.policy, shared.journal.end()) };
         shared.store.update_refs(|refs| refs.add_branch(&head, handlers))?;
         self.branch.log.publish_commit(&head.pending, Some(id), commit);
-        self.install(&head, machine, caller).map(|()| id)
+        let installed = self.install(&head, machine, caller).with_context(|| format!("cannot start {}", commit.branch));
+        installed.inspect_err(|_| self.discard(true).or_warn("discard a branch that didn't start")).map(|()| id)
     }
 
     /// Makes a new machine the branch's, and sets it going if it is released. `head` is the branch's ref, which the store has
@@ -158,6 +159,7 @@ impl BranchGuard {
     fn set_going(&mut self, head: &BranchRef, caller: &dyn Caller) -> Result<()> {
         let (branch, supervisor) = (self.branch.clone(), self.supervisor()?);
         self.machine_mut()?.open_network(&supervisor, &branch.log);
+        self.machine_mut()?.run_services(caller, &branch.log).inspect_err(|_| self.end_machine())?;
         let Some(agent) = self.agent() else { return Ok(()) };
         if last_start(head).is_some_and(|(id, _)| id == head.latest()) {
             agent.io().gateway.begin_fork();

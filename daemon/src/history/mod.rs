@@ -9,3 +9,4 @@ pub mod policies;
 pub mod prompts;
 pub mod reach;
 pub mod revisions;
+pub mod services;

@@ -47,9 +47,13 @@ pub fn policy_for_branch(store: &Store, branch: Id, step: Id) -> Result<Option<I
     shared_policy(store, branch, step)
 }
 
-pub fn allowed_event(policy: Id, Grants { hosts, env, read_only, writable, .. }: Grants) -> Event {
+pub fn allowed_event(
+    policy: Id,
+    Grants { hosts, env, read_only, writable, .. }: Grants,
+    replaces_hosts: bool,
+) -> Event {
     let (hosts, variables) = (hosts.iter().map(ToString::to_string).collect(), env.into_keys().collect());
-    Event::Allowed { policy, hosts, variables, paths: [read_only, writable].concat() }
+    Event::Allowed { policy, hosts, variables, paths: [read_only, writable].concat(), replaces_hosts }
 }
 
 /// The pending events of a branch that starts here: `start`, and how its policy differs from the commit's.
@@ -59,7 +63,7 @@ pub fn start_events(store: &Store, from: StartPoint, start: Event) -> Result<Vec
         let (before, now) = (store.load::<Policy>(from.commit.policy)?, store.load::<Policy>(policy)?);
         let granted = now.granted.since(&before.granted);
         let is_narrowed = granted.is_empty() || before.widened(&granted) != now;
-        events.extend((!granted.is_empty()).then(|| allowed_event(policy, granted)));
+        events.extend((!granted.is_empty()).then(|| allowed_event(policy, granted, false)));
         events.extend(is_narrowed.then_some(Event::Narrowed { policy }));
     }
     Ok(events)

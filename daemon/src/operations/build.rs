@@ -31,6 +31,8 @@ pub(super) struct Options<'a> {
     pub arguments: BTreeMap<String, String>,
     /// The name that the image is kept under, if not its folder's.
     pub name: Option<String>,
+    /// If not its folder's.
+    pub dockerfile: Option<std::path::PathBuf>,
     pub ignores_cache: bool,
     /// How many builds wait for this one as their base.
     pub depth: usize,
@@ -153,7 +155,9 @@ pub(super) fn build(
     let known = if *ignores_cache { Vec::new() } else { readable(daemon, &all) };
     let host = Host { daemon, name, wanted, caller };
     let hosts = &Vec::from_iter(wanted.build.hosts.iter().map(ToString::to_string)).join(" ");
-    let built = Build { folder, arguments, target, hosts, known: &known }.perform(&daemon.store, &host);
+    let built =
+        Build { folder, dockerfile: wanted.build.dockerfile.as_deref(), arguments, target, hosts, known: &known }
+            .perform(&daemon.store, &host);
     let Built { mut image, lineage, outcome } = built.map_err(|error| Error::invalid(format!("{error:#}")))?;
 
     let (mut writer, draft) = (daemon.store.writer(), unfinished(name));

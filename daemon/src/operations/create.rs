@@ -21,6 +21,7 @@ use crate::git::{Hider, Stored};
 use crate::history::policies::{check_nothing_hidden_is_held, fork_policy, handlers_at, start_events};
 use crate::import::{Earlier, Import, Imported, LastImport};
 use crate::operations::build;
+use crate::operations::compose::compose;
 use crate::operations::images::{Wanted, unpack};
 use crate::permissions::{AgentRequest, FirstPolicy, Prepared, beginning, hosts_in, prepare, project_at};
 
@@ -58,7 +59,8 @@ pub(super) fn create_for_build(
 ) -> Result<Step> {
     let (guard, name, agent) =
         (daemon.branches.lock_new(&request.name)?, request.name.clone(), AgentRequest::for_later(&request));
-    let beginning = beginning(&daemon.store, &daemon.home, (request, agent), None, Some(image), caller)?;
+    let beginning =
+        beginning(&daemon.store, &daemon.home, (request, agent), None, Some((image.0, image.1.into())), caller)?;
     first_step(daemon, guard, (name, Vec::new()), beginning, None, caller)
 }
 
@@ -117,9 +119,13 @@ pub(super) fn first_policy(
     let is_bare = request.image.is_some() && request.dir.is_empty();
     let start = (!is_bare).then(|| project_at(&daemon.home, &request.dir)).transpose()?;
     let image = request.image.as_ref().map(|image| {
-        let hosts = hosts_in(request.permissions.clone())?;
+        let hosts = image.build_hosts.clone().map_or_else(|| hosts_in(request.permissions.clone()), Ok)?;
         let build = build::Options { hosts: &hosts, ..Default::default() };
-        unpack(daemon, image, &Wanted { home: request.home.as_ref(), afresh: false, build }, caller)
+        let wanted = Wanted { home: request.home.as_ref(), afresh: false, build };
+        match &image.compose {
+            Some(asked) => compose(daemon, (image, asked), &request.env, &wanted, caller),
+            None => unpack(daemon, image, &wanted, caller).map(|(name, image)| (name, image.into())),
+        }
     });
     beginning(&daemon.store, &daemon.home, (request, agent), start, image.transpose()?, caller)
 }

@@ -34,7 +34,7 @@ fn name_for(text: &str) -> Result<String, Error> {
     })
 }
 
-fn source_of(image: &api::Image) -> Result<Source, Error> {
+pub(super) fn source_of(image: &api::Image) -> Result<Source, Error> {
     Source::parse(&image.source, image.from.path())
         .map_err(|error| Error::invalid(format!("cannot use the image {:?}: {error:#}", image.source)))
 }
@@ -58,7 +58,7 @@ pub fn build_image(daemon: &Daemon, request: BuildImage, caller: &dyn Caller) ->
         bail!(Error::invalid(format!("{} is no folder with a Dockerfile", image.source)));
     }
     let name = name.as_deref().map(name_for).transpose()?;
-    let build = Options { hosts: &hosts, arguments, name: name.clone(), ignores_cache: no_cache, depth: 0 };
+    let build = Options { hosts: &hosts, arguments, name: name.clone(), ignores_cache: no_cache, ..Options::default() };
     let image = unpacked(daemon, &source, &Wanted { home: home.as_ref(), afresh: false, build }, caller)?;
     Ok(describe(name.unwrap_or(source.name), image))
 }
@@ -76,6 +76,9 @@ pub fn commit_image(
                 .hint("start the branch with --image")
         );
     };
+    if !root.services.is_empty() {
+        bail!(Error::conflict(format!("{rev} has services, and an image is of one")));
+    }
     if let Some(path) = policy.hidden.first() {
         bail!(Error::conflict(format!("{path} is hidden from {rev}, and an image can hide nothing")));
     }

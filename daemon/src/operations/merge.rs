@@ -91,6 +91,11 @@ pub(super) fn prepare_merge<'a>(
     if request.base.is_none() && !request.leave_out.is_empty() {
         bail!(Error::invalid("only a merge with a base can leave paths out, or later ones would take them for merged"));
     }
+    if request.only.is_some() && !verbatim {
+        bail!(Error::invalid(
+            "only a verbatim merge can be of one folder, or later ones would take the rest for merged"
+        ));
+    }
     let (theirs, policy) = (store.load::<Commit>(from)?, store.load::<Policy>(policy_of(store, from)?)?);
     let (direction, source, action, sides) = match is_snapshot(&theirs) {
         true => (
@@ -135,6 +140,7 @@ pub(super) fn prepare_merge<'a>(
         let is_wanted = |path: &Path| {
             policy.is_in_project(path) == (scope == Scope::Project)
                 && !path.ancestors().any(|path| left_out.contains(path))
+                && request.only.as_ref().is_none_or(|only| path.starts_with(only))
         };
         let changes = host::changes(incoming.writer.get_mut(), &layout, [base, files.tree], is_wanted)?;
         is_new |= given.is_none() || !changes.is_empty();
@@ -163,6 +169,7 @@ pub(super) fn prepare_merge<'a>(
         take,
         no_git,
         verbatim,
+        only: request.only.clone(),
         of_folder,
     };
     Ok(Some(Prepared { plan: incoming.plan()?, incoming, event, being_written }))

@@ -8,6 +8,7 @@ pub mod branches;
 mod build;
 pub mod checkout;
 pub mod collect;
+mod compose;
 pub mod configure;
 pub mod create;
 pub mod exec;

@@ -10,14 +10,15 @@ use coppice_gateway::Detail;
 use coppice_machine::Caller;
 use coppice_policy::Policy;
 use coppice_runtime::Error;
-use coppice_runtime::api::{Body, Cat, Change, Diff, Log, Note, Show, Shown, Step, Tokens, Transcript, Update};
+use coppice_runtime::api::{Body, Cat, Change, Diff, Log, Note, Pack, Show, Shown, Step, Tokens, Transcript, Update};
 use coppice_trace::model::{ModelCall, Source};
-use coppice_trace::{Commit, Event, Id, Kind, Node, Objects, Output, Root, Store, directory};
+use coppice_trace::{Commit, Event, Id, Kind, Node, Objects, OsText, Output, Root, Store, directory};
 
 use crate::daemon::Daemon;
 use crate::history::changes::changes_since;
 use crate::history::policies::policy_at;
 use crate::history::revisions::{branch_in, commit_at, files_of, history, resolve};
+use crate::history::services::files_of_service;
 use crate::merge::applied::snapshot_in;
 
 pub fn log(daemon: &Daemon, request: Log, _: &dyn Caller) -> Result<Vec<Step>> {
@@ -188,6 +189,27 @@ pub fn cat(daemon: &Daemon, request: Cat, caller: &dyn Caller) -> Result<()> {
         }
         _ => bail!(Error::not_found(format!("{rev} has no file {path}"))),
     }
+}
+
+pub fn pack(daemon: &Daemon, Pack { rev, path, service, exclude }: Pack, caller: &dyn Caller) -> Result<()> {
+    let in_use = daemon.store.in_use();
+    let (id, commit) = daemon.branches.files_at(&rev)?;
+    let policy: Policy = daemon.store.load(policy_at(&daemon.store, &rev, id)?)?;
+    let mut writer = daemon.store.writer();
+    let files = files_of_service(&mut writer, &policy, commit.files, service.as_deref())?;
+    let (resolved, node) = directory::follow(&writer, files, &policy.workdir().join(&path))?;
+    let Some(node) = node.filter(|_| !policy.hides(&resolved)) else {
+        bail!(Error::not_found(format!("{rev} has no {path}")))
+    };
+    if let Some(hidden) = policy.hidden.iter().find(|hidden| hidden.path().starts_with(&resolved)) {
+        bail!(Error::conflict(format!("{path} holds {hidden}, which is hidden from {rev}")));
+    }
+    let name = OsText::from(path.path().file_name().unwrap_or(".".as_ref()));
+    let export = coppice_images::Export::of(&writer, (name.path(), node), &exclude)?;
+    // The client may read slowly, which mustn't hold up `gc`.
+    let _pin = in_use.pin(Root::Tree(commit.files));
+    drop((writer, in_use));
+    export.write(&*daemon.store, io::BufWriter::with_capacity(256 << 10, Relay(caller)))
 }
 
 struct Relay<'a>(&'a dyn Caller);

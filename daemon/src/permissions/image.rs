@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use coppice_images::{Account, USUAL_PATH, Unpacked};
+use coppice_images::{Account, Composed, USUAL_PATH};
 use coppice_policy::Policy;
 use coppice_runtime::{Error, api};
 use coppice_trace::{OsText, Store, directory};
@@ -14,7 +14,7 @@ pub fn on_image(
     store: &Store,
     mut base: Policy,
     asked: &api::Image,
-    (source, image): (String, Unpacked),
+    (source, Composed { image, services, mounts, .. }): (String, Composed),
     own: BTreeMap<String, OsText>,
 ) -> Result<Policy> {
     let Account { name, uid, gid, groups, home } =
@@ -47,6 +47,12 @@ pub fn on_image(
     let env = usual.chain(term).chain(of_image).chain(own).collect();
     let mut root = coppice_policy::Image::new(source, image.digest, image.files);
     (root.uid, root.gid, root.groups, root.workdir, root.has_folder) = (uid, gid, groups, workdir, has_folder);
+    if services.len() > 1 && uid != 0 && coppice_sandbox::lack_of_other_users().is_some() {
+        let error =
+            Error::conflict(format!("services need root, and without subordinate ids a branch has only uid {uid}"));
+        bail!(error.hint("pass --user root, or see `coppice doctor`"));
+    }
+    (root.user, root.services, root.mounts) = (asked.user.clone().unwrap_or(image.user), services, mounts);
     base.hook_env = Some(std::mem::replace(&mut base.env, env));
     (base.image, base.host, base.umask) = (Some(root), String::new(), 0o022);
     Ok(base)

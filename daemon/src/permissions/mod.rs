@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use agent::{AgentRequest, Prepared, catalog_of, prepare};
 use anyhow::{Result, bail};
-use coppice_images::Unpacked;
+use coppice_images::Composed;
 use coppice_machine::{Caller, GATEWAY_ADDRESS, MEMORY_WATCH, check_hook, check_pid_max, proxy_env};
 use coppice_policy::{Access, HostRule, Policy, Visibility};
 use coppice_runtime::api::{Create, Permissions};
@@ -248,7 +248,7 @@ pub fn beginning(
     folder: &Home,
     (request, agent): (Create, AgentRequest),
     start: Option<PathBuf>,
-    unpacked: Option<(String, Unpacked)>,
+    unpacked: Option<(String, Composed)>,
     caller: &dyn Caller,
 ) -> Result<FirstPolicy> {
     let is_bare = start.is_none();
@@ -337,7 +337,7 @@ pub fn beginning(
         }
     }
     // An image's programs may have names for the branch itself, which a proxy would take for others'.
-    let has_proxy = policy.image.is_none() || !policy.hosts.is_empty();
+    let has_proxy = policy.image.is_none() || !policy.hosts.is_empty() && policy.services().is_empty();
     for (name, value) in proxy_env::environment(&policy.hosts).filter(|_| has_proxy) {
         policy.env.entry(name.to_owned()).or_insert(value.into());
     }

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail};
 use coppice_machine::Caller;
-use coppice_policy::{Policy, View, credentials_in};
+use coppice_policy::{Policy, Service, View, credentials_in};
 use coppice_runtime::api::Pull;
 use coppice_sandbox::Layout;
 use coppice_trace::{Commit, Objects, OsText, Store};
@@ -47,6 +47,15 @@ fn check_form(policy: &Policy) -> Result<()> {
     if let Some(path) = paths.find(|path| !is_plain(path.path()) || is_system(path.path())) {
         bail!("its policy has the path {path}, which no branch can have");
     }
+    let (services, mut mounts) = (policy.services(), image.iter().flat_map(|image| &image.mounts));
+    let is_plain_volume = |path: &OsText| is_plain(path.path()) && !is_system(path.path());
+    anyhow::ensure!(
+        services.len() <= Service::MOST
+            && services.iter().all(|service| Service::is_name(&service.name))
+            && mounts.clone().count() <= MAX_RULES
+            && mounts.all(|mount| is_plain_volume(&mount.source) && is_plain_volume(&mount.target)),
+        "its policy has malformed services"
+    );
     anyhow::ensure!(
         env.keys().all(|name| !name.is_empty() && !name.contains('=')),
         "its policy has a malformed variable"

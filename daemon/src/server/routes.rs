@@ -112,6 +112,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .add(profiles::list_profiles)
         .add(read::body)
         .add(read::cat)
+        .add(read::pack)
         .add(replay::replay)
         .add(run::run)
         .add(run::say)

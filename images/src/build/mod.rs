@@ -3,12 +3,12 @@
 //! An instruction that changes files has a key: a hash of the tree before it and of all else that its result depends on.
 //! An image keeps those keys with their trees as its levels, and so every image is a cache for the next build.
 
-mod copy;
+pub(crate) mod copy;
 mod dockerfile;
-mod origin;
+pub(crate) mod origin;
 mod run;
 mod settings;
-mod words;
+pub(crate) mod words;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -41,6 +41,8 @@ pub trait BuildHost {
 
 pub struct Build<'a> {
     pub folder: &'a Path,
+    /// If not the folder's `Dockerfile`.
+    pub dockerfile: Option<&'a Path>,
     /// Values for its `ARG`s.
     pub arguments: &'a BTreeMap<String, String>,
     /// The stage that is wanted, if not the last.
@@ -320,9 +322,10 @@ pub fn bytes_in(store: &Store, tree: Id) -> Result<u64> {
 impl Build<'_> {
     /// The store must be in use throughout. The outer error is for a Dockerfile that can't be read.
     pub fn perform(&self, store: &Store, host: &dyn BuildHost) -> Result<Built> {
-        let path = self.folder.join(DOCKERFILE);
+        let path = &self.folder.join(self.dockerfile.unwrap_or(DOCKERFILE.as_ref()));
         ensure!(path.metadata()?.len() <= MAX_DOCKERFILE_BYTES, "it is larger than {} MiB", MAX_DOCKERFILE_BYTES >> 20);
-        let (file, context) = (&dockerfile::parse(&std::fs::read_to_string(path)?)?, &Context::open(self.folder)?);
+        let (file, context) =
+            (&dockerfile::parse(&std::fs::read_to_string(path)?)?, &Context::open(self.folder, path)?);
         let platform = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
         let of_side = |side| platform.map(|(name, value)| (format!("{side}{name}"), value.to_owned()));
         let mut builder = Builder {

@@ -8,8 +8,6 @@ use coppice_trace::{Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory, 
 use globset::{GlobBuilder, GlobMatcher};
 use rustix::fs::CWD;
 
-const IGNORE_FILES: [&str; 2] = ["Dockerfile.dockerignore", ".dockerignore"];
-
 /// The folder of a Dockerfile.
 pub struct Context {
     folder: PathBuf,
@@ -42,10 +40,17 @@ fn glob(pattern: &str) -> Result<GlobMatcher> {
 }
 
 impl Context {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut rules = Vec::new();
-        if let Some(name) = IGNORE_FILES.iter().find(|name| folder.join(name).exists()) {
-            let text = std::fs::read_to_string(folder.join(name)).with_context(|| format!("its {name}"))?;
+    /// With nothing ignored.
+    pub fn whole(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), rules: Vec::new() }
+    }
+
+    pub fn open(folder: &Path, dockerfile: &Path) -> Result<Self> {
+        let (mut rules, lists) =
+            (Vec::new(), [dockerfile.with_added_extension("dockerignore"), folder.join(".dockerignore")]);
+        if let Some(list) = lists.iter().find(|list| list.exists()) {
+            let name = list.file_name().unwrap_or_default().display();
+            let text = std::fs::read_to_string(list).with_context(|| format!("its {name}"))?;
             for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
                 let (pattern, takes_in) = line.trim().strip_prefix('!').map_or((line, false), |rest| (rest, true));
                 if !line.starts_with('#') && !pattern.trim().is_empty() {

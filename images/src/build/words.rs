@@ -45,6 +45,8 @@ enum Quoting {
     Double,
     /// Quotes are only text there.
     HereDocument,
+    /// In a compose file only `$` means anything, and two stand for one.
+    Compose,
 }
 
 type Text<'a> = Peekable<Chars<'a>>;
@@ -58,6 +60,12 @@ impl Scope {
 
     pub fn expand_document(&self, body: &str) -> Result<String> {
         Ok(self.until(&mut body.chars().peekable(), &[], Quoting::HereDocument, 0)?.0)
+    }
+
+    pub fn interpolate(&self, text: &str) -> Result<String> {
+        let (value, _) = self.until(&mut text.chars().peekable(), &[], Quoting::Compose, 0)?;
+        ensure!(value.len() <= MAX_VALUE_BYTES, "a value is longer than {} KiB", MAX_VALUE_BYTES >> 10);
+        Ok(value)
     }
 
     pub fn words(&self, text: &str) -> Result<Vec<String>> {
@@ -85,12 +93,13 @@ impl Scope {
         while let Some(character) = text.next() {
             match (character, quoting) {
                 _ if ends.contains(&character) => return Ok((value, Some(character))),
+                ('$', Quoting::Compose) if text.next_if_eq(&'$').is_some() => value.push('$'),
                 (_, Quoting::None) if character == escape => value.extend(text.next()),
-                _ if character == escape => {
+                _ if character == escape && quoting != Quoting::Compose => {
                     let is_special = |next: &char| ['$', escape].contains(next) || ends.contains(next);
                     value.push(text.next_if(is_special).unwrap_or(escape));
                 }
-                ('$', _) => value += &self.variable(text, depth + 1)?,
+                ('$', _) => value += &self.variable(text, quoting, depth + 1)?,
                 ('"', Quoting::None) => value += &self.until(text, &['"'], Quoting::Double, depth + 1)?.0,
                 ('\'', Quoting::None) => {
                     value.extend(std::iter::from_fn(|| text.next_if(|next| *next != '\'')));
@@ -103,7 +112,7 @@ impl Scope {
     }
 
     /// After its `$`.
-    fn variable(&self, text: &mut Text, depth: usize) -> Result<String> {
+    fn variable(&self, text: &mut Text, around: Quoting, depth: usize) -> Result<String> {
         let has_braces = text.next_if_eq(&'{').is_some();
         let name =
             String::from_iter(std::iter::from_fn(|| text.next_if(|next| next.is_alphanumeric() || *next == '_')));
@@ -114,7 +123,9 @@ impl Scope {
         let has_colon = text.next_if_eq(&':').is_some();
         let operator = text.next().context("a } is missing")?;
         let is_doubled = "#%/".contains(operator) && text.next_if_eq(&operator).is_some();
-        let mut word = |ends: &[char]| self.until(text, ends, Quoting::None, depth);
+        let mut word = |ends: &[char]| {
+            self.until(text, ends, if around == Quoting::Compose { around } else { Quoting::None }, depth)
+        };
         let (value, set) = (found.clone().unwrap_or_default(), found.filter(|value| !has_colon || !value.is_empty()));
         Ok(match (operator, has_colon) {
             ('}', false) => value,

@@ -82,6 +82,17 @@ impl AllowedHosts {
         self.start_router();
     }
 
+    /// If that takes any away, every connection is closed.
+    pub fn keep_only(&self, kept: &[HostRule]) {
+        let mut all = self.traffic.hosts.lock();
+        let is_loss = !all.iter().all(|host| kept.iter().any(|rule| rule.covers(host)));
+        all.retain(|host| kept.contains(host));
+        drop(all);
+        if is_loss {
+            self.traffic.close_all();
+        }
+    }
+
     fn state_of(&self, made: Result<Link>) -> LinkState {
         made.map(LinkState::Ready).unwrap_or_else(|error| {
             tracing::warn!("only the proxy leads to allowed hosts, since {error:#}");

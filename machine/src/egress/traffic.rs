@@ -92,6 +92,10 @@ impl Traffic {
     pub fn end(&self) {
         self.has_ended.set();
         self.owner.lock().take();
+        self.close_all();
+    }
+
+    pub fn close_all(&self) {
         for stream in self.open.lock().values().flatten() {
             stream.shutdown(Shutdown::Both).or_debug("close a connection");
         }

@@ -16,23 +16,31 @@ impl Children {
         Ok(Self(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 
-    /// `ended` is given each pid with its status as a shell would report it.
-    pub fn reap_until_readable(&self, channel: &Channel, mut ended: impl FnMut(i32, i32) -> Result<()>) -> Result<()> {
-        let mut is_readable = false;
+    /// Each pid that has ended, with its status as a shell would report it.
+    pub fn reap(&self) -> impl Iterator<Item = (i32, i32)> {
+        while let Ok(Some(_)) = self.0.read_signal() {}
+        std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok()?).map(|(pid, status)| {
+            let by_signal = status.terminating_signal().map(|signal| 128 + signal);
+            (pid.as_raw_pid(), status.exit_status().or(by_signal).unwrap_or(0))
+        })
+    }
+
+    pub fn reap_until_readable(&self, channel: &Channel) -> Result<()> {
         loop {
-            while let Ok(Some(_)) = self.0.read_signal() {}
-            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                ended(
-                    pid.as_raw_pid(),
-                    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0),
-                )?;
-            }
+            let is_readable = self.await_news(channel, None)?;
+            self.reap().for_each(drop);
             if is_readable {
                 return Ok(());
             }
-            let mut polled = [PollFd::new(channel, PollFlags::IN), PollFd::new(&self.0, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
-            is_readable = !polled[0].revents().is_empty();
         }
+    }
+
+    /// Waits for the end of a child, a message or the deadline. Returns whether the channel is readable.
+    pub fn await_news(&self, channel: &Channel, deadline: Option<std::time::Instant>) -> Result<bool> {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(std::time::Instant::now()));
+        let timeout = left.map(TryInto::try_into).transpose()?;
+        let mut polled = [PollFd::new(channel, PollFlags::IN), PollFd::new(&self.0, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
+        Ok(!polled[0].revents().is_empty())
     }
 }

@@ -5,12 +5,14 @@
 mod channel;
 mod children;
 mod init;
+mod launch;
+mod services;
 mod startup;
 pub mod userns;
 mod zygote;
 
 pub use channel::Channel;
-pub use init::{bash, give_to_user};
+pub use launch::{bash, give_to_user};
 use serde::{Deserialize, Serialize};
 pub use startup::{Spawn, Startup};
 
@@ -39,6 +41,7 @@ pub enum FromInit {
     /// With its status as a shell would report it.
     ShellExited(i32),
     Pid(i32),
+    ServicesUp,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +50,24 @@ pub struct Launch {
     /// For the variables that the policy doesn't set.
     pub env: Vec<(String, String)>,
     pub has_terminal: bool,
+}
+
+/// Where and as whom a command runs that the branch's shell can't.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoneCommand {
+    /// Its place among the policy's. None for the main one.
+    pub service: Option<usize>,
+    pub user: Option<User>,
+    pub has_input: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    /// Such as `HOME`.
+    pub env: Vec<(String, String)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,6 +79,12 @@ pub enum ToInit {
     StartAgent(Launch),
     /// With a pipe, to which the child's status goes as one byte.
     Watch(i32),
+    /// With a pipe as for `Watch`.
+    StartCommand(LoneCommand),
+    /// Unless they were restored, it is answered once they are up.
+    RunServices {
+        afresh: bool,
+    },
     Signal {
         pids: Vec<i32>,
         signal: i32,

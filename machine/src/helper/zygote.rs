@@ -25,10 +25,10 @@ pub fn serve() -> Result<()> {
         staged = made?;
 
         // The first request comes once the daemon has written the pages.
-        children.reap_until_readable(&channel, |_, _| Ok(()))?;
+        children.reap_until_readable(&channel)?;
         staged.iter_mut().for_each(Staged::settle);
         channel = loop {
-            children.reap_until_readable(&channel, |_, _| Ok(()))?;
+            children.reap_until_readable(&channel)?;
             // Without a `Spawn`, the request is for a copy.
             let Some((spawn, mut files)) = channel.receive::<Option<Spawn>>()? else { return Ok(()) };
             let fork = if spawn.is_some() { coppice_checkpoint::fork_init } else { coppice_checkpoint::fork_sibling };

@@ -1,15 +1,15 @@
 //! Runs one command in the shell: relays its streams, and ends it if it must.
 
 use std::fs::File;
-use std::io::Write;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use coppice_checkpoint::{Running, children, running};
 use coppice_runtime::api::{Exec, Update};
-use coppice_trace::{Event, LogFailure};
+use coppice_trace::{AnyId, Event, LogFailure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
@@ -19,9 +19,11 @@ use super::streams::{Feed, Stream, open};
 use super::{Machine, shell};
 use crate::caller::Caller;
 use crate::events::EventLog;
-use crate::helper::ToInit;
+use crate::helper::{FromInit, LoneCommand, ToInit};
+use crate::init::Init;
 use crate::pty::Pty;
 use crate::recording::Recording;
+use crate::wakeup::is_readable;
 
 /// After being told to end, a command has this long to tidy up, and the shell this long to come back.
 const GRACE: Duration = Duration::from_millis(500);
@@ -38,6 +40,48 @@ pub struct CommandIo {
     pub input: Option<OwnedFd>,
     pub terminal: Option<Arc<Pty>>,
     pub output_limit: Option<u64>,
+    /// Unless the branch's shell is to run it.
+    pub lone: Option<LoneCommand>,
+}
+
+/// The shell that runs a command.
+enum Runner<'a> {
+    Persistent(&'a mut Shell),
+    /// One of its own, with the pipe that its status comes through.
+    Lone(i32, std::io::PipeReader),
+}
+
+impl Runner<'_> {
+    fn pid(&self) -> i32 {
+        match self {
+            Self::Persistent(shell) => shell.pid,
+            Self::Lone(pid, _) => *pid,
+        }
+    }
+
+    /// Readable when it may have ended.
+    fn news(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Persistent(shell) => shell.reports(),
+            Self::Lone(_, status) => status.as_fd(),
+        }
+    }
+
+    /// Once the command has ended: its status, and whether the persistent shell has ended with it.
+    fn end(&mut self, init: &Init) -> Result<Option<(i32, bool)>> {
+        match self {
+            Self::Persistent(shell) => match shell.listen() {
+                Some(status) => Ok(Some((status, false))),
+                None => Ok(init.take_shell_exit()?.map(|status| (status, true))),
+            },
+            Self::Lone(_, pipe) if is_readable(&*pipe) => {
+                let mut status = [0];
+                pipe.read_exact(&mut status).context("the sandbox was killed from outside")?;
+                Ok(Some((status[0].into(), false)))
+            }
+            Self::Lone(..) => Ok(None),
+        }
+    }
 }
 
 /// Why a command was ended, with the status that it then has.
@@ -71,9 +115,11 @@ impl Machine {
         self.notice_shell_exit(log)?;
         self.init.look_at_the_host_afresh()?;
         let mut shell = match self.shell.take() {
-            Some(shell) => shell,
-            None => Shell::start(&self.init)
-                .inspect(|shell| log.record_and_publish(Event::ShellStarted { pid: shell.pid }))?,
+            None if io.lone.is_none() => Some(
+                Shell::start(&self.init)
+                    .inspect(|shell| log.record_and_publish(Event::ShellStarted { pid: shell.pid }))?,
+            ),
+            shell => shell,
         };
         let (command, timeout_ms, mark) =
             (request.command.clone(), request.timeout_ms, request.mark.clone().unwrap_or_default());
@@ -82,9 +128,16 @@ impl Machine {
             timeout_ms,
             interactive: io.terminal.is_some(),
             spares_children: request.spares_children,
+            user: request.user.clone(),
+            service: request.service.clone(),
             mark,
         });
-        let outcome = self.run_in(&mut shell, request, io, caller);
+        let ids = self.policy.ids();
+        let stranger = io.lone.as_ref().and_then(|lone| lone.user.as_ref()).map(|user| AnyId::User(user.uid));
+        if let Some(user) = stranger.filter(|user| ids.lacks(*user)) {
+            log.record(Event::UserLacking { reason: format!("had a command try to become {}", ids.explain(user)) });
+        }
+        let outcome = self.run_in(shell.as_mut(), request, io, caller);
         for name in FILES {
             match rustix::fs::unlinkat(&self.control, name, AtFlags::empty()) {
                 Err(Errno::NOENT) => {}
@@ -97,7 +150,7 @@ impl Machine {
                 Ok(outcome)
             }
             other => {
-                self.shell = Some(shell);
+                self.shell = shell;
                 other.map(|(outcome, _)| outcome)
             }
         }
@@ -106,9 +159,9 @@ impl Machine {
     /// Also tells whether the shell has ended.
     fn run_in(
         &mut self,
-        shell: &mut Shell,
+        shell: Option<&mut Shell>,
         request: &Exec,
-        CommandIo { input, terminal, output_limit }: CommandIo,
+        CommandIo { input, terminal, output_limit, lone }: CommandIo,
         caller: &dyn Caller,
     ) -> Result<(Outcome, bool)> {
         File::from(open(&self.control, "command", OFlags::WRONLY | OFlags::CREATE)?)
@@ -127,15 +180,21 @@ impl Machine {
         let older: Vec<i32> =
             children(self.init.pid).into_iter().flat_map(|pid| children(pid).into_iter().chain([pid])).collect();
 
-        let family = Family { shell: shell.pid, older, spares_children: request.spares_children };
-
         let start = Instant::now();
         let deadline = request.timeout_ms.and_then(|timeout| start.checked_add(Duration::from_millis(timeout)));
 
-        if !self.policy.granted.env.is_empty() {
-            shell.read_variables();
-        }
-        shell.begin(has_input, terminal.as_ref().map(|terminal| &*terminal.path));
+        let mut runner = match lone {
+            Some(lone) => self.start_lone(LoneCommand { has_input, ..lone }, &mut feed)?,
+            None => {
+                let shell = shell.context("it has no shell")?;
+                if !self.policy.granted.env.is_empty() {
+                    shell.read_variables();
+                }
+                shell.begin(has_input, terminal.as_ref().map(|terminal| &*terminal.path));
+                Runner::Persistent(shell)
+            }
+        };
+        let family = Family { shell: runner.pid(), older, spares_children: request.spares_children };
         // Since when the command is being ended, and why.
         let mut ending: Option<(Instant, Ending)> = None;
         let (status, has_exited) = loop {
@@ -149,8 +208,8 @@ impl Machine {
                 timeout = Some(timeout.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL));
             }
             let pipes = streams.iter().filter(|_| has_room).filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
-            let waited =
-                pipes.chain([shell.reports(), self.init.news()]).chain(ending.is_none().then(|| hung_up.as_fd()));
+            let of_init = matches!(runner, Runner::Persistent(_)).then(|| self.init.news());
+            let waited = pipes.chain([runner.news()]).chain(of_init).chain(ending.is_none().then(|| hung_up.as_fd()));
             let mut polled: Vec<_> =
                 waited.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).chain(feed.awaited()).collect();
             match poll(&mut polled, timeout.and_then(|timeout| timeout.try_into().ok()).as_ref()) {
@@ -158,8 +217,7 @@ impl Machine {
                 Err(errno) => return Err(errno).context("waiting for the command"),
             }
 
-            let end = shell.listen().map(|status| (status, false));
-            let end = if end.is_some() { end } else { self.init.take_shell_exit()?.map(|status| (status, true)) };
+            let end = runner.end(&self.init)?;
             // A shell that is to abandon its command can't while it is blocked in a write.
             if has_room || end.is_some() || ending.is_some() {
                 streams.iter_mut().try_for_each(|stream| stream.relay(caller))?;
@@ -177,11 +235,13 @@ impl Machine {
                 (caller.hung_up().is_set(), Ending::Interrupt),
             ];
             if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds) {
-                self.end_command(shell, ending.map(|(since, _)| since.elapsed()), &family, &streams)?;
+                self.end_command(&mut runner, ending.map(|(since, _)| since.elapsed()), &family, &streams)?;
                 ending.get_or_insert((Instant::now(), cause));
             }
         };
-        if has_exited {
+        if let Runner::Persistent(shell) = runner
+            && has_exited
+        {
             shell.listen();
             streams[0].pass_on(std::mem::take(&mut shell.stray), caller);
         }
@@ -205,16 +265,35 @@ impl Machine {
         ))
     }
 
+    fn start_lone<'a>(&self, lone: LoneCommand, feed: &mut Feed) -> Result<Runner<'a>> {
+        // With no writer yet, the command would take its input for ended.
+        let _reader = lone.has_input.then(|| open(&self.control, "stdin", OFlags::RDONLY)).transpose()?;
+        feed.advance(&self.control);
+        let (status, theirs) = std::io::pipe()?;
+        self.init.send(&ToInit::StartCommand(lone), &[theirs.as_fd()])?;
+        let (FromInit::Started(pid), _) = self.init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        Ok(Runner::Lone(pid, status))
+    }
+
     /// One round of ending a command. `since` is the time since the first round.
     fn end_command(
         &self,
-        shell: &mut Shell,
+        runner: &mut Runner,
         since: Option<Duration>,
         family: &Family,
         streams: &[Stream],
     ) -> Result<()> {
         let signal = |pids, signal| self.init.send(&ToInit::Signal { pids, signal }, &[]);
         let own = || self.processes_of_command(family, streams);
+        let Runner::Persistent(shell) = runner else {
+            // They are listed first, since they are found through the shell.
+            let all = || [vec![family.shell], own()].concat();
+            return match since {
+                None => signal(all(), libc::SIGTERM),
+                Some(since) if since > GRACE => signal(all(), libc::SIGKILL),
+                Some(_) => Ok(()),
+            };
+        };
         match since {
             // The shell hears first, or it would go on to the rest of the command.
             None => signal(vec![shell.pid], shell::ABANDON).and_then(|()| signal(own(), libc::SIGTERM)),

@@ -66,6 +66,8 @@ pub struct Machine {
     agent: Option<OwnedAgent>,
     background: Background,
     unreleased: Option<start::Unreleased>,
+    /// Until init sees to its services: whether they have to be started, since none were restored.
+    services_to_run: Option<bool>,
 }
 
 /// The parts of a machine that other threads may use while its owner is busy with it.
@@ -111,8 +113,9 @@ impl Machine {
         self.egress.start(supervisor, log, self.agent());
     }
 
-    /// Takes on a policy that differs from its own only in more hosts and variables. Its network is then to be opened again.
-    pub fn widen(&mut self, policy: Arc<Policy>) -> Result<()> {
+    /// Takes on a policy that differs from its own only in its hosts and variables. Its network is then to be opened again.
+    pub fn adopt(&mut self, policy: Arc<Policy>) -> Result<()> {
+        self.egress.hosts.keep_only(&policy.hosts);
         self.egress.widen(&self.init, &policy)?;
         self.policy = policy;
         self.write_variables()

@@ -6,7 +6,7 @@ A job that is killed, or is left with `job.failures`, goes on when the same call
 """
 
 from . import aio
-from ._calls import bisect, explore, export, optimize, rollout, supervise, team
+from ._calls import bisect, explore, export, optimize, rollout, supervise, team, vet
 from ._requests import Agent, Check, Job, Progress, Strategy, Task
 from ._results import (
     Bisected,
@@ -21,6 +21,7 @@ from ._results import (
     RolledOut,
     Savings,
     Score,
+    Soundness,
     Standing,
     Supervised,
     Teamed,
@@ -28,6 +29,7 @@ from ._results import (
     Trial,
     Variant,
     Verdict,
+    Vetted,
     Worker,
 )
 
@@ -46,6 +48,8 @@ __all__ = [
     "Progress",
     "Proposal",
     "RolledOut",
+    "Soundness",
+    "Vetted",
     "Savings",
     "Score",
     "Standing",
@@ -64,6 +68,7 @@ __all__ = [
     "export",
     "optimize",
     "rollout",
+    "vet",
     "supervise",
     "team",
 ]

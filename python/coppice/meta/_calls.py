@@ -20,7 +20,7 @@ from ._requests import (
     controls_request,
     tasks_request,
 )
-from ._results import Bisected, Explored, Optimized, RolledOut, Supervised, Teamed
+from ._results import Bisected, Explored, Optimized, RolledOut, Supervised, Teamed, Vetted
 
 
 def _perform(command: str, job: Job | None, **request: Any) -> Any:
@@ -151,6 +151,12 @@ def rollout(
         meta={"model": meta_model, "upstream": meta_upstream},
     )
     return RolledOut.model_validate(done)
+
+
+def vet(tasks: PathLike | Sequence[Task], agent: Agent | None = None, *, job: Job | None = None) -> Vetted:
+    """Scores each task's solution, and the task untouched. Of `agent`, only the variables and the policy count."""
+    sandbox = agent_request(agent or Agent())["sandbox"]
+    return Vetted.model_validate(_perform("vet", job, tasks=tasks_request(tasks), sandbox=sandbox))
 
 
 def team(

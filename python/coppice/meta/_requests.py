@@ -51,6 +51,8 @@ class Task:
     name: str = ""
     image: ImageLike | None = None
     setup: str | None = None
+    solution: str | None = None
+    """A command that solves it, for `vet`."""
     held_out: bool = False
 
 

@@ -128,9 +128,23 @@ class Optimized(Record):
     job: Standing
 
 
+class Soundness(Record):
+    task: str
+    untouched: float | None
+    solved: float | None
+    fault: str | None
+    """None for a sound task: its solution passes, and doing nothing doesn't."""
+
+
+class Vetted(Record):
+    tasks: list[Soundness]
+    job: Standing
+
+
 class RolledOut(Record):
     out: Text | None
     rows: int
+    tasks_left_out: list[str]
     roots: int
     siblings: int
     crashed: int

@@ -87,7 +87,12 @@ impl Changes {
     }
 
     /// `touched` are the files that were given a further name, or mapped for writing, since the last capture.
-    pub fn capture(&mut self, writer: &mut Writer, suspects: Suspects, touched: Vec<PathBuf>) -> Result<Id> {
+    pub fn capture(&mut self, writer: &mut Writer, mut suspects: Suspects, mut touched: Vec<PathBuf>) -> Result<Id> {
+        for path in
+            [&mut suspects.mapped, &mut suspects.unwritten, &mut suspects.open, &mut touched].into_iter().flatten()
+        {
+            *path = self.layout.stored_path(path);
+        }
         let (noted, overflows) = self.watcher.take(|watch| self.watched.contains_key(&watch));
         let mut dirty = Dirty { is_whole: self.overflows.replace(overflows) != Some(overflows), ..Dirty::default() };
         for (watch, noted) in noted {

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use coppice_policy::{Access, Policy};
+use coppice_policy::{Access, Policy, VolumeMount};
 use coppice_trace::{IdMap, OsText};
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +65,9 @@ pub struct Layout {
     #[serde(skip)]
     pub(crate) replaced: Vec<(PathBuf, String)>,
     pub(crate) has_interface: bool,
+    /// In the policy's order. The main service's is `/`.
+    pub(crate) service_roots: Vec<OsText>,
+    pub(crate) volume_mounts: Vec<VolumeMount>,
     #[serde(skip)]
     stamps: Stamps,
 }
@@ -74,7 +77,9 @@ impl Layout {
         let mut areas: BTreeMap<PathBuf, Area> = SYSTEM.iter().map(|path| (path.into(), Area::System)).collect();
         let mut layout = Self { home: policy.home.clone(), ids: policy.ids(), ..Self::default() };
         let mut hidden = policy.hidden.clone();
-        if policy.image.is_some() {
+        if let Some(image) = &policy.image {
+            layout.service_roots = image.services.iter().map(|service| service.root().into()).collect();
+            layout.volume_mounts.clone_from(&image.mounts);
             areas.extend(["/", "/dev/shm"].map(|path| (path.into(), Area::Own)));
         } else {
             planner::show_host(&mut layout, &mut areas, policy, store)?;
@@ -112,6 +117,27 @@ impl Layout {
                 });
             }
         }
+    }
+
+    /// The roots of the services beside the main one.
+    pub(crate) fn sidecar_roots(&self) -> impl Iterator<Item = &Path> {
+        self.service_roots.iter().map(OsText::path).filter(|root| root.parent().is_some())
+    }
+
+    /// The place of the service that a path is in, unless that is the main one.
+    pub(crate) fn service_at(&self, path: &Path) -> Option<usize> {
+        self.service_roots.iter().position(|root| root.path().parent().is_some() && path.starts_with(root))
+    }
+
+    /// Where steps have a file that is seen at this path. `None` unless it is in a volume that services share.
+    pub(crate) fn in_shared_volume(&self, path: &Path) -> Option<PathBuf> {
+        let mount = self.volume_mounts.iter().rfind(|mount| path.starts_with(&mount.target))?;
+        Some(mount.source.path().components().chain(path.strip_prefix(&mount.target).ok()?.components()).collect())
+    }
+
+    /// Where steps have the file that is seen at this path.
+    pub(crate) fn stored_path(&self, path: &Path) -> PathBuf {
+        self.in_shared_volume(path).unwrap_or_else(|| path.to_owned())
     }
 
     /// Whether a layout that was planned now would be the same, and copy the same files.

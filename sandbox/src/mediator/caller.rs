@@ -146,6 +146,11 @@ impl<'a> Caller<'a> {
         self.post.path_of(&self.post.open(format!("{}/exe", self.call.pid), OFlags::PATH)?)
     }
 
+    /// Its root, by its path in the sandbox.
+    pub fn root(&self) -> Result<PathBuf> {
+        self.post.path_of(&self.post.open(format!("{}/root", self.call.pid), OFlags::PATH)?)
+    }
+
     /// Whether it started with this environment variable.
     pub fn has_variable(&self, name: &str) -> Result<bool> {
         let (mut all, start) = (Vec::new(), format!("{name}="));

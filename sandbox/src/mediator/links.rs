@@ -9,11 +9,12 @@ use std::sync::Arc;
 use coppice_trace::{LogFailure, OsText};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
-use crate::Stack;
+use crate::{Layout, Stack};
 
 pub const TEMPORARY: &str = ".coppice-moving";
 
 pub struct Links {
+    layout: Arc<Layout>,
     layers: Vec<Arc<Vec<Vec<OsText>>>>,
     /// Built on first use. For each name, its group in the topmost layer that has it.
     groups: OnceCell<HashMap<PathBuf, usize>>,
@@ -30,8 +31,8 @@ pub fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Resul
 }
 
 impl Links {
-    pub fn new(stack: &Stack) -> Self {
-        Self { layers: stack.hard_links(), groups: OnceCell::new(), joined: HashSet::new() }
+    pub fn new(stack: &Stack, layout: Arc<Layout>) -> Self {
+        Self { layout, layers: stack.hard_links(), groups: OnceCell::new(), joined: HashSet::new() }
     }
 
     fn all(&self) -> impl Iterator<Item = &Vec<OsText>> {
@@ -46,7 +47,7 @@ impl Links {
             }
             groups
         });
-        groups.get(path).copied()
+        groups.get(&self.layout.stored_path(path)).copied()
     }
 
     /// Whether a lower layer has `path` as one of several names of a file.
@@ -58,6 +59,7 @@ impl Links {
     /// read-only path or a full disk, is about to fail the caller's own call as well.
     pub fn join(&mut self, path: &Path) {
         let Some(group) = self.group_of(path).filter(|group| !self.joined.contains(group)) else { return };
+        let path = &*self.layout.stored_path(path);
         let Ok(metadata) = path.symlink_metadata() else { return };
         let is_same_file = |other: &&Path| {
             *other != path
@@ -69,7 +71,7 @@ impl Links {
             return;
         }
         // One name is copied up and the rest are replaced. A descriptor follows only the first kind.
-        let held: HashSet<_> = super::held().map(|(_, target)| target).collect();
+        let held: HashSet<_> = super::held().map(|(_, target)| self.layout.stored_path(&target)).collect();
         let names = || [path].into_iter().chain(others.iter().copied());
         let kept = names().find(|name| held.contains(*name)).unwrap_or(path);
         if set_times(kept, &metadata).is_ok() {

@@ -46,7 +46,7 @@ impl StaleMaps {
     }
 }
 
-fn copy_up(path: &Path) -> Result<()> {
+pub fn copy_up(path: &Path) -> Result<()> {
     Ok(links::set_times(path, &path.symlink_metadata()?)?)
 }
 
@@ -67,6 +67,8 @@ impl SharedMaps {
         let identity = (stat.st_dev, stat.st_ino);
         let may_be_stale = match uppers.layer_of(&path)? {
             None => false,
+            // A map is made again by its path, which the writer may not have.
+            Some(Layer::Lower) if uppers.shared(&path).is_some_and(|stored| copy_up(&stored).is_ok()) => true,
             // A write through another name would put a new file in this one's place.
             Some(Layer::Lower) if !is_restoring && stat.st_nlink > 1 && links.has(&path) => {
                 links.join(&path);
@@ -94,8 +96,12 @@ impl SharedMaps {
             return Ok(None);
         }
         let path = caller.post.path_of(file)?;
-        let may_write = || rustix::fs::accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
-        if caller.is_opening() && !caller.with_its_rights(&caller.status()?, may_write)? {
+        let may_write = |path: &str| {
+            caller.with_its_rights(&caller.status()?, || {
+                rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+            })
+        };
+        if caller.is_opening() && !caller.post.by_path(file, may_write)?? {
             return Ok(None);
         }
         copy_up(&path)?;

@@ -5,6 +5,7 @@
 //! mediator hides those differences, and notes a few facts that a step needs. It enforces nothing: a call that it can't
 //! make sense of goes on to the kernel.
 
+mod addresses;
 mod caller;
 mod identity;
 mod links;
@@ -85,11 +86,13 @@ impl Mediator {
     ) -> Result<Arc<Self>> {
         let mediator = Arc::new(Self::default());
         let (shared, (ready, is_ready)) = (mediator.clone(), std::sync::mpsc::sync_channel(1));
-        let mut links = Links::new(stack);
+        let mut links = Links::new(stack, namespaces.layout().clone());
         let (layout, uppers) = (namespaces.layout().clone(), Uppers::of(namespaces)?);
         let serve = move || match MediatorContext::take_up(root, layout.ids) {
             Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
+                let shared_files = held.iter().filter_map(|path| layout.in_shared_volume(path));
+                shared_files.for_each(|path| maps::copy_up(&path).or_debug("copy a shared file up"));
                 let maps = SharedMaps::default();
                 ready.send(Ok(())).or_debug("report that the mediator is ready");
                 Server { mediator: shared, layout, uppers, links, maps }.serve(&post, listener.into(), refer);
@@ -238,6 +241,9 @@ impl Server {
                     &self.mediator.listings.lock(),
                 );
             }
+            // A restore gives each socket the address that it had.
+            libc::SYS_bind | libc::SYS_connect if !self.mediator.is_restored.load(Ordering::SeqCst) => {}
+            libc::SYS_bind | libc::SYS_connect => return addresses::answer(&caller, &self.layout),
             libc::SYS_chroot => post.has_seen_chroot.set(true),
             libc::SYS_getdents64 => return self.mediator.listings.lock().answer(&caller),
             libc::SYS_inotify_add_watch => {

@@ -82,7 +82,9 @@ pub fn answer(
         return Ok(Reply::GoOn);
     }
     // The folders above a protected path are pinned, as the kernel pins a lower one.
-    if folders.iter().any(|folder| layout.has_mount_within(folder)) {
+    let holds_a_volume =
+        |folder: &Path| layout.volume_mounts.iter().any(|mount| mount.target.path().starts_with(folder));
+    if folders.iter().any(|folder| layout.has_mount_within(folder) || holds_a_volume(folder)) {
         return Ok(Reply::Done(Err(Errno::XDEV)));
     }
     let mut lower = Vec::new();
@@ -107,7 +109,8 @@ pub fn answer(
     if !caller.with_its_rights(&caller.status()?, may_succeed)?? {
         return Ok(Reply::GoOn);
     }
-    let is_there = |target: &Path| folders.iter().any(|folder| target.starts_with(folder));
+    let stored = Vec::from_iter(folders.iter().map(|folder| layout.stored_path(folder)));
+    let is_there = |target: &Path| stored.iter().any(|folder| layout.stored_path(target).starts_with(folder));
     if caller.post.has_seen_chroot.get() && super::is_held(|link, target| link.ends_with("root") && is_there(target)) {
         return Ok(Reply::GoOn);
     }
@@ -116,6 +119,10 @@ pub fn answer(
     }
     // A process that works in a folder there, or has one open, must be moved to the new one.
     let is_held = super::is_held(|link, target| is_there(target) && link.is_dir()) || super::has_hidden_descriptors();
+    // Its holders are found by their paths, which differ between services.
+    if is_held && folders.iter().any(|folder| layout.in_shared_volume(folder).is_some()) {
+        return Ok(Reply::GoOn);
+    }
     let ids = caller.post.ids;
     for folder in &folders {
         if let Err(error) = copy_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder, ids) }) {

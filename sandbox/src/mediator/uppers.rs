@@ -32,6 +32,11 @@ impl Uppers {
         Ok(Self { layout: namespaces.layout().clone(), folder: File::open(namespaces.folder())?.into() })
     }
 
+    /// Where steps have a file that services share, and may know by different paths.
+    pub fn shared(&self, path: &Path) -> Option<std::path::PathBuf> {
+        self.layout.in_shared_volume(path)
+    }
+
     /// Where the file at this path of the sandbox is. `None` unless that is in an overlay that can be written.
     pub fn layer_of(&self, path: &Path) -> Result<Option<Layer>> {
         let volumes = &self.layout.volumes;
@@ -40,7 +45,7 @@ impl Uppers {
             Area::Host(index) if volumes[index].is_writable => (Some(index), volumes[index].path.path()),
             _ => return Ok(None),
         };
-        let place = Folders(Path::new("")).upper(upper).join(path.strip_prefix(root)?);
+        let place = Folders(Path::new("")).upper(upper).join(self.layout.stored_path(path).strip_prefix(root)?);
         let (flags, resolve) = (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
         let file = match rustix::fs::openat2(&self.folder, place, flags, Mode::empty(), resolve) {
             Err(Errno::NOENT) => return Ok(Some(Layer::Lower)),

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
+use coppice_policy::Service;
 use coppice_trace::LogFailure;
 pub use link::{ADMITTED, Link, forgo_pacing};
 use rtnetlink::{Route, Rtnetlink};
@@ -30,7 +31,8 @@ pub fn resolv_conf() -> String {
 
 /// Whether a connection to this address leaves the sandbox.
 pub fn is_outside(address: IpAddr) -> bool {
-    !(address.is_loopback() || address.is_unspecified() || address == OWN_IPV4 || address == OWN_IPV6)
+    let is_a_services = (0..Service::MOST).any(|index| address.to_canonical() == Service::address(index));
+    !(is_a_services || address.is_loopback() || address.is_unspecified() || address == OWN_IPV4 || address == OWN_IPV6)
 }
 
 /// The daemon's hold on a sandbox's network namespace.
@@ -49,6 +51,12 @@ impl Network {
         stray_lookups.as_ref().or_debug("watch a sandbox's lookups");
         Self { stray_lookups: stray_lookups.ok(), link: has_link.then(Link::make) }
     }
+}
+
+/// Makes the services' addresses those of the calling thread's namespace.
+pub(crate) fn route_services() -> Result<()> {
+    let block = Route::local(Service::FIRST_ADDRESS.into(), 32 - Service::MOST.ilog2() as u8);
+    Rtnetlink::open()?.add_route(block).context("giving the services their addresses")
 }
 
 fn watch_lookups() -> Result<OwnedFd> {

@@ -23,6 +23,8 @@ pub fn sample_commit() -> Commit {
             timeout_ms: Some(500),
             interactive: false,
             spares_children: false,
+            user: None,
+            service: None,
             mark: Reversibility::Irreversible,
         },
         Event::Outcome { status: 1, timed_out: false, duration_us: 9, stdin: output, stdout: output, stderr: output },

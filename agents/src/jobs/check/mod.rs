@@ -3,6 +3,7 @@
 pub mod archive;
 mod lacking_users;
 mod verdict;
+pub mod verifier;
 
 use std::path::Path;
 use std::sync::Once;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use verifier::Verifier;
 
 use crate::common::calls::{invalid, scrap};
 use crate::common::excerpts::{brief, last_words};
@@ -145,7 +147,8 @@ impl Drop for Scratch<'_> {
 pub struct Judge<'a> {
     job: Job<'a>,
     check: &'a Check,
-    /// The branch of the start, with the check's files.
+    verifier: Option<Verifier>,
+    /// The branch of the start, or of a separate verifier, with the check's files.
     base: String,
     /// By node: whether that branch is there.
     has_base: Vec<Mutex<bool>>,
@@ -176,7 +179,7 @@ impl<'a> Judge<'a> {
     /// For the steps that come of `start`. Their code runs in the check, so that may do no more than `rev` may.
     pub fn new(
         job: &Job<'a>,
-        check: &'a Check,
+        (check, verifier): (&'a Check, Option<Verifier>),
         base: String,
         (rev, id): (&str, Id),
         start: &api::Step,
@@ -189,6 +192,7 @@ impl<'a> Judge<'a> {
         let judge = Self {
             job: *job,
             check,
+            verifier,
             base,
             has_base,
             steps,
@@ -203,6 +207,10 @@ impl<'a> Judge<'a> {
         judge.prepare(job, rev).map(|()| judge)
     }
 
+    fn separate(&self) -> Option<Id> {
+        self.verifier.as_ref()?.separate
+    }
+
     fn prepare(&self, job: &Job, rev: &str) -> Result<()> {
         let (mut has_base, name) = (self.has_base[job.node].lock(), &self.base);
         if *has_base {
@@ -211,13 +219,21 @@ impl<'a> Judge<'a> {
         if job.node != self.job.node {
             job.bring(self.steps[0])?;
         }
-        let mut fork = api::Fork::new(rev, name);
-        (fork.files_only, fork.paused, fork.permissions.hidden) = (true, true, self.hidden.clone());
-        let base = Scratch::fork(job, &fork)?;
-        let mut rollback = api::Rollback::new(name, self.steps[1].to_string());
-        rollback.force = true;
-        rollback.files_only = self.is_bare;
-        job.client.call(&rollback)?;
+        let base = if let Some(separate) = self.separate() {
+            if job.node != self.job.node {
+                job.bring(separate)?;
+            }
+            let mut fork = api::Fork::new(separate.to_string(), name);
+            fork.paused = true;
+            Scratch::fork(job, &fork)?
+        } else {
+            let mut fork = api::Fork::new(rev, name);
+            (fork.files_only, fork.paused, fork.permissions.hidden) = (true, true, self.hidden.clone());
+            let (base, mut rollback) =
+                (Scratch::fork(job, &fork)?, api::Rollback::new(name, self.steps[1].to_string()));
+            (rollback.force, rollback.files_only) = (true, self.is_bare);
+            job.client.call(&rollback).map(|_| base)?
+        };
         if let Some((files, folder)) = self.check.files.as_ref().zip(self.folder.as_ref()) {
             let command = format!("mkdir {folder} && {} --directory {folder}", archive::UNPACK);
             job.call(&api::Resume::new(name))?;
@@ -236,8 +252,10 @@ impl<'a> Judge<'a> {
             fork.permissions.read_only.extend(self.folder.as_deref().filter(|_| has_files).map(OsText::from));
             Scratch::fork(job, &fork)
         };
-        let merge = |from: &str, into: &str, project_only| {
+        let merge = |from: &str, into: &str, project_only: bool| {
             let mut merge = api::Merge::new(from, into);
+            // The base's servers have written too, and that isn't wanted.
+            merge.only = self.folder.as_deref().filter(|_| !project_only).map(OsText::from);
             (merge.project_only, merge.on_conflict, merge.verbatim) = (project_only, OnConflict::Take, true);
             let refusal = job.client.call(&merge)?.refusal;
             refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
@@ -250,7 +268,7 @@ impl<'a> Judge<'a> {
                 let arena = fork(&self.base, name, (self.is_bare, false), true)?;
                 merge(&id, name, true).map(|()| arena)
             }
-            _ if self.folder.is_none() => fork(&id, name, manner, false),
+            _ if self.folder.is_none() || self.separate().is_some() => fork(&id, name, manner, false),
             _ => {
                 let staging = fork(&id, &format!("{name}0"), manner, false)?;
                 merge(&self.base, &staging.name, false)?;
@@ -259,18 +277,42 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// The branch that the check runs in, and the events of what was done there so far.
+    fn enter<'j>(
+        &self,
+        job: &Job<'j>,
+        name: &str,
+        step: &api::Step,
+        is_live: bool,
+        variables: &str,
+    ) -> Result<(Scratch<'j>, Vec<Event>)> {
+        let arena = || self.arena(job, &format!("{name}.check"), step, is_live);
+        let Some(verifier) = &self.verifier else { return Ok((arena()?, Vec::new())) };
+        let own = (self.separate().is_none() || !verifier.hooks.is_empty()).then(arena).transpose()?;
+        let mut collected = verifier.collect(job, &own.as_ref().map_or(step.id.to_string(), |own| own.name.clone()))?;
+        let arena = match own.filter(|_| self.separate().is_none()) {
+            Some(own) => own,
+            None => {
+                self.prepare(job, &self.steps[0].to_string())?;
+                Scratch::fork(job, &api::Fork::new(&self.base, format!("{name}.tests")))?
+            }
+        };
+        verifier.prepare(job, &arena.name, &mut collected, variables).map(|()| (arena, collected.events))
+    }
+
     /// Runs the check once, and fails if it doesn't judge. With `may_lack_processes`, it runs without those of a step that
     /// couldn't capture them.
     fn run(&self, job: &Job, name: &str, step: &api::Step, may_lack_processes: bool) -> Result<Score> {
         let wants_processes = self.check.sees == Sees::Processes;
         let gap = step.commit.gaps.first().filter(|_| wants_processes && may_lack_processes);
-        let arena = self.arena(job, &format!("{name}.check"), step, wants_processes && gap.is_none());
-        let arena = arena.context("cannot prepare the check")?;
+        let checks = String::from_iter(self.folder.iter().map(|folder| format!("\nexport CHECKS={folder}")));
+        let entered = self.enter(job, name, step, wants_processes && gap.is_none(), &checks);
+        let (arena, mut events) = entered.context("cannot prepare the check")?;
         if let Some(gap) = gap {
             job.warn(format!("the check of {name} has its files and none of its processes: {gap}"));
         }
         let mut script = String::from(if self.check.sees == Sees::Project { BLAME_THE_CHECK } else { "" });
-        script.extend(self.folder.iter().map(|folder| format!("\nexport CHECKS={folder}")));
+        script += &checks;
         // As input, since a command is shown to watchers, gates and handlers.
         let variables = &self.job.controls.check_env;
         let input = String::from_iter(variables.iter().map(|(name, value)| format!("{name}={value}\0")));
@@ -284,6 +326,7 @@ impl<'a> Judge<'a> {
         let mut exec =
             api::Exec::new(&arena.name, format!("{script}\neval {function} || exit {CANNOT_JUDGE}\ncoppice_check"));
         (exec.timeout_ms, exec.has_input) = (self.check.timeout_ms.or(Some(USUAL_TIMEOUT_MS)), !input.is_empty());
+        exec.user = self.verifier.as_ref().and_then(|verifier| verifier.user.clone());
         let (mut stdout, mut both) = (Vec::new(), Vec::new());
         let executed = job.client.call_with_input(&exec, std::io::Cursor::new(input), |update| {
             if let Update::Stdout { data } = &update {
@@ -305,7 +348,8 @@ impl<'a> Judge<'a> {
         ensure!(!executed.was_interrupted, "the check was interrupted");
         let full_reward = self.check.pass_at.unwrap_or(1.0).max(1.0);
         let is_full = !self.check.prints_reward || last_line.parse().is_ok_and(|reward: f64| reward >= full_reward);
-        self.check_users(job, step, &executed.step.commit.events, executed.status == 0 && is_full)?;
+        events.extend(executed.step.commit.events);
+        self.check_users(job, step, &events, executed.status == 0 && is_full)?;
         let reward = match executed.status {
             CANNOT_JUDGE => bail!("the check could not judge, and printed {:?}", brief(&output, 400)),
             0 if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use coppice_runtime::api::{self, Operation, Update};
-use coppice_runtime::{Error, ErrorKind};
+use coppice_runtime::{Error, ErrorKind, HostRule};
 
 use super::{Job, USUAL_BUDGET};
 use crate::common::calls::{POLL_INTERVAL, lack_of_user_in, output_given, scrap};
@@ -57,7 +57,26 @@ impl Job<'_> {
 
     /// Runs a command that must succeed, and gives its step.
     pub fn prepare(&self, branch: &str, what: &str, command: &str, input: Vec<u8>) -> Result<api::Step> {
+        self.prepare_as(None, branch, what, command, input)
+    }
+
+    pub fn set_hosts(&self, branch: &str, hosts: &[HostRule]) -> Result<(), Error> {
+        let mut allow = api::Allow::new(branch);
+        (allow.hosts, allow.replaces_hosts) = (hosts.to_vec(), true);
+        self.call(&allow).map(drop)
+    }
+
+    /// The same as [`Job::prepare`], as a user of the branch's image if one is given.
+    pub fn prepare_as(
+        &self,
+        user: Option<&str>,
+        branch: &str,
+        what: &str,
+        command: &str,
+        input: Vec<u8>,
+    ) -> Result<api::Step> {
         let mut exec = api::Exec::new(branch, command);
+        exec.user = user.map(str::to_owned);
         (exec.has_input, exec.timeout_ms) = (!input.is_empty(), USUAL_BUDGET.time_ms);
         let (executed, output) = output_given(self.client, &exec, input)?;
         let said = executed.refusal.map_or_else(|| last_words(&output), |refusal| refusal.reason);

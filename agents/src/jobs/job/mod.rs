@@ -7,7 +7,7 @@ mod outputs;
 mod retries;
 mod slots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -122,6 +122,8 @@ impl Standing {
 struct State {
     standing: Standing,
     failures_in_a_row: usize,
+    /// The ranks of that work, and how many they must be before the cause is taken for a common one.
+    failing_ranks: (BTreeSet<usize>, usize),
     has_results: bool,
     /// A fault in the request, which all work would meet.
     fault: Option<Error>,
@@ -316,6 +318,19 @@ impl<'a> Job<'a> {
         state.standing.stopped.is_some() || state.fault.is_some() || self.client.is_cancelled()
     }
 
+    /// Its work is on so many tasks, each with a rank of its own. Failures on a few of them then stop no other.
+    pub fn note_tasks(&self, count: usize) {
+        self.state.lock().failing_ranks.1 = count.min(MAX_FAILURES_IN_A_ROW);
+    }
+
+    /// For a task that can't run, which says nothing of the others.
+    pub fn set_aside(&self, task: &str, cause: String) {
+        if !self.client.is_cancelled() {
+            self.warn(format!("task {task} can't run: {cause}"));
+            self.state.lock().standing.failures.push(Failure { work: format!("task {task}"), cause });
+        }
+    }
+
     pub fn report(&self, work: &str, error: Error) {
         if self.client.is_cancelled() {
             return;
@@ -328,7 +343,7 @@ impl<'a> Job<'a> {
         self.warn(format!("{work} has no result: {}", error.message));
         state.standing.failures.push(Failure { work: work.to_owned(), cause: error.message });
         state.failures_in_a_row += 1;
-        if state.failures_in_a_row == MAX_FAILURES_IN_A_ROW {
+        if state.failures_in_a_row >= MAX_FAILURES_IN_A_ROW && state.failing_ranks.0.len() >= state.failing_ranks.1 {
             state.standing.stopped.get_or_insert(format!("{MAX_FAILURES_IN_A_ROW} pieces of work failed in a row"));
         }
     }
@@ -338,6 +353,7 @@ impl<'a> Job<'a> {
         let state = &mut *self.state.lock();
         state.standing.failures.retain(|failure| !is_made_good(&failure.work));
         state.failures_in_a_row = 0;
+        state.failing_ranks.0.clear();
     }
 
     /// Waits before the try after this many failed ones.
@@ -388,6 +404,10 @@ impl<'a> Job<'a> {
             let attempt =
                 || work(&job).map(Some).or_else(|error| if error.is::<Lost>() { Ok(None) } else { Err(error) });
             let outcome = self.may_go_on().then(|| job.with_retries(attempt))?.transpose()?;
+            // A conflict, such as the lack of a user, is the task's own.
+            if outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Conflict) {
+                self.state.lock().failing_ranks.0.insert(rank);
+            }
             match outcome.and_then(|done| Ok(self.ledger.put(key, &done).map(|()| done)?)) {
                 Ok(done) => {
                     self.retract(|work| work == key);

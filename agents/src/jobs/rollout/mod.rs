@@ -73,6 +73,8 @@ pub struct RolledOut {
     /// None if no task has a result.
     pub out: Option<OsText>,
     pub rows: usize,
+    /// The tasks that have no row, such as those that can't run.
+    pub tasks_left_out: Vec<String>,
     pub roots: usize,
     pub siblings: usize,
     /// The runs whose agents exited with an error, and those that were stopped at a limit.
@@ -98,7 +100,10 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
         0..=MAX_GROUP,
     ))?;
     let (suite, advisor) =
-        (Suite::load(tasks)?, (*fork_at == ForkAt::Meta).then(|| Advisor::new(meta, agent)).transpose()?);
+        (Suite::load_what_fits(tasks)?, (*fork_at == ForkAt::Meta).then(|| Advisor::new(meta, agent)).transpose()?);
+    if suite.tasks.is_empty() {
+        return Err(suite.complaint(tasks));
+    }
     let identity = json!({
         "tasks": suite.identity,
         "agent": agent.identity()?,
@@ -135,6 +140,10 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
             |task: &Task| task.dir.is_empty() || folder.as_ref().is_some_and(|it| it.starts_with(&task.dir));
         let _placeholder = (!suite.tasks.iter().all(is_inside)).then(|| Placeholder::file(&out));
         job.hide_rows(&out)?;
+        suite.unfit.iter().for_each(|(task, cause)| job.set_aside(task, cause.clone()));
+        if suite.tasks.len() > 1 {
+            job.note_tasks(suite.tasks.len());
+        }
         job.begin("runs", Some(suite.tasks.len() * roots * (1 + siblings)));
         let trees = job.each(&Vec::from_iter(suite.tasks.iter().enumerate()), |(rank, task)| sampler.tree(task, *rank));
         let (mut draft, mut done) = (BufWriter::new(draft_of(&out)?), RolledOut::default());
@@ -147,7 +156,9 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
         if roots * (1 + siblings) > 1 && trees.iter().any(|tree| !tree.is_empty()) && trees.iter().all(is_uniform) {
             job.warn("each task's runs all have one reward, so every advantage is 0".to_owned());
         }
+        done.tasks_left_out.extend(suite.unfit.iter().map(|(task, _)| task.clone()));
         for (task, tree) in suite.tasks.iter().zip(trees) {
+            done.tasks_left_out.extend(tree.is_empty().then(|| task.name.clone()));
             sampler
                 .write(task, &tree, &mut draft, &mut done)
                 .with_context(|| format!("cannot write {}", out.display()))?;

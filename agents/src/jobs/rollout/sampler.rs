@@ -108,9 +108,14 @@ impl Sampler<'_> {
             return tree;
         }
         let stage = job.may_go_on().then(|| job.with_retries(|| self.suite.stage(job, task, agent, None)));
-        let Some(stage) =
-            stage.and_then(|stage| stage.map_err(|error| job.report(&format!("task {}", task.name), error)).ok())
-        else {
+        let is_one_of_many = task.extras.is_some() && self.suite.tasks.len() + self.suite.unfit.len() > 1;
+        let fail = |error: coppice_runtime::Error| match is_one_of_many {
+            true => {
+                job.set_aside(&task.name, error.hint.iter().fold(error.message, |all, hint| format!("{all}; {hint}")))
+            }
+            false => job.report(&format!("task {}", task.name), error),
+        };
+        let Some(stage) = stage.and_then(|stage| stage.map_err(fail).ok()) else {
             return Vec::new();
         };
         let sample = || job.each(&Vec::from_iter(1..=*roots), |number| self.family((&stage, rank), *number));

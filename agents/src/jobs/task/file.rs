@@ -22,6 +22,7 @@ struct Keys {
     image: Option<String>,
     prompt: Option<String>,
     setup: Option<String>,
+    solution: Option<String>,
     check: Option<String>,
     score: Option<String>,
     check_files: Option<PathBuf>,
@@ -68,6 +69,7 @@ impl Keys {
             extras: Default::default(),
             prompt: key!(prompt).context("it has no `prompt`")?,
             setup: key!(setup),
+            solution: key!(solution),
             check,
             held_out: key!(held_out).unwrap_or_default(),
         })

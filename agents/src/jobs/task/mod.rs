@@ -1,20 +1,23 @@
 //! A folder, a prompt and a check, and the step from which agents start on them.
 
+mod container;
 mod file;
 mod harbor;
 mod hidden;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use coppice_runtime::{Error, Event, HostRule, OsText, api};
+use container::Container;
+use coppice_runtime::{Error, Event, HostRule, Id, OsText, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::common::calls::{invalid, reworded};
+use crate::common::calls::{invalid, reworded, scrap};
 use crate::common::text::quoted;
 use crate::jobs::agent::Agent;
+use crate::jobs::check::verifier::{ROOT, Verifier};
 use crate::jobs::check::{Check, Judge, archive};
 use crate::jobs::job::Job;
 
@@ -34,25 +37,43 @@ pub struct Task {
     /// A command that runs once, before any agent. What it leaves running is there for each of them.
     pub setup: Option<String>,
     pub check: Check,
+    /// A command that solves it, for `vet`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub solution: Option<String>,
     /// Whether `optimize` and `evolve` keep it for scoring the winner.
     pub held_out: bool,
     #[serde(skip)]
-    pub(crate) extras: Extras,
+    pub(crate) extras: Option<Extras>,
 }
 
-/// What only Harbor's tasks have. The agent's options and the job's come first.
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Extras {
-    /// Each value may name one of the agent's variables, as `${NAME}` or `${NAME:-default}`.
-    env: BTreeMap<String, String>,
-    /// The values that its check is given, of the same kind.
-    check_env: Vec<String>,
-    hosts: Vec<HostRule>,
-    memory: Option<u64>,
-    time_ms: Option<u64>,
-    /// A folder to lay over the project.
-    files: Option<OsText>,
+impl Task {
+    /// A folder that its solution finds as `/solution`.
+    pub(crate) fn solution_files(&self) -> Option<&OsText> {
+        self.extras.as_ref()?.solution.as_ref()
+    }
 }
+
+/// What only Harbor's tasks have.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Extras {
+    container: Container,
+    /// The agent's, if not the image's own.
+    user: Option<String>,
+    /// Those that the agent has.
+    hosts: Vec<HostRule>,
+    time_ms: Option<u64>,
+    /// The values that its check is given. Each may name a variable, as those of a container may.
+    check_env: Vec<String>,
+    verifier: Verifier,
+    /// Where the tests run, unless that is where the agent did.
+    separate: Option<Container>,
+    /// A digest of the tests that such a container is built with.
+    tests: Option<Id>,
+    solution: Option<OsText>,
+}
+
+/// Tasks that can't run, each with the cause.
+type Unfit = Vec<(String, String)>;
 
 /// Paths are absolute.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,6 +105,7 @@ fn image_in(folder: &std::path::Path, source: String) -> api::Image {
 /// Tasks that make sense, each with a name of its own.
 pub struct Suite {
     pub tasks: Vec<Task>,
+    pub unfit: Unfit,
     pub identity: Value,
     /// From every task's agents.
     hidden: BTreeSet<PathBuf>,
@@ -92,11 +114,26 @@ pub struct Suite {
 }
 
 impl Suite {
+    /// Fails unless all can run.
     pub fn load(given: &Tasks) -> Result<Self, Error> {
-        let (mut tasks, mut hidden) = match given {
-            Tasks::List(tasks) => (tasks.clone(), BTreeSet::new()),
+        let suite = Self::load_what_fits(given)?;
+        if suite.unfit.is_empty() { Ok(suite) } else { Err(suite.complaint(given)) }
+    }
+
+    /// For a suite with tasks that can't run.
+    pub fn complaint(&self, given: &Tasks) -> Error {
+        let place = if let Tasks::File(path) = given { format!(" in {path}") } else { String::new() };
+        let faults = Vec::from_iter(self.unfit.iter().map(|(task, cause)| format!("the task {task}: {cause}")));
+        invalid(format!("cannot read the tasks{place}: {}", faults.join("; ")))
+    }
+
+    /// Of Harbor's tasks, those that can't run are set aside. There may be no others.
+    pub fn load_what_fits(given: &Tasks) -> Result<Self, Error> {
+        let ((mut tasks, mut unfit), mut hidden) = match given {
+            Tasks::List(tasks) => ((tasks.clone(), Unfit::new()), BTreeSet::new()),
             Tasks::File(path) => {
-                let tasks = harbor::folder_of(path.path()).map_or_else(|| file::read(path.path()), harbor::read);
+                let of_file = || file::read(path.path()).map(|tasks| (tasks, Unfit::new()));
+                let tasks = harbor::folder_of(path.path()).map_or_else(of_file, harbor::read);
                 let tasks = tasks.map_err(|error| invalid(format!("cannot read the tasks in {path}: {error:#}")));
                 // A pipe has no path to hide.
                 (tasks?, BTreeSet::from_iter(path.path().canonicalize()))
@@ -118,21 +155,29 @@ impl Suite {
                 _ if task.prompt.contains('\0') => "its prompt has a NUL byte".to_owned(),
                 _ if !names.insert(name.clone()) => "another has the same name".to_owned(),
                 Err(error) => format!("cannot reach its folder {dir}: {error}"),
-                Ok(dir) => {
-                    let mut whole = json!(task);
-                    whole["extras"] = json!(task.extras);
-                    identity.push(json!([whole, task.check.identity().map_err(about)?]));
-                    task.dir = dir.into();
-                    continue;
-                }
+                Ok(dir) => match task.check.identity() {
+                    Ok(check) => {
+                        let mut whole = json!(task);
+                        whole["extras"] = json!(task.extras);
+                        identity.push(json!([whole, check]));
+                        task.dir = dir.into();
+                        continue;
+                    }
+                    Err(error) if task.extras.is_some() => error.message,
+                    Err(error) => return Err(about(error)),
+                },
             };
-            return Err(about(invalid(fault)));
+            if task.extras.is_none() {
+                return Err(about(invalid(fault)));
+            }
+            unfit.push((std::mem::take(&mut task.name), fault));
         }
-        if tasks.is_empty() {
+        tasks.retain(|task| !task.name.is_empty());
+        if tasks.len() + unfit.len() == 0 {
             return Err(invalid("there are no tasks"));
         }
         hidden.extend(tasks.iter().filter_map(|task| task.check.files.as_ref()?.path().canonicalize().ok()));
-        Ok(Self { tasks, identity: identity.into(), hidden: hidden::gathered(hidden), may_widen: false })
+        Ok(Self { tasks, unfit, identity: identity.into(), hidden: hidden::gathered(hidden), may_widen: false })
     }
 
     /// For work on the user's own project, which is taken in as any branch takes it.
@@ -142,16 +187,30 @@ impl Suite {
 
     /// Takes the task's folder in, once for the whole job. `overlay` is an archive of files to lay over it.
     pub fn stage<'a>(&self, job: &Job<'a>, task: &'a Task, agent: &Agent, overlay: Option<&[u8]>) -> Result<Stage<'a>> {
-        let is_given = |name: &str| {
-            job.controls.check_env.contains_key(name)
-                || agent.sandbox.env.contains_key(name)
-                || task.extras.env.contains_key(name)
-        };
-        task.extras.check_env.iter().try_for_each(|value| harbor::check_given(value, is_given))?;
+        if let Some(Extras { container, check_env, .. }) = &task.extras {
+            let is_given = |name: &str| {
+                job.controls.check_env.contains_key(name)
+                    || agent.sandbox.env.contains_key(name)
+                    || container.env.contains_key(name)
+            };
+            check_env.iter().try_for_each(|value| harbor::check_given(value, is_given))?;
+        }
         let name = job.branch(format!("{}.start", task.name));
         let (outputs, hidden_key) = (self.seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
-        let (start, project): (api::Step, OsText) = job.once(&name, || {
-            let create = self.first_step(job, (task, &outputs), agent, &name)?;
+        // Otherwise the user's hold throughout.
+        let has_phases = agent.sandbox.permissions.hosts.is_none() && agent.sandbox.permissions.file.is_none();
+        let (start, project, usual): (api::Step, OsText, String) = job.once(&name, || {
+            let mut create = self.first_step(job, (task, &outputs), agent, &name)?;
+            let usual = task.extras.as_ref().map_or(Ok(String::new()), |_| container::usual_user(job, &create))?;
+            let user = task.extras.as_ref().map(|extras| extras.user.clone().unwrap_or(usual.clone()));
+            if let Some(image) = create.image.as_mut().filter(|_| user.is_some()) {
+                // With one user that has to be root, who can pretend to be another.
+                image.user = if job.call(&api::Status::new())?.lack_of_users.is_some() {
+                    Some(ROOT.to_owned())
+                } else {
+                    user.clone()
+                };
+            }
             job.ledger.put(&hidden_key, &Vec::from_iter(outputs.iter().cloned().map(OsText::from)))?;
             let mut step = job.anew(&name, || job.call(&create))?;
             let project = step.commit.events.iter().find_map(|event| match event {
@@ -159,15 +218,27 @@ impl Suite {
                 _ => None,
             });
             let project = project.context("its first step has no project")?;
-            if let Some(files) = &task.extras.files {
-                step =
-                    job.prepare(&name, "unpacking the task's files", archive::UNPACK, archive::pack(files.path())?)?;
+            if let Some(extras) = &task.extras {
+                step = extras.container.furnish(job, &name, &usual)?;
             }
             for (what, command) in [("installing the agent", &agent.install), ("the task's setup", &task.setup)] {
                 if let Some(command) = command {
                     // In a shell of its own, so that later commands are still in the project.
-                    step = job.prepare(&name, what, &format!("(\n{command}\n)"), Vec::new())?;
+                    step = job.prepare_as(
+                        user.as_ref().and(Some(ROOT)),
+                        &name,
+                        what,
+                        &format!("(\n{command}\n)"),
+                        Vec::new(),
+                    )?;
                 }
+            }
+            if let Some(extras) = &task.extras {
+                if has_phases && extras.hosts != extras.container.hosts {
+                    job.set_hosts(&name, &extras.hosts)?;
+                }
+                // This records the new hosts, and the lack of that user.
+                step = job.prepare_as(user.as_deref(), &name, "becoming the agent's user", "true", Vec::new())?;
             }
             // After the setup, which would not be run again for an edit.
             if let Some(overlay) = overlay {
@@ -179,15 +250,29 @@ impl Suite {
                 )?;
             }
             job.call(&api::Pause::new(&name))?;
-            Ok((step, project))
+            Ok((step, project, usual))
         })?;
         let mut job = *job;
-        job.budget.time_ms = job.controls.budget.time_ms.or(task.extras.time_ms).or(job.budget.time_ms);
+        job.budget.time_ms = job
+            .controls
+            .budget
+            .time_ms
+            .or(task.extras.as_ref().and_then(|extras| extras.time_ms))
+            .or(job.budget.time_ms);
         let judge = job.branch(format!("{}.judge", task.name));
         let (rev, known) = (start.id.to_string(), job.ledger.get::<Vec<OsText>>(&hidden_key).unwrap_or_default());
         let newer = outputs.into_iter().map(OsText::from).filter(|path| !known.contains(path)).collect();
         let hidden = job.found_by(&rev, &judge, newer)?;
-        let judge = Judge::new(&job, &task.check, judge, (&rev, start.id), &start, hidden.clone())?;
+        let tests = job.branch(format!("{}.tests", task.name));
+        let verifier =
+            task.extras.as_ref().map(|extras| extras.verifier_on(&job, (&tests, &rev), agent, (usual, has_phases)));
+        let judge = verifier.transpose().and_then(|verifier| {
+            Judge::new(&job, (&task.check, verifier), judge, (&rev, start.id), &start, hidden.clone())
+        });
+        if task.extras.as_ref().is_some_and(|extras| extras.separate.is_some()) {
+            job.call_regardless(&scrap(&tests));
+        }
+        let judge = judge?;
         Ok(Stage { job, name, task, start, project, judge, hidden })
     }
 
@@ -216,14 +301,9 @@ impl Suite {
             Some(image) if !task.dir.is_empty() => _ = image.workdir.get_or_insert(task.dir.clone()),
             _ => {}
         }
-        for (name, value) in &task.extras.env {
-            create.env.entry(name.clone()).or_insert(harbor::resolve(value, &agent.sandbox.env)?);
-        }
+        task.extras.iter().try_for_each(|extras| extras.container.describe(job, &mut create))?;
 
         let permissions = &mut create.permissions;
-        if permissions.file.is_none() {
-            permissions.hosts.get_or_insert_with(|| task.extras.hosts.clone());
-        }
         let mut secrets = self.seen_by(task, agent, self.hidden.iter().cloned());
         // A hidden file in the project can't be read, which would fail a `git add -A` or a `cp -r` of an honest agent's.
         let (inside, outside): (Vec<_>, _) =
@@ -235,13 +315,44 @@ impl Suite {
         secrets.extend(own.filter(|files| task.dir.path().starts_with(files)));
         let secrets = hidden::beyond(secrets, &permissions.hidden, task.dir.path())?;
         permissions.hidden.extend(secrets);
-        if permissions.file.is_some() && task.extras.memory.is_some() {
-            let mut shown = api::ShowPolicy::new();
-            shown.of_new = Some(create.clone());
-            create.permissions.memory = job.client.call(&shown)?.policy.memory;
-        }
-        create.permissions.memory = create.permissions.memory.or(task.extras.memory);
         Ok(create)
+    }
+}
+
+impl Extras {
+    /// With its users filled in. A separate one is started as the branch `name`, beside the agent's `start`.
+    fn verifier_on(
+        &self,
+        job: &Job,
+        (name, start): (&str, &str),
+        agent: &Agent,
+        (mut usual, has_phases): (String, bool),
+    ) -> Result<Verifier> {
+        let mut verifier = self.verifier.clone();
+        verifier
+            .hooks
+            .iter_mut()
+            .filter(|hook| hook.service.is_none())
+            .for_each(|hook| _ = hook.user.get_or_insert(usual.clone()));
+        let before = self.separate.as_ref().map_or(&self.hosts, |container| &container.hosts);
+        verifier.hosts.take_if(|hosts| !has_phases || hosts == before);
+        if let Some(container) = &self.separate {
+            let mut create = api::Create::default();
+            (create.name, create.home, create.env) =
+                (name.to_owned(), agent.sandbox.home.clone(), agent.sandbox.env.clone());
+            if !has_phases {
+                let mut show = api::ShowPolicy::new();
+                show.rev = Some(start.to_owned());
+                create.permissions.hosts = Some(job.call(&show)?.policy.hosts);
+            }
+            container.describe(job, &mut create)?;
+            usual = container::usual_user(job, &create).context("the verifier's environment")?;
+            create.image.iter_mut().for_each(|image| image.user = Some(ROOT.to_owned()));
+            job.anew(name, || job.call(&create)).context("the verifier's environment")?;
+            verifier.separate = Some(container.furnish(job, name, &usual)?.id);
+        }
+        verifier.user.get_or_insert(usual);
+        Ok(verifier)
     }
 }
 

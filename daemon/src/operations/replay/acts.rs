@@ -28,7 +28,10 @@ pub enum Act {
     Exit(i32),
     Rest,
     /// With the policy that it gave.
-    Allow(Id),
+    Allow {
+        policy: Id,
+        replaces_hosts: bool,
+    },
     /// One that matters only if the replay goes on live.
     Steer(Order),
     /// With a narrower policy, or else without its processes.
@@ -50,7 +53,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
             }
             let act = match (event, next) {
                 (
-                    Event::Command { command, timeout_ms, interactive, spares_children, mark },
+                    Event::Command { command, timeout_ms, interactive, spares_children, user, service, mark },
                     Some(Event::Outcome { status, stdin, stdout, stderr, .. }),
                 ) => {
                     let has_input = stdin.content.size > 0;
@@ -59,6 +62,8 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                         mark: Some(mark.clone()),
                         has_input,
                         spares_children: *spares_children,
+                        user: user.clone(),
+                        service: service.clone(),
                         ..Exec::new("", command.clone())
                     };
                     Act::Command {
@@ -87,7 +92,9 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                     _,
                 ) => Act::Steer(order.clone()),
                 (Event::Rested, _) => Act::Rest,
-                (Event::Allowed { policy, .. }, _) => Act::Allow(*policy),
+                (Event::Allowed { policy, replaces_hosts, .. }, _) => {
+                    Act::Allow { policy: *policy, replaces_hosts: *replaces_hosts }
+                }
                 (Event::AgentExited { status }, _) => Act::Exit(*status),
                 (Event::Forked { files_only: true, .. } | Event::RolledBack { files_only: true, .. }, _) => {
                     Act::Restart(None)
@@ -106,6 +113,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                         take,
                         no_git,
                         verbatim,
+                        only,
                         ..
                     },
                     _,
@@ -119,6 +127,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                         take: take.clone(),
                         no_git: *no_git,
                         verbatim: *verbatim,
+                        only: only.clone(),
                         ..Merge::new(from.to_string(), "")
                     },
                     first_made_on.or(Event::interim_in(events)).or(parents.first().copied()),

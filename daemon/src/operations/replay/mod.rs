@@ -215,9 +215,9 @@ impl Player<'_> {
                 {}
                 self.guard.serve(Need::RestStep)?;
             }
-            Act::Allow(policy) => {
+            Act::Allow { policy, replaces_hosts } => {
                 let _in_use = store.in_use();
-                self.guard.allow(&store.load::<Policy>(policy)?.granted, self.caller)?;
+                self.guard.allow(&store.load::<Policy>(policy)?.granted, replaces_hosts, self.caller)?;
                 self.match_again();
             }
             Act::Restart(policy) => {

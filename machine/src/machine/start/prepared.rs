@@ -6,15 +6,17 @@ use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_checkpoint::{Freezer, Image, Parked, Tracker, probes};
-use coppice_policy::Policy;
+use coppice_policy::{Policy, Service};
 use coppice_sandbox::{Alias, Changes, Layout, Mediator, Overlay, Rules, Stack};
-use coppice_trace::Objects;
+use coppice_trace::{AnyId, Event, Objects};
+use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::zygote::{Origin, Zygote};
 use super::{StartPoint, Urgency, only};
 use crate::caller::Caller;
 use crate::egress::Egress;
+use crate::events::EventLog;
 use crate::helper::{Channel, FromInit, Spawn, Startup, ToInit};
 use crate::init::Init;
 use crate::machine::drain::{self, Background};
@@ -85,6 +87,7 @@ impl Prepared {
             has_hard_links: stack.has_hard_links(),
             has_listings: image.is_some_and(Image::has_unread_entries),
             ids: policy.ids(),
+            has_sidecars: policy.services().len() > 1,
             allows_guard_pages: probes::can_capture_guard_pages(),
         };
         let shell_pid = commit.shell.filter(|_| image.is_some());
@@ -189,6 +192,7 @@ impl Prepared {
             mediator,
             background,
             unreleased: None,
+            services_to_run: None,
         };
         Ok(Self { machine, parked, zygote: Arc::downgrade(&zygote), has_timer: image.is_some_and(Image::has_timer) })
     }
@@ -240,15 +244,46 @@ impl Machine {
             agent.io().await_exit(&self.init)?;
         }
         self.write_variables()?;
+        self.services_to_run = (!self.policy.services().is_empty()).then_some(parked.is_none());
         if let Some(parked) = parked {
             self.recorder.lock().tracker.release(parked, reseed)?;
         }
         self.recorder.lock().note_start(has_timer);
         // Only now, since no clock can be set once a process is under it.
-        self.agent.iter().try_for_each(|agent| agent.io().launch(&self.init))?;
+        if self.services_to_run.is_none() {
+            self.agent.iter().try_for_each(|agent| agent.io().launch(&self.init))?;
+        }
         if let Some(shell) = self.shell.as_mut().filter(|_| reseed) {
             shell.reseed(u32::from_ne_bytes(super::random()?));
         }
         Ok(())
+    }
+
+    /// Returns once its services are up, and then starts a new agent. Call it once the network is open, which they may need.
+    pub fn run_services(&mut self, caller: &dyn Caller, log: &EventLog) -> Result<()> {
+        let Some(afresh) = self.services_to_run.take() else { return Ok(()) };
+        self.init.send(&ToInit::RunServices { afresh }, &[])?;
+        if afresh {
+            let lacks_user = |service: &&Service| self.policy.ids().lacks(AnyId::User(service.uid));
+            if let Some(Service { name, uid, .. }) = self.policy.services().iter().find(lacks_user) {
+                let reason =
+                    format!("had the service {name} try to become {}", self.policy.ids().explain(AnyId::User(*uid)));
+                log.record(Event::UserLacking { reason });
+            }
+            caller.hung_up().wait(&[PollFd::from_borrowed_fd(self.init.news(), PollFlags::IN)], None)?;
+            ensure!(!caller.hung_up().is_set(), "it was interrupted while its services started");
+            self.init.next_reply().map_err(|error| {
+                let lack = self.mediator.take_lack_of_user().or_else(|| {
+                    let service = self.policy.services().iter().find(lacks_user)?;
+                    Some(format!("lacks {}", self.policy.ids().explain(AnyId::User(service.uid))))
+                });
+                let error = coppice_runtime::Error::conflict(format!("{error:#}"));
+                lack.into_iter().fold(error, |error, lack| {
+                    coppice_runtime::Error::conflict(format!("{}\nThe branch {lack}", error.message))
+                        .hint("`coppice doctor` has the fix")
+                })
+            })?;
+        }
+        self.agent.iter().try_for_each(|agent| agent.io().launch(&self.init))
     }
 }

@@ -1,0 +1,257 @@
+//! Init's part in running a branch's services: it starts them in order, checks their health, and restarts them.
+//!
+//! A fork has a new init. So each service's pid is in a file beside its log, for as long as it is meant to run.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use coppice_policy::{Condition, Policy, Restart, Service};
+use coppice_sandbox::ServiceRoots;
+use coppice_trace::LogFailure;
+
+use super::launch;
+use crate::sys;
+
+const RESTART_DELAY: Duration = Duration::from_millis(500);
+/// While the services start. Later there is no limit.
+const MAX_RESTARTS: u32 = 240;
+/// Of a log, so much is in an error.
+const SHOWN_BYTES: u64 = 1500;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Waiting,
+    Running { pid: i32, since: Instant },
+    Restarting { at: Instant },
+    Exited { status: i32 },
+}
+
+#[derive(Clone, Copy)]
+enum Probe {
+    Due { at: Instant },
+    Running { pid: i32, until: Instant },
+    Passed,
+}
+
+struct Member<'a> {
+    service: &'a Service,
+    state: State,
+    probe: Probe,
+    failed_probes: u32,
+    restarts: u32,
+}
+
+pub struct Services<'a> {
+    policy: &'a Policy,
+    roots: ServiceRoots,
+    pass: u64,
+    /// Empty until the machine is started.
+    members: Vec<Member<'a>>,
+    is_starting: bool,
+}
+
+impl Member<'_> {
+    fn meets(&self, condition: Condition) -> bool {
+        match condition {
+            Condition::ServiceStarted => self.state != State::Waiting,
+            Condition::ServiceHealthy => self.state != State::Waiting && matches!(self.probe, Probe::Passed),
+            Condition::ServiceCompletedSuccessfully => self.state == State::Exited { status: 0 },
+        }
+    }
+
+    fn is_up(&self) -> bool {
+        matches!((self.state, self.probe), (State::Running { .. }, Probe::Passed) | (State::Exited { .. }, _))
+    }
+
+    fn is_in_start_period(&self) -> bool {
+        let period = self.service.health.as_ref().map_or(0, |health| health.start_period_ms);
+        matches!(self.state, State::Running { since, .. } if since.elapsed() < Duration::from_millis(period))
+    }
+
+    /// As in Docker, even the first comes only after an interval. A database may answer while it is still being set up.
+    fn plan_probe(&mut self) {
+        self.probe = self.service.health.as_ref().map_or(Probe::Passed, |health| {
+            let interval = if self.is_in_start_period() { health.start_interval_ms } else { health.interval_ms };
+            Probe::Due { at: Instant::now() + Duration::from_millis(interval) }
+        });
+    }
+
+    fn end_of(&self, name: &str) -> String {
+        let read = || {
+            let (mut file, mut bytes) = (File::open(self.service.folder().join(name))?, Vec::new());
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(SHOWN_BYTES)))?;
+            file.take(SHOWN_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        String::from_utf8_lossy(&read().unwrap_or_default()).trim_end().to_owned()
+    }
+
+    fn check(&self) -> Result<()> {
+        let Service { name, health, .. } = self.service;
+        let failure = match self.state {
+            State::Exited { status: status @ 1.. } => format!("ended with status {status}"),
+            _ if self.restarts > MAX_RESTARTS => format!("was restarted {MAX_RESTARTS} times"),
+            _ if health.as_ref().is_some_and(|health| self.failed_probes >= health.retries) => {
+                format!("is unhealthy, and its check printed {:?}", self.end_of("health"))
+            }
+            _ => return Ok(()),
+        };
+        bail!(format!("the service {name} {failure}\n{}", self.end_of("log")).trim_end().to_owned())
+    }
+}
+
+impl<'a> Services<'a> {
+    pub fn new(policy: &'a Policy, roots: ServiceRoots, pass: u64) -> Self {
+        Self { policy, roots, pass, members: Vec::new(), is_starting: false }
+    }
+
+    pub fn roots(&self) -> &ServiceRoots {
+        &self.roots
+    }
+
+    /// Starts them `afresh`, or else takes over those that were restored.
+    pub fn begin(&mut self, afresh: bool) {
+        let found = |service: &Service| {
+            let pid = fs::read_to_string(service.folder().join("pid")).ok().and_then(|text| text.parse().ok());
+            match pid {
+                Some(pid) if sys::is_child(pid) => State::Running { pid, since: Instant::now() },
+                Some(_) if service.restart != Restart::No => State::Restarting { at: Instant::now() },
+                _ => State::Exited { status: 0 },
+            }
+        };
+        let member = |service| {
+            let state = if afresh { State::Waiting } else { found(service) };
+            Member { service, state, probe: Probe::Passed, failed_probes: 0, restarts: 0 }
+        };
+        (self.members, self.is_starting) = (self.policy.services().iter().map(member).collect(), afresh);
+    }
+
+    pub fn note_exit(&mut self, ended: i32, status: i32) {
+        for member in &mut self.members {
+            if matches!(member.probe, Probe::Running { pid, .. } if pid == ended) {
+                member.failed_probes += u32::from(status != 0 && !member.is_in_start_period());
+                if status == 0 { member.probe = Probe::Passed } else { member.plan_probe() }
+            }
+            if matches!(member.state, State::Running { pid, .. } if pid == ended) {
+                // A container ends with its first process. The main service's others are the branch's.
+                if !member.service.is_main {
+                    sys::kill(-ended, libc::SIGKILL);
+                }
+                member.state = match member.service.restart {
+                    Restart::Always => State::Restarting { at: Instant::now() + RESTART_DELAY },
+                    Restart::OnFailure if status != 0 => State::Restarting { at: Instant::now() + RESTART_DELAY },
+                    _ => {
+                        fs::remove_file(member.service.folder().join("pid")).or_debug("forget a service's pid");
+                        State::Exited { status }
+                    }
+                };
+            }
+        }
+    }
+
+    /// When [`Services::advance`] has something to do, if no process ends before.
+    pub fn next_due(&self) -> Option<Instant> {
+        let due = |member: &Member| match (member.state, member.probe) {
+            (State::Restarting { at }, _) => Some(at),
+            (State::Running { .. }, Probe::Due { at } | Probe::Running { until: at, .. }) => Some(at),
+            _ => None,
+        };
+        self.members.iter().filter_map(due).min()
+    }
+
+    /// Does what is due. It tells once that all are up, or why they can't be.
+    pub fn advance(&mut self) -> Option<Result<()>> {
+        let outcome = (0..self.members.len()).try_for_each(|index| self.advance_one(index));
+        if !self.is_starting {
+            outcome.or_debug("restart a service");
+            return None;
+        }
+        let outcome = outcome.and_then(|()| self.members.iter().try_for_each(Member::check));
+        if outcome.is_ok() && !self.members.iter().all(Member::is_up) {
+            let is_stuck = self.members.iter().all(|it| matches!(it.state, State::Waiting | State::Exited { .. }));
+            return is_stuck.then(|| Err(anyhow::anyhow!("a service waits for another that has ended")));
+        }
+        self.is_starting = false;
+        Some(outcome.and_then(|()| self.raise_wall()))
+    }
+
+    fn raise_wall(&mut self) -> Result<()> {
+        self.roots.raise_wall(self.pass).and_then(|()| coppice_sandbox::give_up_privileges())
+    }
+
+    fn may_start(&self, index: usize) -> bool {
+        let Service { depends_on, is_main, .. } = self.members[index].service;
+        let is_met = |(name, condition): (&String, &Condition)| {
+            self.members.iter().any(|other| other.service.name == *name && other.meets(*condition))
+        };
+        // Those that start later are on its side of the wall, so it comes after all that don't need it.
+        let is_last = || self.members[..index].iter().all(|other| other.state != State::Waiting);
+        depends_on.iter().all(is_met) && (!is_main || is_last())
+    }
+
+    fn advance_one(&mut self, index: usize) -> Result<()> {
+        let (now, Member { service, state, probe, .. }) = (Instant::now(), &self.members[index]);
+        let service = *service;
+        match (*state, *probe, &service.health) {
+            (State::Waiting, ..) if self.may_start(index) => self.start(index),
+            (State::Restarting { at }, ..) if at <= now => {
+                self.members[index].restarts += 1;
+                self.members[index].state = State::Restarting { at: now + RESTART_DELAY };
+                self.start(index)
+            }
+            (State::Running { .. }, Probe::Due { at }, Some(health)) if at <= now => {
+                let output = service.folder().join("health");
+                fs::write(&output, "")?;
+                match self.spawn(service, &health.program, "health") {
+                    Ok(pid) => {
+                        let until = now + Duration::from_millis(health.timeout_ms);
+                        self.members[index].probe = Probe::Running { pid, until };
+                    }
+                    Err(error) => bail!("the health check of the service {}: {error:#}", service.name),
+                }
+                Ok(())
+            }
+            (State::Running { .. }, Probe::Running { pid, until }, _) if until <= now => {
+                sys::kill(-pid, libc::SIGKILL);
+                let member = &mut self.members[index];
+                member.failed_probes += u32::from(!member.is_in_start_period());
+                member.plan_probe();
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn start(&mut self, index: usize) -> Result<()> {
+        let service = self.members[index].service;
+        if service.is_main && !service.program.is_empty() {
+            self.raise_wall()?;
+        }
+        let pid = match &service.program[..] {
+            // It runs for as long as the branch does.
+            [] => 1,
+            program => self.spawn(service, program, "log").with_context(|| format!("the service {}", service.name))?,
+        };
+        let member = &mut self.members[index];
+        member.state = State::Running { pid, since: Instant::now() };
+        if self.is_starting {
+            member.plan_probe();
+        }
+        Ok(fs::write(service.folder().join("pid"), pid.to_string())?)
+    }
+
+    /// Its output is added to a file in the service's folder.
+    fn spawn(&self, service: &Service, program: &[String], output: &str) -> Result<i32> {
+        let output = File::options().append(true).create(true).open(service.folder().join(output))?;
+        // A program that has changed its user may open /dev/stdout again.
+        output.set_permissions(fs::Permissions::from_mode(0o666))?;
+        let (name, arguments) = program.split_first().context("it names no program")?;
+        let mut command = Command::new(name);
+        command.args(arguments).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        launch::prepare_in_service(&mut command, self.policy, (service, &self.roots), None)?;
+        Ok(command.spawn().with_context(|| format!("cannot run {name}"))?.id() as i32)
+    }
+}
