@@ -74,16 +74,16 @@ pub struct Image {
     pub gid: u32,
     pub groups: Vec<u32>,
     /// That user as it was asked for, or as the image names it.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(default)]
     pub user: String,
     pub workdir: OsText,
     /// Whether the project was a folder of the host's, and not one of the image.
     pub has_folder: bool,
     /// Each after those that it depends on.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub services: Vec<Service>,
     /// The volumes that services share or can't write to, outer ones first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub mounts: Vec<VolumeMount>,
 }
 
