@@ -15,7 +15,10 @@ const ASK: &str = r#"ask() { head -1 </dev/tcp/$1/80; } 2>/dev/null"#;
 
 fn project(rig: &Rig, services: &str) {
     rig.write("app/server.py", SERVER);
-    let top = format!("x-usual: &usual\n  image: {}\n  volumes: ['./server.py:/server.py:ro']\nservices:\n", debian());
+    let top = format!(
+        "x-usual: &usual\n  image: {}\n  command: sleep 600\n  volumes: ['./server.py:/server.py:ro']\nservices:\n",
+        debian()
+    );
     rig.write("app/compose.yaml", format!("\u{feff}{top}{services}").replace('\n', "\r\n"));
 }
 
@@ -62,7 +65,7 @@ fn services_share_a_port_and_a_volume_and_fork_together(rig: &Rig) {
 
     rig.run("fork main bare --files-only");
     assert_ne!(rig.exec("bare", &format!("{ASK}; ask one")), one);
-    rig.try_with("exec --service three main", &["true"]).fails(1, &["no service \"three\"", "one, two, main"]);
+    rig.try_with("exec --service three main _", &["true"]).fails(125, &["no service \"three\"", "one, two, main"]);
 }
 
 #[apply(scenario)]
@@ -120,7 +123,11 @@ fn what_a_branch_cannot_give_is_refused_by_name(rig: &Rig) {
         ("depends_on: [db]", "in a circle"),
         ("depends_on: [web]", "web, which is no service"),
         ("user: '${WHO:?say who}'", "say who"),
-        ("command: [", "line 7"),
+        ("command: [", "line 8"),
+        (
+            "command: 'true'\n    healthcheck: { test: 'true' }\n  cache: *usual\n  main: { depends_on: { db: { condition: service_healthy } } }",
+            "main waits for db, which has ended",
+        ),
         ("command: sh -c 'echo no config; exit 3'", "ended with status 3\nno config"),
         ("command: absent", "cannot run absent"),
         (
@@ -146,7 +153,7 @@ fn with_one_user_a_command_as_another_is_noted() {
     let rig = Rig::with_range(None);
     rig.make_images(r#"layout("oci", base())"#);
     rig.run("new main --image ../oci --no-dir");
-    let done = rig.try_with("exec --user app main", &["echo $(id -u) $HOME"]);
+    let done = rig.try_with("exec --user app main _", &["echo $(id -u) $HOME"]);
     assert!(done.ok() == "0 /home/app" && done.stderr.contains("become uid 1234"), "{done}");
 }
 
@@ -166,7 +173,7 @@ mod as_root {
         rig.in_every_copy(|branch| {
             assert_eq!(rig.exec(branch, "echo $kept; stat -c %u /made; cat /made"), "1\n0\ngiven")
         });
-        rig.try_with("exec --user nobody main", &["true"]).fails(1, &["no user \"nobody\""]);
-        rig.run("replay main@3");
+        rig.try_with("exec --user nobody main _", &["true"]).fails(125, &["no user \"nobody\""]);
+        rig.run("replay main@3 again");
     }
 }

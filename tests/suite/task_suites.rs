@@ -1,6 +1,6 @@
 //! The tasks in `fixtures/tasks`, which have the shapes of Terminal-Bench's. Only root can give them a network and a range.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use coppice_tests::*;
 
@@ -26,11 +26,15 @@ fn in_the_world(rig: &Rig, script: &str) -> Vec<String> {
         "--kill-child",
         "bash",
         "-ec",
-        &format!("PATH=$PATH:/usr/sbin; {world}\""),
+        &format!("PATH=$PATH:/usr/sbin; {world}"),
         "world",
     ]);
     command.arg(inner.get_program()).args(inner.get_args()).current_dir(inner.get_current_dir().unwrap());
-    command.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command
+        .env_clear()
+        .envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     Running::start(&mut command).finish_however_long().ok().lines().map(str::to_owned).collect()
 }
 

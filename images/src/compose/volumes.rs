@@ -23,7 +23,7 @@ pub struct Root<'a> {
 pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<Vec<VolumeMount>> {
     // For each origin, where its files are and each place that shows it.
     let mut uses = BTreeMap::<VolumeOrigin, Vec<(PathBuf, bool)>>::new();
-    let (context, mut contents) = (Context::whole(folder), BTreeMap::new());
+    let (context, mut contents) = (Context::whole(folder), BTreeMap::<_, Node>::new());
     for Root { service, files, volumes } in roots.iter_mut() {
         volumes.sort_by(|a, b| Path::new(&a.target).cmp(b.target.as_ref()));
         for Volume { origin, target, is_read_only } in &*volumes {
@@ -35,13 +35,13 @@ pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<V
                 bail!("the service {} can't have a volume at {}", service.name, target.display());
             }
             let empty = |mode| Node::empty_folder(Meta { mode, ..Meta::default() });
-            let own = || found.clone().filter(|node| node.entries().is_some()).unwrap_or(empty(0o755));
+            let own = found.filter(|node| node.entries().is_some());
             let node = match (origin, contents.get(origin)) {
-                (VolumeOrigin::Anonymous, _) => own(),
                 (VolumeOrigin::Empty, _) => empty(0o1777),
-                // As in Docker, an empty volume takes what the image has there.
-                (VolumeOrigin::Named(_), known) => {
-                    known.cloned().filter(|node: &Node| node.entries() != Some(directory::empty())).unwrap_or_else(own)
+                (VolumeOrigin::Anonymous, _) | (VolumeOrigin::Named(_), None) => own.unwrap_or(empty(0o755)),
+                // As in Docker, an empty volume takes what the image has there, owner and all.
+                (VolumeOrigin::Named(_), Some(known)) => {
+                    own.filter(|_| known.entries() == Some(directory::empty())).unwrap_or(known.clone())
                 }
                 (VolumeOrigin::Path(_), Some(known)) => known.clone(),
                 (VolumeOrigin::Path(path), None) if !folder.join(path).exists() => empty(0o755),

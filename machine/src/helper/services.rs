@@ -171,11 +171,23 @@ impl<'a> Services<'a> {
         }
         let outcome = outcome.and_then(|()| self.members.iter().try_for_each(Member::check));
         if outcome.is_ok() && !self.members.iter().all(Member::is_up) {
-            let is_stuck = self.members.iter().all(|it| matches!(it.state, State::Waiting | State::Exited { .. }));
-            return is_stuck.then(|| Err(anyhow::anyhow!("a service waits for another that has ended")));
+            return self.check_waits().err().map(Err);
         }
         self.is_starting = false;
         Some(outcome.and_then(|()| self.raise_wall()))
+    }
+
+    /// Fails if a service waits for what one that has ended will never do.
+    fn check_waits(&self) -> Result<()> {
+        for Member { service, .. } in self.members.iter().filter(|it| it.state == State::Waiting) {
+            for ended in self.members.iter().filter(|it| matches!(it.state, State::Exited { .. })) {
+                if service.depends_on.get(&ended.service.name).is_some_and(|condition| !ended.meets(*condition)) {
+                    let log = ended.end_of("log");
+                    bail!("the service {} waits for {}, which has ended\n{log}", service.name, ended.service.name);
+                }
+            }
+        }
+        Ok(())
     }
 
     fn raise_wall(&mut self) -> Result<()> {
