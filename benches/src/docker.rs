@@ -52,15 +52,14 @@ pub fn measure(bench: &mut Bench, scratch: &Path) {
     }
 }
 
-struct Docker {
+pub struct Docker {
     daemon: Child,
     folder: PathBuf,
     cgroup: String,
 }
 
 impl Docker {
-    /// With a container `main` in which the server runs.
-    fn start(scratch: &Path, project: &Path) -> Result<Self> {
+    pub fn empty(scratch: &Path) -> Result<Self> {
         let folder = tempfile::tempdir_in(scratch)?.keep();
         let cgroup = format!("coppice-bench-{}", std::process::id());
         std::fs::write(
@@ -79,7 +78,12 @@ impl Docker {
             ensure!(start.elapsed() < Duration::from_secs(30), "dockerd didn't start:\n{log}");
             std::thread::sleep(Duration::from_millis(200));
         }
+        Ok(docker)
+    }
 
+    /// With a container `main` in which the server runs.
+    fn start(scratch: &Path, project: &Path) -> Result<Self> {
+        let docker = Self::empty(scratch)?;
         let archive = docker.folder.join("image.tar");
         pack(&archive, project)?;
         docker.run(&[
@@ -95,7 +99,7 @@ impl Docker {
         Ok(docker)
     }
 
-    fn run(&self, arguments: &[&str]) -> Result<String> {
+    pub fn run(&self, arguments: &[&str]) -> Result<String> {
         run(Command::new("docker").arg(format!("--host=unix://{}/socket", self.folder.display())).args(arguments))
     }
 
@@ -138,6 +142,9 @@ impl Drop for Docker {
         );
         let _ = self.daemon.wait();
         let hierarchies = std::fs::read_dir("/sys/fs/cgroup").into_iter().flatten().flatten().map(|entry| entry.path());
-        hierarchies.chain(["/sys/fs/cgroup".into()]).for_each(|root| _ = std::fs::remove_dir(root.join(&self.cgroup)));
+        for ours in hierarchies.chain(["/sys/fs/cgroup".into()]).map(|root| root.join(&self.cgroup)) {
+            let _ = std::fs::remove_dir(ours.join("buildkit"));
+            let _ = std::fs::remove_dir(ours);
+        }
     }
 }

@@ -7,6 +7,7 @@ mod caches;
 mod criu;
 mod crowds;
 mod docker;
+mod dockerfiles;
 mod downloads;
 mod forks;
 mod gateway;
@@ -49,6 +50,7 @@ fn main() -> Result<()> {
         sessions::measure,
         teams::measure,
         images::measure,
+        dockerfiles::measure,
         node::measure,
         viewer::measure,
     ] {

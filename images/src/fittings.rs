@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use coppice_trace::{Content, Id, Kind, Meta, Node, Objects, Writer, directory};
+use serde_json::{Map, Value};
 
 use crate::tree::Tree;
 
@@ -18,7 +19,13 @@ fn write(tree: &mut Tree, writer: &mut Writer, path: &str, bytes: &[u8]) -> Resu
     tree.put(writer, path.as_ref(), Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind })
 }
 
-pub fn add(tree: &mut Tree, writer: &mut Writer, workdir: &Path) -> Result<()> {
+/// Those that an image's settings name, and that a container has whether or not the image does.
+pub fn folders_of(workdir: &str, config: &Map<String, Value>) -> Vec<String> {
+    let volumes = config.get("Volumes").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    volumes.cloned().chain([workdir.to_owned()]).collect()
+}
+
+pub fn add(tree: &mut Tree, writer: &mut Writer, folders: &[String]) -> Result<()> {
     for name in SYSTEM_FOLDERS {
         let path = Path::new("/").join(name);
         tree.remove(writer, &path).and_then(|()| tree.make_folder(writer, &path))?;
@@ -28,7 +35,7 @@ pub fn add(tree: &mut Tree, writer: &mut Writer, workdir: &Path) -> Result<()> {
             tree.put(writer, scratch, Node::empty_folder(Meta { mode: 0o1777, ..Meta::default() }))?;
         }
     }
-    tree.make_folder(writer, workdir)?;
+    folders.iter().try_for_each(|folder| tree.make_folder(writer, folder.as_ref()))?;
 
     let hosts = tree.resolve(writer, "/etc/hosts".as_ref())?;
     let own = tree.node(writer, &hosts)?.and_then(|node| node.content()).filter(|content| content.size < 1 << 20);

@@ -37,7 +37,8 @@ pub fn decompressed<'a>(source: impl Read + 'a) -> Result<(Box<dyn Read + 'a>, b
     Ok(match source.fill_buf()? {
         [0x1f, 0x8b, ..] => (Box::new(flate2::bufread::MultiGzDecoder::new(source)), true),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => (Box::new(zstd::Decoder::with_buffer(source)?), true),
-        b"\xfd7zXZ\0" | [b'B', b'Z', b'h', b'1'..=b'9', ..] => bail!("it is compressed, and not by gzip or zstd"),
+        b"\xfd7zXZ\0" => (Box::new(lzma_rust2::XzReader::new(source, true)), true),
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => (Box::new(bzip2::bufread::MultiBzDecoder::new(source)), true),
         _ => (Box::new(source), false),
     })
 }

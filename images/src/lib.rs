@@ -162,7 +162,7 @@ fn bare(read: (Id, u64), writer: &mut Writer) -> Result<Unpacked> {
 fn finish((files, bytes): (Id, u64), settings: Settings, writer: &mut Writer) -> Result<Unpacked> {
     fittings::check_architecture(writer, files)?;
     let (mut tree, workdir) = (Tree::of(files), settings.working_dir.unwrap_or_default());
-    fittings::add(&mut tree, writer, Path::new(&workdir))?;
+    fittings::add(&mut tree, writer, &fittings::folders_of(&workdir, &settings.rest))?;
     let (files, env, user) = (tree.save(writer)?, settings.env.unwrap_or_default(), settings.user.unwrap_or_default());
     let config = settings.rest.into_iter().filter(|(field, value)| KEPT_FIELDS.contains(&&**field) && !value.is_null());
     Ok(Unpacked { bytes, env, workdir, user, config: config.collect(), ..Unpacked::of(files) })

@@ -84,10 +84,10 @@ fn stages_variables_and_here_documents_work_as_under_docker(rig: &Rig) {
             "mine",
             "cat made one two three four five six seven; echo ${WHO-gone}; echo $(ls -A /); grep -c . /etc/hosts"
         ),
-        "hello world base\nworld # kept\n$WHO\n4\nno user /root /srv/app\n\"world\" $A\n$WHO\nit's exec form\ngone\n\
+        "hello world argument\nworld # kept\n$WHO\n4\nno user /root /srv/app\n\"world\" $A\n$WHO\nit's exec form\ngone\n\
          bin dev etc home lib lib64 made proc srv sys tmp usr\n2"
     );
-    assert_eq!(look(rig, "./app:first", "cat /made"), "hello nobody base");
+    assert_eq!(look(rig, "./app:first", "cat /made"), "hello nobody argument");
     assert!(rig.json("ls").is_empty());
 }
 
@@ -120,6 +120,60 @@ fn copy_and_add_take_only_what_the_context_shows(rig: &Rig) {
     for source in ["../outside", "escape", ".env", "logs/x"] {
         dockerfile(rig, &format!("FROM BASE\nCOPY {source} /"));
         rig.try_run("images build app").fails(1, &["line 2", "isn't in the context"]);
+    }
+}
+
+/// The values are those of Docker 26.
+#[apply(rootless_scenario)]
+fn copies_get_dockers_links_and_modes(rig: &Rig) {
+    rig.host(
+        "mkdir -pm 700 app/src; cd app; echo x >src/a; ln src/a src/b
+        python3 -c 'import shutil; [shutil.make_archive(kind, kind, \"src\") for kind in (\"xztar\", \"bztar\")]'",
+    );
+    let copies =
+        "COPY --chmod=750 src /all\nCOPY src/a src/b /each/\nADD --chmod=700 *.xz /xz/\nADD *.bz2 /bz/\nVOLUME /data";
+    dockerfile(rig, &format!("FROM BASE\n{copies}"));
+    let seen =
+        look(rig, "app", "echo $(stat -c %a /all /all/a /data /xz/a; stat -c %h /all/a /each/a; cat /xz/a /bz/b)");
+    assert_eq!(seen, "755 750 755 644 2 1 x x");
+}
+
+/// Serves the folder `www` at the port in the file `port`. `/away` redirects to a port that no build is allowed.
+const WEB_SERVER: &str = r#"import http.server as web
+class Handler(web.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        place = {"/away": "http://127.0.0.1:1/", "/moved": "/a%20b.tar", "/circle": "/circle"}.get(self.path)
+        if not place: return super().do_GET()
+        self.send_response(302); self.send_header("Location", place); self.end_headers()
+    def log_request(self, code, *_): print(int(code), file=open("../statuses", "a"))
+__import__("os").chdir("www")
+server = web.HTTPServer(("127.0.0.1", 0), Handler)
+print(server.server_port, file=open("../port", "w"), flush=True)
+server.serve_forever()"#;
+
+#[apply(rootless_scenario)]
+fn add_fetches_a_url_from_allowed_hosts_and_again_when_it_changes(rig: &Rig) {
+    rig.host("mkdir www; tar -cf 'www/a b.tar' -T /dev/null; echo one >www/text; touch -d @1000000000 www/*");
+    let _server = Running::start(rig.program("python3").args(["-c", WEB_SERVER]));
+    let host = format!("127.0.0.1:{}", rig.host(&format!("{}; cat port", eventually("[ -s port ]"))));
+    let build = |line: &str| {
+        dockerfile(rig, &format!("FROM BASE\nADD {}", line.replace("URL", &format!("http://{host}"))));
+        rig.try_run(&format!("images build app -t got --allow-host {host}"))
+    };
+    let all = "URL/text URL/a%20b.tar URL/moved /got/";
+    build(all).ok();
+    let seen = look(rig, "got", "cd /got; cat text; stat -c '%n %a %s %Y' a* moved");
+    assert_eq!(seen, "one\na b.tar 600 10240 1000000000\nmoved 600 10240 1000000000");
+    rig.host("echo two >www/text; rm statuses");
+    build(all).ok();
+    assert_eq!((&*look(rig, "got", "cat /got/text"), &*rig.host("echo $(<statuses)")), ("two", "200 304 302 304"));
+    rig.try_run("images build app --allow-host *").fails(1, &["line 2", &format!("--allow-host {host}")]);
+
+    let sum = rig.host("sha256sum <www/text | cut -c-64");
+    build(&format!("--checksum=sha256:{sum} URL/moved /")).fails(1, &["its digest should be"]);
+    build(&format!("--checksum=sha256:{sum} URL/text /")).ok();
+    for (path, words) in [("away", "--allow-host 127.0.0.1:1"), ("circle", "more than 20"), ("absent", "404")] {
+        build(&format!("URL/{path} /")).fails(1, &["line 2", words]);
     }
 }
 
@@ -206,7 +260,8 @@ fn what_cannot_be_built_is_named_with_its_line(rig: &Rig) {
         ("FROM BASE\nCOPY --parents a b", 2, &["line 2", "--parents"]),
         ("FROM BASE\nRUN cat <<EOF\nx", 2, &["line 2", "EOF has no end"]),
         ("FROM BASE\nRUN --mount=type=secret,id=a true", 1, &["line 2", "secret"]),
-        ("FROM BASE\nADD https://example.test/a /", 1, &["line 2", "URL"]),
+        ("FROM BASE\nADD https://example.test/a /", 1, &["line 2", "--allow-host example.test:443"]),
+        ("FROM BASE\nADD git@example.test:a.git /", 1, &["line 2", "git repository"]),
         ("FROM BASE\nENV A=\"b", 1, &["line 2", "is missing"]),
         ("FROM BASE\nUSER bob\nRUN true", 2, &["line 3", "no user \"bob\""]),
         ("FROM --platform=linux/arm64 BASE", 1, &["line 1", "linux/arm64"]),

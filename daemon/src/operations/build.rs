@@ -154,7 +154,7 @@ pub(super) fn build(
     all.sort_by_key(|known| known.name.starts_with(name));
     let known = if *ignores_cache { Vec::new() } else { readable(daemon, &all) };
     let host = Host { daemon, name, wanted, caller };
-    let hosts = &Vec::from_iter(wanted.build.hosts.iter().map(ToString::to_string)).join(" ");
+    let hosts = wanted.build.hosts;
     let built =
         Build { folder, dockerfile: wanted.build.dockerfile.as_deref(), arguments, target, hosts, known: &known }
             .perform(&daemon.store, &host);

@@ -5,16 +5,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_trace::{Content, HardLink, Id, Kind, Meta, Node, OsText, Owner, Writer, directory};
+use percent_encoding::percent_decode_str;
+use url::Url;
 
 use super::dockerfile::{self, Instruction};
 use super::origin::{Entries, Origin, cleaned};
 use super::words::{self, Scope};
 use super::{Builder, State};
+use crate::digest::Digest;
 use crate::tree::Tree;
 use crate::{Account, layer};
 
 /// Enough to hold the first header of any archive.
 const HEAD_BYTES: u64 = 512;
+
+/// What Docker calls a download whose URL ends in no name.
+const UNNAMED: &str = "__unnamed__";
+
+/// One of an instruction's sources.
+struct Copy {
+    name: OsText,
+    entries: Entries,
+    may_unpack: bool,
+}
 
 /// Adds to a key all that counts about some entries. As in Docker, their times don't.
 pub fn describe(entries: &Entries, key: &mut Vec<u8>) -> Result<()> {
@@ -100,30 +113,42 @@ impl Builder<'_> {
         let arguments = instruction.list().unwrap_or_else(split);
         let [sources @ .., target] = &arguments[..] else { bail!("it needs a source and a destination") };
         ensure!(!sources.is_empty(), "it needs a source and a destination");
-        let (mut copies, mut documents) = (Vec::<(OsText, Entries)>::new(), instruction.documents.iter());
+        let checksum = option("checksum")?.map(Digest::try_from).transpose()?;
+        let (mut copies, mut documents) = (Vec::<Copy>::new(), instruction.documents.iter());
         for source in sources {
             if let Some(document) = dockerfile::marker_in(source).and_then(|_| documents.next()) {
                 let body =
                     if document.expands { scope.expand_document(&document.body)? } else { document.body.clone() };
-                copies.push((document.name.as_str().into(), file_of(&mut writer, &body, 0o644)?));
+                let entries = file_of(&mut writer, &body, 0o644)?;
+                copies.push(Copy { name: document.name.as_str().into(), entries, may_unpack: false });
                 continue;
             }
             let source = scope.expand(source)?;
-            ensure!(
-                !source.contains("://") && !source.starts_with("git@"),
-                "a URL as a source isn't supported; fetch it with RUN"
-            );
+            let is_add = instruction.keyword == "ADD";
+            if source.contains("://") || source.starts_with("git@") {
+                ensure!(is_add, "only ADD takes a URL");
+                let url = Url::parse(&source).context("a git repository as a source isn't supported")?;
+                let name = percent_decode_str(url.path().rsplit('/').next().unwrap_or_default()).decode_utf8()?;
+                let name = Path::new(&*name).file_name().unwrap_or(UNNAMED.as_ref()).into();
+                let entries = self.download(&url, checksum.as_ref(), instruction.line);
+                let entries =
+                    entries.with_context(|| format!("{}{}", url.origin().ascii_serialization(), url.path()))?;
+                copies.push(Copy { name, entries, may_unpack: false });
+                continue;
+            }
+            ensure!(checksum.is_none(), "--checksum is only for a URL");
             for path in origin.matching(&mut writer, &source)? {
-                copies.push((path.file_name().unwrap_or_default().into(), origin.read(&mut writer, &path)?));
+                let (name, entries) = (path.file_name().unwrap_or_default().into(), origin.read(&mut writer, &path)?);
+                copies.push(Copy { name, entries, may_unpack: is_add });
             }
         }
 
         let target = scope.expand(target)?;
         let names_a_folder = target.ends_with('/') || target == "." || target.ends_with("/.");
         let target = cleaned(Path::new(&state.workdir).join(target))?;
-        let mut key = serde_json::to_vec(&(instruction.keyword, state.files, &target, names_a_folder, owner, mode))?;
-        for (name, entries) in &copies {
-            serde_json::to_writer(&mut key, name)?;
+        let mut key = serde_json::to_vec(&("COPY", state.files, &target, names_a_folder, owner, mode))?;
+        for Copy { name, entries, may_unpack } in &copies {
+            serde_json::to_writer(&mut key, &(name, may_unpack))?;
             describe(entries, &mut key)?;
         }
         let key = Id::of(&key);
@@ -131,23 +156,29 @@ impl Builder<'_> {
             let place_of_target = tree.resolve(writer, &target)?;
             let is_folder =
                 names_a_folder || tree.node(writer, &place_of_target)?.is_some_and(|node| node.entries().is_some());
-            let are_all_folders = copies.iter().all(|(_, entries)| entries[0].1.entries().is_some());
+            let are_all_folders = copies.iter().all(|copy| copy.entries[0].1.entries().is_some());
             ensure!(
                 is_folder || are_all_folders || copies.len() <= 1,
                 "with several sources, the destination must end in /"
             );
-            for (name, mut entries) in copies {
-                if let Some(content) = entries[0].1.content().filter(|_| instruction.keyword == "ADD") {
-                    entries = unpacked(writer, content).with_context(|| name.to_string())?.unwrap_or(entries);
-                }
+            for (index, Copy { name, mut entries, may_unpack }) in copies.into_iter().enumerate() {
+                let archive = entries[0].1.content().filter(|_| may_unpack).map(|content| unpacked(writer, content));
+                let members = archive.transpose().with_context(|| name.to_string())?.flatten();
+                // As in Docker, an archive's members keep their modes.
+                let mode = mode.filter(|_| members.is_none());
+                entries = members.unwrap_or(entries);
                 for (_, node) in &mut entries {
                     let mode = mode.filter(|_| !matches!(node.kind, Kind::Symlink(_))).unwrap_or(node.meta.mode);
                     node.meta = Meta { mode, ..std::mem::take(&mut node.meta) }.owned_by(owner);
                 }
-                let top =
-                    if is_folder && entries[0].1.entries().is_none() { target.join(&name) } else { target.clone() };
-                make_folders(tree, writer, top.parent().unwrap_or(&top), owner)?;
-                place(tree, writer, &top, entries, key)?;
+                // Of a folder only the contents are copied, and not its mode or owner.
+                let (top, folder) = match (entries[0].1.entries(), is_folder) {
+                    (Some(_), _) => (target.clone(), &*target),
+                    (None, true) => (target.join(&name), &*target),
+                    (None, false) => (target.clone(), target.parent().unwrap_or(&target)),
+                };
+                make_folders(tree, writer, folder, owner)?;
+                place(tree, writer, &top, entries, Id::of(format!("{key} {index}").as_bytes()))?;
             }
             Ok(())
         })

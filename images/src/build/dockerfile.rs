@@ -8,7 +8,7 @@ use super::words;
 
 /// Each instruction, with the options that it may have.
 const KNOWN: [(&str, &[&str]); 17] = [
-    ("ADD", &["chown", "chmod", "link"]),
+    ("ADD", &["checksum", "chown", "chmod", "link"]),
     ("ARG", &[]),
     ("CMD", &[]),
     ("COPY", &["from", "chown", "chmod", "link"]),

@@ -5,6 +5,7 @@
 
 pub(crate) mod copy;
 mod dockerfile;
+mod download;
 pub(crate) mod origin;
 mod run;
 mod settings;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use coppice_policy::HostRule;
 use coppice_trace::{Id, Owner, Store, Writer, directory};
 use dockerfile::{Dockerfile, Instruction};
 use origin::{Context, Origin};
@@ -47,8 +49,8 @@ pub struct Build<'a> {
     pub arguments: &'a BTreeMap<String, String>,
     /// The stage that is wanted, if not the last.
     pub target: Option<&'a str>,
-    /// Stands for the hosts that its commands may reach.
-    pub hosts: &'a str,
+    /// What its commands and downloads may reach.
+    pub hosts: &'a [HostRule],
     /// What these were built with isn't done again.
     pub known: &'a [Unpacked],
 }
@@ -67,7 +69,8 @@ struct State {
     files: Id,
     lineage: Vec<Id>,
     env: Vec<(String, String)>,
-    arguments: BTreeMap<String, String>,
+    /// What its instructions see: `env` and the `ARG`s. Of two with one name the later counts, as under BuildKit.
+    variables: BTreeMap<String, String>,
     workdir: String,
     user: String,
     config: Map<String, Value>,
@@ -84,8 +87,8 @@ impl State {
         Self {
             files,
             lineage: vec![files],
+            variables: BTreeMap::new(),
             env,
-            arguments: BTreeMap::new(),
             workdir,
             user,
             config,
@@ -203,7 +206,7 @@ impl<'a> Builder<'a> {
             let given = self.build.arguments.get(name).cloned().map(Ok);
             let value = given.or_else(|| usual.map(|value| scope.expand(value))).transpose()?;
             if let Some(value) = value.or_else(|| self.global.variables.get(name).cloned()) {
-                scope.variables.entry(name.to_owned()).or_insert_with(|| value.clone());
+                scope.variables.insert(name.to_owned(), value.clone());
                 values.push((name.to_owned(), value));
             }
         }
@@ -221,10 +224,11 @@ impl<'a> Builder<'a> {
             );
         }
         let base = self.global.expand(base)?;
-        let state = match self.stage_named(&base).filter(|earlier| *earlier < index) {
+        let mut state = match self.stage_named(&base).filter(|earlier| *earlier < index) {
             Some(earlier) => State { has_own_command: false, ..self.stage(earlier)? },
             None => State::on(self.image(&base)?),
         };
+        state.variables.extend(state.env.clone());
         let triggers = state.config.get("OnBuild").and_then(Value::as_array);
         ensure!(triggers.is_none_or(Vec::is_empty), "{base} has ONBUILD instructions, which aren't supported");
         Ok(state)
@@ -232,13 +236,14 @@ impl<'a> Builder<'a> {
 
     fn perform(&mut self, state: &mut State, instruction: &Instruction) -> Result<()> {
         self.host.begin(instruction.line)?;
-        let variables = state.arguments.clone().into_iter().chain(state.env.clone()).collect();
+        let variables = state.variables.clone();
         let (scope, text) = (&Scope { variables, escape: self.file.escape }, &instruction.text);
         match instruction.keyword {
             "ADD" | "COPY" => self.copy(state, instruction, scope)?,
-            "ARG" => state.arguments.extend(self.declared(instruction, scope)?),
+            "ARG" => state.variables.extend(self.declared(instruction, scope)?),
             "ENV" => {
                 for (name, value) in scope.pairs(text)? {
+                    state.variables.insert(name.clone(), value.clone());
                     match state.env.iter_mut().find(|(known, _)| *known == name) {
                         Some((_, old)) => *old = value,
                         None => state.env.push((name, value)),
@@ -300,9 +305,9 @@ impl<'a> Builder<'a> {
         let named =
             self.build.target.map(|name| self.stage_named(name).with_context(|| format!("it has no stage {name:?}")));
         let mut state = self.stage(named.transpose()?.unwrap_or(self.file.stages.len() - 1))?;
-        let workdir = state.workdir.clone();
-        let key = Id::of(&serde_json::to_vec(&("fittings", state.files, &workdir))?);
-        self.edit(&mut state, key, self.store.writer(), |tree, writer| fittings::add(tree, writer, workdir.as_ref()))?;
+        let folders = fittings::folders_of(&state.workdir, &state.config);
+        let key = Id::of(&serde_json::to_vec(&("fittings", state.files, &folders))?);
+        self.edit(&mut state, key, self.store.writer(), |tree, writer| fittings::add(tree, writer, &folders))?;
         Ok(state)
     }
 }

@@ -1,10 +1,11 @@
 //! Where a build copies from: its context, or the files of a stage. No link and no `..` leads out of either.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use coppice_trace::{Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory, disk};
+use coppice_trace::{HardLink, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory, disk};
 use globset::{GlobBuilder, GlobMatcher};
 use rustix::fs::CWD;
 
@@ -27,6 +28,22 @@ pub type Entries = Vec<(PathBuf, Node)>;
 /// Absolute, and without `.` or `..`.
 pub fn cleaned(path: impl AsRef<Path>) -> Result<PathBuf> {
     Ok(directory::resolve(&Path::new("/").join(path), |_| Ok(None))?)
+}
+
+/// Keeps the hard links among these entries, numbered by their places. An inode's number would spoil the cache.
+fn relink(entries: &mut Entries) {
+    let mut groups = HashMap::<u64, Vec<_>>::new();
+    for (place, (_, node)) in (0..).zip(entries) {
+        if let Kind::File { link, .. } = &mut node.kind
+            && let Some(HardLink { group, .. }) = link.take()
+        {
+            groups.entry(group).or_default().push((place, link));
+        }
+    }
+    for names in groups.into_values().filter(|names| names.len() > 1) {
+        let group = names[0].0;
+        names.into_iter().for_each(|(_, link)| *link = Some(HardLink { group, names: 0 }));
+    }
 }
 
 /// As for Docker, braces are only text, and `**.log` reaches into every folder.
@@ -182,11 +199,9 @@ impl Origin<'_> {
                 due.extend(children.into_iter().map(|(name, node)| (path.join(name), node)));
                 node = Node::empty_folder(node.meta);
             }
-            if let (Self::Context(_), Kind::File { link, .. }) = (self, &mut node.kind) {
-                *link = None;
-            }
             entries.push((path, node));
         }
+        relink(&mut entries);
         Ok(entries)
     }
 }

@@ -152,13 +152,13 @@ impl Builder<'_> {
         }
         let key = Id::of(&key);
         // `apt-get update` succeeds without a network. Such a result must not outlive a change of hosts.
-        let key_with_hosts = Id::of(format!("{key} {}", self.build.hosts).as_bytes());
+        let key_with_hosts = Id::of(&serde_json::to_vec(&(key, self.build.hosts))?);
         if self.recall(state, key) || self.recall(state, key_with_hosts) {
             return Ok(());
         }
 
         let (mut tree, mut writer) = (Tree::of(state.files), self.store.writer());
-        fittings::add(&mut tree, &mut writer, state.workdir.as_ref())?;
+        fittings::add(&mut tree, &mut writer, std::slice::from_ref(&state.workdir))?;
         for Mount { target, entries, .. } in &mut mounts {
             tree.remove(&writer, target)?;
             copy::place(&mut tree, &writer, target, std::mem::take(entries), key)?;

@@ -14,6 +14,7 @@ use bytes::{Buf, Bytes};
 use oci_spec::distribution::Reference;
 use reqwest::{Response, StatusCode};
 use session::Session;
+pub use session::client_settings;
 
 use crate::digest::{Checked, Digest};
 use crate::manifest::{Blobs, INDEX, MAX_DOCUMENT_BYTES};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RANGE, RETRY_AFTER, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 use tokio::runtime::Runtime;
 use url::{Url, form_urlencoded};
@@ -39,10 +39,14 @@ pub fn pause_before(attempt: u32) -> Duration {
     FIRST_PAUSE * (1 << attempt.saturating_sub(2))
 }
 
+pub fn client_settings() -> ClientBuilder {
+    let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
+    client.user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
+}
+
 impl<'a> Session<'a> {
     pub fn new(address: &'a Address, env: &'a BTreeMap<String, String>) -> Result<Self> {
-        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
-        let client = client.user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION"))).build()?;
+        let client = client_settings().build()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Self { client, runtime, address, env, login: OnceCell::new(), authorization: RefCell::default() })
     }
