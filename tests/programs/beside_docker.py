@@ -8,7 +8,8 @@ from pathlib import Path
 
 CONTEXT = r"""mkdir -p src/deep logs/old empty
 for name in src/{a.py,b.py,c.sh,deep/c.pyc,deep/d,é\ f} logs/{x,old/keep} .env; do echo "$name" >"$name"; done
-chmod 750 src/a.py; chown 5:6 src/b.py; ln src/c.sh src/hard; ln -s a.py src/link; ln -s src via; ln -s ../outside escape
+chmod 750 src/a.py; chown 5:6 src/b.py; ln src/c.sh src/hard; ln -s a.py src/link; ln -s src via
+ln -s ../outside escape
 echo text | gzip >plain.gz; tar -czf packed.bin -C src a.py; tar -cf owned.tar src
 tar -caf packed.tar.xz src; tar -caf packed.tar.bz2 src
 printf '# no\r\n**/*.pyc\r\n\r\n/logs/\r\n!logs/old/keep\r\n.env\r\n' >.dockerignore
