@@ -14,6 +14,9 @@ pub struct Error {
     /// All that stand in the way of a merge or an apply.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
+    /// Linux's number for the cause, if that is a branch's file or program, or a timeout.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub errno: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -30,7 +33,21 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None, paths: Vec::new() }
+        Self { kind, message: message.into(), hint: None, paths: Vec::new(), errno: None }
+    }
+
+    /// For a branch's file or program.
+    #[doc(hidden)]
+    pub fn of_io(subject: &str, error: &io::Error) -> Self {
+        let kind = if error.kind() == io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Conflict };
+        let cause = error.to_string();
+        let cause = cause.split(" (os error").next().unwrap_or_default();
+        Self { errno: error.raw_os_error(), ..Self::new(kind, format!("{subject}: {cause}")) }
+    }
+
+    #[doc(hidden)]
+    pub fn with_errno(self, errno: i32) -> Self {
+        Self { errno: Some(errno), ..self }
     }
 
     #[doc(hidden)]
@@ -73,6 +90,7 @@ impl From<anyhow::Error> for Error {
             kind: own.map_or(ErrorKind::Failed, |own| own.kind),
             message: format!("{error:#}"),
             hint,
+            errno: own.and_then(|own| own.errno),
             paths: own.map(|own| own.paths.clone()).unwrap_or_default(),
         }
     }

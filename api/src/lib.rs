@@ -32,7 +32,7 @@ pub use coppice_policy::{Access, Grants, HostRule, Image as PolicyImage, Policy}
 #[doc(hidden)]
 pub use coppice_trace::LogFailure;
 pub use coppice_trace::{
-    Action, Commit, Content, Event, Gap, Id, OnConflict, OsText, Output, Rope, effect, model, session,
+    Action, Commit, Content, Event, Gap, Id, OnConflict, OsText, Output, Rope, effect, model, session, spawned,
 };
 pub use error::{Error, ErrorKind};
 pub use home::Home;

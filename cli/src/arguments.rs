@@ -278,6 +278,18 @@ pub enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Serve another sandbox's API on loopback, and print the variables that point its SDKs there
+    Serve {
+        api: ServedApi,
+        /// By default, any that is free
+        #[arg(long)]
+        port: Option<u16>,
+        /// The image of the template `base` [default: this machine's programs]
+        #[arg(long, value_name = "SOURCE")]
+        image: Option<String>,
+        #[command(flatten)]
+        permissions: Permissions,
+    },
     /// Print the JSON Schema of events, or of the daemon's API
     Schema { of: Subject },
     #[command(flatten)]
@@ -455,4 +467,9 @@ pub enum DaemonCommand {
         #[arg(long, hide = true)]
         announce: bool,
     },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum ServedApi {
+    E2b,
 }

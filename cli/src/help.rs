@@ -23,7 +23,7 @@ const GROUPS: [(&str, &str); 8] = [
     ("Work in a branch yourself", "new exec shell port sync checkout merge transcript"),
     ("Meta-agents", "supervise explore bisect optimize rollout vet evolve team jobs export release"),
     ("The built-in agent", "agent sessions harness feedback"),
-    ("Other machines and programs", "push pull images mcp schema"),
+    ("Other machines and programs", "push pull images mcp serve schema"),
     ("Setup and upkeep", "demo doctor profiles config gc thin verify daemon completions"),
 ];
 

@@ -4,6 +4,7 @@ mod arguments;
 mod changes;
 mod commands;
 mod demo;
+mod e2b;
 mod everyday;
 mod graph;
 mod help;
@@ -31,6 +32,7 @@ const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 /// So that `exec` or `run` failing can be told from its program failing.
 const EXEC_FAILURE: u8 = 125;
+const TIMED_OUT: u8 = 124;
 /// As if ended by `SIGPIPE`.
 const READER_LEFT: u8 = 141;
 
@@ -59,6 +61,7 @@ fn main() -> ExitCode {
         let _ = writeln!(out, "{HINT}hint:{HINT:#} {}", render::printable(hint));
     }
     match error.kind {
+        _ if is_exec && error.errno == Some(rustix::io::Errno::TIMEDOUT.raw_os_error()) => TIMED_OUT,
         _ if is_exec => EXEC_FAILURE,
         ErrorKind::Invalid => WRONG_USAGE,
         _ => FAILURE,

@@ -133,7 +133,7 @@ impl Permissions {
     }
 
     /// Where the project isn't the host's, the current folder means nothing.
-    fn read_paths(self, starts_at_project: bool) -> Result<api::Permissions> {
+    pub fn read_paths(self, starts_at_project: bool) -> Result<api::Permissions> {
         let place = |path: PathBuf| if starts_at_project { Ok(path) } else { std::path::absolute(path) };
         let place_all =
             |paths: Vec<PathBuf>| -> Result<_> { paths.into_iter().map(|path| Ok(place(path)?.into())).collect() };

@@ -3,16 +3,77 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coppice_sandbox::Overlay;
 use coppice_trace::LogFailure;
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::cleaner::Cleaner;
-use crate::helper::{Channel, FromInit, ToInit};
-use crate::wakeup::is_readable;
+use crate::helper::{Channel, FileJob, FileReport, FromInit, LoneCommand, ToInit};
+use crate::wakeup::{Wakeup, is_readable};
+
+/// How often a child that works for the daemon is told to go on, in case a program has stopped it.
+const NUDGE_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Lets any thread have init start a process or send a signal. Only the machine's owner reads init's channel.
+#[derive(Clone)]
+pub struct InitHandle {
+    /// As the host numbers it.
+    pub pid: i32,
+    channel: Arc<Channel>,
+    /// A message takes several writes.
+    sending: Arc<Mutex<()>>,
+}
+
+impl InitHandle {
+    pub(crate) fn send(&self, message: &impl serde::Serialize, files: &[BorrowedFd]) -> Result<()> {
+        let _sending = self.sending.lock();
+        self.channel.send(message, files).context("the sandbox has ended")
+    }
+
+    pub(crate) fn signal(&self, pids: Vec<i32>, signal: i32) -> Result<()> {
+        self.send(&ToInit::Signal { pids, signal }, &[])
+    }
+
+    /// Returns the child's pid, and a socket through which its status comes as one byte.
+    pub(crate) fn start(&self, message: &ToInit, files: &[BorrowedFd]) -> Result<(i32, OwnedFd)> {
+        let (report, theirs) = Channel::pair()?;
+        self.send(message, &[files, &[theirs.as_fd()]].concat())?;
+        drop(theirs);
+        let (started, _) = report.receive::<String>()?.context("the sandbox has ended")?;
+        Ok((serde_json::from_str::<Result<i32, coppice_runtime::Error>>(&started)??, report.into()))
+    }
+
+    /// Has a child do a job, and returns once that has gone, so that no capture finds it. It is killed if `hung_up` is set.
+    pub fn do_file_job(
+        &self,
+        place: LoneCommand,
+        job: &FileJob,
+        given: Option<BorrowedFd>,
+        hung_up: &Wakeup,
+    ) -> Result<(FileReport, Option<OwnedFd>)> {
+        let (channel, theirs) = Channel::pair()?;
+        let (pid, exit) = self.start(&ToInit::ServeFiles(place), &[theirs.as_fd()])?;
+        drop(theirs);
+        let job = serde_json::to_string(job)?;
+        std::thread::scope(|scope| {
+            let talk = std::thread::Builder::new().spawn_scoped(scope, || {
+                channel.send(&job, given.as_slice()).and_then(|()| channel.receive::<String>())
+            })?;
+            let timeout = NUDGE_INTERVAL.try_into()?;
+            while poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&timeout)) != Ok(1) {
+                self.signal(vec![pid], if hung_up.is_set() { libc::SIGKILL } else { libc::SIGCONT })?;
+            }
+            let answer = talk.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            let (report, mut files) = answer.ok().flatten().context("the process that does it was killed")?;
+            Ok((serde_json::from_str(&report)?, files.pop()))
+        })
+    }
+}
 
 pub struct Init {
     /// As the host numbers it.
@@ -20,7 +81,8 @@ pub struct Init {
     /// Those that have the host under them.
     pub overlays: Vec<Overlay>,
     process: Arc<OwnedFd>,
-    channel: Channel,
+    channel: Arc<Channel>,
+    pub handle: InitHandle,
     shell_exit: Mutex<Option<i32>>,
     folder: PathBuf,
     cleaner: Cleaner,
@@ -29,7 +91,9 @@ pub struct Init {
 impl Init {
     pub fn new((pid, process): (i32, OwnedFd), channel: Channel, folder: PathBuf, cleaner: Cleaner) -> Self {
         let (overlays, shell_exit) = Default::default();
-        Self { pid, overlays, process: Arc::new(process), channel, shell_exit, folder, cleaner }
+        let channel = Arc::new(channel);
+        let handle = InitHandle { pid, channel: channel.clone(), sending: Arc::default() };
+        Self { pid, overlays, process: Arc::new(process), channel, handle, shell_exit, folder, cleaner }
     }
 
     /// From now on, each name that no process holds leads to what the host has at present.
@@ -52,7 +116,7 @@ impl Init {
     }
 
     pub fn send(&self, message: &impl serde::Serialize, files: &[BorrowedFd]) -> Result<()> {
-        self.channel.send(message, files).context("the sandbox has ended")
+        self.handle.send(message, files)
     }
 
     /// `None` for news that has been put by.

@@ -14,11 +14,13 @@ pub mod proxy_env;
 mod pty;
 mod recording;
 mod relay;
+mod stdio;
 mod sys;
 mod wakeup;
 
 mod caller;
 mod cleaner;
+mod drain;
 mod events;
 mod helper;
 
@@ -27,6 +29,7 @@ mod supervision;
 
 mod agent;
 mod egress;
+mod spawned;
 
 mod machine;
 
@@ -37,7 +40,8 @@ pub use caller::{Caller, Nobody, UpdateSender, progress};
 pub use cleaner::Cleaner;
 pub use egress::{AllowedHosts, BY_PROFILE};
 pub use events::{Audience, EventLog, Journal, Subscribers, Subscription};
-pub use helper::{Channel, HELPER_ARGUMENT, LoneCommand, User, serve_as_helper};
+pub use helper::{Channel, FileJob, FileReport, HELPER_ARGUMENT, LoneCommand, Program, User, serve_as_helper};
+pub use init::InitHandle;
 pub use machine::{
     CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, LEFT_OUT, Lag, MEMORY_WATCH, Machine,
     MachineHandle, Outcome, Recorder, STACK_BYTES, Snapshot, StartPoint, cgroups, check_pid_max, left_out,
@@ -46,6 +50,7 @@ pub use port_forwarder::PortForwarder;
 pub use pty::Pty;
 pub use recording::Recording;
 pub use relay::relay;
+pub use spawned::{Follower, Followers, Pause, SpawnedCommands, SpawnedContext};
 pub use supervision::{Handlers, Supervision, Supervisor, check_hook};
 pub use sys::{pass_on_no_capabilities, start_afresh};
-pub use wakeup::Wakeup;
+pub use wakeup::{Wakeup, is_readable};

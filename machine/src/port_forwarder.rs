@@ -16,13 +16,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Connects clients on the host to ports on one machine's loopback.
 pub struct PortForwarder {
     init: Arc<OwnedFd>,
+    /// Those of the branch's services, which are tried in turn after the loopback's.
+    services: Vec<Ipv4Addr>,
     /// Where each open connection comes from, as the sandbox sees it.
     clients: Mutex<HashSet<SocketAddr>>,
 }
 
 impl PortForwarder {
-    pub fn new(init: Arc<OwnedFd>) -> Arc<Self> {
-        Arc::new(Self { init, clients: Mutex::default() })
+    pub fn new(init: Arc<OwnedFd>, services: Vec<Ipv4Addr>) -> Arc<Self> {
+        Arc::new(Self { init, services, clients: Mutex::default() })
     }
 
     /// The open connections. None is made or closed while this is held.
@@ -33,9 +35,9 @@ impl PortForwarder {
     /// Gives `talk` a connection to a port of the sandbox. The calling thread stays in its network namespace.
     pub fn with_connection(&self, port: u16, talk: impl FnOnce(&TcpStream)) -> Result<()> {
         move_into_thread_name_spaces(self.init.as_fd(), ThreadNameSpaceType::NETWORK)?;
-        let (stream, from) = self
-            .connect(Ipv4Addr::LOCALHOST.into(), port)
-            .or_else(|_| self.connect(Ipv6Addr::LOCALHOST.into(), port))?;
+        let others = [Ipv6Addr::LOCALHOST.into()].into_iter().chain(self.services.iter().map(|it| IpAddr::V4(*it)));
+        let first = self.connect(Ipv4Addr::LOCALHOST.into(), port);
+        let (stream, from) = others.fold(first, |so_far, address| so_far.or_else(|_| self.connect(address, port)))?;
         talk(&stream);
         let mut clients = self.clients();
         drop(stream);

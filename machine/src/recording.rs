@@ -5,7 +5,7 @@ use coppice_trace::{Content, Output, Writer};
 const RECORDED_BYTES: usize = 16 << 20;
 
 /// The start of what passed through a stream, for a step to keep.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Recording {
     pub bytes: Vec<u8>,
     pub omitted: u64,

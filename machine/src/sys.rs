@@ -117,3 +117,32 @@ impl Drop for KillOnExit {
         rustix::fs::fcntl_setfl(&self.theirs, rustix::fs::OFlags::empty()).or_warn("let go of a hook's process group");
     }
 }
+
+/// Is added to an errno that comes from a program's working directory, and not from the program.
+pub const OF_FOLDER: i32 = 1 << 16;
+
+/// Has a program start in this folder, which its user must be able to enter.
+pub fn enter_folder(command: &mut Command, folder: std::ffi::CString) {
+    let marked = |errno: rustix::io::Errno| std::io::Error::from_raw_os_error(errno.raw_os_error() | OF_FOLDER);
+    // SAFETY: between fork and exec this makes one system call, with a value that it owns.
+    unsafe { command.pre_exec(move || rustix::process::chdir(&*folder).map_err(marked)) };
+}
+
+/// Has the child run `work` with its standard input, in place of a program. It has no other descriptor, and just the
+/// capabilities that a program would. The caller must have only one thread.
+pub fn run_instead(command: &mut Command, work: fn(OwnedFd) -> anyhow::Result<()>) {
+    use rustix::thread::{self, CapabilitySet, CapabilitySets};
+    // SAFETY: the parent has no other thread that could hold a lock, so the child may allocate. It never returns to the owners
+    // of the descriptors that it closes, and nothing else owns its standard input.
+    unsafe {
+        command.pre_exec(move || {
+            if !rustix::process::getuid().is_root() {
+                let each = (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+                let kept = each.filter(|one| thread::capability_is_in_ambient_set(*one) == Ok(true)).collect();
+                thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: kept })?;
+            }
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
+            libc::_exit(work(rustix::stdio::take_stdin()).is_err().into())
+        })
+    };
+}

@@ -61,6 +61,17 @@ pub struct VolumeMount {
     pub source: OsText,
     pub target: OsText,
     pub is_read_only: bool,
+    /// Whether its source is in the project, whose hidden and read-only paths it then has too.
+    pub is_of_project: bool,
+}
+
+#[doc(hidden)]
+impl VolumeMount {
+    /// Where steps have a file that is seen at this path. `None` unless one of the mounts shows it.
+    pub fn source_of(mounts: &[Self], path: &std::path::Path) -> Option<PathBuf> {
+        let mount = mounts.iter().rfind(|mount| path.starts_with(&mount.target))?;
+        Some(mount.source.path().components().chain(path.strip_prefix(&mount.target).ok()?.components()).collect())
+    }
 }
 
 #[doc(hidden)]

@@ -13,9 +13,12 @@ from . import aio, events, meta, replies
 from ._branches import Branch, Rev, Revision
 from ._client import Client
 from ._elsewhere import Image
-from ._errors import Conflict, CoppiceError, Invalid, NotFound
+from ._errors import Conflict, CoppiceError, Invalid, NotFound, TimedOut
+from ._files import Files
 from ._handlers import Allow, Answer, Decide, Handler, Refuse, Verdict
 from ._policy import Policy
+from ._sessions import Session, SessionOptions
+from ._spawned import Command, CommandOptions
 from ._streams import Watch
 from ._tasks.grants import Folder, GitRepo, Grant, Hidden, Hosts, ReadOnly, ReadWrite
 from ._tasks.run import Run, TaskError
@@ -24,18 +27,21 @@ from .events import CommandIntent, ConnectionIntent, Intent, StepIntent, ToolCal
 
 _default = Client()
 new, run, branch, revision, watch = _default.new, _default.run, _default.branch, _default.revision, _default.watch
-pull = _default.pull
+pull, session = _default.pull, _default.session
 
 __all__ = [
     "Allow",
     "Answer",
     "Branch",
     "Client",
+    "Command",
     "CommandIntent",
+    "CommandOptions",
     "Conflict",
     "ConnectionIntent",
     "CoppiceError",
     "Decide",
+    "Files",
     "Folder",
     "GitRepo",
     "Grant",
@@ -54,10 +60,13 @@ __all__ = [
     "Rev",
     "Revision",
     "Run",
+    "Session",
+    "SessionOptions",
     "StepIntent",
     "Task",
     "TaskError",
     "TaskOptions",
+    "TimedOut",
     "ToolCallIntent",
     "Verdict",
     "Watch",
@@ -70,6 +79,7 @@ __all__ = [
     "replies",
     "revision",
     "run",
+    "session",
     "task",
     "watch",
 ]

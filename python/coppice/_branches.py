@@ -5,21 +5,28 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, Self, Unpack
 
 from ._elsewhere import remote_request
 from ._errors import NotFound
+from ._files import Files
 from ._handlers import Decide, Handler
 from ._policy import PathLike, Policy, hook, milliseconds, permissions
+from ._spawned import Command, CommandOptions, OnOutput, Output, spawn_request
 from ._streams import Watch
-from ._wire import Json, Wire, os_text
+from ._wire import Input, Json, Wire, chunks_of, os_text
 from .events import Change
-from .replies import Executed, Merge, Rollback, ShownStep, Status, Step, Transfer
+from .replies import Executed, Finished, Merge, Rollback, ShownStep, Status, Step, Transfer
 
 
 class HasRev(Protocol):
     @property
     def rev(self) -> str: ...
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
 
 
 Rev = str | HasRev
@@ -233,7 +240,7 @@ class Branch(Revision):
         command: str,
         *,
         timeout: float | None = None,
-        input: str | bytes | None = None,
+        input: Input | None = None,
         undo: str | None = None,
         on_output: Callable[[str, bytes], None] | None = None,
         spares_children: bool = False,
@@ -245,6 +252,7 @@ class Branch(Revision):
         `undo` is a host command that a rollback past it runs. `on_output` gets "stdout" or "stderr" with the bytes.
         With `spares_children`, what the command's programs started outlives a timeout or an interruption.
         With a `user` of the branch's image, or in a `service`, it has a shell of its own.
+        Each waits for the one before, and that counts against its `timeout`. If all of it passes, `TimedOut` is raised.
         """
         streams = {"stdout": bytearray(), "stderr": bytearray()}
 
@@ -264,8 +272,51 @@ class Branch(Revision):
             "user": None if user is None else str(user),
             "service": service,
         }
-        reply = self._wire.call("exec", request, input.encode() if isinstance(input, str) else input or b"", collect)
+        reply = self._wire.call("exec", request, chunks_of(b"" if input is None else input), collect)
         return Executed.model_validate(reply | {name: data.decode(errors="replace") for name, data in streams.items()})
+
+    def run(
+        self,
+        command: str | Sequence[PathLike],
+        *,
+        input: Input | None = None,
+        on_output: OnOutput | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> Finished:
+        """Runs a line in a shell of its own, or a program with its arguments, beside all other commands.
+
+        Its exit is a step. If this is interrupted, the command is ended.
+        """
+        return Command._run(self._wire, spawn_request(self.name, command, options), input, on_output)
+
+    def spawn(
+        self, command: str | Sequence[PathLike], *, stdin: bool = False, **options: Unpack[CommandOptions]
+    ) -> Command:
+        """Like `run`, but returns once it has started. With `stdin` or a terminal, it can be sent input."""
+        return Command._spawn(self._wire, spawn_request(self.name, command, options) | {"has_input": stdin})
+
+    def commands(self) -> list[Command]:
+        """The spawned ones that are running, oldest first."""
+        running = self._wire.call("spawned", {"branch": self.name})
+        return [Command(self._wire, self.name, each["id"], each["pid"], each["tag"]) for each in running]
+
+    def command(self, id: str | HasId) -> Command:
+        """This branch's copy of a spawned command, which may have ended."""
+        names = {"branch": self.name, "id": id if isinstance(id, str) else id.id}
+        with Output(self._wire, "join", names | {"only_new": True}) as joined:
+            return Command(self._wire, self.name, names["id"], joined._first["pid"], joined._first["tag"])
+
+    @property
+    def files(self) -> Files:
+        return Files(self._wire, self.name)
+
+    def forward_port(self, port: int, host_port: int | None = None) -> str:
+        """Returns the address on the host's loopback, as `HOST:PORT`, that leads to a port of the branch's."""
+        request = {"branch": self.name, "port": port, "host_port": host_port}
+        return str(self._wire.call("forward-port", request)["address"])
+
+    def close_port(self, port: int) -> None:
+        self._wire.call("close-port", {"branch": self.name, "port": port})
 
     def rollback(
         self,

@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from ._branches import Branch, Rev, Revision, fresh_name, rev_of
 from ._elsewhere import ImageLike, image_request, remote_request
 from ._errors import Conflict, Invalid, NotFound
 from ._handlers import Decide, Handler
 from ._policy import PathLike, Policy, milliseconds, permissions
+from ._sessions import Session, SessionOptions, setup_request
 from ._streams import Watch
 from ._wire import Json, Wire, os_text
 
@@ -151,6 +152,22 @@ class Client:
         request = {"rev": rev, "name": name, "upstream": upstream, "permissions": permissions(policy)}
         pulled = self._wire.call("pull", request | {"remote": remote_request(remote), "inherited": _inherited()})
         return Branch(self._wire, pulled["name"])
+
+    def session(
+        self,
+        name: str | None = None,
+        dir: PathLike | None = ".",
+        *,
+        image: ImageLike | None = None,
+        source: Rev | None = None,
+        env: Mapping[str, str] | None = None,
+        policy: Policy | None = None,
+        only_dir: bool = False,
+        **options: Unpack[SessionOptions],
+    ) -> Session:
+        """Starts the built-in agent on a folder or on the revision `source`, or opens the session of that name."""
+        request = {"branch": _create(name or "", dir, env, policy, image, only_dir), "from": source and rev_of(source)}
+        return Session(self._wire, self._wire.call("session/open", request | {"setup": setup_request(options)})["name"])
 
     def branch(self, name: str) -> Branch:
         return Branch(self._wire, name)

@@ -9,6 +9,8 @@ class CoppiceError(Exception):
         self.message, self.hint = message, hint
         self.paths = list(paths)
         """All that stand in the way of a merge or an apply."""
+        self.errno: int | None = None
+        """If the cause is a branch's file or program, or a timeout."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (type(self), self.args), self.__dict__
@@ -28,3 +30,7 @@ class NotFound(CoppiceError):
 
 class Conflict(CoppiceError):
     """The request is at odds with how things are now."""
+
+
+class TimedOut(Conflict):
+    """An `exec` was behind another for all of its timeout, and didn't run."""

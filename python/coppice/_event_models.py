@@ -22,7 +22,9 @@ __all__ = [
     "Created",
     "Decided",
     "Discarded",
+    "Edited",
     "Evaluation",
+    "Exited",
     "Feedback",
     "FilesChanged",
     "Forked",
@@ -46,6 +48,8 @@ __all__ = [
     "Scored",
     "ShellExited",
     "ShellStarted",
+    "Spawned",
+    "SpawnedStreams",
     "StateUpdate",
     "Steered",
     "ToolCall",
@@ -214,6 +218,69 @@ class Outcome(Event):
     stdin: dict[str, Any]
     stdout: dict[str, Any]
     timed_out: bool
+
+
+class Spawned(Marked):
+    """A command was started beside all others."""
+
+    type: Literal["spawned"]
+    command: Text
+    """As a gate is shown it."""
+    cwd: Text | None = None
+    has_input: bool
+    id: str
+    """It has this and its pid in every fork."""
+    pid: int
+    program: list[Text]
+    """With its arguments. Empty if a shell ran `command`."""
+    service: str | None = None
+    tag: str | None = None
+    """The client's own word for it."""
+    terminal: list[Any] | None = []
+    """The rows and columns that it began with, if it has a terminal."""
+    timeout_ms: int | None = None
+    user: str | None = None
+    variables: list[str]
+    """The names of its own. Their values may be keys, so they are among its streams."""
+    undo: dict[str, Any] | None = None
+
+
+class SpawnedStreams(Event):
+    """What has passed through a spawned command's streams since the step before."""
+
+    type: Literal["spawned_streams"]
+    id: str
+    sent: list[dict[str, Any]]
+    stderr: dict[str, Any]
+    stdin: dict[str, Any]
+    stdout: dict[str, Any]
+    variables: dict[str, Any] | None = None
+    """In the first: its own variables, as a JSON object."""
+
+
+class Exited(Event):
+    """A spawned command has ended."""
+
+    type: Literal["exited"]
+    command: Text
+    """The start of its `command`."""
+    duration_us: int
+    id: str
+    status: int
+    """As a shell would report it."""
+    timed_out: bool
+
+
+class Edited(Marked):
+    """A client has changed files."""
+
+    type: Literal["edited"]
+    edits: list[dict[str, Any]]
+    files: str | None = None
+    """The interim commit that has the result, if no step followed at once."""
+    service: str | None = None
+    user: str | None = None
+    undo: dict[str, Any] | None = None
 
 
 class BackgroundOutput(Event):

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import functools
 import http.client
 import itertools
@@ -17,11 +18,14 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import IO, Any
 
-from ._errors import Conflict, CoppiceError, Invalid, NotFound
+from ._errors import Conflict, CoppiceError, Invalid, NotFound, TimedOut
 
 Json = dict[str, Any]
+Input = str | bytes | bytearray | memoryview | IO[bytes] | IO[str] | Iterable[bytes]
+"""Text, bytes, an open file, or pieces of bytes."""
+CHUNK_BYTES = 1 << 20
 _ERRORS: dict[str, type[CoppiceError]] = {"invalid": Invalid, "not_found": NotFound, "conflict": Conflict}
 _MAX_IDLE = 8
 _READ_PROFILES = {
@@ -34,6 +38,7 @@ _READ_PROFILES = {
     "bring-transcripts",
     "add-image",
     "build-image",
+    "session/open",
 }
 _MAX_VARIABLE_BYTES = 4 << 10
 _MAX_VARIABLES_BYTES = 48 << 10
@@ -76,6 +81,27 @@ def os_text(text: str | os.PathLike[str]) -> str | list[int]:
         return list(raw)
 
 
+def chunks_of(data: Input) -> Iterator[bytes]:
+    """What can be told at once to be no input is refused at once."""
+    if isinstance(data, str | bytes | bytearray | memoryview):
+        pieces: Iterable[object] = [data]
+    elif hasattr(data, "read"):
+        # `read1` gives what a pipe has so far.
+        read = getattr(data, "read1", data.read)
+        pieces = itertools.takewhile(bool, map(read, itertools.repeat(CHUNK_BYTES)))
+    elif isinstance(data, Iterable):
+        pieces = data
+    else:
+        raise TypeError(f"input is text, bytes, an open file or pieces of bytes, and not {type(data).__name__}")
+
+    def cut() -> Iterator[bytes]:
+        for piece in pieces:
+            view = memoryview(piece.encode() if isinstance(piece, str) else piece)  # type: ignore[arg-type]
+            yield from (bytes(view[start : start + CHUNK_BYTES]) for start in range(0, len(view), CHUNK_BYTES))
+
+    return cut()
+
+
 def _default_home() -> str:
     if named := os.environ.get("COPPICE_HOME"):
         return os.path.abspath(named)
@@ -115,7 +141,10 @@ def _close_all(pools: Iterable[list[socket.socket]]) -> None:
 
 def _unless_error(last: Json) -> Json:
     if last["type"] == "error":
-        raise _ERRORS.get(last["kind"], CoppiceError)(last["message"], last["hint"], paths=last.get("paths", ()))
+        kind = TimedOut if last.get("errno") == errno.ETIMEDOUT else _ERRORS.get(last["kind"], CoppiceError)
+        error = kind(last["message"], last["hint"], paths=last.get("paths", ()))
+        error.errno = last.get("errno")
+        raise error
     return last
 
 
@@ -179,13 +208,34 @@ class Wire:
             raise Invalid(f"a request of {len(body)} bytes is more than the daemon takes")
         return response
 
-    def _feed(self, token: int, data: bytes) -> None:
-        # The command needn't read all of it.
-        with contextlib.suppress(OSError, http.client.HTTPException), self._connect(self.home) as connection:
-            self._send(connection, "PUT", f"input/{token}", data).close()
+    def _feed(self, token: int, data: Input, call: socket.socket, failures: list[BaseException]) -> None:
+        """An input that breaks off interrupts its call, which then raises the cause."""
 
-    def lines(self, route: str, request: Json, data: bytes = b"") -> Generator[Json, None, None]:
+        def has_sent(part: bytes) -> bool:
+            # The command needn't read all of it.
+            with contextlib.suppress(OSError):
+                connection.sendall(part, socket.MSG_NOSIGNAL)
+                return True
+            return False
+
+        head = f"PUT /v1/input/{token} HTTP/1.1\r\nhost: coppice\r\ntransfer-encoding: chunked\r\n\r\n".encode()
+        with contextlib.ExitStack() as stack:
+            try:
+                connection = stack.enter_context(self._connect(self.home))
+                parts = (b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks_of(data))
+                if all(map(has_sent, itertools.chain([head], parts, [b"0\r\n\r\n"]))):
+                    # Hanging up before the answer would break it off.
+                    with contextlib.suppress(OSError):
+                        connection.recv(1)
+            except BaseException as error:
+                failures.append(error)
+                with contextlib.suppress(OSError):
+                    call.shutdown(socket.SHUT_RDWR)
+
+    def lines(self, route: str, request: Json, data: Input = b"") -> Generator[Json, None, None]:
         """The updates, and last the line with the result. Closing it hangs up."""
+        failures: list[BaseException] = []
+        has_input = False
         home, scope = self.home, cancellation.get() or Cancellation()
         connection, last = self._take(home), None
         scope.sockets.add(connection)
@@ -197,7 +247,8 @@ class Wire:
                             response.read()
                             last = line
                         elif line["type"] == "input":
-                            threading.Thread(target=self._feed, args=(line["token"], data), daemon=True).start()
+                            has_input, arguments = True, (line["token"], data, connection, failures)
+                            threading.Thread(target=self._feed, args=arguments, daemon=True).start()
                         elif line["type"] == "warning":
                             log.warning("%s", line["message"])
                         elif line["type"] == "remark":
@@ -209,10 +260,13 @@ class Wire:
         finally:
             scope.sockets.discard(connection)
             idle = self._idle.setdefault((os.getpid(), home), [])
-            if last and not scope.is_cancelled and len(idle) < _MAX_IDLE:
+            # Its input may yet fail, and hang up.
+            if last and not (scope.is_cancelled or has_input) and len(idle) < _MAX_IDLE:
                 idle.append(connection)
             else:
                 connection.close()
+        if failures:
+            raise failures[0]
         if not last:
             lost = CoppiceError("the daemon ended before it answered", "every committed step is intact")
             raise CoppiceError("the call was cancelled") if scope.is_cancelled else lost
@@ -238,7 +292,7 @@ class Wire:
         raise CoppiceError("the job was cancelled or killed", "the same call goes on with it")
 
     def call(
-        self, route: str, request: Json, data: bytes = b"", on_output: Callable[[str, bytes], None] | None = None
+        self, route: str, request: Json, data: Input = b"", on_output: Callable[[str, bytes], None] | None = None
     ) -> Any:
         with contextlib.closing(self.lines(route, request, data)) as lines:
             for line in lines:

@@ -8,11 +8,15 @@ from .events import Change, Usage, _AnyEvent
 
 __all__ = [
     "Executed",
+    "FileChange",
+    "FileEntry",
+    "Finished",
     "Merge",
     "Notice",
     "PastEffect",
     "Refusal",
     "Rollback",
+    "SessionStatus",
     "ShownStep",
     "Status",
     "Step",
@@ -59,6 +63,17 @@ class Status(Record):
     """Its agent's, if that has exited within the last five steps."""
 
 
+class SessionStatus(Record):
+    name: str
+    parent: str | None
+    title: str
+    status: Literal["running", "idle", "inactive"]
+    has_work: bool
+    stop: dict[str, str] | None
+    """The `cause` and `reason`, if it stands still though it may have more to do."""
+    cost: dict[str, object]
+
+
 class Refusal(Record):
     by: str
     reason: str
@@ -81,6 +96,54 @@ class Executed(Record):
     @property
     def timed_out(self) -> bool:
         return any(getattr(event, "timed_out", False) for event in self.step.events)
+
+
+class Finished(Record):
+    """How a command ended that ran beside others."""
+
+    status: int
+    """The command's own, or 128 and its signal's number, or 124 after a timeout, or 126 after a refusal."""
+    timed_out: bool
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    step: Step | None
+    """None if it is to be the step of an `exec` which is still running."""
+    refusal: Refusal | None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class FileEntry(Record):
+    path: Text
+    kind: Literal["file", "folder", "other"]
+    """For a link, that of what it leads to."""
+    target: Text | None
+    """Where it leads, if it is a link."""
+    size: int
+    mode: int
+    user: str
+    group: str
+    modified_ns: int
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+class FileChange(Record):
+    path: Text
+    """From the folder that is watched."""
+    change: Literal["created", "written", "removed", "moved_away", "retouched"]
 
 
 class PastEffect(Record):

@@ -154,6 +154,9 @@ pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
                 .with_context(|| format!("making {} read-only", path.display()))?,
         }
     }
+    if layout.volume_mounts.iter().any(|mount| mount.is_of_project) {
+        restrict_writes(&root, &layout)?;
+    }
     let services = services::mount(&root, &assembly.own, &layout, &assembly.folders)?;
     restrict_writes(&root, &layout)?;
     let shadow = entry.has_shadow.then(|| shadow::mount(&assembly.folders)).transpose()?;
@@ -189,7 +192,7 @@ fn restrict_writes(root: &OwnedFd, layout: &Layout) -> Result<()> {
 }
 
 /// `None` where a step has deleted the path, or has put a file or a link on the way to it.
-fn inside_if_there(root: impl AsFd, path: &Path) -> Result<Option<OwnedFd>> {
+pub(crate) fn inside_if_there(root: impl AsFd, path: &Path) -> Result<Option<OwnedFd>> {
     match inside(root, path) {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
         found => Ok(Some(found?)),

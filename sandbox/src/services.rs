@@ -14,7 +14,7 @@ use landlock::{
 };
 use rustix::mount::OpenTreeFlags;
 
-use crate::assemble::inside;
+use crate::assemble::{inside, inside_if_there};
 use crate::layout::Layout;
 use crate::mounts::{attach, attach_read_only, copy_of, handle};
 use crate::namespaces::Folders;
@@ -49,7 +49,14 @@ pub(crate) fn mount(root: &OwnedFd, own: &OwnedFd, layout: &Layout, folders: &Fo
         bind((own, &place.join("dev/shm")), &place.join("dev/shm"), false)?;
     }
     for volume in &layout.volume_mounts {
-        bind((own, volume.source.path()), volume.target.path(), volume.is_read_only)?;
+        let (from, target) = (if volume.is_of_project { root } else { own }, volume.target.path());
+        let is_folder =
+            |file: Option<OwnedFd>| Some(rustix::fs::fstat(file?).ok()?.st_mode & libc::S_IFMT == libc::S_IFDIR);
+        // A step may have removed or replaced either by another path, and must still start.
+        let kinds = [inside_if_there(from, volume.source.path())?, inside_if_there(root, target)?].map(is_folder);
+        if kinds[0].is_some() && kinds[0] == kinds[1] {
+            bind((from, volume.source.path()), target, volume.is_read_only)?;
+        }
     }
 
     let (services, cover) = (Path::new(SERVICES_FOLDER), folders.stage("cover"));

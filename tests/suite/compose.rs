@@ -90,12 +90,12 @@ fn services_start_in_order_with_their_variables_and_restart(rig: &Rig) {
     command: sleep 600
     working_dir: /home
     env_file: more.env
-    environment: { GIVEN: null, PORT: 80, FLAG: no, TEXT: "${FROM_FILE} ${ABSENT:-it's ${GIVEN}} $$HOME" }
+    environment: { GIVEN: null, PORT: 080, FLAG: no, TEXT: "${FROM_FILE} ${ABSENT:-it's ${GIVEN}} $$HOME" }
     volumes: ['work:/work']
     depends_on: { setup: { condition: service_completed_successfully }, flaky: { condition: service_started } }
   setup: { <<: *usual, command: sh -c 'sleep .3; echo done >/work/ready', volumes: ['work:/work'] }
-  flaky: { <<: *usual, command: sh -c 'echo try >>/work/tries; read _ </work/again; exit 1', restart: on-failure, volumes: ['work:/work'] }
-  tool: { <<: *usual, profiles: [debug], command: 'false' }
+  flaky: { <<: *usual, command: sh -c 'echo try >>/work/tries; until test -e /work/fail; do sleep .1; done; exit 1', restart: on-failure, volumes: ['work:/work'] }
+  tool: { <<: *usual, profiles: [debug], privileged: true }
 "#;
     project(rig, services);
     rig.write("app/.env", "# Mine\r\nexport FROM_FILE='a $b' # note\r\nGIVEN=unused\r\n");
@@ -103,9 +103,29 @@ fn services_start_in_order_with_their_variables_and_restart(rig: &Rig) {
     rig.try_run("new main --compose app/compose.yaml --no-dir").fails(1, &["--service", "app, flaky, setup"]);
     rig.run("new main --compose app/compose.yaml --service app --no-dir --env GIVEN=yes");
     let look = format!("{}; cat /started; echo $PWD,$MORE,$PORT,$FLAG,$TEXT", eventually("[ -s /started ]"));
-    assert_eq!(rig.exec("main", &look), "done\n/home,é yes,80,no,a $b it's yes $HOME");
+    assert_eq!(rig.exec("main", &look), "done\n/home,é yes,080,no,a $b it's yes $HOME");
     rig.run("fork main side");
-    rig.exec("side", &format!(": >/work/tries; {}", eventually("[ $(wc -l </work/tries) -ge 2 ]")));
+    rig.exec("side", &format!(": >/work/tries >/work/fail; {}", eventually("[ $(wc -l </work/tries) -ge 2 ]")));
+}
+
+#[apply(scenario)]
+fn a_volume_in_the_project_is_the_project_under_its_policy(rig: &Rig) {
+    let services = "
+  main: { working_dir: /app, volumes: ['${PWD}:/app', /app/modules] }
+  web: { <<: *usual, command: python3 -um http.server -d /site 9000, volumes: ['./site:/site:ro'] }";
+    project(rig, services);
+    rig.host("cd app; mkdir site; echo old | tee site/page fixed >secret; printf 'FROM %s\\nCOPY . /built' $(grep -o '/.*tar' compose.yaml) >Dockerfile");
+    rig.run("new main --compose app/compose.yaml --image app --hide app/secret --ro app/fixed");
+    rig.exec("main", "echo new >site/page; touch modules/own");
+    let look = "cat secret /built/secret 2>&-; echo x 2>&- >fixed; cat fixed site/page; ls modules; ls /built/site";
+    rig.in_every_copy(|branch| assert_eq!(rig.exec(branch, look), "old\nnew\nown\npage"));
+    assert_eq!(rig.run("diff main --name-status"), "M\tapp/site/page");
+    let fetch = "python3 -c 'import sys, urllib.request as web; print(web.urlopen(sys.argv[1]).read().decode())' \
+        http://$(coppice port main 9000 | grep -o '127[0-9.:]*')/page";
+    assert_eq!(rig.host(fetch), "new");
+    rig.host(&eventually("coppice cat main /.coppice/services/web/log | grep -q 'GET /page'"));
+    rig.exec("main", "rm -r site");
+    rig.run("fork main without --files-only");
 }
 
 #[apply(rootless_scenario)]
@@ -129,6 +149,8 @@ fn what_a_branch_cannot_give_is_refused_by_name(rig: &Rig) {
             "main waits for db, which has ended",
         ),
         ("command: sh -c 'echo no config; exit 3'", "ended with status 3\nno config"),
+        ("command: sh -c 'echo one; echo two >/dev/stderr; exit 1'", "ended with status 1\none\ntwo"),
+        ("environment: !override { A: 1 }", "override"),
         ("command: absent", "cannot run absent"),
         (
             "command: sleep 600\n    healthcheck: { test: 'echo sick; false', interval: 10ms }",

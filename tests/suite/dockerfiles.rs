@@ -208,7 +208,9 @@ fn only_what_follows_a_change_runs_again(rig: &Rig) {
 #[apply(rootless_scenario)]
 fn a_failed_command_leaves_its_branch_which_can_become_an_image(rig: &Rig) {
     dockerfile(rig, "FROM BASE\nRUN echo $SRANDOM >/kept\nRUN touch /half; echo no such package >&2; exit 3");
-    rig.try_run("new main --image app").fails(1, &["app/Dockerfile", "line 3", "status 3", "no such package"]);
+    for _ in 0..2 {
+        rig.try_run("new main --image app").fails(1, &["app/Dockerfile", "line 3", "status 3", "no such package"]);
+    }
     let [name] = &column(&rig.json("ls"), "name")[..] else { panic!("one branch should be left") };
     rig.run(&format!("fork {name}@0 before"));
     let kept = rig.exec("before", "[ ! -e /half ] && cat /kept");
@@ -225,6 +227,7 @@ fn a_failed_command_leaves_its_branch_which_can_become_an_image(rig: &Rig) {
         rig.run(&format!("new {value} --image {value} --no-dir"));
         assert_eq!(rig.json(&format!("images commit {value} copy"))[0]["config"]["Env"][1], format!("OLD={value}"));
     }
+    rig.host("coppice images build app -t app; coppice images remove app; ! coppice images | grep '^app'");
     rig.run("new host");
     rig.try_run("images commit host other").fails(1, &["the host's files"]);
 }

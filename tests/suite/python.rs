@@ -26,6 +26,11 @@ pub fn python(rig: &Rig) -> Command {
 
 /// With Harbor and Ray, in a network of its own.
 fn passes_apart(rig: &Rig, tests: &str) {
+    passes_with(rig, "suites", tests);
+}
+
+/// Likewise, with the Python in that folder of the test programs.
+fn passes_with(rig: &Rig, python: &str, tests: &str) {
     copy_sdk(rig);
     let (root, tools) = (rig.root.display(), tools());
     let settings = format!(
@@ -33,7 +38,7 @@ fn passes_apart(rig: &Rig, tests: &str) {
     );
     let judge = judge(rig);
     let script = format!(
-        "export {settings} VENDOR_JUDGE='{judge}'; {tools}/suites/bin/python -m unittest discover -s ../python/tests -p {tests} 2>&1"
+        "export {settings} TOOLS={tools} VENDOR_JUDGE='{judge}'; {tools}/{python}/bin/python -m unittest discover -s ../python/tests -p {tests} 2>&1"
     );
     assert!(!rig.host_serving("ip address add 10.0.0.1/24 dev lo", &script).contains("Ran 0 tests"));
 }
@@ -48,6 +53,16 @@ fn passes(rig: &Rig, tests: &str) {
 #[apply(rootless_scenario)]
 fn branches(rig: &Rig) {
     passes(rig, "test_branches.py");
+}
+
+#[apply(scenario)]
+fn spawned_commands(rig: &Rig) {
+    passes(rig, "test_spawned.py");
+}
+
+#[apply(scenario)]
+fn files(rig: &Rig) {
+    passes(rig, "test_files.py");
 }
 
 #[apply(rootless_scenario)]
@@ -73,6 +88,27 @@ fn images_and_mini_swe_agent(rig: &Rig) {
 #[apply(scenario)]
 fn harbor(rig: &Rig) {
     passes_apart(rig, "test_harbor.py");
+}
+
+#[apply(scenario)]
+fn e2b(rig: &Rig) {
+    passes_apart(rig, "test_e2b.py");
+}
+
+/// With the older SDK that OpenAI's Agents SDK pins.
+#[apply(rootless_scenario)]
+fn e2b_under_openai_agents(rig: &Rig) {
+    passes_with(rig, "sandboxes", "test_e2b_agents.py");
+}
+
+#[apply(scenario)]
+fn inspect(rig: &Rig) {
+    passes_with(rig, "sandboxes", "test_inspect.py");
+}
+
+#[apply(rootless_scenario)]
+fn sessions(rig: &Rig) {
+    passes(rig, "test_sessions.py");
 }
 
 #[apply(rootless_scenario)]

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use crate::effect::{Destination, Effect, Reversibility, Substitute};
 use crate::model::{ModelRequest, ModelResponse, Order, Response, ToolCall, Usage};
 use crate::session::{self, Evaluation, Observation, StateUpdate};
+use crate::spawned::{Edit, Exited, Sent, Spawned};
 use crate::{Content, Id, OnConflict, OsText, Rope};
 
 /// One thing that happened in a branch.
@@ -131,6 +132,30 @@ pub enum Event {
         stdin: Output,
         stdout: Output,
         stderr: Output,
+    },
+    /// A command was started beside all others.
+    Spawned(Spawned),
+    /// What has passed through a spawned command's streams since the step before.
+    SpawnedStreams {
+        id: String,
+        /// In the first: its own variables, as a JSON object.
+        variables: Option<Content>,
+        sent: Vec<Sent>,
+        stdin: Output,
+        stdout: Output,
+        stderr: Output,
+    },
+    /// A spawned command has ended.
+    Exited(Exited),
+    /// A client has changed files.
+    Edited {
+        edits: Vec<Edit>,
+        user: Option<String>,
+        service: Option<String>,
+        /// The interim commit that has the result, if no step followed at once.
+        files: Option<Id>,
+        #[serde(flatten)]
+        mark: Reversibility,
     },
     /// What jobs from earlier commands printed since the step before.
     BackgroundOutput {
@@ -318,7 +343,9 @@ impl Event {
     pub fn asks_for(&self, words: &str) -> bool {
         let squeezed = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ").to_lowercase();
         let text = match self {
-            Self::Command { command, .. } => Some(squeezed(&command.to_string())),
+            Self::Command { command, .. } | Self::Spawned(Spawned { command, .. }) => {
+                Some(squeezed(&command.to_string()))
+            }
             _ => self.prompt().map(squeezed),
         };
         text.is_some_and(|text| text.contains(&squeezed(words)))
@@ -359,6 +386,8 @@ impl Event {
     pub fn mark(&self) -> Option<&Reversibility> {
         match self {
             Self::Command { mark, .. }
+            | Self::Spawned(Spawned { mark, .. })
+            | Self::Edited { mark, .. }
             | Self::FilesChanged { mark, .. }
             | Self::ToolCall { mark, .. }
             | Self::Connection { mark, .. }
@@ -378,7 +407,11 @@ impl Event {
 
     /// For an effect whose undo action has run already, or is another branch's to run.
     pub fn without_undo(mut self) -> Self {
-        if let Self::Command { mark, .. } | Self::ToolCall { mark, .. } | Self::Connection { mark, .. } = &mut self
+        if let Self::Command { mark, .. }
+        | Self::Spawned(Spawned { mark, .. })
+        | Self::Edited { mark, .. }
+        | Self::ToolCall { mark, .. }
+        | Self::Connection { mark, .. } = &mut self
             && matches!(mark, Reversibility::Compensable { .. })
         {
             *mark = Reversibility::Irreversible;
@@ -391,7 +424,9 @@ impl Event {
         match self {
             Self::Outcome { stdin, stdout, stderr, .. } => vec![*stdin, *stdout, *stderr],
             Self::BackgroundOutput { output } => vec![*output],
-            Self::AgentStreams { stdin, stdout, stderr, .. } => vec![*stdin, *stdout, *stderr],
+            Self::AgentStreams { stdin, stdout, stderr, .. } | Self::SpawnedStreams { stdin, stdout, stderr, .. } => {
+                vec![*stdin, *stdout, *stderr]
+            }
             _ => Vec::new(),
         }
     }
@@ -401,6 +436,9 @@ impl Event {
         match self {
             Self::ModelResponse(ModelResponse { response, .. }) | Self::ApiCall { response, .. } => vec![response.body],
             Self::ToolResult { output, .. } => vec![*output],
+            Self::SpawnedStreams { variables, stdin, stdout, stderr, .. } => {
+                [stdin, stdout, stderr].map(|stream| stream.content).into_iter().chain(*variables).collect()
+            }
             _ => self.outputs().iter().map(|output| output.content).collect(),
         }
     }

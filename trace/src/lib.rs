@@ -23,6 +23,7 @@ mod node;
 pub mod nominal_owner;
 mod revision;
 pub mod session;
+pub mod spawned;
 mod text;
 mod xattr_ids;
 

@@ -52,7 +52,7 @@ pub struct Soundness {
 fn solve<'a>(stage: &Stage<'a>, name: &str, solution: &str) -> Result<(Scratch<'a>, api::Step, String)> {
     let (job, task) = (&stage.job, stage.task);
     let fork = Scratch::fork(job, &api::Fork::new(stage.start.id.to_string(), name))?;
-    if let Some(files) = task.solution_files() {
+    if let Some(files) = task.solution_files()? {
         let command = format!("mkdir -p /solution && cd /solution && {} && chmod +x solve.sh", archive::UNPACK);
         job.prepare_as(Some(ROOT), name, "unpacking the solution", &command, archive::pack(files.path())?)?;
     }
@@ -88,7 +88,15 @@ fn try_out(job: &Job, suite: &Suite, task: &Task, agent: &Agent) -> Result<Sound
     let (solved, untouched, ending) = scores?;
     (found.solved, found.untouched) = (Some(solved.reward), untouched.as_ref().ok().map(|score| score.reward));
     found.fault = match untouched {
-        _ if !solved.passed => Some(format!("its solution{ending} doesn't pass: the check {}", solved.ending())),
+        _ if !solved.passed => {
+            // Its last line is the reward, so the one before says more.
+            let before = solved.output.lines().nth_back(1).map(|line| format!(" and {:?}", brief(line, 300)));
+            Some(format!(
+                "its solution{ending} doesn't pass: the check {}{}",
+                solved.ending(),
+                before.unwrap_or_default()
+            ))
+        }
         Ok(untouched) => untouched.passed.then(|| "it passes untouched".to_owned()),
         Err(error) => Some(format!("untouched, it has no reward: {error:#}")),
     };

@@ -30,6 +30,7 @@ mod remote;
 mod replies;
 mod requests;
 mod schema;
+mod spawned;
 mod start;
 
 pub use changes::*;
@@ -40,6 +41,7 @@ pub use schema::{ApiSchema, api_schema, api_schema_with, events_schema};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub use spawned::*;
 pub use start::*;
 
 use crate::Error;
@@ -73,7 +75,13 @@ macro_rules! operations {
 }
 
 fn check_create(create: &Create, home: &crate::Home) -> Result<(), Error> {
-    create.dir.path().canonicalize().map_or(Ok(()), |project| home.check_apart_from(&project))
+    create
+        .dir
+        .path()
+        .canonicalize()
+        .ok()
+        .filter(|_| !create.is_empty)
+        .map_or(Ok(()), |project| home.check_apart_from(&project))
 }
 
 fn check_run(run: &Run, home: &crate::Home) -> Result<(), Error> {
@@ -84,6 +92,14 @@ operations! {
     "create" Create => Step, check_create;
     "run" Run => Ended, check_run;
     "exec" Exec => Executed;
+    "spawn" Spawn => Joined;
+    "join" Join => Joined;
+    "send" SendTo => ();
+    "spawned" ListSpawned => Vec<crate::spawned::Spawned>;
+    "read-file" ReadFile => ();
+    "list-files" ListFiles => Vec<FileEntry>;
+    "edit-files" EditFiles => EditedFiles;
+    "watch-files" WatchFiles => ();
     "record" Record => Step;
     "append" Append => ();
     "shell" Shell => Executed;
@@ -99,6 +115,7 @@ operations! {
     "pause" Pause => Branch;
     "resume" Resume => Branch;
     "forward-port" ForwardPort => Port;
+    "connect" Connect => ();
     "close-port" ClosePort => Vec<Port>;
     "ports" ListPorts => Vec<Port>;
     "gc" Collect => Collected;
@@ -202,6 +219,22 @@ pub enum Update {
     /// The agent's output follows.
     Attached {
         has_terminal: bool,
+    },
+    /// A spawned command's output follows.
+    Joined {
+        id: String,
+        pid: i32,
+        has_terminal: bool,
+        tag: Option<String>,
+    },
+    /// A file's bytes follow. There are this many, unless it changes meanwhile.
+    Opened {
+        size: u64,
+    },
+    FileChanged {
+        /// From the folder that is watched.
+        path: crate::OsText,
+        change: FileChange,
     },
     /// A watch has begun, at this cursor.
     Watching {

@@ -352,7 +352,10 @@ pub struct PastEffect {
 impl std::fmt::Display for PastEffect {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match &self.effect {
-            Event::Command { command, .. } => write!(f, "the command {:?}", command.to_string()),
+            Event::Command { command, .. } | Event::Spawned(crate::spawned::Spawned { command, .. }) => {
+                write!(f, "the command {:?}", command.to_string())
+            }
+            Event::Edited { .. } => write!(f, "an edit of files"),
             Event::ToolCall { call, .. } => write!(f, "the call of {} with {}", call.name, call.arguments),
             Event::Connection { to, .. } => write!(f, "a connection to {}:{}", to.host, to.port),
             Event::ApiCall { method, path, .. } => write!(f, "{method} {path} on the model's server"),

@@ -273,6 +273,11 @@ request! {
     ForwardPort { branch: String, port: u16, .. /** By default, any that is free. */ host_port: Option<u16>, }
 }
 
+request! {
+    /// Joins the client's input and output to a port of a branch, without a port on the host.
+    Connect { branch: String, port: u16, }
+}
+
 request! { ClosePort { branch: String, port: u16, } }
 
 request! { ListPorts { .. branch: Option<String>, } }

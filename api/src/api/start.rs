@@ -20,6 +20,9 @@ pub struct Create {
     /// If `dir` is a subfolder of a git repository, the project is that repository, and the branch starts in `dir`.
     #[serde(default)]
     pub whole_repository: bool,
+    /// The project starts empty, whatever the host has at `dir`, and the host needn't have that folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_empty: bool,
     /// The variables that were asked for.
     #[serde(default)]
     pub env: BTreeMap<String, OsText>,
@@ -148,6 +151,7 @@ impl Create {
             name: name.into(),
             dir: std::path::absolute(&dir).unwrap_or_else(|_| dir.as_ref().to_owned()).into(),
             whole_repository: false,
+            is_empty: false,
             env: BTreeMap::new(),
             inherited: inherited(),
             image: None,

@@ -311,10 +311,17 @@ async fn send<B: Body + 'static>(mut sender: SendRequest<B>, head: Builder, body
 fn send_input(stream: UnixStream, token: u64, mut input: Input) -> Result<()> {
     let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
     std::thread::spawn(move || {
-        let mut buffer = vec![0; 64 << 10];
-        while let Ok(count @ 1..) = input.read(&mut buffer)
-            && sender.blocking_send(Ok::<_, io::Error>(Frame::data(Bytes::copy_from_slice(&buffer[..count])))).is_ok()
-        {
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            // An error breaks the request off, so that the daemon takes no part of the input for the whole.
+            let frame = match input.read(&mut buffer) {
+                Ok(0) => return,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                read => read.map(|count| Frame::data(Bytes::copy_from_slice(&buffer[..count]))),
+            };
+            if frame.is_err() | sender.blocking_send(frame).is_err() {
+                return;
+            }
         }
     });
     let body = StreamBody::new(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)));

@@ -17,6 +17,7 @@ enum Request {
     Explore(agents::Explore),
     Bisect(agents::Bisect),
     Optimize(agents::Optimize),
+    Evolve(Box<agents::Evolve>),
     Rollout(agents::Rollout),
     Vet(agents::Vet),
     Team(Box<agents::Team>),
@@ -32,6 +33,10 @@ fn answer(client: &Client, line: &str) -> Result<Value, Error> {
         Request::Explore(request) => json!(agents::explore(client, &request, listener)?),
         Request::Bisect(request) => json!(agents::bisect(client, &request, listener)?),
         Request::Optimize(request) => json!(agents::optimize(client, &request, listener)?),
+        Request::Evolve(mut request) => {
+            request.setup.harness.get_or_insert(crate::session::harness_here(client.home())?.folder().into());
+            json!(agents::evolve(client, &request, listener)?)
+        }
         Request::Rollout(request) => json!(agents::rollout(client, &request, listener)?),
         Request::Vet(request) => json!(agents::vet(client, &request, listener)?),
         Request::Team(request) => json!(agents::team(client, &request, listener)?),

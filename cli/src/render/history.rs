@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use coppice_runtime::api::{Shown, Step};
 use coppice_runtime::effect::{Effect, EffectKind};
+use coppice_runtime::spawned::{Edit, Exited, Spawned};
 use coppice_runtime::{Commit, Event};
 use indicatif::HumanBytes;
 
@@ -33,6 +34,23 @@ pub(super) fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<Str
         Event::Outcome { status, timed_out, duration_us, .. } => {
             let how = if *timed_out { "Timed out".to_owned() } else { format!("Status {status}") };
             format!("{how} after {:.1?}", Duration::from_micros(*duration_us))
+        }
+        Event::Spawned(Spawned { command, pid, .. }) => {
+            format!("$ {} (pid {pid})", command.to_string().trim_end().replace('\n', "\n  "))
+        }
+        Event::Exited(Exited { command, status, timed_out, duration_us, .. }) => {
+            let how = if *timed_out { "timed out".to_owned() } else { format!("ended with status {status}") };
+            format!("`{}` {how} after {:.1?}", runs::brief(&command.to_string()), Duration::from_micros(*duration_us))
+        }
+        Event::Edited { edits, .. } => {
+            let first = edits.first().map(|edit| match edit {
+                Edit::Write { path, .. } => format!("Wrote {path}"),
+                Edit::MakeFolder { path } => format!("Made the folder {path}"),
+                Edit::Link { path, target } => format!("Linked {path} to {target}"),
+                Edit::Remove { path } => format!("Removed {path}"),
+                Edit::Move { path, to } => format!("Moved {path} to {to}"),
+            });
+            first? + &if edits.len() > 1 { format!(", with {} more", edits.len() - 1) } else { String::new() }
         }
         Event::FilesChanged { added, modified, deleted, .. } => {
             let counts = [(added, "added"), (modified, "modified"), (deleted, "deleted")];
@@ -99,7 +117,9 @@ pub fn subject(step: &Step) -> String {
         Event::Action(_) | Event::Prompt { .. } => 5,
         Event::ModelResponse(answer) if answer.response.error.is_some() => 4,
         Event::ToolCall { .. } => 4,
-        Event::Command { .. } | Event::AgentExited { .. } | Event::Merged { .. } => 3,
+        Event::Command { .. } | Event::Edited { .. } | Event::AgentExited { .. } | Event::Merged { .. } => 3,
+        Event::Spawned(_) => 2,
+        Event::Exited(_) => 1,
         Event::ModelResponse(answer) if !answer.text.trim().is_empty() => 2,
         Event::ModelRequest(_) | Event::Created { .. } | Event::Rested | Event::Allowed { .. } => 1,
         _ => 0,
@@ -129,9 +149,9 @@ pub fn subject(step: &Step) -> String {
 
 pub fn failure(step: &Step) -> Option<String> {
     step.commit.events.iter().find_map(|event| match event {
-        Event::Outcome { status: status @ 1.., .. } | Event::AgentExited { status: status @ 1.., .. } => {
-            Some(format!("status {status}"))
-        }
+        Event::Outcome { status: status @ 1.., .. }
+        | Event::Exited(Exited { status: status @ 1.., .. })
+        | Event::AgentExited { status: status @ 1.., .. } => Some(format!("status {status}")),
         Event::ModelRequest(request) => Some(format!("prefix broken at {}", request.prefix_break.as_ref()?.place)),
         _ => None,
     })

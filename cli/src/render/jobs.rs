@@ -188,10 +188,22 @@ pub fn optimized(out: &mut Out, done: &Optimized) -> io::Result<()> {
     spent(out, &done.job)
 }
 
+/// On one line, and with each of a program's lines once.
+fn verdict(fault: &str) -> String {
+    let mut lines = Vec::from_iter(fault.lines());
+    lines.dedup();
+    lines.join("; ")
+}
+
 pub fn vetted(out: &mut Out, done: &Vetted) -> io::Result<()> {
     let shown = |score: Option<f64>| score.map_or("-".to_owned(), |score| reward(score).to_string());
     let rows = done.tasks.iter().map(|it| {
-        [it.task.clone(), shown(it.untouched), shown(it.solved), it.fault.clone().unwrap_or("sound".to_owned())]
+        [
+            it.task.clone(),
+            shown(it.untouched),
+            shown(it.solved),
+            it.fault.as_deref().map_or("sound".to_owned(), verdict),
+        ]
     });
     out.table(["TASK", "UNTOUCHED", "SOLVED", "VERDICT"], rows)?;
     let sound = done.tasks.iter().filter(|task| task.fault.is_none()).count();

@@ -138,7 +138,8 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
         match event {
             Event::Command { .. } | Event::Outcome { .. } if is_cell => {}
             Event::Command { command, .. } => all.push(block(Kind::Call, "Command", &command.to_string())),
-            Event::Outcome { .. } | Event::AgentStreams { .. } => {
+            Event::Spawned(spawned) => all.push(block(Kind::Call, "Command", &spawned.command.to_string())),
+            Event::Outcome { .. } | Event::AgentStreams { .. } | Event::SpawnedStreams { .. } => {
                 let unrecorded = render::unrecorded(&shown.step).map(|remark| block(Kind::Event, "", &remark));
                 all.extend(streams().chain(unrecorded).filter(|_| !has_streams).chain(described(Kind::Event)));
                 has_streams = true;

@@ -50,6 +50,7 @@ impl BranchGuard {
             let supervisor = self.supervisor()?;
             self.machine_mut()?.adopt(wider.into())?;
             self.machine_mut()?.open_network(&supervisor, &branch.log);
+            self.publish_status();
         }
         Ok(())
     }

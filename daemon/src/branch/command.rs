@@ -7,17 +7,17 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use coppice_machine::{Caller, CommandIo, Ending, Outcome, Pty, Recording};
 use coppice_runtime::Error;
-use coppice_runtime::api::{Exec, Executed, Size, Step, Update};
+use coppice_runtime::api::{Actor, Exec, Executed, Size, Step, Update};
 use coppice_trace::Event;
 use coppice_trace::effect::{Effect, EffectKind, Reversibility, Verdict};
 
 use super::lock::Busy;
 use super::refs::check_not_paused;
 use super::{Branch, BranchGuard, RunningCommand, Trigger};
-use crate::history::services::lone_command;
+use crate::history::services::place_of;
 
 /// The status of a command that was refused, as a shell has it for what it may not run.
-const REFUSED: i32 = 126;
+pub const REFUSED_STATUS: i32 = 126;
 
 /// Where a command's output goes.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub enum Output {
 
 fn executed(status: i32, step: Step) -> Executed {
     let refusal = step.refusal();
-    Executed { status: if refusal.is_some() { REFUSED } else { status }, was_interrupted: false, step, refusal }
+    Executed { status: if refusal.is_some() { REFUSED_STATUS } else { status }, was_interrupted: false, step, refusal }
 }
 
 impl BranchGuard {
@@ -62,7 +62,7 @@ impl BranchGuard {
         guard.branch.log.record(event);
         let warn = |warning| caller.warn(warning);
         let Verdict::Answer { answer } = decision.verdict else {
-            return Ok(executed(REFUSED, guard.commit_step(Trigger::Events, &warn)?));
+            return Ok(executed(REFUSED_STATUS, guard.commit_step(Trigger::Events, &warn)?));
         };
         let (status, mut streams) = (answer.status.unwrap_or_default().min(255).into(), <[Recording; 3]>::default());
         streams[1].add(answer.output.as_bytes());
@@ -78,16 +78,18 @@ impl BranchGuard {
             Output::Pipes { limit } => (None, limit),
             Output::Terminal(size) => (Some(Arc::new(self.machine()?.open_terminal(size)?)), None),
         };
-        let (store, is_lone) = (&branch.shared.store, request.user.is_some() || request.service.is_some());
-        let files = is_lone.then(|| self.machine()?.recorder.lock().read_files(store)).transpose()?;
-        let policy = self.machine()?.policy.clone();
-        let lone = files.map(|files| lone_command(store, &policy, files, request)).transpose()?;
+        let actor = Actor { user: request.user.clone(), service: request.service.clone() };
+        let is_lone = actor.user.is_some() || actor.service.is_some();
+        let lone = is_lone.then(|| place_of(&branch.shared.store, &self.machine()?.handle(), &actor)).transpose()?;
+        let lone = lone.map(|(place, _)| place);
         let input = request.has_input.then(|| caller.open_input()).transpose()?;
 
         let (busy, command) = (self.busy(caller), Arc::new(RunningCommand { terminal: terminal.clone() }));
         let machine = self.machine_mut()?;
         branch.status.lock().commands.push(command.clone());
+        *branch.is_running_exec.write() = true;
         let outcome = machine.run(request, CommandIo { input, terminal, output_limit, lone }, caller, &branch.log);
+        *branch.is_running_exec.write() = false;
         branch.status.lock().commands.retain(|other| !Arc::ptr_eq(other, &command));
         drop((busy, command));
         self.record_grants(caller);

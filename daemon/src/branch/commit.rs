@@ -27,6 +27,8 @@ pub(super) enum Trigger<'a> {
     AgentExit,
     /// No command ran: it was refused, or a session had something to record.
     Events,
+    /// A spawned command has ended, or a client has changed files.
+    Beside,
     /// The daemon has changed files.
     Edit,
     /// A save, which keeps its parent's step number.
@@ -61,8 +63,9 @@ impl BranchGuard {
         tracing::debug!(id = ?step.id, step = step.commit.step, gaps = step.commit.gaps.len(), "committed");
         branch.shared.engine.pool.note_step(step.id, &step.commit);
         // A command's user hears of a host each time, and those who follow an agent once.
-        let is_news =
-            |host: &str| matches!(trigger, Trigger::Command(_)) || branch.reported_hosts.lock().insert(host.into());
+        let is_news = |host: &str| {
+            matches!(trigger, Trigger::Command(_) | Trigger::Beside) || branch.reported_hosts.lock().insert(host.into())
+        };
         warnings_about(&step.commit, is_news).into_iter().for_each(warn);
         if matches!(trigger, Trigger::Command(_))
             && let Some(shortage) = branch.shared.space.shortage()
@@ -159,7 +162,10 @@ pub(super) fn draft(
 /// How the warning about a refused connection goes on after the branch's name.
 pub const REFUSED: &str = "was refused a connection";
 
-fn warnings_about(Commit { branch, step, events, gaps, .. }: &Commit, is_news: impl Fn(&str) -> bool) -> Vec<String> {
+pub fn warnings_about(
+    Commit { branch, step, events, gaps, .. }: &Commit,
+    is_news: impl Fn(&str) -> bool,
+) -> Vec<String> {
     let (mut warnings, mut refusals) = (Vec::new(), BTreeSet::new());
     for event in events {
         match event {

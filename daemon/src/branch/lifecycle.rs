@@ -159,6 +159,7 @@ impl BranchGuard {
     fn set_going(&mut self, head: &BranchRef, caller: &dyn Caller) -> Result<()> {
         let (branch, supervisor) = (self.branch.clone(), self.supervisor()?);
         self.machine_mut()?.open_network(&supervisor, &branch.log);
+        self.machine()?.spawned.set_going(self.spawned_context());
         self.machine_mut()?.run_services(caller, &branch.log).inspect_err(|_| self.end_machine())?;
         let Some(agent) = self.agent() else { return Ok(()) };
         if last_start(head).is_some_and(|(id, _)| id == head.latest()) {

@@ -63,6 +63,10 @@ impl<T> BranchLock<T> {
         None
     }
 
+    pub fn try_lock_for(&self, timeout: Duration) -> Option<LockGuard<T>> {
+        self.value.try_lock_arc_for(timeout).map(|value| self.guard(value))
+    }
+
     /// Waits, and meanwhile interrupts all that the holder is busy with.
     pub fn lock_interrupting(&self) -> LockGuard<T> {
         loop {

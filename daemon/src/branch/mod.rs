@@ -5,6 +5,7 @@
 
 mod agent;
 mod allow;
+mod beside;
 mod command;
 mod commit;
 mod compensation;
@@ -24,18 +25,19 @@ use std::sync::Arc;
 
 pub use agent::UNSTORED;
 use anyhow::{Context as _, Result};
-pub use command::Output;
-pub use commit::REFUSED;
+pub use beside::Beside;
+pub use command::{Output, REFUSED_STATUS};
 use commit::Trigger;
+pub use commit::{REFUSED, warnings_about};
 use coppice_machine::{
-    Agent, Engine, EventLog, Journal, Machine, MachineHandle, Pty, Subscribers, Supervision, Supervisor,
+    Agent, Engine, EventLog, Followers, Journal, Machine, MachineHandle, Pty, Subscribers, Supervision, Supervisor,
 };
 use coppice_policy::{Grants, Policy};
 use coppice_runtime::{Keys, api};
 use coppice_trace::{BranchRef, Event, Store};
 pub use lifecycle::{Forking, login_expired};
 use lock::{BranchLock, LockGuard};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use ports::Listener;
 pub use present::Source;
 pub use refs::{moved_to, reason_for_pause};
@@ -69,6 +71,12 @@ pub struct Branch {
     status: Mutex<Status>,
     log: Arc<EventLog>,
     pub subscribers: Arc<Subscribers>,
+    /// Those of its spawned commands.
+    followers: Arc<Followers>,
+    /// Whether the holder of its lock is running a command, and so takes no capture while this is read.
+    is_running_exec: RwLock<bool>,
+    /// Each client that needs its machine has a copy.
+    kept_running: Arc<()>,
     /// For its agent's model and for its hooks. They are never stored.
     keys: Arc<Mutex<Keys>>,
     /// Those that its agent's profile has found, which hooks don't get.
@@ -119,6 +127,9 @@ impl Branch {
             status: Mutex::default(),
             log: EventLog::new(name.to_owned(), shared.journal.clone()).into(),
             subscribers: Arc::default(),
+            followers: Arc::default(),
+            is_running_exec: RwLock::default(),
+            kept_running: Arc::default(),
             keys: Arc::default(),
             agents_keys: Mutex::default(),
             reported_hosts: Mutex::default(),

@@ -53,6 +53,8 @@ impl BranchGuard {
         store.update_refs(|refs| refs.abandon(&left).and_then(|()| refs.set_branch(&head)))?;
         let window = self.agent().and_then(|agent| agent.io().console.terminal);
         self.end_machine();
+        // Even if it was suspended.
+        branch.followers.pause(None, &coppice_machine::Pause::Lost);
         branch.publish(news);
         branch.redraw(from).or_warn("draw the agent's screen again");
 

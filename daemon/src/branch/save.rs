@@ -89,6 +89,7 @@ impl BranchGuard {
     pub(super) fn catch_up(&mut self) -> Result<Option<Vec<Gap>>> {
         let Some(machine) = self.alive() else { return Ok(None) };
         let lag = machine.recorder.lock().lag(&self.branch.shared.store);
+        let lag = if machine.spawned.have_been_sent_more() { Lag::Work } else { lag };
         if lag == Lag::Nothing {
             return Ok(None);
         }

@@ -131,6 +131,23 @@ impl Branches {
         state.map(|state| self.unless_stopping(BranchGuard::new(branch, state))).transpose()
     }
 
+    /// Waits for the lock of a branch that exists. None if another's work keeps it busy for all of `timeout`.
+    pub fn lock_within(&self, name: &str, timeout: Duration) -> Result<Option<BranchGuard>> {
+        let (branch, start) = (self.existing(name)?, std::time::Instant::now());
+        loop {
+            let state = branch.state.lock_unless_busy();
+            let state = state.or_else(|| branch.state.try_lock_for(timeout.saturating_sub(start.elapsed())));
+            match state {
+                Some(state) => {
+                    let guard = self.unless_stopping(BranchGuard::new(branch, state))?;
+                    return guard.head().map(|_| Some(guard));
+                }
+                None if branch.state.is_busy() => return Ok(None),
+                None => {}
+            }
+        }
+    }
+
     /// Takes a branch's lock, and ends any command that is running there rather than wait for it.
     pub fn lock_interrupting(&self, name: &str) -> Result<BranchGuard> {
         self.unless_stopping(self.get(name).lock_interrupting())
@@ -207,11 +224,14 @@ impl Branch {
         BranchGuard::new(self, state)
     }
 
-    /// Its lock, if it has no forwarded port, connection or agent at work, and has had no client for `time`.
+    /// Its lock, if it has no forwarded port, connection, agent at work or command that is timed or followed, and has had no client for `time`.
     pub fn try_lock_idle(self: &Arc<Self>, time: Duration) -> Option<BranchGuard> {
         let is_idle = |state: &State| match state {
             State::Running(machine) => {
-                !machine.uses_network() && !machine.agent().is_some_and(|agent| agent.io().is_going())
+                !machine.uses_network()
+                    && !machine.spawned.have_a_timeout()
+                    && Arc::strong_count(&self.kept_running) == 1
+                    && !machine.agent().is_some_and(|agent| agent.io().is_going())
             }
             State::Suspended => true,
         };

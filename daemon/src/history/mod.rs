@@ -10,3 +10,4 @@ pub mod prompts;
 pub mod reach;
 pub mod revisions;
 pub mod services;
+pub mod spawned;

@@ -70,11 +70,15 @@ pub fn last_turn(store: &Store, name: &str, tip: Id, words: Option<&str>) -> Res
         for event in commit.events.iter().filter(|_| !commit.events.iter().any(Event::is_of_session)) {
             match event {
                 // One that was made beside an agent goes with that agent's turn.
-                Event::Command { .. } if commit.agent.is_none() && fits(event) => {
+                Event::Command { .. } | Event::Spawned(_) | Event::Edited { .. }
+                    if commit.agent.is_none() && fits(event) =>
+                {
                     goal = goal.or(Some(commit.step.saturating_sub(1)));
                     asked.push(event.clone());
                 }
-                Event::Command { .. } | Event::Merged { .. } => asked.push(event.clone()),
+                Event::Command { .. } | Event::Spawned(_) | Event::Edited { .. } | Event::Merged { .. } => {
+                    asked.push(event.clone())
+                }
                 Event::Rested | Event::ModelRequest(_) => rests_first = *event == Event::Rested,
                 _ => {}
             }

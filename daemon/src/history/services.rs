@@ -1,11 +1,13 @@
 //! A step as one of its services, or one of its users, has it.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 use coppice_images::Account;
-use coppice_machine::{LoneCommand, User};
+use coppice_machine::{LoneCommand, MachineHandle, User};
 use coppice_policy::{Policy, Service};
 use coppice_runtime::Error;
-use coppice_runtime::api::Exec;
+use coppice_runtime::api::Actor;
 use coppice_trace::{Id, Store, Writer};
 
 /// With its place among the policy's. None for the main one, which a branch without services has too.
@@ -32,8 +34,13 @@ pub fn files_of_service(writer: &mut Writer, policy: &Policy, files: Id, name: O
     }
 }
 
-/// For a command that names a user or a service. Its user is looked up in `files`.
-pub fn lone_command(store: &Store, policy: &Policy, files: Id, request: &Exec) -> Result<LoneCommand> {
+/// For a command that names a user or a service. Its user is looked up in the branch's `files`.
+pub fn lone_command(
+    store: &Store,
+    policy: &Policy,
+    files: impl FnOnce() -> Result<Id>,
+    request: &Actor,
+) -> Result<LoneCommand> {
     if policy.image.is_none() {
         bail!(Error::invalid("only a branch on an image has other users, or services"));
     }
@@ -41,7 +48,7 @@ pub fn lone_command(store: &Store, policy: &Policy, files: Id, request: &Exec) -
     let Some(spec) = &request.user else {
         return Ok(LoneCommand { service: service.map(|it| it.0), ..LoneCommand::default() });
     };
-    let mut writer = store.writer();
+    let (files, mut writer) = (files()?, store.writer());
     let files = files_of_service(&mut writer, policy, files, request.service.as_deref())?;
     let Account { name, uid, gid, groups, home } =
         Account::find(&writer, files, spec).map_err(|error| Error::not_found(format!("{error:#}")))?;
@@ -58,4 +65,15 @@ pub fn lone_command(store: &Store, policy: &Policy, files: Id, request: &Exec) -
         .chain([("USER".to_owned(), name.unwrap_or_default())]);
     let user = Some(User { uid, gid, groups, env: env.collect() });
     Ok(LoneCommand { service: service.map(|it| it.0), user, has_input: false })
+}
+
+/// Where and as whom a client's work in a running branch is done, and the folder that it starts in.
+pub fn place_of(store: &Store, machine: &MachineHandle, actor: &Actor) -> Result<(LoneCommand, PathBuf)> {
+    let (policy, _in_use) = (&machine.policy, store.in_use());
+    let place = match actor {
+        Actor { user: None, service: None } => LoneCommand::default(),
+        _ => lone_command(store, policy, || machine.recorder.lock().read_files(store), actor)?,
+    };
+    let service = place.service.and_then(|index| policy.services().get(index));
+    Ok((place, service.map_or_else(|| policy.workdir().to_owned(), |service| service.workdir.clone().into())))
 }

@@ -11,7 +11,7 @@ use coppice_machine::{Caller, Wakeup, progress};
 use coppice_policy::HostRule;
 use coppice_runtime::Error;
 use coppice_runtime::api::{self, Create, Discard, Exec, Update};
-use coppice_trace::{Event, Id, KnownImage, Objects};
+use coppice_trace::{Commit, Event, Id, KnownImage, Objects};
 use parking_lot::Mutex;
 
 use super::images::{Wanted, readable, unpacked};
@@ -28,6 +28,8 @@ const MAX_NESTED_BUILDS: usize = 8;
 #[derive(Default)]
 pub(super) struct Options<'a> {
     pub hosts: &'a [HostRule],
+    /// The host's paths that the branch is to lack, and so its image too.
+    pub hidden: &'a [std::path::PathBuf],
     pub arguments: BTreeMap<String, String>,
     /// The name that the image is kept under, if not its folder's.
     pub name: Option<String>,
@@ -82,18 +84,33 @@ fn lay_out(daemon: &Daemon, files: Id, lineage: &[Id], caller: &dyn Caller) -> R
     daemon.engine.stack_of_image(files, &below, caller).map(drop)
 }
 
+impl Host<'_> {
+    /// It takes the place of the branch that an earlier try of this very command has left, unless that has been worked in.
+    fn name_for_branch(&self, files: Id, arguments: &[String], caller: &dyn Caller) -> Result<String> {
+        let named = |more: i128| {
+            format!("build-{}", Id::of(format!("{} {files} {arguments:?} {more}", self.name).as_bytes()).short())
+        };
+        let (store, name) = (&self.daemon.store, named(0));
+        let Some(head) = store.refs(|refs| refs.branch(&name))? else { return Ok(name) };
+        let tip: Commit = store.load(head.tip)?;
+        if tip.step == 1 && tip.events.iter().any(|event| matches!(event, Event::Outcome { status: 1.., .. })) {
+            return branches::discard(self.daemon, Discard::new(&name), caller).map(|_| name);
+        }
+        Ok(named(jiff::Timestamp::now().as_nanosecond()))
+    }
+}
+
 impl BuildHost for Host<'_> {
     fn image(&self, source: &Source) -> Result<Unpacked> {
-        let Wanted { home, build: Options { hosts, depth, .. }, .. } = *self.wanted;
-        let build = Options { hosts, depth: depth + 1, ..Options::default() };
+        let Wanted { home, build: Options { hosts, hidden, depth, .. }, .. } = *self.wanted;
+        let build = Options { hosts, hidden, depth: depth + 1, ..Options::default() };
         unpacked(self.daemon, source, &Wanted { home, afresh: false, build }, self.caller)
     }
 
     fn run(&self, Run { image, arguments, has_network, lineage }: Run) -> Result<Ran> {
         let (daemon, listener) = (self.daemon, Listener(self.caller, Mutex::default()));
         lay_out(daemon, image.files, lineage, self.caller)?;
-        let now = jiff::Timestamp::now().as_nanosecond();
-        let name = format!("build-{}", Id::of(format!("{} {now}", self.name).as_bytes()).short());
+        let name = self.name_for_branch(image.files, arguments, &listener)?;
         let mut request = Create { name: name.clone(), image: Some(api::Image::default()), ..Create::default() };
         request.permissions.hosts = has_network.then(|| self.wanted.build.hosts.to_vec());
         let mut start = String::new();
@@ -154,10 +171,17 @@ pub(super) fn build(
     all.sort_by_key(|known| known.name.starts_with(name));
     let known = if *ignores_cache { Vec::new() } else { readable(daemon, &all) };
     let host = Host { daemon, name, wanted, caller };
-    let hosts = wanted.build.hosts;
-    let built =
-        Build { folder, dockerfile: wanted.build.dockerfile.as_deref(), arguments, target, hosts, known: &known }
-            .perform(&daemon.store, &host);
+    let Options { hosts, hidden, .. } = wanted.build;
+    let built = Build {
+        folder,
+        dockerfile: wanted.build.dockerfile.as_deref(),
+        arguments,
+        target,
+        hosts,
+        hidden,
+        known: &known,
+    }
+    .perform(&daemon.store, &host);
     let Built { mut image, lineage, outcome } = built.map_err(|error| Error::invalid(format!("{error:#}")))?;
 
     let (mut writer, draft) = (daemon.store.writer(), unfinished(name));

@@ -1,12 +1,10 @@
 //! Turns a compose project into the image of a new branch.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 use coppice_images::{Compose, ComposeHost, Composed, Recipe, Source, Unpacked};
 use coppice_machine::Caller;
 use coppice_runtime::{Error, api};
-use coppice_trace::{Id, OsText};
+use coppice_trace::Id;
 
 use super::build::{self, Options};
 use super::images::{Wanted, source_of, unpacked};
@@ -28,17 +26,23 @@ impl ComposeHost for Host<'_> {
         let variant = Id::of(format!("{dockerfile:?} {target:?} {arguments:?}").as_bytes()).short();
         let (name, home, hosts) =
             (format!("{} ({variant})", folder.display()), self.wanted.home, self.wanted.build.hosts);
-        let build = Options { hosts, arguments, dockerfile: Some(dockerfile.clone()), ..Options::default() };
+        let build = Options {
+            hosts,
+            hidden: self.wanted.build.hidden,
+            arguments,
+            dockerfile: Some(dockerfile.clone()),
+            ..Options::default()
+        };
         build::build(self.daemon, (&folder, target), &name, &Wanted { home, afresh: false, build }, self.caller)
             .with_context(|| format!("cannot build {}", dockerfile.display()))
     }
 }
 
-/// `env` has the new branch's own variables. Gives the name of the image too.
+/// For a new branch with that project, if any. Gives the name of the image too.
 pub(super) fn compose(
     daemon: &Daemon,
     (image, asked): (&api::Image, &api::Compose),
-    env: &BTreeMap<String, OsText>,
+    (project, api::Create { env, permissions, .. }): (Option<&std::path::Path>, &api::Create),
     wanted: &Wanted,
     caller: &dyn Caller,
 ) -> Result<(String, Composed)> {
@@ -52,6 +56,9 @@ pub(super) fn compose(
         is_idle: asked.is_idle,
         volumes: &asked.volumes,
         variables: &variables.collect(),
+        project,
+        has_hosts: !crate::permissions::hosts_in(permissions.clone())?.is_empty(),
+        hidden: &[wanted.build.hidden, &[daemon.store.folder().to_owned()]].concat(),
         resolver: &coppice_sandbox::resolv_conf(),
     };
     let name = files.first().map(|file| file.display().to_string()).or(source.as_ref().map(|it| it.name.clone()));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use coppice_images::Unpacked;
 use coppice_machine::{Caller, StartPoint};
-use coppice_policy::Policy;
+use coppice_policy::{Policy, VolumeMount};
 use coppice_runtime::Error;
 use coppice_runtime::api::{Create, Step};
 use coppice_sandbox::Layout;
@@ -23,7 +23,9 @@ use crate::import::{Earlier, Import, Imported, LastImport};
 use crate::operations::build;
 use crate::operations::compose::compose;
 use crate::operations::images::{Wanted, unpack};
-use crate::permissions::{AgentRequest, FirstPolicy, Prepared, beginning, hosts_in, prepare, project_at};
+use crate::permissions::{
+    AgentRequest, FirstPolicy, Prepared, beginning, empty_project_at, hidden_of_the_host, hosts_in, prepare, project_at,
+};
 
 /// Stores the record of an agent that is to start, and gives the event for that.
 type StoreAgent<'a> = &'a mut dyn FnMut(&mut Writer, Option<Prepared>) -> Result<(Id, Event)>;
@@ -117,13 +119,16 @@ pub(super) fn first_policy(
 ) -> Result<FirstPolicy> {
     let agent = agent.unwrap_or_else(|| AgentRequest::for_later(&request));
     let is_bare = request.image.is_some() && request.dir.is_empty();
-    let start = (!is_bare).then(|| project_at(&daemon.home, &request.dir)).transpose()?;
+    let project =
+        || if request.is_empty { empty_project_at(&request.dir) } else { project_at(&daemon.home, &request.dir) };
+    let start = (!is_bare).then(project).transpose()?;
     let image = request.image.as_ref().map(|image| {
         let hosts = image.build_hosts.clone().map_or_else(|| hosts_in(request.permissions.clone()), Ok)?;
-        let build = build::Options { hosts: &hosts, ..Default::default() };
+        let hidden = hidden_of_the_host(&request, start.as_deref())?;
+        let build = build::Options { hosts: &hosts, hidden: &hidden, ..Default::default() };
         let wanted = Wanted { home: request.home.as_ref(), afresh: false, build };
         match &image.compose {
-            Some(asked) => compose(daemon, (image, asked), &request.env, &wanted, caller),
+            Some(asked) => compose(daemon, (image, asked), (start.as_deref(), &request), &wanted, caller),
             None => unpack(daemon, image, &wanted, caller).map(|(name, image)| (name, image.into())),
         }
     });
@@ -142,7 +147,7 @@ fn first_files(
     let meta_of: &dyn Fn(&Path) -> Meta =
         if image.is_some() { &|_| Meta { mode: 0o755, ..Meta::default() } } else { &meta_for };
     let mut imported = Imported::nothing(image.map_or_else(directory::empty, |image| image.files));
-    if image.is_none_or(|image| image.has_folder) {
+    if image.is_none_or(|image| image.has_folder) && !beginning.is_empty {
         let is_left_out = &|path: &Path, _| Ok(left_out.iter().any(|left_out| left_out.path() == path));
         let import = Import { policy, visibility, is_left_out, earlier, caller };
         imported = import.add_to(writer, imported.tree, (policy.project.path(), true), meta_of)?;
@@ -165,6 +170,18 @@ fn first_files(
                 Node::empty_folder(meta_of(path).owned_by(policy.user())),
                 meta_of,
             )?;
+        }
+    }
+    let mounts = image.map_or(&[][..], |image| &image.mounts);
+    // As Docker does, this gives a volume that is inside another its mount point there.
+    for (index, VolumeMount { target, .. }) in mounts.iter().enumerate() {
+        let Some(point) = VolumeMount::source_of(&mounts[..index], target.path()) else { continue };
+        if let (None, Some(like)) =
+            (directory::find(writer, tree, &point)?, directory::find(writer, tree, target.path())?)
+        {
+            let kind = Kind::File { content: Content::store(writer, &[])?, link: None };
+            let node = if like.entries().is_some() { Node::empty_folder(like.meta) } else { Node { kind, ..like } };
+            tree = directory::graft(writer, tree, &point, node, meta_of)?;
         }
     }
     Ok(Imported { tree, ..imported })

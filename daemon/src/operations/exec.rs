@@ -1,5 +1,7 @@
 //! Checks the requests that run a command or record a session's events, and hands them to their branch.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail, ensure};
 use coppice_machine::{Caller, check_hook};
 use coppice_runtime::Error;
@@ -15,7 +17,20 @@ pub fn exec(daemon: &Daemon, request: Exec, caller: &dyn Caller) -> Result<Execu
     exec_with(daemon, request, Output::Pipes { limit }, caller)
 }
 
-fn exec_with(daemon: &Daemon, request: Exec, output: Output, caller: &dyn Caller) -> Result<Executed> {
+/// The time for which another command keeps the branch busy counts against this one's timeout.
+fn await_turn(daemon: &Daemon, request: &mut Exec) -> Result<BranchGuard> {
+    let (name, start) = (&request.branch, Instant::now());
+    let Some(timeout) = &mut request.timeout_ms else { return daemon.branches.lock(name) };
+    if let Some(guard) = daemon.branches.lock_within(name, Duration::ZERO)? {
+        return Ok(guard);
+    }
+    let guard = daemon.branches.lock_within(name, Duration::from_millis(*timeout))?;
+    *timeout = timeout.saturating_sub(start.elapsed().as_millis() as u64);
+    let error = Error::conflict(format!("the command timed out behind another in {name}, and wasn't run"));
+    Ok(guard.filter(|_| *timeout > 0).ok_or_else(|| error.with_errno(libc::ETIMEDOUT))?)
+}
+
+fn exec_with(daemon: &Daemon, mut request: Exec, output: Output, caller: &dyn Caller) -> Result<Executed> {
     if request.command.bytes().contains(&0) {
         bail!(Error::invalid("a command can't contain a NUL byte"));
     }
@@ -23,7 +38,7 @@ fn exec_with(daemon: &Daemon, request: Exec, output: Output, caller: &dyn Caller
         check_hook(undo, "undo action")?;
     }
     check_session_events(&request.events)?;
-    let mut guard = daemon.branches.lock(&request.branch)?;
+    let mut guard = await_turn(daemon, &mut request)?;
     check_tip(&guard, request.at)?;
     ensure!(!caller.hung_up().is_set(), "the client left while it waited for its turn");
     guard.exec(request, output, caller)

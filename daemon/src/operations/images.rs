@@ -111,7 +111,12 @@ pub fn remove_image(daemon: &Daemon, RemoveImage { image }: RemoveImage, _: &dyn
     let path = image.from.path().join(&image.source);
     let resolve = |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
     let in_full = path.ancestors().find_map(resolve).map(|path| path.components().as_path().display().to_string());
-    let names = [Some(image.source.clone()), in_full, source_of(&image).ok().map(|source| source.name)];
+    let names = [
+        Some(image.source.clone()),
+        name_for(&image.source).ok(),
+        in_full,
+        source_of(&image).ok().map(|source| source.name),
+    ];
     let all = daemon.store.refs(|refs| refs.images())?;
     let mut names = names.into_iter().flatten().flat_map(|name| [name.clone(), unfinished(&name)]);
     let Some(known) = names.find_map(|name| all.iter().find(|known| known.name == name)) else {

@@ -108,7 +108,10 @@ pub fn body(daemon: &Daemon, Body { rev, of_response, call }: Body, caller: &dyn
             Error::not_found(format!("{rev} has no model {}", if of_response { "response" } else { "request" }));
         bail!(error.hint("step N of a run has its Nth request, and the step after it the response"));
     }
-    Ok(bodies.join(&b'\n').chunks(256 << 10).try_for_each(|chunk| Relay(caller).write_all(chunk))?)
+    Ok(bodies
+        .join(&b'\n')
+        .chunks(256 << 10)
+        .try_for_each(|chunk| ToCaller(caller, |data| Update::Stdout { data }).write_all(chunk))?)
 }
 
 pub fn show(daemon: &Daemon, request: Show, _: &dyn Caller) -> Result<Shown> {
@@ -175,10 +178,11 @@ pub fn cat(daemon: &Daemon, request: Cat, caller: &dyn Caller) -> Result<()> {
         _ if policy.hides(&resolved) => {
             bail!(Error::not_found(format!("{path} is hidden from {rev}")))
         }
-        Some(Kind::File { content, .. }) => {
-            Ok(content.copy_to(&*daemon.store, &mut io::BufWriter::with_capacity(256 << 10, Relay(caller)))?)
-        }
-        Some(Kind::Symlink(target)) => Ok(Relay(caller).write_all(target.bytes())?),
+        Some(Kind::File { content, .. }) => Ok(content.copy_to(
+            &*daemon.store,
+            &mut io::BufWriter::with_capacity(256 << 10, ToCaller(caller, |data| Update::Stdout { data })),
+        )?),
+        Some(Kind::Symlink(target)) => Ok(ToCaller(caller, |data| Update::Stdout { data }).write_all(target.bytes())?),
         Some(Kind::Directory { .. }) => bail!(Error::conflict(format!("{path} is a folder in {rev}"))),
         Some(Kind::Fifo | Kind::Socket) => bail!(Error::conflict(format!("{path} is not a regular file in {rev}"))),
         None if policy.image.is_none() && !resolved.starts_with(&policy.project) => {
@@ -209,18 +213,24 @@ pub fn pack(daemon: &Daemon, Pack { rev, path, service, exclude }: Pack, caller:
     // The client may read slowly, which mustn't hold up `gc`.
     let _pin = in_use.pin(Root::Tree(commit.files));
     drop((writer, in_use));
-    export.write(&*daemon.store, io::BufWriter::with_capacity(256 << 10, Relay(caller)))
+    export.write(
+        &*daemon.store,
+        io::BufWriter::with_capacity(256 << 10, ToCaller(caller, |data| Update::Stdout { data })),
+    )
 }
 
-struct Relay<'a>(&'a dyn Caller);
+/// Sends bytes as one kind of update, no faster than the caller reads.
+pub(super) struct ToCaller<'a>(pub &'a dyn Caller, pub fn(Vec<u8>) -> Update);
 
-impl Write for Relay<'_> {
+impl Write for ToCaller<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.await_room();
         if self.0.hung_up().is_set() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        self.0.tell(Update::Stdout { data: bytes.to_vec() });
+        if !bytes.is_empty() {
+            self.0.tell(self.1(bytes.to_vec()));
+        }
         Ok(bytes.len())
     }
 

@@ -94,6 +94,8 @@ pub struct Asked {
 
 /// What a new history begins with.
 pub struct FirstPolicy {
+    /// Whether nothing of the host's project is taken in.
+    pub is_empty: bool,
     pub policy: Policy,
     /// What is private in the project is left out of it.
     pub visibility: Visibility,
@@ -117,6 +119,16 @@ fn checked_hosts(hosts: Vec<HostRule>) -> Result<Vec<HostRule>> {
 /// Those that a new history is asked to have.
 pub fn hosts_in(given: Permissions) -> Result<Vec<HostRule>> {
     Ok(file::read_in(given)?.hosts.unwrap_or_default())
+}
+
+/// Those of a new branch's hidden paths that the host has. A relative one is the host's only if there is a `start`.
+pub fn hidden_of_the_host(request: &Create, start: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let all = file::read_in(request.permissions.clone())?.hidden.into_iter().chain(request.left_out.clone());
+    let whole =
+        all.filter_map(
+            |path| if path.path().is_absolute() { Some(path.path().to_owned()) } else { Some(start?.join(path)) },
+        );
+    Ok(whole.filter_map(|path| path.canonicalize().ok()).collect())
 }
 
 fn check_has_no_refresh_token(path: &Path) -> Result<(), Error> {
@@ -174,6 +186,16 @@ fn asked_for(
     let writable = resolve_all(writable, Role::Writable)?;
     if let Some(path) = hidden.iter().find(|path| project.starts_with(path)) {
         bail!(Error::invalid(format!("cannot hide {path}: the project is inside it")));
+    }
+    for path in &hidden {
+        let stored =
+            base.image.as_ref().and_then(|image| coppice_policy::VolumeMount::source_of(&image.mounts, path.path()));
+        if let Some(stored) = stored.filter(|stored| stored != path.path()) {
+            bail!(
+                Error::invalid(format!("cannot hide {path}, which a volume shows"))
+                    .hint(format!("hide {}", stored.display()))
+            );
+        }
     }
     if let Some(path) = writable
         .iter()
@@ -235,6 +257,14 @@ pub fn project_at(store: &Home, dir: &OsText) -> Result<PathBuf> {
     Ok(project)
 }
 
+pub fn empty_project_at(dir: &OsText) -> Result<PathBuf> {
+    let is_plain = dir.path().components().skip(1).all(|part| matches!(part, std::path::Component::Normal(_)));
+    if !(dir.path().is_absolute() && dir.path().parent().is_some() && is_plain) || is_system(dir.path()) {
+        bail!(Error::invalid(format!("a project can't be at {dir}")));
+    }
+    Ok(dir.path().canonicalize().unwrap_or_else(|_| dir.path().components().collect()))
+}
+
 /// So that the branches of this user's other stores can't read it.
 pub fn keep_private(store: &Path, home: Option<&Path>, caller: &dyn Caller) {
     if let Err(error) = note_store(store, home) {
@@ -251,7 +281,7 @@ pub fn beginning(
     unpacked: Option<(String, Composed)>,
     caller: &dyn Caller,
 ) -> Result<FirstPolicy> {
-    let is_bare = start.is_none();
+    let (is_bare, is_empty) = (start.is_none(), request.is_empty);
     let start = start.unwrap_or_default();
     let env: BTreeMap<_, _> = request.inherited.into_iter().chain(request.env.clone()).collect();
     if let Some((name, _)) =
@@ -341,7 +371,7 @@ pub fn beginning(
     for (name, value) in proxy_env::environment(&policy.hosts).filter(|_| has_proxy) {
         policy.env.entry(name.to_owned()).or_insert(value.into());
     }
-    Ok(FirstPolicy { policy, visibility, seeds, prepared })
+    Ok(FirstPolicy { is_empty, policy, visibility, seeds, prepared })
 }
 
 /// What is private in a folder that is taken in for a history's project.

@@ -45,8 +45,8 @@ struct Server {
     extension: Arc<dyn Extension>,
     clients: Arc<Clients>,
     workers: Workers,
-    /// The writing ends of commands' inputs, by token, until a client takes them up.
-    inputs: Mutex<HashMap<u64, OwnedFd>>,
+    /// The writing ends of commands' inputs, by token, until a client takes them up. Each has what interrupts its request.
+    inputs: Mutex<HashMap<u64, (OwnedFd, Arc<coppice_machine::Wakeup>)>>,
     /// Notified once a request has stopped the daemon.
     stopped: Notify,
 }

@@ -15,13 +15,17 @@ use coppice_machine::{Caller, UpdateSender, Wakeup};
 use coppice_profiles::Variables;
 use coppice_runtime::api::{self, Line, Update};
 use coppice_runtime::{Error, ErrorKind, Keys, Requester};
+use coppice_trace::LogFailure;
 use futures_util::StreamExt;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::Sender;
 
 use super::Server;
 use super::outbox::Outbox;
+
+const INPUT_PIPE_BYTES: usize = 256 << 10;
 
 /// Reads a request's body, performs it, and gives the last line of the answer.
 pub type Work = Box<dyn FnOnce(&Server, &[u8], &dyn Caller) -> Result<Bytes, Error> + Send>;
@@ -100,7 +104,8 @@ impl Caller for Connection {
 
     fn open_input(&self) -> Result<OwnedFd> {
         let (reader, writer) = std::io::pipe()?;
-        self.server.inputs.lock().insert(self.number, writer.into());
+        rustix::pipe::fcntl_setpipe_size(&writer, INPUT_PIPE_BYTES).or_debug("enlarge a pipe");
+        self.server.inputs.lock().insert(self.number, (writer.into(), self.hung_up.clone()));
         self.outbox.send((StatusCode::OK, encode(&Line::<()>::Input { token: self.number })));
         Ok(reader.into())
     }
@@ -220,15 +225,31 @@ pub async fn handle(server: Arc<Server>, route: String, headers: HeaderMap, body
     respond(status, Body::from_stream(lines))
 }
 
+/// An input on its way. One that breaks off interrupts its request before it ends, so that no part passes for the whole.
+struct Input {
+    pipe: Sender,
+    unfinished: Option<Arc<Wakeup>>,
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        self.unfinished.iter().for_each(|hung_up| hung_up.set());
+    }
+}
+
 /// Passes the body of `PUT /v1/input/TOKEN` to the operation that asked for it.
 pub async fn receive_input(State(server): State<Arc<Server>>, Path(token): Path<u64>, body: Body) -> StatusCode {
-    let pipe = server.inputs.lock().remove(&token);
-    let Some(Ok(mut pipe)) = pipe.map(tokio::net::unix::pipe::Sender::from_owned_fd) else { return StatusCode::GONE };
-    let mut chunks = body.into_data_stream();
-    while let Some(Ok(chunk)) = chunks.next().await {
-        if pipe.write_all(&chunk).await.is_err() {
+    let Some((pipe, hung_up)) = server.inputs.lock().remove(&token) else { return StatusCode::GONE };
+    let Ok(pipe) = Sender::from_owned_fd(pipe) else { return StatusCode::GONE };
+    let (mut input, mut chunks) = (Input { pipe, unfinished: Some(hung_up) }, body.into_data_stream());
+    while let Some(chunk) = chunks.next().await {
+        let Ok(chunk) = chunk else { return StatusCode::BAD_REQUEST };
+        // The operation needn't read all of it.
+        if input.pipe.write_all(&chunk).await.is_err() {
+            input.unfinished = None;
             return StatusCode::GONE;
         }
     }
+    input.unfinished = None;
     StatusCode::NO_CONTENT
 }

@@ -18,9 +18,9 @@ use super::requests::{BlockingRequester, answer, handle, receive_input, refuse, 
 use crate::daemon::Daemon;
 use crate::operations::transfer::{self, pull, push};
 use crate::operations::{
-    allow, apply, attach, branches, checkout, collect, configure, create, exec, fork, git_branch, graph, handlers,
-    images, inspect, merge, policy, ports, profiles, read, replay, rollback, run, status, sync, thin, transcripts,
-    undo, verify, watch,
+    allow, apply, attach, branches, checkout, collect, configure, create, exec, files, fork, git_branch, graph,
+    handlers, images, inspect, merge, policy, ports, profiles, read, replay, rollback, run, spawn, status, sync, thin,
+    transcripts, undo, verify, watch, watch_files,
 };
 
 const MAX_REQUEST_BYTES: usize = 64 << 20;
@@ -103,10 +103,14 @@ pub fn router(server: Arc<Server>) -> Router {
         .add(exec::record)
         .add(exec::resize)
         .add(exec::shell)
+        .add(files::edit_files)
+        .add(files::list_files)
+        .add(files::read_file)
         .add(handlers::handle)
         .add(handlers::release)
         .add(merge::merge)
         .add(ports::close_port)
+        .add(ports::connect)
         .add(ports::forward_port)
         .add(ports::list_ports)
         .add(profiles::list_profiles)
@@ -116,10 +120,15 @@ pub fn router(server: Arc<Server>) -> Router {
         .add(replay::replay)
         .add(run::run)
         .add(run::say)
+        .add(spawn::join)
+        .add(spawn::list)
+        .add(spawn::send)
+        .add(spawn::spawn)
         .add(status::status)
         .add(sync::sync)
         .add(transfer::list_remote)
         .add(watch::watch)
+        .add(watch_files::watch_files)
         .serve(discard)
         .serve(stop);
     let extension = post(|State(server), Path(route): Path<String>, headers, body| {

@@ -51,6 +51,8 @@ pub struct Build<'a> {
     pub target: Option<&'a str>,
     /// What its commands and downloads may reach.
     pub hosts: &'a [HostRule],
+    /// The host's paths that its context lacks.
+    pub hidden: &'a [std::path::PathBuf],
     /// What these were built with isn't done again.
     pub known: &'a [Unpacked],
 }
@@ -330,7 +332,7 @@ impl Build<'_> {
         let path = &self.folder.join(self.dockerfile.unwrap_or(DOCKERFILE.as_ref()));
         ensure!(path.metadata()?.len() <= MAX_DOCKERFILE_BYTES, "it is larger than {} MiB", MAX_DOCKERFILE_BYTES >> 20);
         let (file, context) =
-            (&dockerfile::parse(&std::fs::read_to_string(path)?)?, &Context::open(self.folder, path)?);
+            (&dockerfile::parse(&std::fs::read_to_string(path)?)?, &Context::open(self.folder, path, self.hidden)?);
         let platform = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
         let of_side = |side| platform.map(|(name, value)| (format!("{side}{name}"), value.to_owned()));
         let mut builder = Builder {

@@ -14,6 +14,8 @@ pub struct Context {
     folder: PathBuf,
     /// Each with whether it takes in again what an earlier one left out.
     rules: Vec<(GlobMatcher, bool)>,
+    /// The host's paths that are left out whatever the rules say.
+    hidden: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,11 +60,17 @@ fn glob(pattern: &str) -> Result<GlobMatcher> {
 
 impl Context {
     /// With nothing ignored.
-    pub fn whole(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), rules: Vec::new() }
+    pub fn whole(folder: &Path, hidden: &[PathBuf]) -> Self {
+        // One that has the whole folder is hidden from the branch, and not from what it is made of.
+        let inside = hidden.iter().filter(|path| *path != folder && path.starts_with(folder));
+        Self { folder: folder.to_owned(), rules: Vec::new(), hidden: inside.cloned().collect() }
     }
 
-    pub fn open(folder: &Path, dockerfile: &Path) -> Result<Self> {
+    pub fn has(&self, path: &Path) -> bool {
+        self.on_host(path).exists() && self.shows(path)
+    }
+
+    pub fn open(folder: &Path, dockerfile: &Path, hidden: &[PathBuf]) -> Result<Self> {
         let (mut rules, lists) =
             (Vec::new(), [dockerfile.with_added_extension("dockerignore"), folder.join(".dockerignore")]);
         if let Some(list) = lists.iter().find(|list| list.exists()) {
@@ -76,7 +84,7 @@ impl Context {
                 }
             }
         }
-        Ok(Self { folder: folder.to_owned(), rules })
+        Ok(Self { rules, ..Self::whole(folder, hidden) })
     }
 
     fn on_host(&self, path: &Path) -> PathBuf {
@@ -85,6 +93,9 @@ impl Context {
 
     /// The last rule that matches it or a folder above it decides. A folder stays for the sake of what is taken in again.
     fn shows(&self, path: &Path) -> bool {
+        if self.hidden.iter().any(|hidden| self.on_host(path).starts_with(hidden)) {
+            return false;
+        }
         let ancestors =
             || path.ancestors().filter_map(|each| each.strip_prefix("/").ok()).filter(|each| *each != Path::new(""));
         let Some(last) = self.rules.iter().rposition(|(rule, _)| ancestors().any(|each| rule.is_match(each))) else {

@@ -12,7 +12,8 @@ const MAX_BYTES: u64 = 16 << 20;
 
 fn text_of(path: &Path) -> Result<String> {
     let found = path.metadata()?;
-    ensure!(found.is_file() && found.len() <= MAX_BYTES, "it is no file of up to {} MiB", MAX_BYTES >> 20);
+    ensure!(found.is_file(), "it is no file");
+    ensure!(found.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
@@ -88,7 +89,7 @@ fn merge(all: &mut Value, more: Value, key: &str) {
 }
 
 fn read_one(path: &Path, scope: &Scope) -> Result<Value> {
-    let options = serde_saphyr::options! { strict_booleans: true };
+    let options = serde_saphyr::options! { strict_booleans: true, leading_zero_numbers_as_strings: true, reject_unsupported_tags: true };
     let mut document: Value = serde_saphyr::from_str_with_options(&text_of(path)?, options)?;
     interpolate(&mut document, scope)?;
     for (key, value) in document.as_object_mut().context("it is no map")? {

@@ -46,6 +46,11 @@ pub struct Compose<'a> {
     /// Volumes that it has besides those that the files give it: each name with its path.
     pub volumes: &'a BTreeMap<String, String>,
     pub variables: &'a BTreeMap<String, String>,
+    /// The host's folder that the branch takes in, if any.
+    pub project: Option<&'a Path>,
+    /// The host's paths that no volume is to have.
+    pub hidden: &'a [PathBuf],
+    pub has_hosts: bool,
     /// What each service has as `/etc/resolv.conf`.
     pub resolver: &'a str,
 }
@@ -198,6 +203,14 @@ impl Project<'_> {
             let mut volume = each.parse()?;
             if let VolumeOrigin::Path(path) = &mut volume.origin {
                 *path = self.within(path)?;
+                let whole = PathBuf::from_iter(self.folder.join(&*path).components());
+                let is_hidden = self.compose.hidden.iter().any(|hidden| whole.starts_with(hidden));
+                if self.compose.project.is_some_and(|project| whole.starts_with(project))
+                    && whole.exists()
+                    && !is_hidden
+                {
+                    volume.origin = VolumeOrigin::Project(whole);
+                }
             }
             all.retain(|earlier| Path::new(&earlier.target) != Path::new(&volume.target));
             all.push(volume);
@@ -250,10 +263,17 @@ impl Compose<'_> {
             project.variables = file::variables_in(&path, self.variables).context(".env")?;
             project.variables.extend(self.variables.clone());
         }
-        for (name, value) in file::read(self.files, &project.variables)? {
+        project.variables.entry("PWD".to_owned()).or_insert_with(|| project.folder.display().to_string());
+        let services = file::read(self.files, &project.variables)?;
+        let is_cut_off = services.len() == 1 && !self.has_hosts;
+        for (name, mut value) in services {
+            if is_cut_off && value["network_mode"] == "none" {
+                value["network_mode"].take();
+            }
             ensure!(Service::is_name(&name), "{name:?} can't name a service");
-            let spec = Spec::parse(value).context(about(&name))?;
-            project.specs.extend((spec.profiles.is_empty() || name == self.main).then_some((name, spec)));
+            if value["profiles"].as_array().is_none_or(Vec::is_empty) || name == self.main {
+                project.specs.insert(name.clone(), Spec::parse(value).context(about(&name))?);
+            }
         }
         let specs = &mut project.specs;
         if self.source.is_none() && !specs.contains_key(self.main) {
@@ -303,7 +323,7 @@ impl Compose<'_> {
             let files = project.furnish(&mut writer, service, image.files, &services).context(about(&service.name))?;
             roots.push(Root { service, files, volumes });
         }
-        let mounts = volumes::place(&mut writer, &project.folder, &mut roots)?;
+        let mounts = volumes::place(&mut writer, (&project.folder, self.hidden), &mut roots)?;
         let (mut tree, folder) = (Tree::of(roots[main].files), Meta { mode: 0o755, ..Meta::default() });
         tree.remove(&writer, Path::new(SERVICES_FOLDER).parent().context("it is in a folder")?)?;
         for Root { service, files, .. } in roots {
@@ -324,7 +344,7 @@ impl Compose<'_> {
 /// The tree that a service's programs see of a step's `files`. Without one, that of the branch's own programs.
 pub fn view(writer: &mut Writer, files: Id, mounts: &[VolumeMount], service: Option<&Service>) -> Result<Id> {
     let mut seen = files;
-    for VolumeMount { source, target, .. } in mounts.iter().filter(|mount| mount.source != mount.target) {
+    for VolumeMount { source, target, .. } in mounts {
         if let Some(node) = directory::find(writer, files, source.path())? {
             seen = directory::graft(writer, seen, target.path(), node, &|_| Meta::default())?;
         }

@@ -49,7 +49,7 @@ pub struct Spec {
     pub tmpfs: Vec<String>,
     pub extra_hosts: BTreeMap<String, String>,
     pub networks: BTreeMap<String, Option<Membership>>,
-    pub profiles: Vec<String>,
+    profiles: Vec<String>,
     hostname: Option<String>,
     container_name: Option<String>,
     healthcheck: Map<String, Value>,
@@ -111,8 +111,10 @@ pub struct Volume {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum VolumeOrigin {
     Named(String),
-    /// A file or folder of the project.
+    /// A file or folder beside the compose file.
     Path(PathBuf),
+    /// One of the branch's project, by its whole path. It is mounted, and not copied.
+    Project(PathBuf),
     /// It starts as the image has it, and no other service sees it.
     Anonymous,
     Empty,

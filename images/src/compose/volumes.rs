@@ -20,10 +20,14 @@ pub struct Root<'a> {
 }
 
 /// Gives each root its volumes, and returns those that have to be mounted. A path in `volumes` starts at `folder`.
-pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<Vec<VolumeMount>> {
+pub fn place(
+    writer: &mut Writer,
+    (folder, hidden): (&Path, &[PathBuf]),
+    roots: &mut [Root],
+) -> Result<Vec<VolumeMount>> {
     // For each origin, where its files are and each place that shows it.
     let mut uses = BTreeMap::<VolumeOrigin, Vec<(PathBuf, bool)>>::new();
-    let (context, mut contents) = (Context::whole(folder), BTreeMap::<_, Node>::new());
+    let (context, mut contents) = (Context::whole(folder, hidden), BTreeMap::<_, Node>::new());
     for Root { service, files, volumes } in roots.iter_mut() {
         volumes.sort_by(|a, b| Path::new(&a.target).cmp(b.target.as_ref()));
         for Volume { origin, target, is_read_only } in &*volumes {
@@ -43,8 +47,10 @@ pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<V
                 (VolumeOrigin::Named(_), Some(known)) => {
                     own.filter(|_| known.entries() == Some(directory::empty())).unwrap_or(known.clone())
                 }
+                (VolumeOrigin::Project(path), _) if path.is_dir() => empty(0o755),
+                (VolumeOrigin::Project(_), _) => copy::file_of(writer, "", 0o644)?.remove(0).1,
                 (VolumeOrigin::Path(_), Some(known)) => known.clone(),
-                (VolumeOrigin::Path(path), None) if !folder.join(path).exists() => empty(0o755),
+                (VolumeOrigin::Path(path), None) if !context.has(path) => empty(0o755),
                 (VolumeOrigin::Path(path), None) => {
                     let (mut tree, top) = (Tree::of(directory::empty()), Path::new("/copy"));
                     let entries = Origin::Context(&context).read(writer, &Path::new("/").join(path))?;
@@ -61,8 +67,17 @@ pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<V
     }
     check_apart(&uses)?;
 
-    let mut mounts = Vec::new();
+    let (mut mounts, mut folders) = (Vec::new(), Vec::new());
     for (origin, mut places) in uses {
+        if let VolumeOrigin::Project(source) = &origin {
+            mounts.extend(places.into_iter().map(|(target, is_read_only)| VolumeMount {
+                source: source.clone().into(),
+                target: target.into(),
+                is_read_only,
+                is_of_project: true,
+            }));
+            continue;
+        }
         let is_shared = matches!(origin, VolumeOrigin::Named(_) | VolumeOrigin::Path(_))
             && places.len() > 1
             && places.iter().any(|(_, is_read_only)| !is_read_only);
@@ -81,13 +96,18 @@ pub fn place(writer: &mut Writer, folder: &Path, roots: &mut [Root]) -> Result<V
                 *files = directory::graft(writer, *files, &path, node, &|_| Meta::default())?;
             }
         }
-        for (target, is_read_only) in places.into_iter().filter(|(_, is_read_only)| is_shared || *is_read_only) {
+        for (target, is_read_only) in places {
             let source = if is_shared { home.clone() } else { target.clone() };
-            mounts.push(VolumeMount { source: source.into(), target: target.into(), is_read_only });
+            let mount =
+                VolumeMount { source: source.into(), target: target.into(), is_read_only, is_of_project: false };
+            if is_shared || is_read_only { &mut mounts } else { &mut folders }.push(mount);
         }
     }
+    // One that is just a folder would be covered by a mount above it.
+    folders.retain(|folder| VolumeMount::source_of(&mounts, folder.target.path()).is_some());
+    mounts.extend(folders);
     mounts.sort_by(|a, b| a.target.path().cmp(b.target.path()));
-    check_nesting(&mounts, roots).map(|()| mounts)
+    check_nesting(&mounts).map(|()| mounts)
 }
 
 /// Each path of the project is copied by itself, so a write through one wouldn't show through another that holds it.
@@ -100,20 +120,24 @@ fn check_apart(uses: &BTreeMap<VolumeOrigin, Vec<(PathBuf, bool)>>) -> Result<()
         let is_at_odds =
             |(inner, its): &(&PathBuf, bool)| *inner != outer && inner.starts_with(outer) && (is_written || *its);
         if let Some((inner, _)) = paths.clone().find(is_at_odds) {
-            bail!("the volume ./{} is inside ./{}, and one of them is writable", inner.display(), outer.display());
+            bail!(
+                "the volume ./{} is inside ./{}, one of them is writable, and each would be a copy",
+                inner.display(),
+                outer.display()
+            );
         }
     }
     Ok(())
 }
 
-/// A volume that is just a folder would be covered by a mount above it, or shown to other services.
-fn check_nesting(mounts: &[VolumeMount], roots: &[Root]) -> Result<()> {
-    for Root { service, volumes, .. } in roots {
-        for Volume { target, .. } in volumes {
-            let place = service.root().join(target.trim_start_matches('/'));
-            if mounts.iter().any(|outer| outer.target.path() != place && place.starts_with(&outer.target)) {
-                bail!("the service {} has a volume at {target}, inside one that is shared or read-only", service.name);
-            }
+/// A volume's files lie where its first user has it. Inside a shared one, they would show to that one's other users.
+fn check_nesting(mounts: &[VolumeMount]) -> Result<()> {
+    for outer in mounts.iter().filter(|outer| outer.source != outer.target && !outer.is_of_project) {
+        let is_inside = |inner: &&VolumeMount| {
+            !inner.is_of_project && inner.source != outer.source && inner.source.path().starts_with(&outer.source)
+        };
+        if let Some(inner) = mounts.iter().find(is_inside) {
+            bail!("the volume at {} is inside one that services share", inner.target);
         }
     }
     Ok(())

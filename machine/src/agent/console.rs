@@ -1,49 +1,28 @@
-//! An agent's standard streams: three pipes, or a terminal.
+//! An agent's standard streams, with its screen and what no commit has of them yet.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use coppice_runtime::api::{Size, Update};
+use coppice_runtime::api::Size;
 use coppice_trace::{Event, Writer};
-use rustix::event::PollFlags;
-use rustix::fs::OFlags;
-use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
 use super::screen::Screen;
 use crate::events::Subscribers;
 use crate::pty::Pty;
 use crate::recording::Recording;
+use crate::stdio::{LAST_READS, Stdio};
 
 /// With more input unread than this, a client's waits.
 pub const MAX_UNSENT_BYTES: usize = 64 << 20;
-const READ_BYTES: usize = 64 << 10;
-/// More than it takes to empty the largest pipe.
-const LAST_READS: usize = 64;
-
-/// One of the daemon's ends.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum End {
-    Input,
-    Output,
-    Errors,
-    Master,
-    /// Without one that is open, the master would seem hung up.
-    Slave,
-}
 
 #[derive(Default)]
 pub struct Console {
-    ends: Vec<(End, Arc<OwnedFd>)>,
+    pub(super) stdio: Stdio,
     pub terminal: Option<Size>,
     /// What that shows.
     pub screen: Option<Screen>,
-    /// Input that the agent has no room for yet.
-    pub(super) unsent: Vec<u8>,
-    /// Whether more may come.
-    pub(super) is_input_open: bool,
     /// What no commit records.
     pub(super) traffic: Traffic,
     pub subscribers: Arc<Subscribers>,
@@ -90,40 +69,13 @@ impl Traffic {
 }
 
 impl Console {
-    pub(super) fn add(&mut self, end: End, fd: OwnedFd) -> Result<()> {
-        if end != End::Slave {
-            rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
-        }
-        self.ends.push((end, fd.into()));
-        Ok(())
-    }
-
-    /// Returns the agent's three streams.
-    pub(super) fn open(&mut self, init: i32) -> Result<[OwnedFd; 3]> {
-        if let Some(size) = self.terminal {
-            let Pty { master, slave, .. } = Pty::open(init, size)?;
-            let theirs = [slave.try_clone()?, slave.try_clone()?, slave.try_clone()?];
-            return self.add(End::Master, master).and_then(|()| self.add(End::Slave, slave)).map(|()| theirs);
-        }
-        let [input, output, errors] = [(); 3].map(|()| rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC));
-        let (input, output, errors) = (input?, output?, errors?);
-        [(End::Input, input.1), (End::Output, output.0), (End::Errors, errors.0)]
-            .into_iter()
-            .try_for_each(|(end, fd)| self.add(end, fd))?;
-        Ok([input.0, output.1, errors.1])
-    }
-
-    pub(super) fn lend(&self) -> impl Iterator<Item = (End, BorrowedFd<'_>)> {
-        self.ends.iter().map(|(end, fd)| (*end, fd.as_fd()))
-    }
-
     pub fn has_room(&self) -> bool {
-        self.unsent.len() < MAX_UNSENT_BYTES
+        self.stdio.unsent.len() < MAX_UNSENT_BYTES
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
-        if self.is_input_open && !bytes.is_empty() {
-            self.unsent.extend(bytes);
+        if self.stdio.is_input_open && !bytes.is_empty() {
+            self.stdio.unsent.extend(bytes);
             self.traffic.streams[0].add(bytes);
             let gap = std::mem::replace(&mut self.traffic.last_typed, Instant::now()).elapsed();
             self.traffic.typing.extend(self.terminal.map(|_| (gap.as_millis() as u64, bytes.len() as u64)));
@@ -132,8 +84,8 @@ impl Console {
 
     /// A terminal's input never ends.
     pub fn end_input(&mut self) {
-        if self.is_input_open && self.terminal.is_none() {
-            (self.is_input_open, self.traffic.has_input_ended) = (false, true);
+        if self.stdio.is_input_open && self.terminal.is_none() {
+            (self.stdio.is_input_open, self.traffic.has_input_ended) = (false, true);
         }
     }
 
@@ -142,18 +94,14 @@ impl Console {
         self.last_printed.into_iter().fold(self.traffic.last_typed, Instant::max)
     }
 
-    fn master(&self) -> Option<BorrowedFd<'_>> {
-        self.lend().find(|(end, _)| *end == End::Master).map(|(_, master)| master)
-    }
-
     /// Whether its program takes each key as it comes, as one does that draws the whole screen.
     pub fn is_raw(&self) -> bool {
-        self.master().is_some_and(Pty::is_raw)
+        self.stdio.master().is_some_and(Pty::is_raw)
     }
 
     /// Whether some program is ready for keys from its terminal, as a headless agent never is.
     pub(super) fn awaits_keys(&self) -> bool {
-        self.unsent.is_empty() && (self.is_raw() || self.master().is_some_and(Pty::is_being_read))
+        self.stdio.unsent.is_empty() && (self.is_raw() || self.stdio.master().is_some_and(Pty::is_being_read))
     }
 
     /// What it has printed since the last commit, as output and as errors.
@@ -164,56 +112,20 @@ impl Console {
     pub fn resize(&mut self, size: Size) -> Result<()> {
         self.terminal = self.terminal.and(Some(size));
         self.screen.iter_mut().for_each(|screen| screen.resize(size));
-        self.master().map_or(Ok(()), |master| Pty::resize(master, size))
-    }
-
-    pub(super) fn interests(&self, may_read: bool) -> impl Iterator<Item = (Arc<dyn AsFd + Send + Sync>, PollFlags)> {
-        let when = |holds, flags| if holds { flags } else { PollFlags::empty() };
-        self.ends.iter().filter_map(move |(end, fd)| {
-            let flags = when(may_read && matches!(end, End::Output | End::Errors | End::Master), PollFlags::IN)
-                | when(!self.unsent.is_empty() && matches!(end, End::Input | End::Master), PollFlags::OUT);
-            (!flags.is_empty()).then(|| (fd.clone() as _, flags))
-        })
-    }
-
-    pub(super) fn send(&mut self) {
-        let Some(place) = self.ends.iter().position(|(end, _)| matches!(end, End::Input | End::Master)) else { return };
-        match rustix::io::write(&self.ends[place].1, &self.unsent) {
-            Ok(count) => drop(self.unsent.drain(..count)),
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(_) => (self.unsent, self.is_input_open) = (Vec::new(), false),
-        }
-        if !self.is_input_open && self.unsent.is_empty() {
-            self.ends.retain(|(end, _)| *end != End::Input);
-        }
+        self.stdio.master().map_or(Ok(()), |master| Pty::resize(master, size))
     }
 
     /// Passes on some of what it has printed. Returns whether there was any.
     pub(super) fn relay(&mut self) -> bool {
-        let mut has_read = false;
-        self.ends.retain(|(end, fd)| {
-            if matches!(end, End::Input | End::Slave) {
-                return true;
-            }
-            let mut data = Vec::with_capacity(READ_BYTES);
-            let read = rustix::io::read(fd, rustix::buffer::spare_capacity(&mut data));
-            if !data.is_empty() {
-                has_read = true;
-                self.screen.iter_mut().for_each(|screen| screen.feed(&data));
-                self.traffic.streams[if *end == End::Errors { 2 } else { 1 }].add(&data);
-                self.subscribers.tell(if *end == End::Errors {
-                    Update::Stderr { data }
-                } else {
-                    Update::Stdout { data }
-                });
-            }
-            *end == End::Master || read != Ok(0)
+        let has_read = self.stdio.read(|end, data| {
+            self.screen.iter_mut().for_each(|screen| screen.feed(&data));
+            self.traffic.streams[end.stream()].add(&data);
+            self.subscribers.tell(end.update(data));
         });
         self.last_printed = has_read.then(Instant::now).or(self.last_printed);
         has_read
     }
 
-    /// A job may never stop printing, so this does.
     pub(super) fn relay_all(&mut self) {
         (0..LAST_READS).all(|_| self.relay());
     }
@@ -221,7 +133,6 @@ impl Console {
     /// Returns the pipes that still have writers.
     pub(super) fn close(&mut self) -> Vec<OwnedFd> {
         self.relay_all();
-        let pipes = self.ends.drain(..).filter(|(end, _)| matches!(end, End::Output | End::Errors));
-        pipes.filter_map(|(_, pipe)| pipe.try_clone().ok()).collect()
+        self.stdio.close()
     }
 }

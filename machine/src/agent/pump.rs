@@ -47,7 +47,7 @@ impl Agent {
             }
             io.gateway.take_warnings().into_iter().for_each(|warning| subscribers.warn(warning));
             let rest_timeout = io.watch_for_rest();
-            io.console.send();
+            io.console.stdio.send();
             if may_read {
                 io.console.relay();
             }
@@ -62,7 +62,7 @@ impl Agent {
             }
 
             let mut interests = io.gateway.interests();
-            interests.extend(io.console.interests(may_read));
+            interests.extend(io.console.stdio.interests(may_read));
             interests.extend(io.exit.iter().map(|exit| (exit.clone() as _, PollFlags::IN)));
             let time_left = io.gateway.time_left().filter(|_| !io.is_being_served && io.is_open());
             drop(io);

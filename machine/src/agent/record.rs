@@ -13,7 +13,7 @@ use coppice_trace::codec::{self, Encoding, Format};
 use coppice_trace::{Content, Event, Id, OsText, Store, Writer};
 use serde::{Deserialize, Serialize};
 
-use super::console::{End, Traffic};
+use super::console::Traffic;
 use super::login::LoginCopy;
 use super::openings::Openings;
 use super::turns::Work;
@@ -21,6 +21,7 @@ use super::{Agent, AgentIo, Answers, Console, GATEWAY_ADDRESS, Link, OwnedAgent,
 use crate::control;
 use crate::helper::{FromInit, Launch, ToInit};
 use crate::init::Init;
+use crate::stdio::End;
 use crate::wakeup::Wakeup;
 
 /// An agent as a commit has it, beside its processes.
@@ -93,7 +94,7 @@ impl AgentIo {
     /// The daemon's descriptors, each with a note, for a capture to treat as any process's.
     pub(crate) fn lend(&mut self) -> Vec<(Vec<u8>, BorrowedFd<'_>)> {
         self.console.relay_all();
-        let console = self.console.lend().map(|(end, fd)| (Note::Console(end), fd));
+        let console = self.console.stdio.ends().map(|(end, fd)| (Note::Console(end), fd));
         let gateway = self.gateway.lend().into_iter().map(|(note, fd)| (Note::Gateway(note), fd));
         console.chain(gateway).map(|(note, fd)| (codec::pack(&note), fd)).collect()
     }
@@ -115,7 +116,7 @@ impl AgentIo {
             traffic: Some(std::mem::take(&mut self.console.traffic)),
             life: self.life,
             terminal: self.console.terminal,
-            input: (self.console.unsent.clone(), self.console.is_input_open),
+            input: (self.console.stdio.unsent.clone(), self.console.stdio.is_input_open),
             unopened: self.openings.unopened(),
             turns: self.turns.clone(),
             picture: self.console.screen.as_ref().map(Screen::picture),
@@ -203,11 +204,11 @@ impl AgentRecord {
         lent: Vec<(Vec<u8>, OwnedFd)>,
     ) -> Result<OwnedAgent> {
         let (mut console, mut sockets) = (Console::default(), Vec::new());
-        (console.terminal, console.is_input_open) = (self.terminal, self.is_input_open);
-        (console.unsent, console.screen) = (self.input.read(&**store)?, self.screen());
+        (console.terminal, console.stdio.is_input_open) = (self.terminal, self.is_input_open);
+        (console.stdio.unsent, console.screen) = (self.input.read(&**store)?, self.screen());
         for (note, fd) in lent {
             match codec::unpack("note", &note)? {
-                Note::Console(end) => console.add(end, fd)?,
+                Note::Console(end) => console.stdio.add(end, fd)?,
                 Note::Gateway(note) => sockets.push((note, fd)),
             }
         }
@@ -269,7 +270,7 @@ impl AgentIo {
         env.extend(self.profile.env.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
         let launch = Launch { program: self.program.clone(), env, has_terminal: self.console.terminal.is_some() };
         self.gateway.listen(init.listen(GATEWAY_ADDRESS).context("opening the gateway")?)?;
-        let [input, output, errors] = self.console.open(init.pid)?;
+        let [input, output, errors] = self.console.stdio.open(init.pid, self.console.terminal)?;
         init.send(&ToInit::StartAgent(launch), &[input.as_fd(), output.as_fd(), errors.as_fd(), theirs.as_fd()])?;
         let (FromInit::Started(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
 

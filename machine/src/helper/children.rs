@@ -27,7 +27,7 @@ impl Children {
 
     pub fn reap_until_readable(&self, channel: &Channel) -> Result<()> {
         loop {
-            let is_readable = self.await_news(channel, None)?;
+            let is_readable = self.await_news(channel, &[], None)?;
             self.reap().for_each(drop);
             if is_readable {
                 return Ok(());
@@ -35,11 +35,17 @@ impl Children {
         }
     }
 
-    /// Waits for the end of a child, a message or the deadline. Returns whether the channel is readable.
-    pub fn await_news(&self, channel: &Channel, deadline: Option<std::time::Instant>) -> Result<bool> {
+    /// Waits for the end of a child, a message, one of `others` or the deadline. Returns whether the channel is readable.
+    pub fn await_news(
+        &self,
+        channel: &Channel,
+        others: &[std::os::fd::BorrowedFd],
+        deadline: Option<std::time::Instant>,
+    ) -> Result<bool> {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(std::time::Instant::now()));
         let timeout = left.map(TryInto::try_into).transpose()?;
-        let mut polled = [PollFd::new(channel, PollFlags::IN), PollFd::new(&self.0, PollFlags::IN)];
+        let mut polled = vec![PollFd::new(channel, PollFlags::IN), PollFd::new(&self.0, PollFlags::IN)];
+        polled.extend(others.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
         rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref()))?;
         Ok(!polled[0].revents().is_empty())
     }

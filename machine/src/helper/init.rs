@@ -1,6 +1,7 @@
 //! Pid 1 of a running sandbox. It reaps orphans, and starts what the daemon asks for. When the daemon goes, it goes, and the
 //! sandbox with it.
 
+use std::collections::VecDeque;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -13,6 +14,19 @@ use super::services::Services;
 use super::{Channel, FromInit, ToInit, describe, launch};
 use crate::sys;
 
+const MAX_UNWATCHED: usize = 4096;
+
+fn tell_exit(pipe: OwnedFd, status: i32) {
+    rustix::io::write(pipe, &[status as u8]).or_debug("tell of an exit");
+}
+
+/// Answers on a request's own channel. Gives that back with the child's pid, for its status.
+fn tell_start(report: Option<OwnedFd>, started: Result<i32>) -> Option<(i32, OwnedFd)> {
+    let (report, started) = (Channel::from(report?), started.map_err(coppice_runtime::Error::from));
+    report.send(&serde_json::to_string(&started).ok()?, &[]).or_debug("tell of a start");
+    Some((started.ok()?, report.into()))
+}
+
 pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut services: Option<Services>) -> Result<()> {
     // Each child whose status goes to a pipe.
     let (children, mut watched) = (Children::watch()?, Vec::<(i32, OwnedFd)>::new());
@@ -20,11 +34,15 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
         |reply: Result<FromInit>| channel.send(&reply.unwrap_or_else(|it| FromInit::Failed(describe(&it))), &[]);
     // A child may have ended before anything watched for that.
     let mut has_message = false;
+    // A restored process may end before the request to watch it is read.
+    let mut unwatched = VecDeque::<(i32, i32)>::new();
     loop {
         for (pid, status) in children.reap() {
-            for (_, pipe) in watched.extract_if(.., |(child, _)| *child == pid) {
-                rustix::io::write(pipe, &[status as u8]).or_debug("tell of an exit");
+            match watched.extract_if(.., |(child, _)| *child == pid).next() {
+                Some((_, pipe)) => tell_exit(pipe, status),
+                None => unwatched.push_front((pid, status)),
             }
+            unwatched.truncate(MAX_UNWATCHED);
             services.iter_mut().for_each(|services| services.note_exit(pid, status));
             shell
                 .take_if(|shell| *shell == pid)
@@ -48,8 +66,19 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
                 watched.extend(started.as_ref().ok().copied().zip(files.pop()));
                 reply(started.map(FromInit::Started))?;
             }
+            (ToInit::Spawn(program), mut files) => {
+                let (report, roots) = (files.pop(), services.as_ref().map(Services::roots));
+                watched.extend(tell_start(report, launch::start_program(policy, program, files, roots)));
+            }
+            (ToInit::ServeFiles(place), mut files) => {
+                let (report, roots) = (files.pop(), services.as_ref().map(Services::roots));
+                watched.extend(tell_start(report, launch::start_file_job(policy, place, files, roots)));
+            }
             (ToInit::RunServices { afresh }, _) => services.iter_mut().for_each(|services| services.begin(afresh)),
-            (ToInit::Watch(pid), mut files) => watched.extend(files.pop().map(|pipe| (pid, pipe))),
+            (ToInit::Watch(pid), mut files) => match unwatched.iter().find(|(child, _)| *child == pid) {
+                Some((_, status)) => files.into_iter().for_each(|pipe| tell_exit(pipe, *status)),
+                None => watched.extend(files.pop().map(|pipe| (pid, pipe))),
+            },
             (ToInit::Signal { pids, signal }, _) => pids.into_iter().for_each(|pid| sys::kill(pid, signal)),
             (ToInit::TellLastPid, _) => {
                 reply(Ok(FromInit::Pid(std::fs::read_to_string("/proc/sys/kernel/ns_last_pid")?.trim().parse()?)))?;
@@ -70,6 +99,7 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
         if let Some(outcome) = services.as_mut().and_then(Services::advance) {
             reply(outcome.map(|()| FromInit::ServicesUp))?;
         }
-        has_message = children.await_news(channel, services.as_ref().and_then(Services::next_due))?;
+        let outputs = Vec::from_iter(services.iter().flat_map(Services::outputs));
+        has_message = children.await_news(channel, &outputs, services.as_ref().and_then(Services::next_due))?;
     }
 }

@@ -8,12 +8,13 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use coppice_policy::{Policy, Service};
+use coppice_runtime::{Error, ErrorKind};
 use coppice_sandbox::{CONTROL_FOLDER, ServiceRoots};
 use coppice_trace::{AnyId, OsText, SERVICES_FOLDER};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, Rlimit};
 
-use super::{Launch, LoneCommand, User};
+use super::{Launch, LoneCommand, Program, User};
 use crate::{proxy_env, sys};
 
 /// The daemon's own limit is as high as can be, which slows programs that close every possible descriptor.
@@ -131,15 +132,76 @@ pub fn start_command(policy: &Policy, lone: LoneCommand, roots: Option<&ServiceR
         )?;
         rustix::fs::fcntl_setfl(&fifo, OFlags::empty()).map(|()| Stdio::from(fifo))
     };
-    let service = lone.service.and_then(|index| policy.services().get(index)).zip(roots);
-    let mut command = Command::new(service.map_or_else(|| shell(policy), |_| "sh".into()));
-    command.args(["-c", &format!(". {CONTROL_FOLDER}/command")]).env_clear();
+    let mut command = Command::new(shell_at(policy, &lone));
+    command.args(["-c", &format!(". {CONTROL_FOLDER}/command")]);
     command.stdin(if lone.has_input { open("stdin", OFlags::RDONLY)? } else { Stdio::null() });
     command.stdout(open("stdout", OFlags::WRONLY)?).stderr(open("stderr", OFlags::WRONLY)?);
-    match service {
-        Some(service) => prepare_in_service(&mut command, policy, service, lone.user.as_ref())?,
-        None => prepare(&mut command, policy, false, lone.user.as_ref())?,
-    }
-    command.envs(lone.user.into_iter().flat_map(|user| user.env));
+    prepare_at(&mut command, policy, lone, roots)?;
     Ok(command.spawn().context("starting a shell")?.id() as i32)
+}
+
+/// Another service may have only `sh`.
+fn shell_at(policy: &Policy, place: &LoneCommand) -> PathBuf {
+    if place.service.is_some() { "sh".into() } else { shell(policy) }
+}
+
+fn prepare_at(command: &mut Command, policy: &Policy, place: LoneCommand, roots: Option<&ServiceRoots>) -> Result<()> {
+    match place.service.and_then(|index| policy.services().get(index)).zip(roots) {
+        Some(service) => prepare_in_service(command.env_clear(), policy, service, place.user.as_ref())?,
+        None => prepare(command.env_clear(), policy, false, place.user.as_ref())?,
+    }
+    command.envs(place.user.into_iter().flat_map(|user| user.env));
+    Ok(())
+}
+
+pub fn start_program(
+    policy: &Policy,
+    program: Program,
+    files: Vec<OwnedFd>,
+    roots: Option<&ServiceRoots>,
+) -> Result<i32> {
+    let Program { place, mut words, is_a_line, cwd, granted_variables, own_variables, has_terminal } = program;
+    let of_service = place.service.and_then(|index| policy.services().get(index)).map(|it| (it.uid, it.gid));
+    let owner =
+        place.user.as_ref().map(|it| (it.uid, it.gid)).or(of_service).or(policy.user().map(|it| (it.uid, it.gid)));
+    if let Some((uid, gid)) = owner.filter(|_| coppice_trace::has_other_users()) {
+        // Or it couldn't open them again, as `/dev/stdout` does.
+        files.iter().try_for_each(|file| std::os::unix::fs::fchown(file, Some(uid), Some(gid)))?;
+    }
+    if is_a_line {
+        words.splice(..0, [shell_at(policy, &place).into(), "-c".into()]);
+    }
+    let (name, arguments) = words.split_first().context("a command needs a program")?;
+    let [input, output, errors] = <[OwnedFd; 3]>::try_from(files).ok().context("a command needs its three streams")?;
+    let (mut command, is_main) = (Command::new(&**name), place.service.is_none());
+    command.args(arguments.iter().map(|argument| &**argument)).stdin(input).stdout(output).stderr(errors);
+    prepare_at(&mut command, policy, place, roots)?;
+    if let Some(folder) = &cwd {
+        sys::enter_folder(command.env("PWD", &**folder), std::ffi::CString::new(folder.bytes())?);
+    }
+    if has_terminal {
+        sys::take_terminal(&mut command);
+    }
+    let variables = granted_variables.iter().filter(|_| is_main).chain(&own_variables);
+    let started = command.envs(variables.map(|(name, value)| (name, &**value))).spawn();
+    let child = started.map_err(|error| match (error.raw_os_error(), &cwd) {
+        (Some(marked), Some(folder)) if marked & sys::OF_FOLDER != 0 => {
+            let cause = std::io::Error::from_raw_os_error(marked & !sys::OF_FOLDER);
+            Error { kind: ErrorKind::Invalid, ..Error::of_io(&format!("cannot start in {folder}"), &cause) }
+        }
+        _ => Error::of_io(&format!("cannot run {name}"), &error),
+    })?;
+    Ok(child.id() as i32)
+}
+
+pub fn start_file_job(
+    policy: &Policy,
+    place: LoneCommand,
+    mut files: Vec<OwnedFd>,
+    roots: Option<&ServiceRoots>,
+) -> Result<i32> {
+    let mut command = Command::new("/");
+    prepare_at(command.stdin(files.pop().context("a job needs its channel")?), policy, place, roots)?;
+    sys::run_instead(&mut command, super::files::serve);
+    Ok(command.spawn().context("starting a process")?.id() as i32)
 }

@@ -4,6 +4,7 @@
 
 mod channel;
 mod children;
+mod files;
 mod init;
 mod launch;
 mod services;
@@ -11,7 +12,11 @@ mod startup;
 pub mod userns;
 mod zygote;
 
+use std::collections::BTreeMap;
+
 pub use channel::Channel;
+use coppice_trace::OsText;
+pub use files::{FileJob, FileReport};
 pub use launch::{bash, give_to_user};
 use serde::{Deserialize, Serialize};
 pub use startup::{Spawn, Startup};
@@ -46,7 +51,7 @@ pub enum FromInit {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
-    pub program: Vec<coppice_trace::OsText>,
+    pub program: Vec<OsText>,
     /// For the variables that the policy doesn't set.
     pub env: Vec<(String, String)>,
     pub has_terminal: bool,
@@ -59,6 +64,20 @@ pub struct LoneCommand {
     pub service: Option<usize>,
     pub user: Option<User>,
     pub has_input: bool,
+}
+
+/// A command that runs beside all others.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Program {
+    pub place: LoneCommand,
+    /// With `is_a_line`, only that.
+    pub words: Vec<OsText>,
+    pub is_a_line: bool,
+    pub cwd: Option<OsText>,
+    /// What the owner has added to the branch's variables. Init knows only those that it started with.
+    pub granted_variables: BTreeMap<String, OsText>,
+    pub own_variables: BTreeMap<String, OsText>,
+    pub has_terminal: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,6 +100,11 @@ pub enum ToInit {
     Watch(i32),
     /// With a pipe as for `Watch`.
     StartCommand(LoneCommand),
+    /// With its three streams, and a channel that gets its pid or else an error, and later its status as for `Watch`. So any
+    /// thread can send it.
+    Spawn(Program),
+    /// With the channel for a [`FileJob`], and another as for `Spawn`.
+    ServeFiles(LoneCommand),
     /// Unless they were restored, it is answered once they are up.
     RunServices {
         afresh: bool,

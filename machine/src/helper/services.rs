@@ -3,7 +3,8 @@
 //! A fork has a new init. So each service's pid is in a file beside its log, for as long as it is meant to run.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -18,7 +19,11 @@ use crate::sys;
 
 const RESTART_DELAY: Duration = Duration::from_millis(500);
 /// While the services start. Later there is no limit.
-const MAX_RESTARTS: u32 = 240;
+const MAX_RESTARTS: u32 = 60;
+/// One without a health check is up once it has run for this long.
+const SETTLING: Duration = Duration::from_millis(500);
+/// More than the largest pipe holds. A service may never stop printing, so a reader has to.
+const OUTPUT_BYTES: u64 = 2 << 20;
 /// Of a log, so much is in an error.
 const SHOWN_BYTES: u64 = 1500;
 
@@ -43,6 +48,19 @@ struct Member<'a> {
     probe: Probe,
     failed_probes: u32,
     restarts: u32,
+    /// The FIFO that it prints to. Its log itself would be emptied by each `>/dev/stderr`.
+    output: Option<File>,
+}
+
+fn open_output(service: &Service) -> Result<File> {
+    let path = service.folder().join("output");
+    if !path.exists() {
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::empty())?;
+        // A program that has changed its user may open /dev/stdout again.
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666))?;
+    }
+    // With both ends, so that it never waits to be opened and never breaks.
+    Ok(File::options().read(true).write(true).open(path)?)
 }
 
 pub struct Services<'a> {
@@ -52,6 +70,8 @@ pub struct Services<'a> {
     /// Empty until the machine is started.
     members: Vec<Member<'a>>,
     is_starting: bool,
+    /// When [`Services::advance`] was last called.
+    advanced: Instant,
 }
 
 impl Member<'_> {
@@ -64,7 +84,25 @@ impl Member<'_> {
     }
 
     fn is_up(&self) -> bool {
-        matches!((self.state, self.probe), (State::Running { .. }, Probe::Passed) | (State::Exited { .. }, _))
+        let is_settled = self.settles_at().is_none_or(|at| at <= Instant::now());
+        is_settled
+            && matches!((self.state, self.probe), (State::Running { .. }, Probe::Passed) | (State::Exited { .. }, _))
+    }
+
+    fn settles_at(&self) -> Option<Instant> {
+        let State::Running { since, .. } = self.state else { return None };
+        (self.service.health.is_none() && !self.service.program.is_empty()).then(|| since + SETTLING)
+    }
+
+    /// Adds what it has printed to its log, and then a line of ours. On a full disk that is lost, and the service goes on.
+    fn write_log(&self, remark: &str) {
+        let mut bytes = Vec::new();
+        self.output.iter().for_each(|output| _ = output.take(OUTPUT_BYTES).read_to_end(&mut bytes));
+        bytes.extend(remark.bytes());
+        if !bytes.is_empty() {
+            let log = File::options().append(true).create(true).open(self.service.folder().join("log"));
+            log.and_then(|mut log| log.write_all(&bytes)).or_debug("write a service's log");
+        }
     }
 
     fn is_in_start_period(&self) -> bool {
@@ -105,7 +143,7 @@ impl Member<'_> {
 
 impl<'a> Services<'a> {
     pub fn new(policy: &'a Policy, roots: ServiceRoots, pass: u64) -> Self {
-        Self { policy, roots, pass, members: Vec::new(), is_starting: false }
+        Self { policy, roots, pass, members: Vec::new(), is_starting: false, advanced: Instant::now() }
     }
 
     pub fn roots(&self) -> &ServiceRoots {
@@ -124,7 +162,9 @@ impl<'a> Services<'a> {
         };
         let member = |service| {
             let state = if afresh { State::Waiting } else { found(service) };
-            Member { service, state, probe: Probe::Passed, failed_probes: 0, restarts: 0 }
+            let output = open_output(service).ok();
+            output.iter().try_for_each(|it| rustix::io::ioctl_fionbio(it, true)).or_debug("read a service's output");
+            Member { service, state, probe: Probe::Passed, failed_probes: 0, restarts: 0, output }
         };
         (self.members, self.is_starting) = (self.policy.services().iter().map(member).collect(), afresh);
     }
@@ -136,6 +176,11 @@ impl<'a> Services<'a> {
                 if status == 0 { member.probe = Probe::Passed } else { member.plan_probe() }
             }
             if matches!(member.state, State::Running { pid, .. } if pid == ended) {
+                member.write_log(&if self.is_starting {
+                    String::new()
+                } else {
+                    format!("coppice: it has ended with status {status}\n")
+                });
                 // A container ends with its first process. The main service's others are the branch's.
                 if !member.service.is_main {
                     sys::kill(-ended, libc::SIGKILL);
@@ -159,11 +204,20 @@ impl<'a> Services<'a> {
             (State::Running { .. }, Probe::Due { at } | Probe::Running { until: at, .. }) => Some(at),
             _ => None,
         };
-        self.members.iter().filter_map(due).min()
+        let settling =
+            self.members.iter().filter_map(Member::settles_at).filter(|at| self.is_starting && *at > self.advanced);
+        self.members.iter().filter_map(due).chain(settling).min()
+    }
+
+    /// Each is readable when [`Services::advance`] has something to add to a log.
+    pub fn outputs(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.members.iter().filter_map(|member| member.output.as_ref().map(AsFd::as_fd))
     }
 
     /// Does what is due. It tells once that all are up, or why they can't be.
     pub fn advance(&mut self) -> Option<Result<()>> {
+        self.advanced = Instant::now();
+        self.members.iter().for_each(|member| member.write_log(""));
         let outcome = (0..self.members.len()).try_for_each(|index| self.advance_one(index));
         if !self.is_starting {
             outcome.or_debug("restart a service");
@@ -215,9 +269,9 @@ impl<'a> Services<'a> {
                 self.start(index)
             }
             (State::Running { .. }, Probe::Due { at }, Some(health)) if at <= now => {
-                let output = service.folder().join("health");
-                fs::write(&output, "")?;
-                match self.spawn(service, &health.program, "health") {
+                let output = File::create(service.folder().join("health"))?;
+                output.set_permissions(fs::Permissions::from_mode(0o666))?;
+                match self.spawn(service, &health.program, output) {
                     Ok(pid) => {
                         let until = now + Duration::from_millis(health.timeout_ms);
                         self.members[index].probe = Probe::Running { pid, until };
@@ -245,7 +299,9 @@ impl<'a> Services<'a> {
         let pid = match &service.program[..] {
             // It runs for as long as the branch does.
             [] => 1,
-            program => self.spawn(service, program, "log").with_context(|| format!("the service {}", service.name))?,
+            program => self
+                .spawn(service, program, open_output(service)?)
+                .with_context(|| format!("the service {}", service.name))?,
         };
         let member = &mut self.members[index];
         member.state = State::Running { pid, since: Instant::now() };
@@ -255,11 +311,7 @@ impl<'a> Services<'a> {
         Ok(fs::write(service.folder().join("pid"), pid.to_string())?)
     }
 
-    /// Its output is added to a file in the service's folder.
-    fn spawn(&self, service: &Service, program: &[String], output: &str) -> Result<i32> {
-        let output = File::options().append(true).create(true).open(service.folder().join(output))?;
-        // A program that has changed its user may open /dev/stdout again.
-        output.set_permissions(fs::Permissions::from_mode(0o666))?;
+    fn spawn(&self, service: &Service, program: &[String], output: File) -> Result<i32> {
         let (name, arguments) = program.split_first().context("it names no program")?;
         let mut command = Command::new(name);
         command.args(arguments).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);

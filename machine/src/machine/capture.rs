@@ -1,12 +1,13 @@
 //! Captures a machine's files, processes and agent at one instant.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
 use coppice_checkpoint::CaptureContext;
 use coppice_trace::{Event, Gap, Id, InUse, Root, Writer};
 use parking_lot::{ArcMutexGuard, RawMutex};
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::host_view::held_of_the_host;
 use super::observed::Observed;
@@ -16,6 +17,7 @@ use crate::agent::{AgentSnapshot, Life};
 use crate::events::EventLog;
 use crate::helper::ToInit;
 use crate::recording::Recording;
+use crate::spawned::HeldCommands;
 
 /// How long init may take to tell of an exit that has happened.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,6 +67,9 @@ pub struct Snapshot<'a> {
     attempt: Attempt<'a>,
     reading: Reading,
     agent: Option<AgentSnapshot>,
+    commands: HeldCommands,
+    /// Whether the machine ends once a commit has it.
+    is_last: bool,
     log: &'a EventLog,
     /// How many of the log's events it has.
     logged: usize,
@@ -105,9 +110,13 @@ impl Machine {
         // While this is held, no byte moves between the agent and its model or its console.
         let mut io = agent.as_ref().map(|agent| agent.io());
         let files_only = is_for_request && !seals_agent && io.iter().any(|io| io.gateway.has_files_only_steps());
-        let lent = io.as_mut().map(|io| io.lend()).unwrap_or_default();
+        let mut commands = attempt.machine.spawned.hold_still();
+        let carrier = (!commands.is_empty()).then(|| eventfd(0, EventfdFlags::CLOEXEC)).transpose()?;
+        let mut lent = io.as_mut().map(|io| io.lend()).unwrap_or_default();
+        lent.extend(carrier.as_ref().map(|it| commands.lend(it.as_fd())).transpose()?.into_iter().flatten());
         let (mut captured, reading, pids) =
             attempt.read(engine, log, writer, Some(&lent[..]).filter(|_| !files_only))?;
+        let streams = commands.store(pids.as_deref(), writer)?;
         let mut agent = io.zip(agent.as_ref()).map(|(mut io, agent)| {
             if let (Some(pids), Life::Running { pid }) = (pids, io.life)
                 && !pids.contains(&pid)
@@ -133,9 +142,12 @@ impl Machine {
             captured.agent = record;
             captured.events.extend(events);
         }
-        captured.events.extend(rest);
+        // A command's last output comes before its exit.
+        let (exits, rest): (Vec<_>, Vec<_>) = rest.into_iter().partition(|event| matches!(event, Event::Exited(_)));
+        captured.events.extend(rest.into_iter().chain(streams).chain(exits));
         let background_output = attempt.machine.background.pending();
-        Ok(Snapshot { captured, background_output, attempt, reading, agent, log, logged })
+        let is_last = seals_agent && step.is_none();
+        Ok(Snapshot { captured, background_output, attempt, reading, agent, commands, is_last, log, logged })
     }
 }
 
@@ -204,7 +216,9 @@ impl Snapshot<'_> {
 
     /// Tells the machine that a commit has it, so that the next capture builds on it.
     pub fn acknowledge(self, in_use: &InUse) {
-        let Self { captured, mut attempt, background_output, reading, agent, log, logged } = self;
+        let Self { captured, mut attempt, background_output, reading, agent, mut commands, is_last, log, logged } =
+            self;
+        commands.acknowledge(is_last);
         attempt.is_committed = true;
         attempt.machine.background.acknowledge(&background_output);
         attempt.recorder.note_committed(reading, captured.processes.map(|image| in_use.pin(Root::Image(image))));

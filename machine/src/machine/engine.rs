@@ -8,11 +8,11 @@ use coppice_runtime::Home;
 use coppice_sandbox::{Layers, Stack, Watcher};
 use coppice_trace::{Commit, Id, IdMap, IdRange, LogFailure, Objects, Owner, Store};
 
-use super::drain::Drain;
 use super::start::Pool;
 use crate::agent::Answers;
 use crate::caller::{Caller, progress};
 use crate::cleaner::Cleaner;
+use crate::drain::Drain;
 use crate::host_threads::HostThreads;
 
 /// The stack of each thread that may walk a file tree, which is done by recursion.

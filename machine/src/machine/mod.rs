@@ -3,7 +3,7 @@
 mod activity;
 mod capture;
 mod command;
-mod drain;
+
 mod engine;
 mod host_view;
 mod limits;
@@ -25,7 +25,6 @@ use coppice_policy::Policy;
 use coppice_runtime::api::Size;
 use coppice_sandbox::{Layout, Mediator, Stack};
 use coppice_trace::{Event, Id};
-use drain::Background;
 pub use engine::{Engine, STACK_BYTES};
 use limits::Limits;
 pub use limits::{IN_A_CGROUP, MEMORY_WATCH, cgroups, check_pid_max};
@@ -36,12 +35,14 @@ pub use start::StartPoint;
 
 use crate::agent::{Agent, Life, OwnedAgent};
 use crate::control;
+use crate::drain::Background;
 use crate::egress::{AllowedHosts, Egress};
 use crate::events::EventLog;
 use crate::helper::{ToInit, give_to_user};
-use crate::init::Init;
+use crate::init::{Init, InitHandle};
 use crate::port_forwarder::PortForwarder;
 use crate::pty::Pty;
+use crate::spawned::SpawnedCommands;
 use crate::supervision::Supervisor;
 
 /// One running sandbox, with the daemon's ends of all that leads into it. A branch owns it, and dropping it ends every
@@ -65,6 +66,7 @@ pub struct Machine {
     shell: Option<Shell>,
     agent: Option<OwnedAgent>,
     background: Background,
+    pub spawned: SpawnedCommands,
     unreleased: Option<start::Unreleased>,
     /// Until init sees to its services: whether they have to be started, since none were restored.
     services_to_run: Option<bool>,
@@ -81,6 +83,15 @@ pub struct MachineHandle {
     pub port_forwarder: Arc<PortForwarder>,
     pub agent: Option<Arc<Agent>>,
     pub hosts: AllowedHosts,
+    pub policy: Arc<Policy>,
+    pub init: InitHandle,
+    pub spawned: SpawnedCommands,
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.spawned.close();
+    }
 }
 
 impl Machine {
@@ -105,6 +116,9 @@ impl Machine {
             port_forwarder: self.port_forwarder.clone(),
             agent: self.agent(),
             hosts: self.egress.hosts.clone(),
+            policy: self.policy.clone(),
+            init: self.init.handle.clone(),
+            spawned: self.spawned.clone(),
         }
     }
 

@@ -14,6 +14,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack,
 from .. import aio
 from .._branches import fresh_name
 from .._client import Client
+from .._elsewhere import ImageLike
 from .._errors import Conflict
 from .._handlers import Decide
 from .._policy import Policy
@@ -51,6 +52,8 @@ class TaskOptions(TypedDict, total=False):
     """How often a failed model call is tried again."""
     uses: Sequence[Callable[..., object]]
     """Tasks and functions that the model may call. A function runs on the host."""
+    image: ImageLike
+    """It needs `python3`. A task that starts from a revision, as a sub-task does, has that one's."""
     policy: Policy
     """Limits, gates and reviews, beside what the signature declares."""
     handlers: Sequence[Decide]
@@ -193,17 +196,20 @@ class Task(Generic[P, T]):
             "retries": options.get("model_retries", MODEL_RETRIES),
             "prompt": {"system": SYSTEM, "tools": tools, "history": [{"user": contract.prompt(call.arguments)}]},
         }
-        policy, timeout = call.policy(), options.get("handler_timeout")
+        policy, timeout, rev = call.policy(), options.get("handler_timeout"), call.project.rev
+        image = None if rev else options.get("image")
+        is_on_image = image or rev and call.client.call("policy", rev=rev).get("image")
         # Not half of it: the wait that follows sees to a cancellation. The user's handlers come first, so that they can
         # refuse a call before it is answered.
         with under(None), call.client._upcoming(run.name, options.get("handlers", ()), timeout) as run.handlers:
             run._serve(upcoming=True)
             try:
                 call.client.run(
-                    [_python(), "-I", "-"],
+                    ["python3" if is_on_image else _python(), "-I", "-"],
                     run.name,
                     call.project,
-                    source=call.project.rev,
+                    image=image,
+                    source=rev,
                     upstream=options.get("upstream") or os.environ.get("COPPICE_UPSTREAM"),
                     policy=policy,
                     input=f"{inspect.getsource(worker)}\nmain(json.loads({json.dumps(job)!r}))\n",

@@ -6,16 +6,18 @@ A job that is killed, or is left with `job.failures`, goes on when the same call
 """
 
 from . import aio
-from ._calls import bisect, explore, export, optimize, rollout, supervise, team, vet
+from ._calls import bisect, evolve, explore, export, optimize, rollout, supervise, team, vet
 from ._requests import Agent, Check, Job, Progress, Strategy, Task
 from ._results import (
     Bisected,
     Cost,
     Decision,
     Ending,
+    Evolved,
     Explored,
     Failure,
     Optimized,
+    Pair,
     Probe,
     Proposal,
     RolledOut,
@@ -40,10 +42,12 @@ __all__ = [
     "Cost",
     "Decision",
     "Ending",
+    "Evolved",
     "Explored",
     "Failure",
     "Job",
     "Optimized",
+    "Pair",
     "Probe",
     "Progress",
     "Proposal",
@@ -64,6 +68,7 @@ __all__ = [
     "Worker",
     "aio",
     "bisect",
+    "evolve",
     "explore",
     "export",
     "optimize",

@@ -1,11 +1,12 @@
 """Each meta-agent as a function."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from .._branches import Rev, rev_of
 from .._client import Client
 from .._policy import PathLike, milliseconds
+from .._sessions import SessionOptions, setup_request
 from .._wire import Json, log
 from ._requests import (
     Agent,
@@ -20,7 +21,7 @@ from ._requests import (
     controls_request,
     tasks_request,
 )
-from ._results import Bisected, Explored, Optimized, RolledOut, Supervised, Teamed, Vetted
+from ._results import Bisected, Evolved, Explored, Optimized, RolledOut, Supervised, Teamed, Vetted
 
 
 def _perform(command: str, job: Job | None, **request: Any) -> Any:
@@ -118,6 +119,45 @@ def optimize(
         meta={"model": meta_model, "upstream": meta_upstream},
     )
     return Optimized.model_validate(done)
+
+
+def evolve(
+    tasks: PathLike | Sequence[Task],
+    *,
+    candidate: PathLike | None = None,
+    refinement: int | None = None,
+    rounds: int = 4,
+    repeats: int = 5,
+    alpha: float = 0.05,
+    dry_run: bool = False,
+    sandbox: Agent | None = None,
+    meta_model: str | None = None,
+    meta_upstream: str | None = None,
+    job: Job | None = None,
+    **session: Unpack[SessionOptions],
+) -> Evolved:
+    """Keeps an edit to the built-in agent's `harness`, by default this folder's, only for a gain on held-out tasks.
+
+    The edit is another harness, one of its refinements, or else a model's. Of `sandbox`, only the image, the
+    variables and the policy count.
+    """
+    if candidate is not None and refinement is not None:
+        raise TypeError("give a candidate or a refinement, and not both")
+    given = {"folder": absolute(candidate)} if candidate else {"refinement": refinement} if refinement else "proposed"
+    done = _perform(
+        "evolve",
+        job,
+        tasks=tasks_request(tasks),
+        setup=setup_request(session),
+        sandbox=agent_request(sandbox or Agent())["sandbox"],
+        meta={"model": meta_model, "upstream": meta_upstream},
+        candidate=given,
+        rounds=rounds,
+        repeats=repeats,
+        alpha=alpha,
+        dry_run=dry_run,
+    )
+    return Evolved.model_validate(done)
 
 
 def rollout(

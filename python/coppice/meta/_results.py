@@ -128,6 +128,26 @@ class Optimized(Record):
     job: Standing
 
 
+class Pair(Record):
+    """Two runs on a held-out task: without the edit, and with it."""
+
+    task: str
+    rewards: tuple[float, float]
+    revs: tuple[str, str]
+
+
+class Evolved(Record):
+    variants: list[Variant]
+    finalist: int | None
+    diff: str
+    pairs: list[Pair]
+    p_value: float | None
+    is_gain: bool
+    refinement: int | None
+    """The change to the harness, if there was one."""
+    job: Standing
+
+
 class Soundness(Record):
     task: str
     untouched: float | None

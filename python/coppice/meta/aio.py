@@ -9,7 +9,7 @@ from typing import Any
 from .._threads import P, R, in_thread
 from . import _calls
 
-__all__ = ["bisect", "explore", "export", "optimize", "rollout", "supervise", "team", "vet"]
+__all__ = ["bisect", "evolve", "explore", "export", "optimize", "rollout", "supervise", "team", "vet"]
 
 
 def _awaited(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
@@ -37,6 +37,7 @@ supervise = _awaited(_calls.supervise)
 explore = _awaited(_calls.explore)
 bisect = _awaited(_calls.bisect)
 optimize = _awaited(_calls.optimize)
+evolve = _awaited(_calls.evolve)
 rollout = _awaited(_calls.rollout)
 vet = _awaited(_calls.vet)
 team = _awaited(_calls.team)

@@ -131,8 +131,7 @@ impl Layout {
 
     /// Where steps have a file that is seen at this path. `None` unless it is in a volume that services share.
     pub(crate) fn in_shared_volume(&self, path: &Path) -> Option<PathBuf> {
-        let mount = self.volume_mounts.iter().rfind(|mount| path.starts_with(&mount.target))?;
-        Some(mount.source.path().components().chain(path.strip_prefix(&mount.target).ok()?.components()).collect())
+        VolumeMount::source_of(&self.volume_mounts, path)
     }
 
     /// Where steps have the file that is seen at this path.

@@ -127,6 +127,7 @@ struct State {
     has_results: bool,
     /// A fault in the request, which all work would meet.
     fault: Option<Error>,
+
     progress: (String, u64, Option<u64>),
     checks: usize,
     failed_checks: usize,
@@ -149,6 +150,8 @@ pub struct Job<'a> {
     pub width: usize,
     listener: Listener<'a>,
     state: &'a Mutex<State>,
+    /// Each is told once.
+    warnings: &'a Mutex<std::collections::HashSet<String>>,
 }
 
 /// Does a job. `identity` is an object of all that its results depend on.
@@ -185,6 +188,7 @@ pub fn perform<T>(
         width: nodes.width,
         listener,
         state: &state,
+        warnings: &Mutex::default(),
     };
     if let Some(Cluster { remote, .. }) = controls.cluster.as_ref().filter(|_| job.is_spread()) {
         job.warn(format!("steps travel through {}, with any secrets that their programs have in memory", remote.url));
@@ -247,7 +251,9 @@ impl<'a> Job<'a> {
     }
 
     pub fn warn(&self, message: String) {
-        (self.listener)(News::Warning { message });
+        if self.warnings.lock().insert(message.clone()) {
+            (self.listener)(News::Warning { message });
+        }
     }
 
     pub fn begin(&self, task: impl Into<String>, total: Option<usize>) {

@@ -48,8 +48,9 @@ pub struct Task {
 
 impl Task {
     /// A folder that its solution finds as `/solution`.
-    pub(crate) fn solution_files(&self) -> Option<&OsText> {
-        self.extras.as_ref()?.solution.as_ref()
+    pub(crate) fn solution_files(&self) -> Result<Option<&OsText>> {
+        let folder = self.extras.as_ref().and_then(|extras| extras.solution.as_ref());
+        folder.iter().try_for_each(|folder| harbor::check_script(folder.path(), "solve.sh")).map(|()| folder)
     }
 }
 

@@ -6,10 +6,11 @@ use anyhow::{Result, bail};
 use coppice_policy::Policy;
 use coppice_runtime::Error;
 use coppice_runtime::api::{Exec, Merge, Step};
-use coppice_trace::effect::{Effect, Reversibility};
+use coppice_trace::effect::Effect;
 use coppice_trace::model::Order;
 use coppice_trace::{Commit, Content, Event, Id, Objects, Output, Store};
 
+use super::beside;
 use crate::history::policies::{keep, policy_at, policy_of};
 
 /// What was done to the branch, or happened to it, apart from model calls.
@@ -25,6 +26,7 @@ pub enum Act {
         typing: Vec<(u64, u64)>,
         is_last: bool,
     },
+    Beside(beside::Act),
     Exit(i32),
     Rest,
     /// With the policy that it gave.
@@ -43,10 +45,14 @@ pub enum Act {
 }
 
 pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
-    let mut acts = VecDeque::new();
-    for Commit { step, events, parents, .. } in history.iter().map(|step| &step.commit) {
+    let (mut acts, mut spawned) = (VecDeque::new(), beside::Reader::default());
+    for Step { id, commit: commit @ Commit { step, events, parents, .. }, .. } in history {
+        let [mut first, last] =
+            spawned.acts_in(*id, commit).map(|all| all.into_iter().map(|act| (*step, Act::Beside(act))));
         for (event, next) in events.iter().zip(events.iter().skip(1).map(Some).chain([None])) {
-            if let Event::Outcome { stdin, .. } | Event::AgentStreams { stdin, .. } = event
+            if let Event::Outcome { stdin, .. }
+            | Event::AgentStreams { stdin, .. }
+            | Event::SpawnedStreams { stdin, .. } = event
                 && stdin.omitted > 0
             {
                 bail!(Error::conflict(format!("step {step} had more input than is recorded, so it can't be replayed")));
@@ -135,8 +141,12 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
                 (Event::Answered { effect: Effect::Step { .. }, .. }, _) => Act::Amend(event.clone()),
                 _ => continue,
             };
+            if !matches!(act, Act::Restart(_) | Act::Allow { .. }) {
+                acts.extend(&mut first);
+            }
             acts.push_back((*step, act));
         }
+        acts.extend(first.chain(last));
     }
     Ok(acts)
 }
@@ -154,9 +164,7 @@ pub fn disarm(store: &Store, rev: &str, step: &mut Step) -> Result<()> {
     for event in events {
         match event {
             Event::Narrowed { policy } => *policy = *granted,
-            Event::Command { mark: mark @ Reversibility::Compensable { .. }, .. } => {
-                *mark = Reversibility::Irreversible
-            }
+            Event::Command { .. } | Event::Spawned(_) | Event::Edited { .. } => *event = event.clone().without_undo(),
             _ => {}
         }
     }

@@ -3,6 +3,7 @@
 //! The new branch counts as paused throughout, so that no model is asked even if the daemon is killed half-way.
 
 mod acts;
+mod beside;
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -224,6 +225,7 @@ impl Player<'_> {
                 self.guard.restart(policy, self.caller)?;
                 self.match_again();
             }
+            Act::Beside(act) => self.act_beside(step, act)?,
             Act::Steer(order) => self.guard.steer(vec![order])?,
             Act::Merge(request, first_made_on) => {
                 let from = resolve(store, &request.from)?;

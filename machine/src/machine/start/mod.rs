@@ -130,7 +130,8 @@ impl Machine {
         let standby = engine.pool.standbys.take(from);
         let had_standby = standby.is_some();
         let prepared = standby.map_or_else(|| Prepared::new(engine, from, Urgency::Awaited, caller), Ok)?;
-        let mut machine = Self { origin: from.id, ..prepared.into_machine(from.reseed)? };
+        let mut machine = prepared.into_machine(from.reseed)?;
+        machine.origin = from.id;
         id_limits::check_files(engine, from, &machine, caller)?;
         if !keeps_still {
             machine.release()?;

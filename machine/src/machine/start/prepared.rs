@@ -15,14 +15,15 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use super::zygote::{Origin, Zygote};
 use super::{StartPoint, Urgency, only};
 use crate::caller::Caller;
+use crate::drain::{self, Background};
 use crate::egress::Egress;
 use crate::events::EventLog;
 use crate::helper::{Channel, FromInit, Spawn, Startup, ToInit};
 use crate::init::Init;
-use crate::machine::drain::{self, Background};
 use crate::machine::host_view::held_of_the_host;
 use crate::machine::{Engine, Limits, Machine, Recorder, STACK_BYTES, Shell, limits, referrals};
 use crate::port_forwarder::PortForwarder;
+use crate::spawned::SpawnedCommands;
 
 pub struct Prepared {
     machine: Machine,
@@ -171,6 +172,9 @@ impl Prepared {
         let egress = Egress::open(&init, std::mem::take(&mut namespaces.network), &spawn.policy, &engine.host_threads)?;
         let mut lent = parked.as_mut().map(|parked| std::mem::take(&mut parked.lent)).unwrap_or_default();
         egress.restore(&mut lent)?;
+        let pids = Vec::from_iter(image.iter().flat_map(|image| image.programs()).map(|(pid, _)| pid));
+        let around = (init.handle.clone(), engine.host_threads.clone(), background.clone());
+        let spawned = SpawnedCommands::restore(around, &mut lent, &pids)?;
         let agent = from.agent(&engine.store)?;
         let agent =
             agent.map(|record| record.restore(&engine.store, &engine.network, &engine.answers, lent)).transpose()?;
@@ -179,7 +183,10 @@ impl Prepared {
             recorder: Recorder::new(&init, tracker, changes, mediator.clone(), commit.files),
             held_of_the_host: Some(image.map(|image| held_of_the_host(image, namespaces.layout())).unwrap_or_default()),
             agent,
-            port_forwarder: PortForwarder::new(init.process()),
+            port_forwarder: PortForwarder::new(
+                init.process(),
+                (0..spawn.policy.services().len()).map(Service::address).collect(),
+            ),
             origin: id,
             layers: stack,
             shell: shell_pid.map(|pid| Shell::restored(pid, shell_pipes)).transpose()?,
@@ -191,6 +198,7 @@ impl Prepared {
             limits,
             mediator,
             background,
+            spawned,
             unreleased: None,
             services_to_run: None,
         };
@@ -216,9 +224,10 @@ impl Prepared {
 
     /// The machine, whose processes wait for [`Machine::release`].
     pub fn into_machine(self, reseed: bool) -> Result<Machine> {
-        let Self { machine, parked, has_timer, .. } = self;
+        let Self { mut machine, parked, has_timer, .. } = self;
         machine.init.look_at_the_host_afresh()?;
-        Ok(Machine { unreleased: Some(Unreleased { parked, has_timer, reseed }), ..machine })
+        machine.unreleased = Some(Unreleased { parked, has_timer, reseed });
+        Ok(machine)
     }
 }
 
@@ -243,6 +252,7 @@ impl Machine {
             agent.io().give_login(&self.control, &self.policy)?;
             agent.io().await_exit(&self.init)?;
         }
+        self.spawned.await_exits()?;
         self.write_variables()?;
         self.services_to_run = (!self.policy.services().is_empty()).then_some(parked.is_none());
         if let Some(parked) = parked {

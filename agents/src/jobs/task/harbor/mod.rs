@@ -78,7 +78,7 @@ fn text(folder: &Path, name: &str) -> Result<String> {
 }
 
 /// Fails for a script that its shell would misread.
-fn check_script(folder: &Path, name: &str) -> Result<()> {
+pub fn check_script(folder: &Path, name: &str) -> Result<()> {
     let script = std::fs::read(folder.join(name)).with_context(|| format!("its {name}"))?;
     ensure!(!script.windows(2).take(200).any(|pair| pair == b"\r\n"), "its {name} has Windows line endings");
     ensure!(!script.starts_with("\u{feff}".as_bytes()), "its {name} starts with a byte-order mark");
@@ -222,6 +222,9 @@ pub fn read(root: &Path) -> Result<(Vec<Task>, Unfit)> {
                 Ok(task) => tasks.push(task),
                 Err(error) => faults.push((place.display().to_string(), format!("{error:#}"))),
             }
+            walk.skip_current_dir();
+        } else if entry.depth() > 0 && entry.path().join(INSTRUCTION).is_file() {
+            faults.push((entry.path().strip_prefix(&root)?.display().to_string(), format!("it has no {SETTINGS}")));
             walk.skip_current_dir();
         }
     }

@@ -72,6 +72,7 @@ impl Drain {
 }
 
 /// The output of one sandbox's background jobs. Each pipe is closed when its last writer has gone.
+#[derive(Clone)]
 pub struct Background {
     drain: Arc<Drain>,
     tail: SharedTail,
