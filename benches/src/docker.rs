@@ -12,7 +12,7 @@ use crate::subject::{FIRST_COMMAND, SERVE, make_project};
 
 /// Adds the host's bash, Python and a few tools with their libraries to an archive, and the project.
 const PACK: &str = r#"
-    programs="/bin/sh /usr/bin/bash /usr/bin/grep /usr/bin/python3 /usr/bin/sleep /usr/bin/tail /usr/bin/tee"
+    programs=$(echo /bin/sh /bin/bash; printf "/usr/bin/%s " bash chown grep mkdir python3 sleep tail tee)
     library=$(/usr/bin/python3 -c 'import os; print(os.path.dirname(os.__file__))')
     shared=$(ldd $programs "$library"/lib-dynload/*.so | grep -o '/lib[^ ]* (' | tr -d '(' | sort -u)
     tar -rhf "$1" --hard-dereference --ignore-failed-read $programs "$library" $shared "$2"

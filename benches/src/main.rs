@@ -9,6 +9,7 @@ mod crowds;
 mod docker;
 mod dockerfiles;
 mod downloads;
+mod e2b;
 mod forks;
 mod gateway;
 mod heaps;
@@ -18,6 +19,7 @@ mod meta;
 mod node;
 mod repositories;
 mod results;
+mod sdk;
 mod sessions;
 mod subject;
 mod supervision;
@@ -51,6 +53,7 @@ fn main() -> Result<()> {
         teams::measure,
         images::measure,
         dockerfiles::measure,
+        e2b::measure,
         node::measure,
         viewer::measure,
     ] {

@@ -6,7 +6,6 @@ use std::cell::OnceCell;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +15,7 @@ use coppice_runtime::effect::{EffectKind, Verdict};
 
 use crate::gateway::{Model, agent};
 use crate::results::Bench;
+use crate::sdk::Sdk;
 use crate::subject::{Subject, make_project};
 
 const SAMPLES: usize = 300;
@@ -23,32 +23,8 @@ const SAMPLES: usize = 300;
 const BRANCHES: [&str; 3] = ["unhandled", "rust", "python"];
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// It ends when this is dropped.
-struct Sdk(Child, BufReader<ChildStdout>);
-
-impl Sdk {
-    fn start(subject: &Subject, work: &str) -> Result<Self> {
-        let mut command = Command::new(
-            std::env::var_os("COPPICE_BENCH_PYTHON").context("set COPPICE_BENCH_PYTHON, or run scripts/bench")?,
-        );
-        command.args(["-B", "-c", include_str!("sdk.py"), work]).env("COPPICE_HOME", subject.client.home().path());
-        command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/../python"));
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let lines = BufReader::new(child.stdout.take().context("it has no output")?);
-        Ok(Self(child, lines))
-    }
-
-    fn line(&mut self) -> Result<String> {
-        let mut line = String::new();
-        ensure!(self.1.read_line(&mut line)? > 0, "the SDK's program has ended");
-        Ok(line)
-    }
-}
-
-impl Drop for Sdk {
-    fn drop(&mut self) {
-        let _ = self.0.wait();
-    }
+fn start_sdk(subject: &Subject, work: &str) -> Result<Sdk> {
+    Sdk::start(subject, include_str!("sdk.py"), &[work])
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -103,7 +79,7 @@ fn time_effect(subject: &Subject, project: &Path, kind: EffectKind) -> Result<Ve
 fn time_handlers(scratch: &Path, kind: EffectKind) -> Result<Vec<Vec<Duration>>> {
     let project = make_project(scratch, 50)?;
     let subject = Subject::start(scratch, &project, ":")?;
-    let mut python = Sdk::start(&subject, &format!("{kind:?}"))?;
+    let mut python = start_sdk(&subject, &format!("{kind:?}"))?;
     python.line()?;
     let (mut request, (ready, is_ready)) =
         (api::Handle::new("rust", ["rust".to_owned()], [kind]), std::sync::mpsc::channel());
@@ -129,7 +105,7 @@ fn time_handlers(scratch: &Path, kind: EffectKind) -> Result<Vec<Vec<Duration>>>
 
 fn time_calls(scratch: &Path, call: &str) -> Result<Vec<Vec<Duration>>> {
     let subject = Subject::start(scratch, &make_project(scratch, 50)?, ":")?;
-    let (mut python, mut log) = (Sdk::start(&subject, "calls")?, api::Log::new("main"));
+    let (mut python, mut log) = (start_sdk(&subject, "calls")?, api::Log::new("main"));
     log.limit = Some(1);
     in_turns(2, |index| {
         let start = Instant::now();
@@ -137,8 +113,7 @@ fn time_calls(scratch: &Path, call: &str) -> Result<Vec<Vec<Duration>>> {
             (0, "log") => drop(subject.client.call(&log)?),
             (0, _) => drop(subject.exec("main", ":")?),
             _ => {
-                writeln!(python.0.stdin.as_ref().context("it has no input")?, "{call}")?;
-                return seconds(&python.line()?);
+                return seconds(&python.ask(call)?);
             }
         }
         Ok(start.elapsed())

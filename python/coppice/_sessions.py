@@ -76,7 +76,7 @@ class Session:
         # An answer that was cut off goes on in the next.
         actions = [entry for entry in entries if entry["type"] == "action"]
         parts = [actions.pop()] if actions else []
-        while actions and actions[-1].get("stop") == "length" and not actions[-1]["tool_calls"]:
+        while actions and actions[-1].get("is_cut_off"):
             parts.insert(0, actions.pop())
         return "".join(part["text"] for part in parts)
 

@@ -71,7 +71,7 @@ def _request(name: str, config: CoppiceConfig) -> dict[str, Any]:
     return request
 
 
-@sandboxenv(name="coppice")  # type: ignore[untyped-decorator]
+@sandboxenv(name="coppice")
 class CoppiceSandbox(SandboxEnvironment):  # type: ignore[misc]
     """`branch` is the sample's. Each service of a compose file is a sandbox of its own name, in that one branch."""
 

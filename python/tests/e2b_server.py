@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import unittest
 from unittest import mock
 
 from support import Case
@@ -19,7 +18,7 @@ class Served(Case):
 
     def serve(self, *options):
         line = ["coppice", "serve", "e2b", *self.options, *options]
-        self.server = server = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        self.server = server = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
         self.addCleanup(server.communicate)
         self.addCleanup(server.terminate)
         exports = dict(server.stdout.readline().removeprefix("export ").strip().split("=") for _ in range(3))
@@ -29,6 +28,3 @@ class Served(Case):
         self.server.kill()
         self.server.wait()
         self.serve(*options)
-
-
-needs_users = unittest.skipIf(os.getuid(), "the user namespace that these tests run in has no subordinate ids")

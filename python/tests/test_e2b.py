@@ -12,7 +12,7 @@ from pathlib import Path
 
 import e2b
 from e2b import ALL_TRAFFIC, AsyncSandbox, PtySize, Sandbox, SandboxQuery, Template
-from e2b_server import DEBIAN, Served, needs_users
+from e2b_server import DEBIAN, Served
 from support import cli, eventually, write
 
 import coppice
@@ -236,12 +236,12 @@ class OnTheHost(Served):
 class OnAnImage(Served):
     options = "--image", DEBIAN
 
-    @needs_users
     def test_it_has_e2bs_user_and_root(self):
         box = Sandbox.create()
         users = [box.commands.run("echo $(whoami) ~", user=user).stdout for user in (None, "root")]
         self.assertEqual(users, ["user /home/user\n", "root /root\n"])
-        self.assertRaisesRegex(e2b.SandboxException, "Permission denied", box.files.write, "/etc/new", "")
+        box.files.write("/etc/new/file", "")
+        self.assertEqual(box.commands.run("stat -c %U /etc /etc/new /etc/new/file").stdout, "root\nuser\nuser\n")
         self.assertEqual(box.files.get_info(box.files.write("~/new", "", user="root").path).owner, "root")
         self.assertRaises(e2b.AuthenticationException, box.commands.run, "true", user="bob")
 
@@ -262,7 +262,7 @@ class OnAnImage(Served):
         self.assertEqual(ask("GET", "/it's%20a%20$page", host=box.get_host(8000))[1], b"built")
 
         Template.build(Template().from_template("web").run_cmd("cp /said more"), "derived")
-        self.assertIn("hi", Sandbox.create("derived").files.read("more"))
+        self.assertIn("hi", Sandbox.create("derived").files.read("site/more"))
         for words, broken in [
             ("status 4\nno luck", Template().from_base_image().run_cmd("echo no luck; exit 4")),
             ("status 5\ncrashed", Template().from_base_image().set_start_cmd("echo crashed; exit 5", "false")),
@@ -270,7 +270,6 @@ class OnAnImage(Served):
         ]:
             self.assertRaisesRegex(e2b.BuildException, words, Template.build, broken, "broken")
 
-    @needs_users
     def test_harbors_e2b_environment(self):
         write("task/task.toml", "")
         write("task/instruction.md", "Answer, and leave a server running.")

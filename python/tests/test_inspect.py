@@ -3,7 +3,7 @@ import os
 
 import inspect_ai
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput, get_model
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
@@ -22,7 +22,11 @@ NOT_FOR_ROOT = {
 }
 OF_OTHER_USERS = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
 # Debian's `adduser` asks no question with this, and the least of Debian lacks it.
-ADDUSER = """RUN printf '#!/bin/sh\\nfor last; do :; done; [ $last = --help ] || useradd -m $last' | install /dev/stdin /usr/bin/adduser"""
+ADDUSER = """COPY --chmod=755 <<'END' /usr/bin/adduser
+#!/bin/sh
+for last; do :; done
+[ $last = --help ] || useradd -m $last
+END"""
 
 
 class Inspect(Case):
@@ -58,9 +62,12 @@ class Inspect(Case):
             return score
 
         def model(messages, *_):
+            output = ModelOutput.for_tool_call("m", "bash", {"command": "cat given set-up >answer"})
             if messages[-1].role == "tool":
-                return ModelOutput.from_content("m", "done")
-            return ModelOutput.for_tool_call("m", "bash", {"command": "cat given set-up >answer"})
+                output = ModelOutput.from_content("m", "done")
+            # Or else Inspect would download a tokenizer.
+            output.usage = ModelUsage()
+            return output
 
         db = "sh -c 'printf db >/role; sleep 600'"
         services = (

@@ -8,7 +8,7 @@ from coppice import aio, meta
 
 
 def cell(code):
-    return "python", {"code": code}
+    return "ipython", {"code": code}
 
 
 class Sessions(Case):

@@ -218,6 +218,12 @@ class Tasks(Case):
         judge(failed)
         self.assertEqual(model.results()[2], "There is no tool run_fork here.")
 
+    def test_a_task_works_on_an_image(self):
+        model = self.model([bash("ls -d /etc/debian_version /var/tmp/*; pwd >made"), finish("done")])
+        done = edit.using(image=f"{os.environ['TOOLS']}/debian.tar")(".", "goal")
+        self.assertRegex(model.results()[0], r"(?s)cannot access '/var/tmp/\*'.*/etc/debian_version")
+        self.assertEqual([change.path for change in done.branch.diff()], ["made"])
+
     def test_cancelling_a_task_pauses_it_and_ends_its_sub_task(self):
         self.model(lambda text: [bash("sleep 600") if "inner" in text else ("edit", {"goal": "inner"})])
 

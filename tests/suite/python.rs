@@ -20,7 +20,7 @@ pub fn python(rig: &Rig) -> Command {
     copy_sdk(rig);
     let mut command = rig.program(format!("{}/python/bin/python", tools()));
     command.env("PYTHONPATH", format!("{0}/python:{0}/programs", rig.root.display())).arg("-B");
-    command.env("VENDOR_JUDGE", judge(rig));
+    command.env("VENDOR_JUDGE", judge(rig)).env("TOOLS", tools());
     command
 }
 

@@ -75,9 +75,16 @@ pub enum Edit {
         /// In place of its extended attributes under `user.`, and without that prefix.
         #[serde(default)]
         attributes: Option<BTreeMap<String, String>>,
+        /// The name or number of a user who is given it, and the folders that are made.
+        #[serde(default)]
+        owner: Option<String>,
     },
     /// With the folders above it.
-    MakeFolder { path: OsText },
+    MakeFolder {
+        path: OsText,
+        #[serde(default)]
+        owner: Option<String>,
+    },
     /// Makes a symbolic link, in place of any file.
     Link { path: OsText, target: OsText },
     /// With all that is in it. It needn't be there.
@@ -92,7 +99,7 @@ impl Edit {
         match self {
             Self::Move { to: path, .. }
             | Self::Write { path, .. }
-            | Self::MakeFolder { path }
+            | Self::MakeFolder { path, .. }
             | Self::Link { path, .. }
             | Self::Remove { path } => path,
         }

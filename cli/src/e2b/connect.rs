@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
 use coppice_runtime::api::{Operation, Update};
+use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -106,9 +107,10 @@ impl Call {
         self.follow(request, None, |_| Ok(()))
     }
 
-    /// Waits while the client is behind.
+    /// Waits while the client is behind. Updates come within the runtime of their call, where Tokio itself won't wait.
     pub fn send_bytes(&self, bytes: Bytes) -> io::Result<()> {
-        self.out.blocking_send(bytes).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        let sent = futures_executor::block_on(tokio::task::unconstrained(self.out.send(bytes)));
+        sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
     pub fn send(&self, message: &Value) -> io::Result<()> {
@@ -155,6 +157,9 @@ pub fn streaming(
             };
             Some((Ok::<_, io::Error>(next?), (sent, keepalive)))
         });
+        // A client stops sending its request once it has the head of the answer.
+        let mut messages = Box::pin(messages.fuse());
+        let messages = futures_util::stream::iter(messages.next().await).chain(messages);
         Reply::<Response>::Ok(
             ([(header::CONTENT_TYPE, "application/connect+json")], Body::from_stream(messages)).into_response(),
         )

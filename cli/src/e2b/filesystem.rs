@@ -103,7 +103,7 @@ fn entry_reply(call: &Call, entry: &FileEntry) -> Value {
 
 fn entries(call: &Call, path: &str, depth: u32) -> Reply<Vec<FileEntry>> {
     let mut request = api::ListFiles::new(call.branch(), call.visit.path(path));
-    (request.depth, request.actor) = (depth, call.visit.actor.clone());
+    (request.depth, request.actor) = (depth, call.visit.file_actor());
     call.ask(&request)
 }
 
@@ -113,7 +113,7 @@ pub fn stat(call: &Call, path: &str) -> Reply<FileEntry> {
 
 pub fn edit(call: &Call, edit: Edit, input: Option<Box<dyn io::Read + Send>>) -> Reply<Option<FileEntry>> {
     let mut request = api::EditFiles::new(call.branch(), vec![edit]);
-    request.actor = call.visit.actor.clone();
+    request.actor = call.visit.file_actor();
     let mut done = call.follow(&request, input, |_| Ok(()))?;
     done.refusal.map_or(Ok(done.entries.pop()), |refusal| Err(Failure::refused(&refusal)))
 }
@@ -130,7 +130,7 @@ fn make_folder(call: &Call, Asked { path, .. }: Asked) -> Reply<Value> {
     if stat(call, &path).is_ok_and(|found| found.kind == FileKind::Folder) {
         return Err(Failure::new(StatusCode::CONFLICT, format!("directory already exists: {path}")));
     }
-    edit_reply(call, Edit::MakeFolder { path: call.visit.path(&path).into() })
+    edit_reply(call, Edit::MakeFolder { path: call.visit.path(&path).into(), owner: call.visit.owner() })
 }
 
 fn rename(call: &Call, Asked { path, destination, .. }: Asked) -> Reply<Value> {
@@ -148,7 +148,7 @@ fn remove(call: &Call, Asked { path, .. }: Asked) -> Reply<Value> {
 fn watch(call: &Call, asked: &Asked, mut tell: impl FnMut(Option<Value>) -> io::Result<()>) -> Reply<()> {
     let top = call.visit.path(&asked.path);
     let mut request = api::WatchFiles::new(call.branch(), &*top);
-    (request.is_recursive, request.actor) = (asked.recursive, call.visit.actor.clone());
+    (request.is_recursive, request.actor) = (asked.recursive, call.visit.file_actor());
     // A call can't be made from within another, so this one has a thread.
     let (updates, received) = mpsc::sync_channel(64);
     std::thread::scope(|scope| {

@@ -15,7 +15,7 @@ use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use super::failure::Failure;
-use super::records::Sandbox;
+use super::records::{Defaults, Sandbox};
 use super::{Reply, Server, blocking, sandboxes};
 
 /// A request to `envd`: its sandbox, and the user that it names.
@@ -26,7 +26,7 @@ pub struct Visit {
 }
 
 impl Visit {
-    /// `~` is the user's home folder. Another relative path starts at the working directory.
+    /// As under `envd`, a relative path starts at the user's home folder, and an empty one is the working directory.
     pub fn path(&self, path: &str) -> String {
         let home = match self.actor.user.as_deref() {
             None => self.sandbox.defaults.home.clone(),
@@ -36,8 +36,21 @@ impl Visit {
         match path.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => home + rest,
             _ if path.is_empty() => ".".to_owned(),
-            _ => path.to_owned(),
+            _ if path.starts_with('/') => path.to_owned(),
+            _ => format!("{home}/{path}"),
         }
+    }
+
+    /// `envd` works on files as root, whichever user is named.
+    pub fn file_actor(&self) -> Actor {
+        let Defaults { is_on_image, user, .. } = &self.sandbox.defaults;
+        Actor { user: (*is_on_image && user != "root").then(|| "0".to_owned()), service: None }
+    }
+
+    /// Who is given what is made.
+    pub fn owner(&self) -> Option<String> {
+        let Defaults { is_on_image, user, .. } = &self.sandbox.defaults;
+        is_on_image.then(|| self.actor.user.as_ref().unwrap_or(user).clone())
     }
 }
 

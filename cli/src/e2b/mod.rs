@@ -110,6 +110,8 @@ fn router(server: &Arc<Server>) -> Router {
 
 /// Prints the variables that point E2B's SDKs here, and serves until the process is ended.
 pub fn serve(client: Client, settings: Settings) -> Result<()> {
+    // The daemon makes the store, and takes no folder for one that holds anything else.
+    client.call(&api::Status::new())?;
     let folder = records::Folder::claim(client.home())?;
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, settings.port)).map_err(|cause| {
         Error::failed(format!("cannot listen on port {}: {cause}", settings.port))

@@ -95,7 +95,7 @@ fn id_of(call: &Call, Selector { pid, tag }: &Selector) -> Reply<String> {
 
 fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
     let (event, mut output) = (|event: Value| call.send(&json!({ "event": event })), None);
-    let Joined { status, timed_out, refusal, .. } = call.follow(request, None, |update| {
+    let ended = call.follow(request, None, |update| {
         let (name, data) = match update {
             Update::Joined { pid, has_terminal, .. } => {
                 output = Some(if has_terminal { "pty" } else { "stdout" });
@@ -111,6 +111,11 @@ fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
             event(json!({ "start": { "pid": 0 } }))?;
         }
         event(json!({ "data": { name.unwrap_or("stdout"): BASE64_STANDARD.encode(data) } }))
+    });
+    let Joined { status, timed_out, refusal, .. } = ended.map_err(|failure| match failure.status {
+        // The sandbox is being ended, or has been put back.
+        StatusCode::UNPROCESSABLE_ENTITY if output.is_some() => Failure::new(StatusCode::BAD_GATEWAY, failure.message),
+        _ => failure,
     })?;
     if let Some(refusal) = refusal {
         return Err(Failure::refused(&refusal));

@@ -12,6 +12,7 @@ use axum::routing::get;
 use axum::{Extension, Router};
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::spawned::Edit;
+use flate2::read::MultiGzDecoder;
 use futures_util::{Stream, StreamExt};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
@@ -69,7 +70,7 @@ async fn health(State(server): State<Arc<Server>>, Extension(visit): Extension<V
 async fn download(State(server): State<Arc<Server>>, Extension(visit): Extension<Visit>, uri: Uri) -> Reply<Response> {
     let mut request =
         api::ReadFile::new(&visit.sandbox.id, visit.path(query(&uri).get("path").map_or("", String::as_str)));
-    request.actor = visit.actor.clone();
+    request.actor = visit.file_actor();
     let ((call, chunks), (opened, is_open)) = (Call::new(server, visit, &HeaderMap::new()), oneshot::channel());
     let mut opened = Some(opened);
     let reading = tokio::spawn(blocking(move || {
@@ -91,7 +92,8 @@ async fn download(State(server): State<Arc<Server>>, Extension(visit): Extension
 
 fn write(call: &Call, path: &str, metadata: BTreeMap<String, String>, input: Box<dyn Read + Send>) -> Reply<Value> {
     let mode = filesystem::stat(call, path).is_err().then_some(NEW_MODE);
-    let write = Edit::Write { path: call.visit.path(path).into(), size: None, mode, attributes: Some(metadata) };
+    let (path, owner) = (call.visit.path(path).into(), call.visit.owner());
+    let write = Edit::Write { path, size: None, mode, attributes: Some(metadata), owner };
     let entry =
         filesystem::edit(call, write, Some(input))?.ok_or_else(|| Failure::not_found("the file has gone again"))?;
     let (name, metadata) = (filesystem::name_of(&entry), filesystem::metadata_of(&entry));
@@ -110,31 +112,35 @@ async fn upload(
         Some((format!("{METADATA}{}", name.as_str().strip_prefix("x-metadata-")?), value.to_str().ok()?.to_owned()))
     };
     let (call, metadata) = (Arc::new(call), BTreeMap::from_iter(headers.iter().filter_map(of_header)));
-    let save = |path: Option<String>, input: Box<dyn Read + Send>| {
-        let (call, metadata) = (call.clone(), metadata.clone());
-        blocking(move || write(&call, &path.ok_or_else(|| Failure::invalid("the path is missing"))?, metadata, input))
+    let encoding = text(&headers, "content-encoding");
+    let save = |path: Option<String>, input: Incoming| {
+        let (call, metadata, is_packed) = (call.clone(), metadata.clone(), encoding == Some("gzip"));
+        blocking(move || {
+            let path = path.ok_or_else(|| Failure::invalid("the path is missing"))?;
+            write(
+                &call,
+                &path,
+                metadata,
+                if is_packed { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) },
+            )
+        })
     };
     let (boundary, mut written) =
         (text(&headers, "content-type").and_then(|it| multer::parse_boundary(it).ok()), Vec::new());
-    match (boundary, text(&headers, "content-encoding")) {
-        (None, None | Some("identity")) => {
-            written.push(save(named, Box::new(Incoming::of(body.into_data_stream()))).await?)
-        }
-        (None, Some("gzip")) => {
-            let plain = flate2::read::MultiGzDecoder::new(Incoming::of(body.into_data_stream()));
-            written.push(save(named, Box::new(plain)).await?);
+    match (boundary, encoding) {
+        (None, None | Some("identity" | "gzip")) => {
+            written.push(save(named, Incoming::of(body.into_data_stream())).await?);
         }
         (Some(boundary), None | Some("identity")) => {
-            // The parser takes in all that is ready, so it is given one piece at a time.
-            let pieces = body.into_data_stream().then(|piece| async {
-                tokio::task::yield_now().await;
-                piece
-            });
+            // The parser takes in all that is ready, so another task hands it a few pieces at a time.
+            let mut chunks = Incoming::of(body.into_data_stream()).chunks;
+            let pieces =
+                futures_util::stream::poll_fn(move |context| chunks.poll_recv(context).map(|chunk| chunk?.transpose()));
             let mut parts = multer::Multipart::new(pieces, boundary);
             while let Some(part) = parts.next_field().await.map_err(|cause| Failure::invalid(cause.to_string()))? {
                 if part.name() == Some("file") {
                     let path = named.clone().or(part.file_name().map(str::to_owned));
-                    written.push(save(path, Box::new(Incoming::of(part))).await?);
+                    written.push(save(path, Incoming::of(part)).await?);
                 }
             }
         }

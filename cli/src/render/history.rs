@@ -45,7 +45,7 @@ pub(super) fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<Str
         Event::Edited { edits, .. } => {
             let first = edits.first().map(|edit| match edit {
                 Edit::Write { path, .. } => format!("Wrote {path}"),
-                Edit::MakeFolder { path } => format!("Made the folder {path}"),
+                Edit::MakeFolder { path, .. } => format!("Made the folder {path}"),
                 Edit::Link { path, target } => format!("Linked {path} to {target}"),
                 Edit::Remove { path } => format!("Removed {path}"),
                 Edit::Move { path, to } => format!("Moved {path} to {to}"),

@@ -111,7 +111,7 @@ pub(super) fn apply(
                 *to = whole(workdir, to);
             }
             let (Edit::Write { path, .. }
-            | Edit::MakeFolder { path }
+            | Edit::MakeFolder { path, .. }
             | Edit::Link { path, .. }
             | Edit::Remove { path }
             | Edit::Move { path, .. }) = edit;

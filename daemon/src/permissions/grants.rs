@@ -69,9 +69,9 @@ fn path_to_show(
 }
 
 pub fn grants_for(store: &Store, policy: &Policy, request: Allow, caller: &dyn Caller) -> Result<Grants> {
-    let Allow { hosts, env, read_only, writable, .. } = request;
+    let Allow { hosts, env, read_only, writable, replaces_hosts, .. } = request;
     let count = hosts.len() + env.len() + read_only.len() + writable.len();
-    if count == 0 {
+    if count == 0 && !replaces_hosts {
         bail!(
             Error::invalid("there is nothing to allow")
                 .hint("name a host, a registry such as pypi, --env NAME or --ro PATH")

@@ -61,17 +61,26 @@ struct Worker {
     groups: HashMap<u32, String>,
 }
 
-/// From `/etc/passwd` or `/etc/group`. The C library's own lookup would load the image's code.
-fn names_in(path: &str) -> HashMap<u32, String> {
+/// The fields of each line of `/etc/passwd` or `/etc/group`. The C library's own lookup would load the image's code.
+fn accounts_in(path: &str) -> Vec<Vec<String>> {
     let mut bytes = Vec::new();
     let _ = open(path.as_ref(), File::options().read(true))
         .and_then(|file| file.take(MAX_ACCOUNTS_BYTES).read_to_end(&mut bytes));
-    let account = |line: &str| {
-        let mut fields = line.split(':');
-        let name = fields.next()?.to_owned();
-        Some((fields.nth(1)?.parse().ok()?, name))
+    String::from_utf8_lossy(&bytes).lines().map(|line| line.split(':').map(str::to_owned).collect()).collect()
+}
+
+fn names_in(path: &str) -> HashMap<u32, String> {
+    accounts_in(path).iter().rev().filter_map(|it| Some((it.get(2)?.parse().ok()?, it[0].clone()))).collect()
+}
+
+/// A user's id, and that of their group.
+fn ids_of(user: &str) -> Result<(u32, u32), Error> {
+    let ids = |fields: Vec<String>| match &fields[..] {
+        [name, _, uid, gid, ..] if name == user || uid == user => uid.parse().ok().zip(gid.parse().ok()),
+        _ => None,
     };
-    String::from_utf8_lossy(&bytes).lines().rev().filter_map(account).collect()
+    let found = accounts_in("/etc/passwd").into_iter().find_map(ids).or_else(|| Some((user.parse().ok()?, 0)));
+    found.ok_or_else(|| Error::not_found(format!("the branch has no user {user:?}")))
 }
 
 /// Only a regular file, since any other could keep this waiting.
@@ -106,6 +115,17 @@ fn make_folders_above(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(Errno::NOTDIR.into()),
         made => made,
     }
+}
+
+fn apply_for_owner(edit: &Edit, input: Option<&File>) -> Result<(), Error> {
+    let path = if let Edit::Move { path, .. } = edit { path } else { edit.path() }.path();
+    let (Edit::Write { owner: Some(owner), .. } | Edit::MakeFolder { owner: Some(owner), .. }) = edit else {
+        return apply(edit, input).map_err(at(path));
+    };
+    let (uid, gid) = ids_of(owner)?;
+    let given = Vec::from_iter(path.ancestors().take_while(|each| *each == path || !each.exists()));
+    apply(edit, input).map_err(at(path))?;
+    given.into_iter().try_for_each(|path| std::os::unix::fs::chown(path, Some(uid), Some(gid)).map_err(at(path)))
 }
 
 fn apply(edit: &Edit, input: Option<&File>) -> io::Result<()> {
@@ -236,8 +256,7 @@ impl Worker {
             FileJob::List { path, depth } => self.list(path.path(), depth)?,
             FileJob::Edit(edits) => {
                 for edit in edits {
-                    let path = if let Edit::Move { path, .. } = &edit { path } else { edit.path() };
-                    apply(&edit, given.as_ref()).map_err(at(path.path()))?;
+                    apply_for_owner(&edit, given.as_ref())?;
                     self.report.edited += 1;
                     if !matches!(edit, Edit::Remove { .. }) {
                         self.describe(edit.path().path()).map_err(at(edit.path().path()))?;
