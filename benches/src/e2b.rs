@@ -13,7 +13,7 @@ use crate::subject::Subject;
 fn start(scratch: &Path) -> Result<(Sdk, Subject)> {
     let (subject, image) = (Subject::empty(scratch)?, crate::images::make_image(scratch, 0)?);
     let arguments = [&*std::env::var("COPPICE")?, &image.to_string_lossy()].map(str::to_owned);
-    Ok((Sdk::start(&subject, include_str!("e2b.py"), &[&arguments[0], &arguments[1]])?, subject))
+    Ok((Sdk::start(&subject, include_str!("e2b_client.py"), &[&arguments[0], &arguments[1]])?, subject))
 }
 
 pub fn measure(bench: &mut Bench, scratch: &Path) {

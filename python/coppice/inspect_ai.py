@@ -26,7 +26,6 @@ from ._elsewhere import Image
 from ._errors import CoppiceError, Invalid, NotFound
 from ._policy import Policy
 
-
 __all__ = ["CoppiceConfig", "CoppiceSandbox"]
 
 _COMPOSE_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]

@@ -18,7 +18,7 @@ class Served(Case):
 
     def serve(self, *options):
         line = ["coppice", "serve", "e2b", *self.options, *options]
-        self.server = server = subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
+        self.server = server = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
         self.addCleanup(server.communicate)
         self.addCleanup(server.terminate)
         exports = dict(server.stdout.readline().removeprefix("export ").strip().split("=") for _ in range(3))

@@ -219,9 +219,9 @@ class Tasks(Case):
         self.assertEqual(model.results()[2], "There is no tool run_fork here.")
 
     def test_a_task_works_on_an_image(self):
-        model = self.model([bash("ls -d /etc/debian_version /var/tmp/*; pwd >made"), finish("done")])
+        model = self.model([bash(f"test -e {os.environ['TOOLS']} || echo apart; pwd >made"), finish("done")])
         done = edit.using(image=f"{os.environ['TOOLS']}/debian.tar")(".", "goal")
-        self.assertRegex(model.results()[0], r"(?s)cannot access '/var/tmp/\*'.*/etc/debian_version")
+        self.assertIn("apart", model.results()[0])
         self.assertEqual([change.path for change in done.branch.diff()], ["made"])
 
     def test_cancelling_a_task_pauses_it_and_ends_its_sub_task(self):

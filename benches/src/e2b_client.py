@@ -1,6 +1,6 @@
 """The side of `e2b.rs` that uses E2B's SDK. For each line, a function's name, it prints what that returns.
 
-e2b.py COPPICE IMAGE
+e2b_client.py COPPICE IMAGE
 """
 
 import asyncio
@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from e2b import AsyncSandbox, Sandbox
+from e2b.sandbox_async.main import AsyncSandbox
+from e2b.sandbox_sync.main import Sandbox
 
 import coppice
 
@@ -40,7 +41,12 @@ def create() -> float:
 
 
 def fork() -> float:
-    return first_command(lambda: main.fork()[0])
+    def start() -> Sandbox:
+        [copy] = main.fork()
+        assert isinstance(copy, Sandbox), copy
+        return copy
+
+    return first_command(start)
 
 
 def nothing() -> float:
@@ -99,7 +105,7 @@ with subprocess.Popen(
 ) as server:
     try:
         assert server.stdout
-        os.environ.update(server.stdout.readline().split()[1].split("=") for _ in range(3))
+        os.environ.update(server.stdout.readline().split()[1].partition("=")[::2] for _ in range(3))
         main = Sandbox.create(timeout=3600)
         branch = coppice.branch(main.sandbox_id)
         for line in sys.stdin:
