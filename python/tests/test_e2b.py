@@ -120,7 +120,7 @@ class OnTheHost(Served):
         sleeper = Sandbox.create(timeout=1, lifecycle={"on_timeout": "pause", "auto_resume": True})
         waiting = box.commands.run("sleep 600", background=True)
         box.set_timeout(1)
-        self.assertRaises(e2b.TimeoutException, waiting.wait)
+        self.assertRaisesRegex(e2b.TimeoutException, "reached its end of life", waiting.wait)
         self.assertEqual((box.is_running(), box.kill()), (False, False))
         eventually(lambda: sleeper.get_info().state == "paused")
         self.assertEqual(sleeper.commands.run("echo back").stdout, "back\n")
@@ -241,11 +241,20 @@ class OnAnImage(Served):
     def test_it_has_e2bs_user_and_root(self):
         box = Sandbox.create()
         # An ordinary user has no subordinate ids in the namespace that this runs in.
+        root = "user" if os.getuid() else "root"
         users = [box.commands.run("echo $(whoami) ~", user=user).stdout for user in (None, "root")]
-        self.assertEqual(users, ["user /home/user\n", "user /root\n" if os.getuid() else "root /root\n"])
+        self.assertEqual(users, ["user /home/user\n", f"{root} /root\n"])
         box.files.write("/etc/new/file", "")
-        self.assertEqual(box.commands.run("stat -c %U /etc /etc/new /etc/new/file").stdout, "root\nuser\nuser\n")
-        self.assertEqual(box.files.get_info(box.files.write("~/new", "", user="root").path).owner, "root")
+        owners = box.commands.run("stat -c %U /etc /etc/new /etc/new/file").stdout.split()
+        self.assertEqual(owners, [root, "user", "user"])
+        made = box.files.get_info(box.files.write("../root/new", "", user="root").path)
+        self.assertEqual((made.path, made.mode, made.owner), ("/root/new", 0o644, root))
+        watch, seen = box.files.watch_dir(".", include_entry=True), []
+        box.files.write("a", "x")
+        eventually(lambda: seen.extend(watch.get_new_events()) or seen and seen[-1].type.value == "write")
+        self.assertEqual(
+            [(it.type.value, it.entry.name) for it in seen], [(it, "a") for it in ("create", "chmod", "write")]
+        )
         self.assertRaises(e2b.AuthenticationException, box.commands.run, "true", user="bob")
 
     def test_a_template_is_built_with_its_start_command_running(self):
@@ -264,11 +273,14 @@ class OnAnImage(Served):
         self.assertEqual(box.commands.run("cat /said; pwd").stdout, 'say "hi"\n0\n/home/user/site\n')
         self.assertEqual(ask("GET", "/it's%20a%20$page", host=box.get_host(8000))[1], b"built")
 
-        Template.build(Template().from_template("web").run_cmd("cp /said more"), "derived")
-        self.assertIn("hi", Sandbox.create("derived").files.read("site/more"))
+        os.symlink("/absent", "site/link")
+        more = Template(file_context_path=".").from_template("web").copy("site/l*", "links", resolve_symlinks=False)
+        Template.build(more.run_cmd("cp /said more; ls links >>more; readlink links/link >>more"), "derived")
+        self.assertEqual(Sandbox.create("derived").files.read("site/more"), 'say "hi"\n0\nlink\n/absent\n')
         for words, broken in [
             ("status 4\nno luck", Template().from_base_image().run_cmd("echo no luck; exit 4")),
             ("status 5\ncrashed", Template().from_base_image().set_start_cmd("echo crashed; exit 5", "false")),
+            ("invalid username: 'bob'$", Template().from_base_image().run_cmd("true", user="bob")),
             ("a path of the host's", Template().from_image(DEBIAN)),
         ]:
             self.assertRaisesRegex(e2b.BuildException, words, Template.build, broken, "broken")

@@ -222,7 +222,7 @@ class Tasks(Case):
         model = self.model([bash(f"test -e {os.environ['TOOLS']} || echo apart; pwd >made"), finish("done")])
         done = edit.using(image=f"{os.environ['TOOLS']}/debian.tar")(".", "goal")
         self.assertIn("apart", model.results()[0])
-        self.assertEqual([change.path for change in done.branch.diff()], ["made"])
+        self.assertEqual([change.path for change in done.diff()], ["made"])
 
     def test_cancelling_a_task_pauses_it_and_ends_its_sub_task(self):
         self.model(lambda text: [bash("sleep 600") if "inner" in text else ("edit", {"goal": "inner"})])

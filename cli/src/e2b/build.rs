@@ -79,11 +79,17 @@ fn word(text: &str, expands: bool) -> Result<String> {
     Ok(format!("\"{}\"", if expands { escaped } else { escaped.replace('$', r"\$") }))
 }
 
+/// A source up to its first pattern. The SDK has uploaded only what matches.
+fn before_pattern(source: &str) -> String {
+    let names = source.split('/').take_while(|name| !name.contains(['*', '?', '[', '{']));
+    format!("./{}", Vec::from_iter(names).join("/"))
+}
+
 /// An empty project at E2B's home folder, on the host's files.
 pub fn on_the_host(name: String) -> api::Create {
     let mut create = api::Create::new(name, HOME);
     (create.is_empty, create.umask) = (true, Some(0o022));
-    create.env.insert("HOME".to_owned(), HOME.into());
+    create.env.extend([("HOME", HOME), ("USER", USER)].map(|(name, value)| (name.to_owned(), value.into())));
     create
 }
 
@@ -104,6 +110,11 @@ impl Builder<'_> {
                 (Some(reference), ..) => {
                     let (template, id) =
                         templates::ready(server, reference).map_err(|it| Error::not_found(it.message))?;
+                    let is_on_image = template.builds[&id].defaults.is_on_image;
+                    ensure!(
+                        is_on_image,
+                        "{reference} has the host's files, so nothing can be built on it; serve with --image"
+                    );
                     server.call(&api::CommitImage::new(branch_of(&id), branch_of(&id)))?;
                     return Ok((branch_of(&id), template.builds[&id].defaults.user.clone()));
                 }
@@ -158,7 +169,7 @@ impl Builder<'_> {
                     let options = [("chown", argument(2).or(Some(&user))), ("chmod", argument(3))];
                     let options = options.iter().filter_map(|(name, value)| Some((name, (*value)?)));
                     let options = options.map(|(name, value)| Ok(format!(" --{name}={}", word(value, false)?)));
-                    let paths = json!([word(needed(0)?, false)?, word(needed(1)?, true)?]);
+                    let paths = json!([word(&before_pattern(needed(0)?), false)?, word(needed(1)?, true)?]);
                     format!("COPY --from=files{number}{} {paths}", options.collect::<Result<String>>()?)
                 }
                 other => bail!("coppice doesn't support the step {other:?}"),
@@ -190,7 +201,16 @@ impl Builder<'_> {
             at_line.and_then(|(line, cause)| Some((&lines.get(line.parse::<usize>().ok()?.checked_sub(1)?)?.0, cause)));
         let Some((step, cause)) = at_step else { bail!(error) };
         self.step.clone_from(step);
-        bail!(Error::failed(cause).hint(error.hint.unwrap_or_default()))
+        let failed = step.parse::<usize>().ok().and_then(|number| recipe.steps.get(number - 1));
+        let message = match failed.filter(|step| step.kind == "RUN").map(|step| &step.args[..]) {
+            // In E2B's words, which its clients look for.
+            Some([line, user]) if cause.contains("has no user") => {
+                format!("failed to run command '{line}': command failed: unauthenticated: invalid username: '{user}'")
+            }
+            Some([line, ..]) => format!("failed to run command '{line}': {}", cause.trim_start_matches("RUN: ")),
+            _ => cause.to_owned(),
+        };
+        bail!(error.hint.into_iter().fold(Error::failed(message), Error::hint))
     }
 
     /// Starts a command in the template's branch. Returns its status and the end of its output, if it has ended.
@@ -228,7 +248,7 @@ impl Builder<'_> {
         let (mut create, mut user) = (on_the_host(branch.clone()), USER.to_owned());
         if let Some(recipe) = recipe {
             create = api::Create::new(&branch, "");
-            create.dir = OsText::default();
+            (create.dir, create.umask) = (OsText::default(), Some(0o022));
             (create.image, user) = self.build_image(recipe).map(|(image, user)| (Some(image), user))?;
         }
         self.step = "finalize".to_owned();

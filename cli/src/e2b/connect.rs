@@ -166,7 +166,9 @@ pub fn streaming(
     })
 }
 
-/// The request of a call that streams only its answer.
+/// The request of a call that streams only its answer. It is read to its end, or else the connection would be closed
+/// under the client's next call.
 pub fn only_message<T: DeserializeOwned>(input: &mut Incoming) -> Reply<T> {
-    next_message(input)?.ok_or_else(|| Failure::invalid("the request has no message"))
+    let message = next_message(input)?.ok_or_else(|| Failure::invalid("the request has no message"))?;
+    next_message::<Value>(input)?.map_or(Ok(message), |_| Err(Failure::invalid("the request has a second message")))
 }

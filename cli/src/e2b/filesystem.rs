@@ -27,6 +27,8 @@ pub type Watchers = HashMap<(String, String), Watcher>;
 pub struct Watcher {
     /// A failure is the last.
     events: Arc<Mutex<Vec<Reply<Value>>>>,
+    /// The folder, if each event is to have its entry. That is looked up at the poll, since it waits for any step.
+    described: Option<String>,
     /// Dropping it ends the watch.
     _client: tokio::sync::mpsc::Receiver<axum::body::Bytes>,
 }
@@ -144,6 +146,14 @@ fn remove(call: &Call, Asked { path, .. }: Asked) -> Reply<Value> {
     edit_reply(call, Edit::Remove { path: call.visit.path(&path).into() })
 }
 
+fn with_entry(call: &Call, folder: Option<&String>, mut event: Value) -> Value {
+    let path = folder.zip(event["name"].as_str()).map(|(folder, name)| format!("{folder}/{name}"));
+    if let Some(Ok(entry)) = path.map(|path| stat(call, &path)) {
+        event["entry"] = describe(call, &entry);
+    }
+    event
+}
+
 /// `tell` is given None once the watch has begun, and then each event.
 fn watch(call: &Call, asked: &Asked, mut tell: impl FnMut(Option<Value>) -> io::Result<()>) -> Reply<()> {
     let top = call.visit.path(&asked.path);
@@ -163,11 +173,8 @@ fn watch(call: &Call, asked: &Asked, mut tell: impl FnMut(Option<Value>) -> io::
                 FileChange::MovedAway => "RENAME",
                 FileChange::Retouched => "CHMOD",
             };
-            let mut event = json!({ "name": path.to_string(), "type": format!("EVENT_TYPE_{kind}") });
-            if let Some(Ok(entry)) = asked.include_entry.then(|| stat(call, &format!("{top}/{path}"))) {
-                event["entry"] = describe(call, &entry);
-            }
-            tell(Some(event))
+            let event = json!({ "name": path.to_string(), "type": format!("EVENT_TYPE_{kind}") });
+            tell(Some(with_entry(call, asked.include_entry.then_some(&top), event)))
         });
         let watched = watching.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         told.map_err(|cause| Failure::new(StatusCode::INSUFFICIENT_STORAGE, cause.to_string())).and(watched)
@@ -180,10 +187,11 @@ fn stream_changes(call: &Call, input: &mut Incoming) -> Reply<()> {
     })
 }
 
-fn add_watcher(call: &Call, asked: Asked) -> Reply<Value> {
+fn add_watcher(call: &Call, mut asked: Asked) -> Reply<Value> {
+    let described = std::mem::take(&mut asked.include_entry).then(|| call.visit.path(&asked.path));
     let (own, client) = Call::new(call.server.clone(), call.visit.clone(), &HeaderMap::new());
     let (events, (begun, has_begun)) = (Arc::new(Mutex::new(Vec::new())), mpsc::channel());
-    let (id, watcher) = (random_hex(20)?, Watcher { events: events.clone(), _client: client });
+    let (id, watcher) = (random_hex(20)?, Watcher { events: events.clone(), described, _client: client });
     let work = move || {
         let watched = watch(&own, &asked, |event| match event {
             None => begun.send(()).map_err(io::Error::other),
@@ -210,16 +218,17 @@ fn no_watcher(id: &str) -> Failure {
 }
 
 fn poll_watcher(call: &Call, Asked { watcher_id, .. }: Asked) -> Reply<Value> {
-    let watchers = call.server.watchers.lock();
-    let mut events = watchers
-        .get(&(call.branch().to_owned(), watcher_id.clone()))
-        .ok_or_else(|| no_watcher(&watcher_id))?
-        .events
-        .lock();
-    if let Some(Err(failure)) = events.first() {
-        return Err(Failure::new(failure.status, &failure.message));
-    }
-    Ok(json!({ "events": Vec::from_iter(events.extract_if(.., |event| event.is_ok()).flatten()) }))
+    let (events, described) = {
+        let watchers = call.server.watchers.lock();
+        let watcher =
+            watchers.get(&(call.branch().to_owned(), watcher_id.clone())).ok_or_else(|| no_watcher(&watcher_id))?;
+        let mut events = watcher.events.lock();
+        if let Some(Err(failure)) = events.first() {
+            return Err(Failure::new(failure.status, &failure.message));
+        }
+        (Vec::from_iter(events.extract_if(.., |event| event.is_ok()).flatten()), watcher.described.clone())
+    };
+    Ok(json!({ "events": Vec::from_iter(events.into_iter().map(|event| with_entry(call, described.as_ref(), event))) }))
 }
 
 fn remove_watcher(call: &Call, Asked { watcher_id, .. }: Asked) -> Reply<Value> {

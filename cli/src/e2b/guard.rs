@@ -33,12 +33,21 @@ impl Visit {
             Some("root") => "/root".to_owned(),
             Some(other) => format!("/home/{other}"),
         };
-        match path.strip_prefix('~') {
+        let whole = match path.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => home + rest,
-            _ if path.is_empty() => ".".to_owned(),
+            _ if path.is_empty() => return ".".to_owned(),
             _ if path.starts_with('/') => path.to_owned(),
             _ => format!("{home}/{path}"),
+        };
+        let mut names = Vec::new();
+        for name in whole.split('/').filter(|name| !["", "."].contains(name)) {
+            if name == ".." {
+                names.pop();
+            } else {
+                names.push(name);
+            }
         }
+        format!("/{}", names.join("/"))
     }
 
     /// `envd` works on files as root, whichever user is named.

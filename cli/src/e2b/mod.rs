@@ -23,19 +23,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, Request};
-use axum::middleware::from_fn_with_state;
+use axum::http::{HeaderValue, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use coppice_runtime::api::{self, Operation, Update};
 use coppice_runtime::{Client, Error, HostRule};
 use failure::Failure;
+use futures_util::StreamExt;
 use parking_lot::Mutex;
 use records::{Records, Sandbox, Template};
+use tokio::time::timeout;
 
 /// The SDKs go by this to tell what they may ask for.
 const ENVD_VERSION: &str = "0.6.4";
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 /// How often to look for sandboxes whose time is up.
 const REAPING_INTERVAL: Duration = Duration::from_millis(100);
+const DRAINING_TIME: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<T, Failure>;
 
@@ -96,6 +102,23 @@ async fn unsupported(request: Request) -> Failure {
     Failure::unsupported(format!("{} {}", request.method(), request.uri().path()))
 }
 
+/// Reads on in a request that has failed. One that is left unread ends its connection, under the client's next call.
+async fn drain_after_failure(request: Request, next: Next) -> Response {
+    let (head, body) = request.into_parts();
+    let body = Arc::new(Mutex::new(body.into_data_stream().fuse()));
+    let shared = || {
+        let body = body.clone();
+        futures_util::stream::poll_fn(move |context| body.lock().poll_next_unpin(context))
+    };
+    let mut response = next.run(Request::from_parts(head, Body::from_stream(shared()))).await;
+    if !response.status().is_success()
+        && timeout(DRAINING_TIME, shared().all(|chunk| std::future::ready(chunk.is_ok()))).await != Ok(true)
+    {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
 fn router(server: &Arc<Server>) -> Router {
     let rest =
         sandboxes::routes().merge(templates::routes()).fallback(unsupported).method_not_allowed_fallback(unsupported);
@@ -104,6 +127,7 @@ fn router(server: &Arc<Server>) -> Router {
         .merge(envd.route_layer(from_fn_with_state(server.clone(), guard::find_sandbox)))
         .merge(templates::upload_route())
         .layer(axum::middleware::from_fn(guard::check_host))
+        .layer(axum::middleware::from_fn(drain_after_failure))
         .layer(DefaultBodyLimit::max(MAX_MESSAGE_BYTES))
         .with_state(server.clone())
 }

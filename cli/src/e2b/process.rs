@@ -113,8 +113,10 @@ fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
         event(json!({ "data": { name.unwrap_or("stdout"): BASE64_STANDARD.encode(data) } }))
     });
     let Joined { status, timed_out, refusal, .. } = ended.map_err(|failure| match failure.status {
-        // The sandbox is being ended, or has been put back.
-        StatusCode::UNPROCESSABLE_ENTITY if output.is_some() => Failure::new(StatusCode::BAD_GATEWAY, failure.message),
+        StatusCode::UNPROCESSABLE_ENTITY | StatusCode::BAD_GATEWAY if output.is_some() => {
+            let cause = "the sandbox was killed or reached its end of life, or was paused or rolled back";
+            Failure::new(StatusCode::BAD_GATEWAY, format!("{}: {cause}", failure.message))
+        }
         _ => failure,
     })?;
     if let Some(refusal) = refusal {

@@ -23,7 +23,7 @@ use super::filesystem::{self, METADATA};
 use super::guard::{Visit, query, text};
 use super::{Reply, Server, blocking, sandboxes};
 
-/// That of a new file, whatever the umask.
+/// What a sandbox's umask gives.
 const NEW_MODE: u32 = 0o644;
 
 pub fn routes() -> Router<Arc<Server>> {
@@ -91,8 +91,10 @@ async fn download(State(server): State<Arc<Server>>, Extension(visit): Extension
 }
 
 fn write(call: &Call, path: &str, metadata: BTreeMap<String, String>, input: Box<dyn Read + Send>) -> Reply<Value> {
-    let mode = filesystem::stat(call, path).is_err().then_some(NEW_MODE);
-    let (path, owner) = (call.visit.path(path).into(), call.visit.owner());
+    // A watch sees one change of a new file's attributes, as under `envd`: its owner, or else its mode.
+    let owner = call.visit.owner();
+    let mode = (owner.is_none() && filesystem::stat(call, path).is_err()).then_some(NEW_MODE);
+    let path = call.visit.path(path).into();
     let write = Edit::Write { path, size: None, mode, attributes: Some(metadata), owner };
     let entry =
         filesystem::edit(call, write, Some(input))?.ok_or_else(|| Failure::not_found("the file has gone again"))?;

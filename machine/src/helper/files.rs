@@ -120,15 +120,20 @@ fn make_folders_above(path: &Path) -> io::Result<()> {
 fn apply_for_owner(edit: &Edit, input: Option<&File>) -> Result<(), Error> {
     let path = if let Edit::Move { path, .. } = edit { path } else { edit.path() }.path();
     let (Edit::Write { owner: Some(owner), .. } | Edit::MakeFolder { owner: Some(owner), .. }) = edit else {
-        return apply(edit, input).map_err(at(path));
+        return apply(edit, input, &|| Ok(())).map_err(at(path));
     };
     let (uid, gid) = ids_of(owner)?;
     let given = Vec::from_iter(path.ancestors().take_while(|each| *each == path || !each.exists()));
-    apply(edit, input).map_err(at(path))?;
-    given.into_iter().try_for_each(|path| std::os::unix::fs::chown(path, Some(uid), Some(gid)).map_err(at(path)))
+    let give = |path: &&Path| match std::os::unix::fs::chown(path, Some(uid), Some(gid)) {
+        // The branch has only one user.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+        done => done,
+    };
+    apply(edit, input, &|| given.iter().try_for_each(give)).map_err(at(path))
 }
 
-fn apply(edit: &Edit, input: Option<&File>) -> io::Result<()> {
+/// `give` is called once a file or folder has been made, and before its mode is set, since `chown` clears set-id bits.
+fn apply(edit: &Edit, input: Option<&File>, give: &dyn Fn() -> io::Result<()>) -> io::Result<()> {
     let path = edit.path().path();
     match edit {
         Edit::Write { size, mode, attributes, .. } => {
@@ -138,6 +143,7 @@ fn apply(edit: &Edit, input: Option<&File>) -> io::Result<()> {
             if rustix::fs::fstatfs(&file)?.f_type == libc::PROC_SUPER_MAGIC {
                 return Err(Errno::PERM.into());
             }
+            give()?;
             mode.map(|mode| file.set_permissions(fs::Permissions::from_mode(mode))).transpose()?;
             input.map(|input| io::copy(&mut input.take(size.unwrap_or(u64::MAX)), &mut file)).transpose()?;
             if let Some(attributes) = attributes {
@@ -150,7 +156,7 @@ fn apply(edit: &Edit, input: Option<&File>) -> io::Result<()> {
             }
             Ok(())
         }
-        Edit::MakeFolder { .. } => fs::create_dir_all(path),
+        Edit::MakeFolder { .. } => fs::create_dir_all(path).and_then(|()| give()),
         Edit::Link { target, .. } => {
             make_folders_above(path)?;
             path.symlink_metadata().ok().map(|_| fs::remove_file(path)).transpose()?;
