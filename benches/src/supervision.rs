@@ -3,7 +3,7 @@
 //! The differences are small, so the subjects take turns, sample by sample.
 
 use std::cell::OnceCell;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::net::TcpListener;
 use std::path::Path;
 use std::time::{Duration, Instant};

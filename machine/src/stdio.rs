@@ -74,6 +74,11 @@ impl Stdio {
         self.ends.iter().map(|(end, fd)| (*end, fd.as_fd()))
     }
 
+    /// Whether a pipe of its output has yet to end.
+    pub fn has_writers(&self) -> bool {
+        self.ends().any(|(end, _)| matches!(end, End::Output | End::Errors))
+    }
+
     pub fn master(&self) -> Option<BorrowedFd<'_>> {
         self.ends().find(|(end, _)| *end == End::Master).map(|(_, master)| master)
     }

@@ -224,6 +224,8 @@ class Spawned(Marked):
     """A command was started beside all others."""
 
     type: Literal["spawned"]
+    after_ms: int = 0
+    """How long others had run by then with no start, input or exit. The client may have been waiting for them."""
     command: Text
     """As a gate is shown it."""
     cwd: Text | None = None

@@ -96,12 +96,17 @@ class OnTheHost(Served):
             return int(of.files.read("count"))
 
         self.assertEqual(count(box), 1)
-        snapshot, forks = box.create_snapshot(), box.fork(count=2)
+        box.commands.run("touch unstepped; sleep 600", background=True)
+        eventually(lambda: box.files.exists("unstepped"))
+        forks, snapshot = box.fork(count=2), box.create_snapshot()
+        self.assertEqual(
+            [(len(each.commands.list()), each.files.exists("unstepped")) for each in forks], [(2, True)] * 2
+        )
         self.assertEqual([box.pause(), box.pause(), box.is_running()], [True, False, False])
         self.assertRaises(e2b.TimeoutException, box.commands.run, "true")
         self.restart()
         copies = [Sandbox.connect(each.sandbox_id) for each in (box, *forks)] + [Sandbox.create(snapshot.snapshot_id)]
-        self.assertEqual([count(each) for each in copies], [2] * 4)
+        self.assertEqual([(count(each), each.sandbox_id.isalnum()) for each in copies], [(2, True)] * 4)
         pages = Sandbox.list(SandboxQuery(metadata={"a b": "c&d"}), limit=2)
         self.assertEqual([len(pages.next_items()), len(pages.next_items()), pages.has_next], [2, 1, False])
         self.assertEqual(Sandbox.list_snapshots().next_items(), [snapshot])
@@ -256,6 +261,19 @@ class OnAnImage(Served):
             [(it.type.value, it.entry.name) for it in seen], [(it, "a") for it in ("create", "chmod", "write")]
         )
         self.assertRaises(e2b.AuthenticationException, box.commands.run, "true", user="bob")
+
+    def test_a_gate_and_a_review_hold(self):
+        self.restart("--gate", "! grep -q FORBID", "--review", """! grep -q '["/]bad"' """)
+        box = Sandbox.create()
+        cat = box.commands.run("cat", background=True, stdin=True)
+        self.assertRaisesRegex(e2b.SandboxException, "refused by gate", box.files.write, "FORBID", "")
+        box.commands.run("true")
+        self.assertRaisesRegex(e2b.SandboxException, "refused by review", box.commands.run, "touch bad")
+        self.assertFalse(box.files.exists("bad"))
+        box.commands.close_stdin(cat.pid)
+        self.assertEqual(cat.wait().exit_code, 0)
+        steps = Template().from_base_image().run_cmd("echo FORBID")
+        self.assertRaisesRegex(e2b.BuildException, "no gate or review sees", Template.build, steps, "ungated")
 
     def test_a_template_is_built_with_its_start_command_running(self):
         write("site/it's a $page", "built")

@@ -94,6 +94,19 @@ class Spawned(Case):
         self.assertEqual(counter.wait().status, 3)
         replays(deeper.name)
 
+    def test_what_its_children_print_just_after_its_exit_is_kept(self):
+        self.assertEqual(coppice.new().run("exec > >(sleep 0.2; cat); echo late").stdout, "late\n")
+
+    def test_a_replay_keeps_the_order_of_input_and_the_clients_waits(self):
+        main = coppice.new()
+        slow = main.spawn("while read -r line; do sleep 0.2; echo $line >>got; echo ok; done", stdin=True)
+        for word in "one", "two":
+            with slow.output(only_new=True) as output:
+                slow.send(f"{word}\n")
+                until(output, b"ok")
+            self.assertIn(word, main.run("cat got").stdout)
+        replays(main.name)
+
     def test_a_terminal_has_job_control_and_a_size(self):
         main = coppice.new()
         shell = main.spawn(["bash", "--norc"], terminal=(10, 50))

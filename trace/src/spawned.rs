@@ -29,6 +29,9 @@ pub struct Spawned {
     pub has_input: bool,
     /// The client's own word for it.
     pub tag: Option<String>,
+    /// How long others had run by then with no start, input or exit. The client may have been waiting for them.
+    #[serde(default)]
+    pub after_ms: u64,
     #[serde(flatten)]
     pub mark: Reversibility,
 }
@@ -50,6 +53,9 @@ pub struct Exited {
 pub struct Sent {
     /// Since the one before, or since the command's start.
     pub after_ms: u64,
+    /// That of the branch's newest command, which tells what was started before this.
+    #[serde(default)]
+    pub newest_pid: i32,
     /// How many bytes the command had printed in all.
     pub printed: u64,
     /// How many bytes of its `stdin` came now.

@@ -145,6 +145,11 @@ impl Builder<'_> {
             self.step = number.to_string();
             let argument = |place: usize| args.get(place).map(String::as_str).filter(|it| !it.is_empty());
             let needed = |place| argument(place).with_context(|| format!("{kind} lacks an argument"));
+            let api::Permissions { gates, reviews, .. } = &self.server.settings.permissions;
+            ensure!(
+                gates.is_empty() && reviews.is_empty() || !["RUN", "COPY"].contains(&&**kind),
+                "no gate or review sees a build, so this server takes no {kind}; name an image from `coppice images build`"
+            );
             let mut actor = user.clone();
             let line = match &**kind {
                 "RUN" => {

@@ -1,5 +1,6 @@
 //! `envd`'s processes, which are a branch's spawned commands.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -95,9 +96,13 @@ fn id_of(call: &Call, Selector { pid, tag }: &Selector) -> Reply<String> {
 
 fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
     let (event, mut output) = (|event: Value| call.send(&json!({ "event": event })), None);
-    let ended = call.follow(request, None, |update| {
+    let joined = OnceCell::new();
+    let mut pass_on = |update| {
         let (name, data) = match update {
-            Update::Joined { pid, has_terminal, .. } => {
+            Update::Joined { id, pid, has_terminal, .. } => {
+                if joined.set(id).is_err() {
+                    return Ok(());
+                }
                 output = Some(if has_terminal { "pty" } else { "stdout" });
                 return event(json!({ "start": { "pid": pid } }));
             }
@@ -111,7 +116,16 @@ fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
             event(json!({ "start": { "pid": 0 } }))?;
         }
         event(json!({ "data": { name.unwrap_or("stdout"): BASE64_STANDARD.encode(data) } }))
-    });
+    };
+    let mut ended = call.follow(request, None, &mut pass_on);
+    // A rollback, as after a review's refusal, may have brought the command back.
+    while let (Err(Failure { status: StatusCode::UNPROCESSABLE_ENTITY, .. }), Some(id)) = (&ended, joined.get())
+        && call.ask(&api::ListSpawned::new(call.branch())).is_ok_and(|running| running.iter().any(|it| it.id == *id))
+    {
+        let mut join = api::Join::new(call.branch(), id);
+        join.only_new = true;
+        ended = call.follow(&join, None, &mut pass_on);
+    }
     let Joined { status, timed_out, refusal, .. } = ended.map_err(|failure| match failure.status {
         StatusCode::UNPROCESSABLE_ENTITY | StatusCode::BAD_GATEWAY if output.is_some() => {
             let cause = "the sandbox was killed or reached its end of life, or was paused or rolled back";

@@ -176,6 +176,11 @@ struct New {
     rest: Map<String, Value>,
 }
 
+/// Clients cut an id off at its first hyphen.
+fn new_id() -> anyhow::Result<String> {
+    Ok(format!("e2b{}", random_hex(16)?))
+}
+
 fn give_hosts(server: &Server, id: &str, hosts: &[HostRule]) -> Result<(), Error> {
     let mut allow = api::Allow::new(id);
     (allow.hosts, allow.replaces_hosts) = (hosts.to_vec(), true);
@@ -198,7 +203,7 @@ fn create(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
     let mut defaults = template.builds[&build_id].defaults.clone();
     let mut network = new.network.unwrap_or_default();
     network.allow_internet_access = new.allow_internet_access;
-    let (hosts, id) = (network.hosts(server, defaults.is_on_image)?, format!("e2b-{}", random_hex(16)?));
+    let (hosts, id) = (network.hosts(server, defaults.is_on_image)?, new_id()?);
 
     let mut fork = api::Fork::new(branch_of(&build_id), &id);
     // Its processes run at once, so they start with no host that they aren't to have.
@@ -356,14 +361,28 @@ fn fork(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
     if count.is_some_and(|count| !(1..=MAX_FORKS).contains(&count)) {
         return Err(Failure::invalid(format!("the count must be from 1 to {MAX_FORKS}")));
     }
-    let mut request = api::Fork::new(&source.id, format!("e2b-{}", random_hex(16)?));
-    (request.count, source.idempotency_key) = (count.filter(|count| *count > 1), None);
-    let add = |api::Branch { name, .. }| {
-        let fork = source.renewed(name.clone(), timeout.unwrap_or(USUAL_TIMEOUT_SECONDS))?;
-        anyhow::Ok(json!({ "sandbox": server.sandboxes.find_or_add(|_| false, &name, fork)?.to_json(server) }))
+    source.idempotency_key = None;
+    let add = |id: String| {
+        let fork = source.renewed(id.clone(), timeout.unwrap_or(USUAL_TIMEOUT_SECONDS))?;
+        Reply::Ok(json!({ "sandbox": server.sandboxes.find_or_add(|_| false, &id, fork)?.to_json(server) }))
     };
-    let forks = server.call(&request)?.into_iter().map(add).collect::<Result<_, _>>()?;
-    Ok(json_response(StatusCode::CREATED, &forks))
+    // The first stands still while the rest are forked from it, so that all start at one moment.
+    let mut first = api::Fork::new(&source.id, new_id()?);
+    first.paused = count > Some(1);
+    server.call(&first)?;
+    let another = |_| {
+        let id = new_id()?;
+        server.call(&api::Fork::new(&first.name, &id))?;
+        add(id)
+    };
+    let mut forks = Vec::from_iter((1..count.unwrap_or(1)).map(another));
+    let started = first.paused.then(|| server.call(&api::Resume::new(&first.name))).transpose();
+    if started.is_err() {
+        discard(server, &first.name)?;
+    }
+    forks.push(started.map_err(Into::into).and_then(|_| add(first.name)));
+    let forks = forks.into_iter().map(|fork| fork.unwrap_or_else(|failure| json!({ "error": failure.to_json() })));
+    Ok(json_response(StatusCode::CREATED, &forks.collect()))
 }
 
 /// Kills or pauses those whose time is up. One that can't be paused runs on, and is tried again later.

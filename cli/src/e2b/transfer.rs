@@ -99,7 +99,11 @@ fn write(call: &Call, path: &str, metadata: BTreeMap<String, String>, input: Box
     let entry =
         filesystem::edit(call, write, Some(input))?.ok_or_else(|| Failure::not_found("the file has gone again"))?;
     let (name, metadata) = (filesystem::name_of(&entry), filesystem::metadata_of(&entry));
-    Ok(json!({ "name": name, "type": "file", "path": entry.path.to_string(), "metadata": metadata }))
+    let mut written = json!({ "name": name, "type": "file", "path": entry.path.to_string() });
+    if !metadata.is_empty() {
+        written["metadata"] = json!(metadata);
+    }
+    Ok(written)
 }
 
 async fn upload(

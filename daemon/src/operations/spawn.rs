@@ -128,6 +128,7 @@ pub fn spawn(daemon: &Daemon, request: Spawn, caller: &dyn Caller) -> Result<Joi
         terminal,
         has_input,
         tag,
+        after_ms: 0,
         mark,
     };
     daemon.branches.look_at_the_host_afresh(&branch)?;
@@ -151,6 +152,7 @@ fn ended(spawned: &Spawned, Exited { status, timed_out, .. }: Exited, step: Opti
 
 fn lost(name: &str, id: &str) -> Error {
     Error::conflict(format!("the command {id} is gone, since {name} has been put back or ended without it"))
+        .hint("if the step that it went back to has the command, join that again")
 }
 
 /// Sends a command's output until it ends. It holds no lock while the client is behind.

@@ -20,6 +20,8 @@ use crate::wakeup::Wakeup;
 
 /// After being told to end, a command has this long to tidy up.
 const GRACE: Duration = Duration::from_millis(500);
+/// How long a command's children may go on printing after it has exited, as under `docker exec`. One may be its `tee`.
+const LINGER: Duration = Duration::from_secs(2);
 const TIMED_OUT: i32 = 124;
 /// So much of a command's line is in the event of its exit.
 const BRIEF_BYTES: usize = 200;
@@ -66,13 +68,15 @@ pub struct Command {
     last_sent: Duration,
     printed: u64,
     ending: Option<Ending>,
+    /// When its first process was found to have ended.
+    exited_at: Option<Instant>,
 }
 
 impl Command {
     pub fn new(spawned: Spawned, stdio: Stdio) -> Self {
-        let (exit, has_exited, traffic, news, last_sent, printed, ending) = Default::default();
+        let (exit, has_exited, traffic, news, last_sent, printed, ending, exited_at) = Default::default();
         let clock = (Duration::ZERO, Instant::now());
-        Self { spawned, stdio, exit, has_exited, traffic, news, clock, last_sent, printed, ending }
+        Self { spawned, stdio, exit, has_exited, traffic, news, clock, last_sent, printed, ending, exited_at }
     }
 
     pub fn restored(Note { spawned, age, last_sent, printed, is_input_open }: Note, unsent: Vec<u8>) -> Self {
@@ -189,6 +193,14 @@ impl Command {
         if let Some(Ending { pids, .. }) = &self.ending {
             init.signal(self.family(init, pids.clone()), libc::SIGKILL).or_debug("kill a command");
         }
+    }
+
+    /// Once its first process has ended: how much longer to wait for the end of its output.
+    pub fn time_to_linger(&mut self) -> Option<Duration> {
+        let has_ended = |exit: &Arc<OwnedFd>| crate::is_readable(exit);
+        self.exited_at = self.exited_at.or_else(|| self.exit.as_ref().is_some_and(has_ended).then(Instant::now));
+        let left = LINGER.saturating_sub(self.exited_at?.elapsed());
+        Some(if self.ending.is_none() && self.stdio.has_writers() { left } else { Duration::ZERO })
     }
 
     /// Call this once its first process has ended.

@@ -8,7 +8,7 @@ mod followers;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use command::{Command, Note};
@@ -76,6 +76,8 @@ pub struct Table {
     link: Link,
     init: InitHandle,
     background: Background,
+    /// When a command last started, was sent something, or exited.
+    last_active: Instant,
 }
 
 #[derive(Clone)]
@@ -94,6 +96,10 @@ impl Table {
         Ok(found.ok_or_else(|| Error::not_found(format!("no command {id} is running")))?)
     }
 
+    fn newest_pid(&self) -> i32 {
+        self.commands.last().map_or(0, |command| command.spawned.pid)
+    }
+
     /// Records a command's exit if init tells of it in time. What its jobs print from now on is background output.
     fn notice_exit(&mut self, id: &str, timeout: Duration) -> Result<()> {
         let (SpawnedContext { log, followers, .. }, init) = (self.context()?, self.init.clone());
@@ -106,6 +112,7 @@ impl Table {
         ensure!(rustix::io::read(&exit, &mut status)? == 1, "the sandbox was killed from outside");
         let exited = command.finish(status[0].into(), &followers, &init);
         command.stdio.close().into_iter().for_each(|pipe| self.background.add(pipe).or_warn("drain a pipe"));
+        self.last_active = Instant::now();
         log.record_and_publish(Event::Exited(exited.clone()));
         followers.pause(Some(id), &Pause::Exited(exited));
         Ok(())
@@ -133,7 +140,8 @@ impl SpawnedCommands {
             ended.relay_all(&Followers::default());
             ended.stdio.close().into_iter().try_for_each(|pipe| background.add(pipe))?;
         }
-        Ok(Self { table: Mutex::new(Table { commands, link: Link::Waiting, init, background }).into(), threads })
+        let table = Table { commands, link: Link::Waiting, init, background, last_active: Instant::now() };
+        Ok(Self { table: Mutex::new(table).into(), threads })
     }
 
     /// Call this before the processes are let go, so that init misses no exit.
@@ -176,9 +184,7 @@ impl SpawnedCommands {
         loop {
             let mut table = self.table.lock();
             let (Link::Open(_), init) = (&table.link, table.init.clone()) else { return Ok(false) };
-            if table.running(id).is_ok() {
-                table.notice_exit(id, Duration::ZERO)?;
-            }
+
             let Ok(command) = table.running(id) else { return Ok(true) };
             command.news.clear();
             command.stdio.send();
@@ -187,8 +193,13 @@ impl SpawnedCommands {
             if has_room {
                 command.relay(followers);
             }
-            let timeout = command.keep_time(&init).into_iter().chain((!has_room).then_some(POLL_INTERVAL)).min();
-            let exit = command.exit.clone().map(|exit| (exit as Arc<dyn AsFd + Send + Sync>, PollFlags::IN));
+            let (timeout, exit) = match command.time_to_linger() {
+                Some(Duration::ZERO) => return table.notice_exit(id, EXIT_TIMEOUT).map(|()| true),
+                Some(left) => (Some(left), None),
+                None => (command.keep_time(&init), command.exit.clone()),
+            };
+            let timeout = timeout.into_iter().chain((!has_room).then_some(POLL_INTERVAL)).min();
+            let exit = exit.map(|exit| (exit as Arc<dyn AsFd + Send + Sync>, PollFlags::IN));
             let (interests, news) =
                 (Vec::from_iter(command.stdio.interests(has_room).chain(exit)), command.news.clone());
             parking_lot::MutexGuard::unlock_fair(table);
@@ -211,10 +222,12 @@ impl SpawnedCommands {
         drop(theirs);
         spawned.pid = pid;
 
+        let mut table = self.table.lock();
+        let quiet = std::mem::replace(&mut table.last_active, Instant::now()).elapsed();
+        spawned.after_ms = if table.commands.iter().all(|it| it.has_exited) { 0 } else { quiet.as_millis() as u64 };
         let mut command = Command::new(spawned.clone(), stdio);
         command.exit = Some(exit.into());
         command.traffic.variables = (!spawned.variables.is_empty()).then_some(variables);
-        let mut table = self.table.lock();
         let SpawnedContext { log, followers, .. } = table.context()?;
         log.record_and_publish(Event::Spawned(spawned.clone()));
         table.commands.push(command);
@@ -239,6 +252,8 @@ impl SpawnedCommands {
     /// Returns false, and does nothing, while the command has too much input unread.
     pub fn send(&self, id: &str, sent: Sent, input: &[u8]) -> Result<bool> {
         let mut table = self.table.lock();
+        let sent = Sent { newest_pid: table.newest_pid(), ..sent };
+        table.last_active = Instant::now();
         let (init, command) = (table.init.clone(), table.running(id)?);
         let has_room = input.is_empty() || command.stdio.unsent.len() < MAX_UNSENT_BYTES;
         if has_room { command.send(sent, input, &init).map(|()| true) } else { Ok(false) }

@@ -19,6 +19,8 @@ use crate::operations::{files, spawn};
 /// A command may take this many times as long as it did, and [`EXIT_SLACK`] more.
 const EXIT_FACTOR: u32 = 10;
 const EXIT_SLACK: Duration = Duration::from_secs(10);
+/// A longer wait before a command is cut to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub enum Act {
     Spawn(Spawned, Option<Content>),
@@ -26,12 +28,25 @@ pub enum Act {
         id: String,
         sent: Vec<Sent>,
         input: Content,
+        /// How many bytes of that came earlier.
+        skip: u64,
     },
     /// With the commit that has the files which it wrote.
     Edit(Event, Id),
     /// With all that it had printed, unless that depends on timing.
     Exit(Exited, Option<Vec<[Output; 2]>>),
     Step,
+}
+
+/// A step has a command's input after all of its starts. This puts a piece before the first command that started later.
+fn place_of_send(acts: &[Act], to: &str, newest_pid: i32) -> usize {
+    let is_earlier = |act: &Act| match act {
+        Act::Spawn(spawned, _) => spawned.id == to || spawned.pid == newest_pid,
+        Act::Send { id, .. } => id == to,
+        _ => false,
+    };
+    let from = acts.iter().rposition(is_earlier).map_or(0, |place| place + 1);
+    (from..acts.len()).find(|place| matches!(acts[*place], Act::Spawn(..))).unwrap_or(acts.len())
 }
 
 /// Follows spawned commands through a history.
@@ -61,7 +76,15 @@ impl Reader {
                             sent.iter().any(|it| it.signal.is_some()) || stdout.omitted + stderr.omitted > 0
                         });
                     }
-                    first.push(Act::Send { id: id.clone(), sent: sent.clone(), input: stdin.content });
+                    let mut skip = 0;
+                    for sent in sent.chunk_by(|one, next| one.newest_pid == next.newest_pid) {
+                        let place = place_of_send(&first, id, sent[0].newest_pid);
+                        first.insert(
+                            place,
+                            Act::Send { id: id.clone(), sent: sent.to_vec(), input: stdin.content, skip },
+                        );
+                        skip += sent.iter().map(|each| each.input).sum::<u64>();
+                    }
                 }
                 Event::Edited { files, .. } => first.push(Act::Edit(event.clone(), files.unwrap_or(id))),
                 Event::Exited(exited) => {
@@ -107,11 +130,12 @@ impl Player<'_> {
             Act::Spawn(spawned, variables) => {
                 let variables =
                     variables.map(|it| anyhow::Ok(serde_json::from_slice(&it.read(store)?)?)).transpose()?;
+                self.wait_until(Duration::from_millis(spawned.after_ms).min(LONGEST_PAUSE), |_| false);
                 self.guard.beside(|beside| spawn::start(daemon, &beside, spawned, variables.unwrap_or_default()))?;
             }
-            Act::Send { id, sent, input } => {
+            Act::Send { id, sent, input, skip } => {
                 let input = input.read(store)?;
-                let mut rest = &input[..];
+                let mut rest = input.get(skip as usize..).unwrap_or_default();
                 for each in sent {
                     // A long wait was a person's, and ends once the command has printed as much as it had then.
                     let gap = Duration::from_millis(each.after_ms);
