@@ -29,12 +29,14 @@ pub use jobs::bisect::{Bisect, Bisected, Probe, bisect};
 pub use jobs::check::{Check, Score, Sees};
 pub use jobs::episode::Ending;
 pub use jobs::evolve::{Candidate, Evolve, Evolved, Pair, evolve};
-pub use jobs::explore::{Explore, Explored, Strategy, Trial, explore};
+pub use jobs::explore::{Explore, Explored, Strategy, Summary, Trial, explore};
 #[doc(hidden)]
 pub use jobs::job::{Cluster, Node};
 pub use jobs::job::{Controls, Failure, Listener, News, Standing, StoredJob, list_jobs, remove_job};
 pub use jobs::optimize::{Optimize, Optimized, Savings, Variant, optimize};
 pub use jobs::rollout::{ForkAt, RolledOut, Rollout, rollout};
+#[doc(hidden)]
+pub use jobs::rollout::{Pool, PoolOrder, pool};
 pub use jobs::supervise::{Decision, Supervise, Supervised, Worker, supervise};
 pub use jobs::task::{Task, Tasks};
 pub use jobs::vet::{Soundness, Vet, Vetted, vet};

@@ -37,8 +37,8 @@ pub struct Daemon {
     pub space: Arc<Space>,
     /// Held by the one `gc` that may run, and by the upkeep in the background.
     pub collecting: Mutex<()>,
-    /// Whether steps have been thinned since the last `gc`.
-    pub has_thinned: AtomicBool,
+    /// Whether steps have been thinned, or made to expire, since the last `gc`.
+    pub has_garbage: AtomicBool,
     /// A lock for each source of an image, so that branches which start together unpack it once.
     pub unpacking: Mutex<HashMap<String, Arc<Mutex<()>>>>,
     /// Warnings from the start, which the first client gets.
@@ -81,7 +81,7 @@ impl Daemon {
                 space.clone(),
             ),
             space,
-            has_thinned: false.into(),
+            has_garbage: false.into(),
             home,
             store,
             engine,

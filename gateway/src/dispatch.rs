@@ -141,8 +141,9 @@ impl Gateway {
         }
         let siblings = (step.is_some() && exchange.is_restored).then(|| steering.family_of(request));
         let withholds_login = !matches!(passage, Passage::Plain | Passage::Vendor(_));
-        let answer =
-            self.network.ask(Relayed { request: request.clone(), body, destination, keys, siblings, withholds_login });
+        let headers = if step.is_some() { steering.headers.clone() } else { Default::default() };
+        let relayed = Relayed { request: request.clone(), body, headers, destination, keys, siblings, withholds_login };
+        let answer = self.network.ask(relayed);
         let clearance = match passage {
             _ if step.is_none() => Clearance::Unknown,
             Passage::Vendor(_) => Clearance::IfAuthorized,

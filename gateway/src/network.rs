@@ -1,6 +1,6 @@
 //! The way to the model's server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -35,6 +35,8 @@ pub struct Network {
 pub(crate) struct Relayed {
     pub request: Arc<Request>,
     pub body: Bytes,
+    /// They take the place of the agent's own of those names.
+    pub headers: BTreeMap<String, String>,
     pub destination: Destination,
     pub keys: Keys,
     /// What the forks have in common that are to wait for the first of them.
@@ -79,12 +81,15 @@ impl Network {
         mut lead: Option<OwnedMutexGuard<bool>>,
         answer: &Weak<Answer>,
     ) -> Result<()> {
-        let Relayed { request, body, destination, keys, withholds_login, .. } = relayed;
+        let Relayed { request, body, headers: ordered, destination, keys, withholds_login, .. } = relayed;
         let mut headers = HeaderMap::new();
         for (name, value) in &request.head.headers {
             if !is_hop_by_hop(name) && name != "host" && (name != "content-length" || body.is_empty()) {
                 headers.append(HeaderName::try_from(name)?, HeaderValue::from_bytes(value)?);
             }
+        }
+        for (name, value) in ordered {
+            headers.insert(HeaderName::try_from(name)?, HeaderValue::try_from(value)?);
         }
         if withholds_login {
             headers.remove(AUTHORIZATION);

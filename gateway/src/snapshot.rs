@@ -95,6 +95,7 @@ impl State {
         let steering = &mut self.steering;
         steering.awaits_upstream = upstream.is_none() && (steering.awaits_upstream || steering.upstream.is_some());
         (steering.upstream, steering.recall) = (upstream, None);
+        steering.headers.clear();
     }
 
     pub fn has_budget(&self) -> bool {

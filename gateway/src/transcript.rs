@@ -7,7 +7,7 @@ use coppice_protocols::conversation::{Conversation, Message, Part};
 use coppice_protocols::layout::Layout;
 use coppice_protocols::{Endpoint, reply, sampled};
 use coppice_trace::model::{self, ModelCall, ModelRequest, ModelResponse, Protocol};
-use coppice_trace::{Commit, Event, Objects};
+use coppice_trace::{Commit, Event, Id, Objects};
 
 use crate::record::MAX_THREADS;
 
@@ -79,8 +79,11 @@ impl<O: Objects> Reader<'_, O> {
         let sampled = body.as_deref().filter(|_| self.detail.with_tokens && protocol == Protocol::Chat).map(sampled);
         let lacks_prompt = sampled.as_ref().is_some_and(|sampled| sampled.prompt_ids.is_empty());
         let conversation = Conversation::of(&Layout::of(&Endpoint::of(asked.request, response), &sent));
-        let mut call =
-            ModelCall::unanswered(asked.step, protocol, conversation.model.clone(), self.news_in(conversation));
+        let mut call = ModelCall::unanswered(asked.step, protocol, conversation.model.clone(), Vec::new());
+        call.has_tools = conversation.has_tools();
+        call.opening = Some(Id::of(conversation.opening().as_bytes()));
+        call.follows_a_turn = conversation.messages.iter().any(Message::is_the_models);
+        call.messages = self.news_in(conversation);
         (call.answered_in, call.response, call.sampled) = (answered.map(|(step, _)| step), response.cloned(), sampled);
         call.tool_calls = body.map(|body| reply::read(protocol, &body).reply.tool_calls).unwrap_or_default();
         call.request = lacks_prompt.then(|| String::from_utf8_lossy(&sent).into_owned());

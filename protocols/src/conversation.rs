@@ -154,6 +154,16 @@ impl Conversation {
         }
     }
 
+    pub fn has_tools(&self) -> bool {
+        !self.tools.is_empty()
+    }
+
+    /// Its instructions and its first message.
+    pub fn opening(&self) -> String {
+        let instructions = self.messages.iter().take_while(|message| message.is_instruction()).count();
+        self.messages.iter().take(instructions + 1).fold(self.system.clone(), |all, each| all + &each.render(false))
+    }
+
     /// Its parts in the order that a cache matches them, each with its name.
     pub fn sections(&self, with_ids: bool) -> impl Iterator<Item = (String, String)> {
         let opening = [("the tools", &self.tools), ("the system prompt", &self.system)];

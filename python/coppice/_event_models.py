@@ -130,8 +130,8 @@ class Merged(Event):
     of_folder: bool = False
     """Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base."""
     on_conflict: Literal["refuse", "keep", "take", "markers"]
-    only: Text | None = None
-    """The folder that it was limited to."""
+    only: list[Text] = []
+    """The paths that it was limited to."""
     project_only: bool
     take: list[Text] = []
     """Those at which they were settled with the other."""
@@ -447,7 +447,7 @@ class Steered(Event):
     """A change to how a run goes on."""
 
     type: Literal["steered"]
-    order: Literal["say", "model", "answer", "upstream", "budget", "settings", "files_only_steps", "recall"]
+    order: Literal["say", "model", "answer", "upstream", "budget", "settings", "headers", "files_only_steps", "recall"]
     text: str | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] = []
@@ -459,6 +459,7 @@ class Steered(Event):
     fields: dict[str, Any] | None = None
     protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"] | None = None
     """Only in requests of this protocol."""
+    headers: dict[str, Any] | None = None
     after_step: int | None = None
     """Only the answers that later steps hold."""
     masks: list[str] = []
@@ -542,6 +543,8 @@ class Action(Event):
     """The message or the list of items as the server wrote it, where that holds more, such as thoughts that must go
     back unchanged."""
     protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"]
+    sample: dict[str, Any] | None = None
+    """Only in a session that is sampled for training."""
     text: str
     tool_calls: list[dict[str, Any]]
     usage: Usage | None = None
@@ -604,7 +607,15 @@ class Scored(Event):
     type: Literal["scored"]
     by: str
     check: str
+    output: str | None = None
+    """The end of what the check printed."""
+    parts: dict[str, Any] | None = None
+    """The named numbers that the check printed beside the reward."""
+    restored: list[str] = []
+    """The protected paths that the work had changed, and that the check got as they were at the start."""
     reward: float
+    status: int | None = None
+    """The check's exit status."""
 
 
 class Committed(Event):

@@ -139,12 +139,16 @@ def _close_all(pools: Iterable[list[socket.socket]]) -> None:
         connection.close()
 
 
+def error_of(told: Json) -> CoppiceError:
+    kind = TimedOut if told.get("errno") == errno.ETIMEDOUT else _ERRORS.get(told["kind"], CoppiceError)
+    error = kind(told["message"], told["hint"], paths=told.get("paths", ()))
+    error.errno = told.get("errno")
+    return error
+
+
 def _unless_error(last: Json) -> Json:
     if last["type"] == "error":
-        kind = TimedOut if last.get("errno") == errno.ETIMEDOUT else _ERRORS.get(last["kind"], CoppiceError)
-        error = kind(last["message"], last["hint"], paths=last.get("paths", ()))
-        error.errno = last.get("errno")
-        raise error
+        raise error_of(last)
     return last
 
 
@@ -272,12 +276,17 @@ class Wire:
             raise CoppiceError("the call was cancelled") if scope.is_cancelled else lost
         yield _unless_error(last)
 
+    def start_job(self, is_apart: bool = False) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+        """The executable, ready for a meta-agent's request. One that `is_apart` doesn't get the terminal's Ctrl-C."""
+        command, env = [self._executable or _default_executable(), "perform"], {**os.environ, "COPPICE_HOME": self.home}
+        ours, theirs = socket.socketpair()
+        with theirs:
+            end = theirs.fileno()
+            return subprocess.Popen(command, env=env, stdin=end, stdout=end, start_new_session=is_apart), ours
+
     def perform(self, request: Json, on_news: Callable[[Json], None]) -> Any:
         """Has the executable do a meta-agent's job. Hanging up on it pauses the job's agents."""
-        command, env = [self._executable or _default_executable(), "perform"], {**os.environ, "COPPICE_HOME": self.home}
-        scope, (ours, theirs) = cancellation.get() or Cancellation(), socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(command, env=env, stdin=theirs.fileno(), stdout=theirs.fileno())
+        scope, (process, ours) = cancellation.get() or Cancellation(), self.start_job()
         scope.sockets.add(ours)
         try:
             with process, ours, ours.makefile("rb") as lines:

@@ -56,7 +56,7 @@ class TwoNodes(Case):
             return {notice.branch for notice in notices if notice.event.type == "model_response"}
 
     def test_jobs_spread_and_outlive_a_node(self):
-        for part in self.explore, self.optimize, self.forks_stay_warm, self.team, self.a_node_is_killed:
+        for part in self.explore, self.optimize, self.forks_stay_warm, self.team, self.pool, self.a_node_is_killed:
             with self.subTest(part.__name__):
                 part()
 
@@ -104,6 +104,22 @@ class TwoNodes(Case):
         self.assertTrue(
             all(any(name.startswith("t.w") for name in self.ran_on(node)) for node in (self.first, self.second))
         )
+
+    def pool(self):
+        tasks = [meta.Task(".", "work", "test -s trail", name=name) for name in "ab"]
+        options = {"roots": 2, "siblings": 1, "token_ids": False, "warm": 1, "job": self.job("p", jobs=1)}
+        with meta.Pool(tasks, self.agent(STEPS), **options) as pool:
+            pool.submit("a")
+            eventually(lambda: self.server.requests)
+            pool.hold()
+            pool.resume("1")
+            groups = [pool.get(), *pool.sample(["b", "a"])]
+        rows = [row for group in groups for row in group.rows]
+        self.assertEqual([row.reward for row in rows], [1] * 12)
+        self.assertEqual({turn.weights for row in rows[4:] for turn in row.turns}, {"1"})
+        for node in self.first, self.second:
+            self.assertTrue(any(name.startswith("p.g") for name in self.ran_on(node)))
+            self.assertEqual(node.branches(), [])
 
     def rollout(self, job, agent, siblings):
         tasks = [meta.Task(".", "work", meta.Check("head -1 trail | tr -d ' '", prints_reward=True), name="t")]

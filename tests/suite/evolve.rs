@@ -39,7 +39,9 @@ fn a_real_gain_is_kept_and_the_scorer_stays_unseen(rig: &Rig) {
     let model = model("Always shout.");
     rig.open_session(&model, "", &[]);
     rig.run("feedback main too-quiet");
-    let done = evolve(rig, &model, "--repeats 3 --alpha 0.2 --json").object();
+    let finished = evolve(rig, &model, "--repeats 3 --alpha 0.2 --json");
+    assert!(finished.stderr.contains(&format!("The harness of the project {} is on trial", rig.project.display())));
+    let done = finished.object();
     assert_eq!((&done["is_gain"], &done["p_value"], &done["refinement"]), (&json!(true), &json!(0.125), &json!(1)));
     assert_eq!(column(done["pairs"].as_array().unwrap(), "rewards"), ["[0.0,1.0]"; 3]);
     assert_eq!(column(&rig.json("harness"), "text"), ["Always shout."]);

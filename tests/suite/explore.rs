@@ -39,6 +39,33 @@ fn each_hint_is_tried_with_each_model_and_without_the_checks_files(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn the_built_in_agent_is_explored_and_each_strategy_has_its_mean_and_spread(rig: &Rig) {
+    let draws = std::sync::Mutex::new(vec![6, 2, 1]);
+    let model = Model::start(move |asked, line| {
+        let is_hinted = asked.said().last().is_some_and(|(_, text)| text == "HINT");
+        match asked.turn() {
+            0 => line.act(asked, "base = 10"),
+            1 if is_hinted => {
+                let more = draws.lock().unwrap().pop().unwrap();
+                line.act(asked, &format!("print(base + {more}, file=open('n', 'w'), flush=True)"))
+            }
+            _ => line.act(asked, "say done"),
+        }
+    });
+    rig.write("n", "0");
+    rig.open_session(&model, "", &[]);
+    rig.tell("main", "go");
+    let line = "explore main@2 --say HINT --say _ -n 3 --name e --score _";
+    let done = rig.try_with(&format!("{line} --json"), &["", "cat n"]).object();
+    let summary = |it: &serde_json::Value| json!([it["samples"], it["mean"], it["deviation"], it["min"], it["max"]]);
+    let expected = [json!([3, 13.0, 7f64.sqrt(), 11.0, 16.0]), json!([3, 0.0, 0.0, 0.0, 0.0])];
+    assert_eq!(Vec::from_iter(done["strategies"].as_array().unwrap().iter().map(summary)), expected);
+    let table = rig.try_with(line, &["", "cat n"]).ok();
+    assert!(table.split_whitespace().collect::<Vec<_>>().join(" ").contains("13 2.646 11 to 16 3 \"HINT\""), "{table}");
+    rig.try_run("explore main --check true").fails(1, &["nothing left to do"]);
+}
+
+#[apply(rootless_scenario)]
 fn bisect_searches_any_history(rig: &Rig) {
     rig.run("new main");
     for command in

@@ -61,6 +61,7 @@ mod plain_tcp;
 mod present;
 mod processes;
 mod profiles;
+mod protection;
 mod pulled;
 mod python;
 mod random_files;

@@ -117,6 +117,17 @@ fn ray(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn pool(rig: &Rig) {
+    passes(rig, "test_pool.py");
+}
+
+/// TRL and verl, with the example, on a tiny model.
+#[apply(rootless_scenario)]
+fn trainers(rig: &Rig) {
+    passes_with(rig, "trainers", "test_trainers.py");
+}
+
+#[apply(rootless_scenario)]
 fn mcp(rig: &Rig) {
     passes(rig, "test_mcp.py");
 }

@@ -160,3 +160,111 @@ fn a_sibling_keeps_its_files_at_each_step_and_starts_again_if_the_daemon_is_kill
     assert_eq!(model.requests().len(), 8);
     assert_eq!(column(&rig.rows("../rows"), "reward"), ["1.0", "1.0"]);
 }
+
+/// An answer with tokens as vLLM gives them. Its prompt is a 1 for each message, and it is one token.
+fn with_ids(asked: &Asked, message: Value, more: Value) -> String {
+    let choice = json!({ "message": message, "finish_reason": "stop", "token_ids": [1], "logprobs": { "content": [{ "logprob": -0.5 }] } });
+    let mut body = json!({ "choices": [choice], "prompt_token_ids": vec![1; asked.messages().len()] });
+    body.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+    body.to_string()
+}
+
+fn calling(name: &str, arguments: Value) -> Value {
+    let function = json!({ "name": name, "arguments": arguments.to_string() });
+    json!({ "role": "assistant", "tool_calls": [{ "id": "c", "type": "function", "function": function }] })
+}
+
+fn of_turns(rows: &[Value], field: &str) -> Vec<String> {
+    column(&Vec::from_iter(rows.iter().flat_map(|row| list(row, "turns"))), field)
+}
+
+#[apply(rootless_scenario)]
+fn a_helpers_title_is_no_turn_and_leaves_the_policy_its_model(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        let is_working = asked.json()["tools"].is_array() && asked.turn() == 0;
+        let said = if is_working {
+            calling("bash", json!({ "command": "echo $LEVEL >work" }))
+        } else {
+            json!({ "role": "assistant", "content": "a" })
+        };
+        line.respond(200, "", &with_ids(asked, said, json!({})));
+    });
+    rig.add_program("agent.py");
+    let tools = "[{'type': 'function', 'function': {'name': 'bash', 'parameters': {'type': 'object'}}}]";
+    let title = "post([user('A title?')], model='helper').read()";
+    rig.write("main.py", format!("from agent import *\n{title}\nwork([user('go')], tools={tools})\n{title}"));
+    let defaults = "dir = 'project'\nprompt = 'go'\nscore = 'cat work'\nenv.LEVEL = '1'\nmetadata.made = 2026-01-02";
+    rig.write("../tasks.toml", format!("{defaults}\n[[task]]\nname = 'é'\nenv.LEVEL = '7'\nmetadata.id = [1]"));
+    let line = format!("rollout ../tasks.toml -G 1 -K 1 --model policy -o ../rows --json --upstream {}", model.url);
+    let done = rig.try_run(&format!("{line} -- python3 -B main.py")).object();
+    let rows = rig.rows("../rows");
+    assert_eq!((&done["side_calls"], &done["turns"]), (&json!(3), &json!(5 - rows[0]["fork_turn"].as_u64().unwrap())));
+    assert!(of_turns(&rows, "model").iter().all(|model| model == "policy"));
+    let about = json!([rows[1]["reward"], rows[1]["env"], rows[1]["metadata"], rows[1]["tree"]]);
+    assert_eq!(about, json!([7.0, { "LEVEL": "7" }, { "made": "2026-01-02", "id": [1] }, "rollout-1.é"]));
+    assert!(model.requests().iter().all(|asked| asked.headers["x-coppice-tree"] == "rollout-1.%C3%A9"));
+}
+
+#[apply(rootless_scenario)]
+fn a_job_that_goes_on_mixes_no_weights_unless_it_is_asked_to(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        line.respond(200, "", &with_ids(asked, json!({ "role": "assistant", "content": "a" }), json!({})))
+    });
+    let cases = [
+        ("", "", 3, "null null null"),
+        (" --weights a", " --weights a", 2, "a a a"),
+        (" --weights a", " --weights b", 3, "b b b"),
+        (" --weights a", " --weights b --mix-weights", 2, "a b b"),
+    ];
+    for (number, (first, second, calls, labels)) in cases.into_iter().enumerate() {
+        let line = format!("rollout --prompt go --check true -G 3 -K 0 -j 1 -o ../rows --name j{number}");
+        rig.try_job(&model, &format!("{line} --total-calls 1{first}"), &[]).fails(1, &["unfinished"]);
+        let asked = model.during(|| rig.try_job(&model, &format!("{line}{second}"), &[]).ok());
+        assert_eq!((asked.len(), &*of_turns(&rig.rows("../rows"), "weights").join(" ")), (calls, labels), "{second}");
+    }
+}
+
+#[apply(rootless_scenario)]
+fn a_tree_is_sampled_anew_if_its_server_says_that_it_has_changed(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        let version = if asked.number < 4 { asked.number.min(1) } else { asked.number };
+        let said = json!({ "model": "served", "metadata": { "weight_version": version.to_string() } });
+        line.respond(200, "", &with_ids(asked, json!({ "role": "assistant", "content": "a" }), said))
+    });
+    let line = "rollout --prompt go --check true -G 2 -K 0 -o ../rows --retries 1";
+    rig.try_job(&model, line, &[]).ok();
+    let rows = rig.rows("../rows");
+    assert_eq!([of_turns(&rows, "model"), of_turns(&rows, "weights")], [["served"; 2], ["1"; 2]]);
+    rig.try_job(&model, line, &[]).fails(1, &["served at 6, served at 7", "--mix-weights"]);
+}
+
+#[apply(rootless_scenario)]
+fn the_built_in_agent_is_a_policy_whose_siblings_have_its_kernel(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        let cells = [
+            "import random; drawn = random.random()".to_owned(),
+            format!("open('n', 'w').write(f'{{drawn + {}}}'); None", asked.number),
+        ];
+        let said = match (asked.question(), cells.get(asked.turn())) {
+            (Some(_), _) => json!({ "role": "assistant", "content": "{\"turn\": 2}" }),
+            (_, Some(code)) => calling("ipython", json!({ "code": code })),
+            _ => json!({ "role": "assistant", "content": "done" }),
+        };
+        line.respond(200, "", &with_ids(asked, said, json!({})));
+    });
+    let options = "-G 1 -K 2 --fork-at meta --weights w --set stream=false -o ../rows --model m --score _";
+    rig.try_with(&format!("rollout --prompt go {options} --upstream {}", model.url), &["cat n"]).ok();
+    let rows = rig.rows("../rows");
+    assert_eq!(
+        (of_turns(&rows, "turn").concat(), of_turns(&rows, "weights").concat()),
+        ("1232323".into(), "w".repeat(7))
+    );
+    assert_eq!(column(&rows, "env_mask"), ["[1,0,1,0,1]", "[1,0,1]", "[1,0,1]"]);
+    let rewards = Vec::from_iter(rows.iter().map(|row| row["reward"].as_f64().unwrap()));
+    assert!(
+        rewards[1..].iter().all(|it| *it > rewards[0] && (it.fract() - rewards[0].fract()).abs() < 1e-9),
+        "{rewards:?}"
+    );
+    assert!(rig.json("ls").is_empty() && rig.json("sessions").is_empty());
+    rig.try_run("rollout --prompt go --check true").fails(2, &["no agent", "--model"]);
+}

@@ -69,9 +69,9 @@ pub enum Event {
         no_git: bool,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         verbatim: bool,
-        /// The folder that it was limited to.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        only: Option<OsText>,
+        /// The paths that it was limited to.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        only: Vec<OsText>,
         /// Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         of_folder: bool,
@@ -289,6 +289,18 @@ pub enum Event {
         by: String,
         check: String,
         reward: f64,
+        /// The named numbers that the check printed beside the reward.
+        #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+        parts: std::collections::BTreeMap<String, f64>,
+        /// The check's exit status.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        status: Option<i32>,
+        /// The end of what the check printed.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        output: String,
+        /// The protected paths that the work had changed, and that the check got as they were at the start.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        restored: Vec<String>,
     },
     /// Only in a watch: the events before it are now a step.
     Committed {

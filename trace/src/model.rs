@@ -290,6 +290,12 @@ pub struct Sampled {
     /// How many there were by the server's own count, which its lists may fall short of.
     pub prompt_count: Option<u64>,
     pub completion_count: Option<u64>,
+    /// The model that answered, by the server's own word.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// The version of its weights, where the server says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<String>,
 }
 
 /// One time that a model was asked.
@@ -310,13 +316,33 @@ pub struct ModelCall {
     pub sampled: Option<Sampled>,
     /// As it was sent. It comes only with tokens that lack the prompt's ids.
     pub request: Option<String>,
+    #[serde(default)]
+    pub has_tools: bool,
+    /// A digest of its instructions and its first message, which the calls of one conversation share.
+    #[serde(default)]
+    pub opening: Option<Id>,
+    /// Whether the request has an earlier turn of the model's.
+    #[serde(default)]
+    pub follows_a_turn: bool,
 }
 
 #[doc(hidden)]
 impl ModelCall {
     pub fn unanswered(step: u64, protocol: Protocol, model: Option<String>, messages: Vec<Message>) -> Self {
-        let (answered_in, response, tool_calls, sampled, request) = Default::default();
-        Self { step, answered_in, protocol, model, messages, response, tool_calls, sampled, request }
+        Self {
+            step,
+            answered_in: None,
+            protocol,
+            model,
+            messages,
+            response: None,
+            tool_calls: Vec::new(),
+            sampled: None,
+            request: None,
+            has_tools: false,
+            opening: None,
+            follows_a_turn: false,
+        }
     }
 }
 
@@ -362,6 +388,8 @@ pub enum Order {
         /// Only in requests of this protocol.
         protocol: Option<Protocol>,
     },
+    /// Sets these HTTP headers in every model request from here on, such as for a router. Their names start with `x-`.
+    Headers { headers: BTreeMap<String, String> },
     /// The steps at its model requests keep the files and not the processes, for a run that nobody will fork. A fork
     /// doesn't inherit this, and a branch whose steps are reviewed ignores it.
     FilesOnlySteps,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Id;
-use crate::model::{Protocol, ToolCall, Usage};
+use crate::model::{Protocol, Sampled, ToolCall, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -61,12 +61,43 @@ pub struct Action {
     /// unchanged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub native: Option<Value>,
+    /// Only in a session that is sampled for training.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<Box<Sample>>,
+}
+
+/// What a trainer needs of one reply.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Sample {
+    /// How many of the prompt's ids are the start of the last sample's prompt and completion. `tokens` leaves those out.
+    pub shared_ids: usize,
+    pub tokens: Sampled,
+    /// Those that the session had been given for its requests.
+    pub headers: BTreeMap<String, String>,
+}
+
+#[doc(hidden)]
+impl Sample {
+    /// `last` has the ids of the sample before.
+    pub fn new(mut tokens: Sampled, last: &[u32], headers: BTreeMap<String, String>) -> Self {
+        let shared_ids = tokens.prompt_ids.iter().zip(last).take_while(|(a, b)| a == b).count();
+        tokens.prompt_ids.drain(..shared_ids);
+        Self { shared_ids, tokens, headers }
+    }
+
+    /// Turns the ids of the sample before into its own.
+    pub fn advance(&self, ids: &mut Vec<u32>) {
+        ids.truncate(self.shared_ids);
+        ids.extend(self.tokens.prompt_ids.iter().chain(&self.tokens.completion_ids));
+    }
 }
 
 #[doc(hidden)]
 impl Action {
     pub fn new(model: String, protocol: Protocol, text: String, tool_calls: Vec<ToolCall>) -> Self {
-        Self { model, protocol, text, tool_calls, usage: None, duration_us: 0, is_cut_off: false, native: None }
+        let (usage, duration_us, is_cut_off, native, sample) = Default::default();
+        Self { model, protocol, text, tool_calls, usage, duration_us, is_cut_off, native, sample }
     }
 
     /// The text of the last of these replies, after that of those which it goes on from because they were cut off.

@@ -1,5 +1,6 @@
 //! A model's server, asked directly and not through a branch's gateway.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -7,10 +8,10 @@ use coppice_protocols::ask::{Answer, Asker, Failure, FailureKind, Next, Prompt, 
 use coppice_protocols::reply::{Complaint, end_of_events, values_in};
 use coppice_protocols::upstream::Upstreams;
 use coppice_protocols::{ModelClient, Outgoing, Vendor, codec};
-use coppice_runtime::model::Usage;
+use coppice_runtime::model::{Protocol, Sampled, Usage};
 use coppice_runtime::{Client, Error, ErrorKind};
 use reqwest::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::common::calls::{invalid, pause};
@@ -34,11 +35,14 @@ pub struct Overflow(Error);
 /// The upstreams of a job or a session.
 pub struct Server {
     pub upstreams: Upstreams,
+    /// For each of its requests.
+    pub headers: BTreeMap<String, String>,
 }
 
 impl Server {
     pub fn new(upstream: Option<&str>) -> Result<Self, Error> {
-        Upstreams::parse(upstream).map(|upstreams| Self { upstreams }).map_err(|error| invalid(error.to_string()))
+        let upstreams = Upstreams::parse(upstream).map_err(|error| invalid(error.to_string()))?;
+        Ok(Self { upstreams, headers: BTreeMap::new() })
     }
 
     fn outgoing(
@@ -48,7 +52,8 @@ impl Server {
         headers: &[(&'static str, &str)],
         body: String,
     ) -> Result<Outgoing> {
-        let headers = headers.iter().chain(&[("content-type", "application/json")]);
+        let own = self.headers.iter().map(|(name, value)| (&**name, &**value));
+        let headers = own.chain(headers.iter().copied()).chain([("content-type", "application/json")]);
         let headers = headers.map(|(name, value)| Ok((name.parse()?, value.parse()?))).collect::<Result<_>>()?;
         let destination = self.upstreams.route(Some(vendor), target, false)?;
         Ok(Outgoing { destination, method: Method::POST, headers, body: body.into(), is_step: false })
@@ -94,6 +99,63 @@ impl Server {
     /// Asks for the model's next turn, and tries again after whatever may pass. The error's kind is `Failed` if the cause
     /// still may.
     pub fn ask(&self, client: &Client, asker: &mut Asker, prompt: &Prompt, show: &dyn Fn(Progress)) -> Result<Turn> {
+        self.ask_for(client, asker, prompt, show).map(|(turn, _)| turn)
+    }
+
+    /// The same as [`Server::ask`], with the turn's tokens as far as the server gives them.
+    pub fn sample(
+        &self,
+        client: &Client,
+        asker: &mut Asker,
+        prompt: &Prompt,
+        show: &dyn Fn(Progress),
+    ) -> Result<(Turn, Sampled)> {
+        let (turn, answer) = self.ask_for(client, asker, prompt, show)?;
+        let mut sampled = Sampled::default();
+        if turn.protocol == Protocol::Chat {
+            sampled = coppice_protocols::sampled(answer.body.as_bytes());
+            if sampled.prompt_ids.is_empty() {
+                self.add_prompt_ids(client, &mut sampled, &asker.request(prompt).body, &answer.headers)?;
+            }
+        }
+        Ok((turn, sampled))
+    }
+
+    /// llama-server doesn't send a prompt's ids, but gives what its own template and tokenizer make of the same request.
+    /// `headers` are those of its response.
+    pub fn add_prompt_ids(
+        &self,
+        client: &Client,
+        sampled: &mut Sampled,
+        request: &str,
+        headers: &[(String, String)],
+    ) -> Result<()> {
+        let is_llama = headers.iter().any(|(name, value)| name == "server" && value == "llama.cpp");
+        if !is_llama || sampled.completion_ids.is_empty() {
+            return Ok(());
+        }
+        let ask = || {
+            let text = self.post(client, "/apply-template", request.to_owned())?["prompt"].take();
+            let model = serde_json::from_str::<Value>(request).unwrap_or_default()["model"].take();
+            let body = json!({ "model": model, "content": text, "add_special": true, "parse_special": true });
+            serde_json::from_value(self.post(client, "/tokenize", body.to_string())?["tokens"].take())
+                .context("llama-server gave no tokens")
+        };
+        match ask() {
+            // The server rejects this conversation. That costs the turn its tokens, and never the run its reward.
+            Err(error) if error.downcast_ref().is_some_and(|it: &Error| it.kind == ErrorKind::Conflict) => {}
+            ids => sampled.prompt_ids = Option::unwrap_or_default(ids?),
+        }
+        Ok(())
+    }
+
+    fn ask_for(
+        &self,
+        client: &Client,
+        asker: &mut Asker,
+        prompt: &Prompt,
+        show: &dyn Fn(Progress),
+    ) -> Result<(Turn, Answer)> {
         loop {
             show(Progress::Asking);
             let (request, mut unread) = (asker.request(prompt), Vec::new());
@@ -109,10 +171,10 @@ impl Server {
                 Err(error) if error.kind != ErrorKind::Failed || client.is_cancelled() => bail!(error),
                 answer => answer.map_err(|error| error.message),
             };
-            let (next, wasted) = asker.take(&server, answer);
+            let (next, wasted) = asker.take(&server, answer.clone());
             wasted.into_iter().for_each(|usage| show(Progress::Wasted(usage)));
             match next {
-                Next::Done(turn) => return Ok(turn),
+                Next::Done(turn) => return Ok((turn, answer.map_err(anyhow::Error::msg)?)),
                 Next::Again { pause: time, why } => {
                     show(Progress::Waiting(why));
                     pause(client, time)?;
@@ -127,7 +189,7 @@ impl Server {
     }
 
     /// Posts to one of llama-server's own routes. The error's kind is `Failed` if the cause may pass.
-    pub fn post(&self, client: &Client, path: &str, body: String) -> Result<Value> {
+    fn post(&self, client: &Client, path: &str, body: String) -> Result<Value> {
         let outgoing = self.outgoing(Vendor::OpenAi, path, &[], body)?;
         let server = outgoing.destination.to_string();
         let Answer { status, body, .. } = self.fetch(client, outgoing, |_| {})?;

@@ -14,7 +14,7 @@ use crate::jobs::job::Job;
 
 const PROMPT: &str = "{prompt}";
 
-/// Any program that `coppice run` can record.
+/// Any program that `coppice run` can record. In a rollout or a team, one without a program is the built-in agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -46,11 +46,20 @@ fn before_prompt(word: &OsText) -> Option<&str> {
 }
 
 impl Agent {
-    /// Fails unless it makes sense.
+    pub(crate) fn is_built_in(&self) -> bool {
+        self.program.is_empty()
+    }
+
+    /// Fails unless it is a program, and makes sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
-        if self.program.is_empty() {
+        if self.is_built_in() {
             return Err(invalid("the agent needs a program"));
         }
+        self.identity_of_any()
+    }
+
+    /// The same for one that may be the built-in agent.
+    pub(crate) fn identity_of_any(&self) -> Result<Value, Error> {
         if let Some(word) =
             self.program.iter().find(|word| word.to_string().contains(PROMPT) && before_prompt(word).is_none())
         {

@@ -76,11 +76,11 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
                 (rev, log[log.len() - 1].id),
                 &log[0],
                 Vec::new(),
-            )?,
+            )?
+            .for_diagnosis(),
             stretches,
             scores: BTreeMap::new(),
         };
-        search.judge.gives_rewards = false;
         job.begin("checks", None);
         // Where all is judged and there is no such step, there is nothing to go on with.
         Ok(search.run(request).map(|(good, bad)| {

@@ -14,6 +14,8 @@ use crate::common::excerpts::brief;
 use crate::jobs::blame::{Diagnosis, Suspect};
 use crate::jobs::check::{Judge, Score};
 use crate::jobs::job::{Job, Retried, SlotRequest};
+use crate::jobs::session_run;
+use crate::session::{Instruct, Instruction};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -33,8 +35,12 @@ pub fn own<'a>(log: &'a [Step], branch: &str) -> &'a [Step] {
 
 /// Lets a paused agent go on, with no more than it had left.
 pub fn resume(job: &Job, name: &str) -> Result<()> {
+    resume_with(job, name, Vec::new())
+}
+
+fn resume_with(job: &Job, name: &str, orders: Vec<Order>) -> Result<()> {
     let mut resume = api::Resume::new(name);
-    resume.same_budget = true;
+    (resume.same_budget, resume.orders) = (true, orders);
     Ok(job.call(&resume).map(drop)?)
 }
 
@@ -90,8 +96,10 @@ pub struct Episode<'a> {
     pub parent: Option<Id>,
     /// Whether the user is to have its branch, on whichever node it runs.
     pub comes_home: bool,
-    /// Its model's server, which may have moved since an earlier try.
-    pub upstream: Option<&'a str>,
+    /// What a run that goes on from an earlier try is told, such as that its model's server has moved.
+    pub orders: Vec<Order>,
+    /// The node that it must run on, unless that is lost.
+    pub node: Option<usize>,
 }
 
 /// Where a run had got to when the infrastructure failed it. To go on from there keeps what its policy had chosen, and to
@@ -105,6 +113,7 @@ struct ResumePoint {
 }
 
 /// A run that has ended.
+#[derive(Clone, Copy)]
 pub struct Ran<'a> {
     /// On its node.
     pub job: &'a Job<'a>,
@@ -126,6 +135,37 @@ impl Episode<'_> {
             job.ledger.put(&Self::setback_key(name), &ResumePoint::default()).or_warn("note a setback");
         }
         keys.iter().for_each(|key| job.ledger.forget(key));
+    }
+
+    /// Ends a run that has been begun and whose work is of no use, so that it is sampled anew.
+    pub fn abandon(job: &Job, name: &str) -> Result<()> {
+        let began = job.ledger.get::<(Timestamp, bool)>(&format!("{name}.began"));
+        if let Some(node) = job.node_of(name) {
+            if let (Some((_, false)), Ok(log)) = (began, node.call(&api::Log::new(name))) {
+                Self::pay(&node, name, own(&log, name))?;
+            }
+            session_run::remove(&node, name);
+        }
+        job.ledger.forget(name);
+        ["began", "setback", "paid", "ended"].iter().for_each(|key| job.ledger.forget(&format!("{name}.{key}")));
+        Ok(())
+    }
+
+    /// Keeps a run that may be under way from asking its model.
+    pub fn pause(job: &Job, name: &str) {
+        if let Some(node) = job.node_of(name).filter(|_| job.ledger.get::<serde::de::IgnoredAny>(name).is_none()) {
+            node.call_regardless(&Instruct::new(name, Instruction::Suspend));
+            node.call_regardless(&api::Pause::new(name));
+        }
+    }
+
+    pub(super) fn wish(&self, has_branch: bool) -> SlotRequest {
+        let earlier = self.job.node_of(&self.name).filter(|_| has_branch).map(|earlier| earlier.node);
+        match (earlier.or(self.node), self.parent) {
+            (Some(node), _) => SlotRequest::At(node),
+            (None, Some(parent)) => self.job.wish_near(parent),
+            (None, None) => SlotRequest::Anywhere,
+        }
     }
 
     fn setback_key(name: &str) -> String {
@@ -156,16 +196,14 @@ impl Episode<'_> {
         let (job, name, began) = (self.job, &self.name, format!("{}.began", self.name));
         let has_branch =
             || job.ledger.get::<(Timestamp, bool)>(&began).is_some() || Self::earlier_answers(job, name).is_some();
-        let wish = || match job.node_of(name).filter(|_| has_branch()) {
-            Some(earlier) => SlotRequest::At(earlier.node),
-            None => self.parent.map_or(SlotRequest::Anywhere, |parent| job.wish_near(parent)),
-        };
-        let outcome = job.piece_on_a_node((name, self.rank), wish, |job| {
-            match self.attempt(job, (&began, is_on_trial), &launch, &read) {
+        let outcome = job.piece_on_a_node(
+            (name, self.rank),
+            || self.wish(has_branch()),
+            |job| match self.attempt(job, (&began, is_on_trial), &launch, &read) {
                 Err(error) if is_on_trial && error.is::<Suspect>() => Ok(Err(format!("{error:#}"))),
                 outcome => outcome.map(Ok),
-            }
-        });
+            },
+        );
         // Only now, or a kill in between would lose the run.
         if outcome.is_some() && job.ledger.get::<(Timestamp, bool)>(&began).is_some() {
             match (job.node_of(name), self.afterwards) {
@@ -173,19 +211,19 @@ impl Episode<'_> {
                 (Some(node), Cleanup::Pause) => node.call_regardless(&api::Pause::new(name)),
                 _ => {}
             }
-            [began, Self::setback_key(name), self.paid_key()].iter().for_each(|key| job.ledger.forget(key));
+            [began, Self::setback_key(name), Self::paid_key(name)].iter().for_each(|key| job.ledger.forget(key));
         }
         job.advance(1);
         outcome
     }
 
     /// The ledger has there the last step that an earlier try paid for, if this one went on from it.
-    fn paid_key(&self) -> String {
-        format!("{}.paid", self.name)
+    fn paid_key(name: &str) -> String {
+        format!("{name}.paid")
     }
 
-    fn pay(&self, job: &Job, own: &[Step]) -> Result<()> {
-        let paid = job.ledger.get::<u64>(&self.paid_key());
+    fn pay(job: &Job, name: &str, own: &[Step]) -> Result<()> {
+        let paid = job.ledger.get::<u64>(&Self::paid_key(name));
         job.spend(Cost::of(&own[own.partition_point(|step| Some(step.commit.step) <= paid)..]))
     }
 
@@ -202,13 +240,13 @@ impl Episode<'_> {
         let is_here = job.node_of(&self.name).is_some_and(|earlier| earlier.node == job.node);
         let (id, elapsed_ms) = answered.zip(resumable_after_ms).filter(|_| is_here).context("it has no such step")?;
         let mut rollback = api::Rollback::new(&self.name, id.to_string());
-        rollback.orders.extend(self.upstream.map(|url| Order::Upstream { url: url.to_owned() }));
+        rollback.orders = self.orders.clone();
         rollback.same_budget = true;
         let branch = job.call(&rollback)?.branch;
         if branch.state == api::State::Paused {
             resume(job, &self.name)?;
         }
-        job.ledger.put(&self.paid_key(), &branch.step)?;
+        job.ledger.put(&Self::paid_key(&self.name), &branch.step)?;
         Ok(Timestamp::now() - std::time::Duration::from_millis(elapsed_ms))
     }
 
@@ -223,7 +261,7 @@ impl Episode<'_> {
             Some(began) => began,
             None => {
                 let began = Timestamp::now();
-                job.ledger.forget(&self.paid_key());
+                job.ledger.forget(&Self::paid_key(name));
                 job.note_node_of(name)?;
                 launch(job).inspect_err(|_| job.call_regardless(&scrap(name)))?;
                 began
@@ -268,7 +306,7 @@ impl Episode<'_> {
             let log = job.call(&api::Log::new(&self.name))?;
             let own = own(&log, &self.name);
             self.note_setback(&Diagnosis { job, log: &log, first: log.len() - own.len(), is_on_trial: false }, began)?;
-            return self.pay(job, own).map(|()| None);
+            return Self::pay(job, &self.name, own).map(|()| None);
         }
         if branch.has_agent
             && branch.paused_because.is_none()
@@ -276,7 +314,7 @@ impl Episode<'_> {
         {
             began += Timestamp::now().duration_since(branch.time.max(began));
             job.ledger.put(key, &(began, is_paid))?;
-            resume(job, &self.name)?;
+            resume_with(job, &self.name, self.orders.clone())?;
         }
         Ok(Some((began, is_paid)))
     }
@@ -299,7 +337,7 @@ impl Episode<'_> {
         let log = job.call(&api::Log::new(name))?;
         let (own, tip) = (own(&log, name), &log[log.len() - 1]);
         if !is_paid {
-            self.pay(job, own)?;
+            Self::pay(job, name, own)?;
             job.ledger.forget(&ended);
             job.ledger.put(key, &(began, true))?;
         }

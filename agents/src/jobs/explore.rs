@@ -13,7 +13,8 @@ use crate::common::calls::within;
 use crate::common::cost::Cost;
 use crate::jobs::check::{Check, Judge, Score};
 use crate::jobs::episode::{Cleanup, Ending, Episode, Outcome, Ran};
-use crate::jobs::job::{Controls, Job, Listener, SERVERS, Standing, perform};
+use crate::jobs::job::{Controls, Job, Listener, SERVERS, Standing, check_alone, perform};
+use crate::session::{Conversation, ListSessions, OpenSession, Session, Setup};
 
 const MAX_TRIALS: usize = 4096;
 
@@ -21,7 +22,7 @@ const MAX_TRIALS: usize = 4096;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Explore {
-    /// A step at which an agent waits for its model.
+    /// A step at which an agent waits for its model, or one of the built-in agent's.
     pub rev: String,
     /// With none, the agent goes on as it is.
     pub strategies: Vec<Strategy>,
@@ -33,7 +34,7 @@ pub struct Explore {
     pub controls: Controls,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Strategy {
@@ -67,7 +68,68 @@ pub struct Trial {
 pub struct Explored {
     /// The best is first. Of equal rewards, that is the one with the fewest tokens.
     pub trials: Vec<Trial>,
+    /// For each strategy that has a result. The best mean is first.
+    #[serde(default)]
+    pub strategies: Vec<Summary>,
     pub job: Standing,
+}
+
+/// The rewards of one strategy's trials.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    pub strategy: Strategy,
+    pub samples: usize,
+    pub mean: f64,
+    /// The sample's standard deviation, which one trial doesn't have.
+    pub deviation: Option<f64>,
+    pub min: f64,
+    pub max: f64,
+}
+
+fn summaries(strategies: &[Strategy], trials: &[Trial]) -> Vec<Summary> {
+    let mut all = Vec::<Summary>::new();
+    for strategy in strategies {
+        let rewards = Vec::from_iter(trials.iter().filter(|it| it.strategy == *strategy).map(|it| it.score.reward));
+        if rewards.is_empty() || all.iter().any(|known| known.strategy == *strategy) {
+            continue;
+        }
+        let (samples, count) = (rewards.len(), rewards.len() as f64);
+        let mean = rewards.iter().sum::<f64>() / count;
+        let squares = rewards.iter().map(|reward| (reward - mean).powi(2)).sum::<f64>();
+        let deviation = (samples > 1).then(|| (squares / (count - 1.0)).sqrt());
+        let [min, max] = [f64::min, f64::max].map(|pick| rewards.iter().copied().fold(rewards[0], pick));
+        all.push(Summary { strategy: strategy.clone(), samples, mean, deviation, min, max });
+    }
+    all.sort_by(|a, b| b.mean.total_cmp(&a.mean));
+    all
+}
+
+/// The session of the built-in agent that a history ends in, if it does.
+fn session_at(
+    client: &Client,
+    rev: &str,
+    log: &[api::Step],
+    strategies: &[Strategy],
+) -> Result<Option<Session>, Error> {
+    let (step, conversation) = (&log[log.len() - 1], Conversation::of(log, None));
+    if step.commit.agent.is_some() || conversation.system().is_none() {
+        return Ok(None);
+    }
+    let conflict = |message: String, hint: &str| Error::new(ErrorKind::Conflict, message).hint(hint);
+    if conversation.is_at_rest() && strategies.iter().any(|it| it.say.as_ref().is_none_or(String::is_empty)) {
+        let message = format!("at {rev} the agent has nothing left to do");
+        return Err(conflict(message, "give each strategy something to say, or name an earlier step as NAME@N"));
+    }
+    let all = client.call(&ListSessions::new())?;
+    let named = [Revision::name_in(rev), &step.commit.branch].map(|name| all.iter().find(|it| it.name == name));
+    let found = named.into_iter().flatten().next().cloned();
+    found.map(Some).ok_or_else(|| {
+        conflict(
+            format!("the session of {rev} is gone, and its setup with it"),
+            "`coppice agent --from` starts one there",
+        )
+    })
 }
 
 /// Forks one step of a run into each strategy at once, and scores how they end.
@@ -79,7 +141,11 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
     within("the number of forks", samples * strategies.len(), 1..=MAX_TRIALS)?;
     let (check_identity, log) = (check.identity()?, client.call(&api::Log::new(rev))?);
     let step = &log[log.len() - 1];
-    if step.commit.agent.is_none() || !step.complete {
+    let session = session_at(client, rev, &log, strategies)?;
+    if session.is_some() {
+        check_alone(controls, "explore of the built-in agent")?;
+    }
+    if step.commit.agent.is_none() && session.is_none() || !step.complete {
         let error = Error::new(ErrorKind::Conflict, format!("a fork of {rev} would have no agent to go on"));
         return Err(error.hint("name a complete step of a run from before its agent's exit, as NAME@N"));
     }
@@ -101,7 +167,7 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
         let judge = Judge::new(job, (check, None), job.branch("judge"), (&source, step.id), &log[0], hidden.clone())?;
         job.begin("forks", Some(plan.len()));
         let trial = |(number, strategy): &(usize, &Strategy)| {
-            let name = job.branch(number);
+            let (name, upstream) = (job.branch(number), strategy.upstream.clone().or(upstream.clone()));
             let episode = Episode {
                 job,
                 judge: &judge,
@@ -110,19 +176,37 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
                 afterwards: Cleanup::Keep,
                 parent: Some(step.id),
                 comes_home: true,
-                upstream: strategy.upstream.as_deref().or(upstream.as_deref()),
+                orders: Vec::from_iter(upstream.clone().map(|url| Order::Upstream { url })),
+                node: None,
             };
-            let Outcome { rev, ending, score, cost, time_ms, details: [files_changed, insertions, deletions] } =
-                episode.play(
-                    |job| {
+            let read = |ran: Ran| changes(step.id, ran);
+            let outcome = match &session {
+                Some(session) => {
+                    let (model, settings) = (strategy.model.clone(), strategy.settings.clone());
+                    let own = Setup { model, upstream, settings, freezes_harness: Some(true), ..Setup::default() };
+                    let setup = Setup { limits: job.budget, ..own.over(&session.setup) };
+                    let (from, children_of) = (Some(source.clone()), Some(session.name.clone()));
+                    let mut open = OpenSession { from, children_of, setup, ..OpenSession::default() };
+                    open.branch.permissions.hidden = hidden.clone();
+                    episode.play_session(
+                        |_| Ok(open.clone()),
+                        strategy.say.as_deref().filter(|it| !it.is_empty()),
+                        read,
+                    )
+                }
+                None => {
+                    let fork = |job: &Job| {
                         job.bring(step.id)?;
                         let rev = if job.node == 0 { source.clone() } else { step.id.to_string() };
                         let mut fork = api::Fork::new(rev, &name);
                         fork.permissions.hidden = hidden.clone();
                         launch(job, request, strategy, fork)
-                    },
-                    |ran| changes(step.id, ran),
-                )?;
+                    };
+                    episode.play(fork, read)
+                }
+            };
+            let Outcome { rev, ending, score, cost, time_ms, details: [files_changed, insertions, deletions] } =
+                outcome?;
             Some(Trial {
                 branch: name,
                 rev,
@@ -137,16 +221,19 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
             })
         };
         let mut trials = job.each(&plan, trial);
-        if judge.has_new_evidence() {
+        if judge.has_new_evidence(job) {
             job.extend(plan.len());
             trials = job.each(&plan, trial);
         }
         Ok(Vec::from_iter(trials.into_iter().flatten()))
     })?;
+    let (tokens, has_failed) = (|it: &Trial| it.cost.usage.total_tokens(), |it: &Trial| it.score.status != 0);
+    // Without a range, the 0 of a failed check may be higher than a score.
+    let is_last = |it: &Trial| has_failed(it) && check.prints_reward && check.range.is_none();
     trials.sort_by(|a, b| {
-        b.score.reward.total_cmp(&a.score.reward).then(a.cost.usage.total_tokens().cmp(&b.cost.usage.total_tokens()))
+        is_last(a).cmp(&is_last(b)).then(b.score.reward.total_cmp(&a.score.reward)).then(tokens(a).cmp(&tokens(b)))
     });
-    Ok(Explored { trials, job })
+    Ok(Explored { strategies: summaries(strategies, &trials), trials, job })
 }
 
 fn launch(job: &Job, request: &Explore, strategy: &Strategy, mut fork: api::Fork) -> Result<()> {

@@ -12,6 +12,7 @@ pub mod explore;
 pub mod job;
 pub mod optimize;
 pub mod rollout;
+pub mod session_run;
 pub mod supervise;
 pub mod task;
 pub mod vet;

@@ -102,6 +102,13 @@ impl Conversation {
         self.events().filter_map(|event| if let Event::Action(action) = event { Some(action) } else { None })
     }
 
+    /// Those of the last sampled turn's prompt and completion.
+    pub fn last_ids(&self) -> Vec<u32> {
+        let mut ids = Vec::new();
+        self.actions().filter_map(|action| action.sample.as_ref()).for_each(|sample| sample.advance(&mut ids));
+        ids
+    }
+
     /// With its step.
     pub fn last_action(&self) -> Option<(u64, &Action)> {
         self.entries.iter().rev().find_map(|entry| match &entry.event {

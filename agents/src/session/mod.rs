@@ -21,6 +21,7 @@ mod transcript;
 mod tree;
 mod worker;
 
+pub(crate) use conversation::Conversation;
 pub use host::host_sessions;
 pub use provider::ping_model;
 pub use requests::*;

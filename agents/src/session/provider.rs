@@ -6,7 +6,7 @@ use anyhow::Result;
 use coppice_protocols::ask::{Asker, Item, Prompt, Tool, Turn, USUAL_RETRIES};
 use coppice_protocols::reply::ToolResult;
 use coppice_runtime::model::{Reply, ToolCall};
-use coppice_runtime::session::{Action, Observation, Sender};
+use coppice_runtime::session::{Action, Observation, Sample, Sender};
 use coppice_runtime::{Client, Event};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ const ABOUT_TOOL: &str = "Runs one cell in your Python kernel, and returns what 
 pub fn ping_model(client: &Client, setup: &Setup) -> Result<Action> {
     let question = observation(Sender::Prompt, "Say OK.".to_owned());
     let provider = Provider::new(&Setup { retries: Some(0), ..setup.clone() })?;
-    provider.ask(client, ("This is a test of the server.", true), [&question].into_iter(), &|_| {})
+    provider.ask(client, ("This is a test of the server.", true), [&question].into_iter(), None, &|_| {})
 }
 
 pub struct Provider {
@@ -76,18 +76,20 @@ fn history_of<'a>(events: impl Iterator<Item = &'a Event>) -> Vec<Item> {
 
 impl Provider {
     pub fn new(setup: &Setup) -> Result<Self> {
-        let (server, model) = (Server::new(setup.upstream.as_deref())?, setup.model.clone().unwrap_or_default());
+        let server = Server { headers: setup.headers.clone(), ..Server::new(setup.upstream.as_deref())? };
+        let model = setup.model.clone().unwrap_or_default();
         let retries = setup.retries.unwrap_or(USUAL_RETRIES);
         let asker = Asker::new(model, (setup.protocol, &server.upstreams), setup.settings.clone(), retries).into();
         Ok(Self { setup: setup.clone(), server, asker })
     }
 
-    /// It gives up when the client hangs up.
+    /// It gives up when the client hangs up. With `last_ids`, those of the last sample, the reply is a sample too.
     pub fn ask<'a>(
         &self,
         client: &Client,
         (system, has_tool): (&str, bool),
         events: impl Iterator<Item = &'a Event>,
+        last_ids: Option<&[u32]>,
         show: &dyn Fn(Progress),
     ) -> Result<Action> {
         let schema = json!({ "type": "object", "properties": { "code": { "type": "string" } }, "required": ["code"] })
@@ -96,13 +98,21 @@ impl Provider {
             Vec::from_iter(has_tool.then(|| Tool { name: TOOL.into(), description: ABOUT_TOOL.into(), schema }));
         let prompt = Prompt { system: system.to_owned(), tools, history: history_of(events), is_streamed: true };
         let (mut asker, start) = (self.asker.lock().clone(), std::cell::Cell::new(Instant::now()));
-        let turn = self.server.ask(client, &mut asker, &prompt, &|progress| {
+        let show = &|progress: Progress| {
             if matches!(progress, Progress::Asking) {
                 start.set(Instant::now());
             }
             show(progress)
-        })?;
+        };
+        let (turn, sample) = match last_ids {
+            Some(last) => {
+                let (turn, tokens) = self.server.sample(client, &mut asker, &prompt, show)?;
+                (turn, Some(Sample::new(tokens, last, self.setup.headers.clone()).into()))
+            }
+            None => (self.server.ask(client, &mut asker, &prompt, show)?, None),
+        };
         let mut action = action_of(asker.model.clone(), turn);
+        action.sample = sample;
         action.duration_us = start.get().elapsed().as_micros() as u64;
         *self.asker.lock() = asker;
         Ok(action)

@@ -185,7 +185,7 @@ impl Record {
 }
 
 impl Setup {
-    pub(super) fn over(self, earlier: &Self) -> Self {
+    pub(crate) fn over(self, earlier: &Self) -> Self {
         let earlier = earlier.clone();
         Self {
             model: self.model.or(earlier.model),
@@ -201,11 +201,14 @@ impl Setup {
             compact_at: self.compact_at.or(earlier.compact_at),
             cell_timeout_ms: self.cell_timeout_ms.or(earlier.cell_timeout_ms),
             retries: self.retries.or(earlier.retries),
+            headers: earlier.headers.into_iter().chain(self.headers).collect(),
+            is_sampled: self.is_sampled.or(earlier.is_sampled),
         }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| invalid(error.to_string()))?;
+        coppice_protocols::check_headers(&self.headers).map_err(|error| invalid(error.to_string()))?;
         within("the depth", self.max_depth() as usize, 0..=8)?;
         within("the number of retries", self.retries.unwrap_or(0) as usize, 0..=1000)?;
         let own = ["model", "system", "instructions", "messages", "input", "contents", "tools"]

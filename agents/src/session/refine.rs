@@ -83,7 +83,7 @@ impl Planner {
             self.me.check_limits()?;
             let (system, events) =
                 (self.conversation.system().unwrap_or_default(), self.conversation.context().chain(&aside));
-            let action = self.provider.ask(&self.client, (system, true), events, &|progress| {
+            let action = self.provider.ask(&self.client, (system, true), events, None, &|progress| {
                 if let Progress::Wasted(usage) = progress {
                     self.me.spend(usage).or_warn("count a session's tokens");
                 }

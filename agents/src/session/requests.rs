@@ -42,6 +42,12 @@ pub struct Setup {
     pub cell_timeout_ms: Option<u64>,
     /// How often a model call is tried again. By default 8.
     pub retries: Option<u32>,
+    /// HTTP headers to set in each request. Their names start with `x-`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+    /// For training: a step is taken before each of the model's turns, and each turn keeps its tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub is_sampled: Option<bool>,
 }
 
 /// Starts a session, makes one of a branch that is there, or changes the setup of one.
@@ -53,6 +59,8 @@ pub struct OpenSession {
     pub branch: api::Create,
     /// Starts from this revision and not from a folder. Of `branch`, only the name and the permissions then count.
     pub from: Option<String>,
+    /// With `from`: a session that has that step. The new one gets copies of the children that it had then.
+    pub children_of: Option<String>,
     pub setup: Setup,
 }
 

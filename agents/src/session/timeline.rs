@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use coppice_runtime::api::{Operation, Step};
-use coppice_runtime::{Error, ErrorKind, LogFailure, Requester, api};
+use coppice_runtime::{Error, ErrorKind, LogFailure, OsText, Requester, api};
 use jiff::Timestamp;
 
 use super::conversation::{Conversation, depth_in};
@@ -53,7 +53,7 @@ impl Host {
     }
 
     pub fn open(self: &Arc<Self>, request: OpenSession, requester: &dyn Requester) -> Result<Session> {
-        let OpenSession { branch, from, setup } = request;
+        let OpenSession { branch, from, children_of, setup } = request;
         let given = &branch.name;
         let found = branch_named(&self.client, given)?.filter(|_| from.is_none());
         // Or two might make a session of one branch.
@@ -109,7 +109,10 @@ impl Host {
                 exec.events.push(worker::started(0));
                 kernel::start(&self.client, exec, &setup)?.1?;
             }
-            self.add(&name, Record::new(setup.clone(), depth.unwrap_or(0)), requester.keys())
+            self.add(&name, Record::new(setup.clone(), depth.unwrap_or(0)), requester.keys())?;
+            let Some((source, rev)) = children_of.as_ref().zip(from.as_ref()) else { return Ok(()) };
+            let log = self.check_is_own(source, rev)?;
+            self.copy_children((source, &log), (&name, &branch.permissions.hidden), log[log.len() - 1].commit.time)
         };
         settle_in().inspect_err(|_| {
             if found.is_none() {
@@ -195,11 +198,16 @@ impl Host {
         let keys = requester.keys().or(&self.table().root(name)?.keys);
         self.add(&copy, record, keys)?;
         let time = if own.last().is_some_and(|last| last.id == tip.id) { Timestamp::now() } else { tip.commit.time };
-        self.copy_children((name, &log), &copy, time).map(|()| copy)
+        self.copy_children((name, &log), (&copy, &[]), time).map(|()| copy)
     }
 
     /// They stay on disk until their family is addressed.
-    fn copy_children(&self, (source, log): (&str, &[Step]), parent: &str, time: Timestamp) -> Result<()> {
+    fn copy_children(
+        &self,
+        (source, log): (&str, &[Step]),
+        (parent, hidden): (&str, &[OsText]),
+        time: Timestamp,
+    ) -> Result<()> {
         let offspring = self.table().offspring(source);
         for child in offspring {
             let original = self.record(&child)?;
@@ -212,14 +220,14 @@ impl Host {
             let (tip, conversation) = (&log[log.len() - 1], Conversation::of(&log, Some(original.depth)));
             let (copy, _) = self.first_free(child_names(parent, &birth.name), |copy| {
                 let mut fork = api::Fork::new(format!("{child}@{}", tip.commit.step), copy);
-                (fork.paused, fork.files_only) = (true, !tip.complete);
+                (fork.paused, fork.files_only, fork.permissions.hidden) = (true, !tip.complete, hidden.to_vec());
                 self.client.call(&fork)
             })?;
             let has_work = conversation.entries.is_empty() || !conversation.is_at_rest();
             let reported = conversation.last_action().map(|(step, _)| step).filter(|_| !has_work);
             let birth = Some(Birth { parent: parent.to_owned(), is_disowned: false, reported, ..birth });
             self.add(&copy, Record { birth, has_work, ..copy_of(&original) }, Default::default())?;
-            self.copy_children((&child, &log), &copy, time)?;
+            self.copy_children((&child, &log), (&copy, hidden), time)?;
         }
         Ok(())
     }

@@ -223,12 +223,15 @@ impl Worker {
     pub fn ask(&mut self, activity: &str, prompt: (&str, bool), events: &[&Event]) -> Result<Action> {
         let (provider, me) = (self.provider()?, self.me.clone());
         me.check_limits()?;
-        let asked = provider.ask(&me.hasty_client()?, prompt, events.iter().copied(), &|progress| match progress {
-            Progress::Asking => me.show_activity(activity),
-            Progress::Wrote(text) => me.show_draft(text),
-            Progress::Waiting(why) => me.show_activity(&why),
-            Progress::Wasted(usage) => me.spend(usage).or_warn("count a session's tokens"),
-        });
+        let last_ids = (provider.setup.is_sampled == Some(true)).then(|| self.conversation.last_ids());
+        let events = events.iter().copied();
+        let asked =
+            provider.ask(&me.hasty_client()?, prompt, events, last_ids.as_deref(), &|progress| match progress {
+                Progress::Asking => me.show_activity(activity),
+                Progress::Wrote(text) => me.show_draft(text),
+                Progress::Waiting(why) => me.show_activity(&why),
+                Progress::Wasted(usage) => me.spend(usage).or_warn("count a session's tokens"),
+            });
         if let Some(error) = asked.as_ref().err().filter(|_| !me.must_stop()) {
             self.push(Event::StateUpdate(StateUpdate::Failed { reason: error.to_string() }));
         }
@@ -238,6 +241,9 @@ impl Worker {
 
     fn take_turn(&mut self) -> Result<()> {
         self.tell_harness()?;
+        if self.provider()?.setup.is_sampled == Some(true) {
+            self.flush()?;
+        }
         let conversation = self.conversation.clone();
         match self.ask(
             "thinking",

@@ -129,7 +129,8 @@ impl TeamContext<'_> {
         };
         let score = self.stage.judge.score(job, &candidate.name, &step)?;
         if score.status != 0 {
-            return returned(format!("with it, the check ends with status {}:\n{}", score.status, score.output));
+            let (status, restored) = (score.status, score.remark_on_restored());
+            return returned(format!("with it, the check ends with status {status}{restored}:\n{}", score.output));
         }
         let before = self.state.lock().score.clone();
         if before.status == 0 && score.reward < before.reward {
@@ -161,8 +162,9 @@ impl TeamContext<'_> {
             let fork = Scratch::fork(job, &api::Fork::new(start.to_string(), &name))?;
             let merged = merge.map(|merge| job.client.call(&merge)).transpose()?;
             let step = merged.and_then(|merged| merged.step).map_or_else(|| job.tip(&fork.name), Ok)?;
-            let Score { status, reward, output, .. } = self.stage.judge.score(job, &name, &step)?;
-            return Ok(format!("{output}\n(the check ended with status {status}, and a reward of {reward})"));
+            let score = self.stage.judge.score(job, &name, &step)?;
+            let (Score { status, reward, output, .. }, restored) = (&score, score.remark_on_restored());
+            return Ok(format!("{output}\n(the check ended with status {status}, and a reward of {reward}){restored}"));
         };
         job.bring(rev)?;
         let (step, mut fork) = (job.tip(&rev.to_string())?, api::Fork::new(rev.to_string(), &name));

@@ -68,8 +68,8 @@ request! {
         /// Treats git's folders, ignored files and databases as any other files. It is for a branch that has no work of
         /// its own, and is to be a copy.
         verbatim: bool,
-        /// With `verbatim`: only the changes at or under this absolute path.
-        only: Option<OsText>,
+        /// With `verbatim`: only the changes at or under these absolute paths, with the folders that they need.
+        only: Vec<OsText>,
         dry_run: bool,
         /// Merges what has changed in the project from this revision to `from`, and doesn't make `from` a parent.
         base: Option<String>,

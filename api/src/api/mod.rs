@@ -120,6 +120,7 @@ operations! {
     "ports" ListPorts => Vec<Port>;
     "gc" Collect => Collected;
     "thin" Thin => Thinned;
+    "expire" Expire => ();
     "config" Configure => Vec<Setting>;
     "fork" Fork => Vec<Branch>;
     "rollback" Rollback => RolledBack;

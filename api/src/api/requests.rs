@@ -162,6 +162,8 @@ request! {
         budget: Budget,
         /// A budget that is spent stays so.
         same_budget: bool,
+        /// For its agent, before that asks its model again.
+        orders: Vec<Order>,
     }
 }
 
@@ -300,6 +302,14 @@ request! {
         /// So does each step whose number is a multiple of this.
         keep_every: Option<u64>,
         dry_run: bool,
+    }
+}
+
+request! {
+    /// Lets what some branches have abandoned expire now, so that the next collection frees it.
+    Expire {
+        /// The start of their names. It ends in a dot, as that of a job's branches does.
+        prefix: String,
     }
 }
 

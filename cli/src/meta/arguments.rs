@@ -181,13 +181,22 @@ pub enum MetaCommand {
         /// Keep each run as a branch that can be forked at any step
         #[arg(long)]
         keep: bool,
+        /// Label the version of the weights that the server has now; with the same, an unfinished tree goes on
+        #[arg(long, value_name = "LABEL")]
+        weights: Option<String>,
+        /// Let one tree have turns of several models or versions
+        #[arg(long)]
+        mix_weights: bool,
+        /// The header that names each request's tree, for a router [default: x-coppice-tree]
+        #[arg(long, value_name = "NAME")]
+        tree_header: Option<String>,
         /// [default: the job's name and .jsonl]
         #[arg(long, short, value_name = "FILE")]
         out: Option<PathBuf>,
         #[command(flatten)]
         format: Format,
         #[command(flatten)]
-        agent: AgentOptions,
+        agent: AgentOptions<false>,
         #[command(flatten)]
         meta: MetaOptions,
         #[command(flatten)]
@@ -246,7 +255,7 @@ pub fn absolute(path: PathBuf) -> Result<OsText> {
 #[derive(Args)]
 pub struct TaskOptions {
     /// A TOML or JSONL file, a Harbor task, or a folder of those; or give one task with --prompt, --dir and --check
-    #[arg(required_unless_present = "prompt", conflicts_with_all = ["prompt", "setup", "dir", "no_dir", "scorer", "check_files", "check_sees", "check_timeout", "pass_at"])]
+    #[arg(required_unless_present = "prompt", conflicts_with_all = ["prompt", "setup", "dir", "no_dir", "scorer", "check_files", "check_sees", "check_timeout", "pass_at", "score_range"])]
     tasks: Option<PathBuf>,
     /// The one task's prompt
     #[arg(long, value_name = "TEXT", requires = "scorer", allow_hyphen_values = true)]
@@ -268,7 +277,7 @@ impl TaskOptions {
 
 #[derive(Args)]
 #[command(next_help_heading = "The agent")]
-pub struct AgentOptions {
+pub struct AgentOptions<const NEEDS_PROGRAM: bool = true> {
     /// Ask this model, in place of the one that the agent names
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -282,13 +291,13 @@ pub struct AgentOptions {
     #[command(flatten)]
     profile: Profile,
     /// The agent and its arguments; the word {prompt} stands for the prompt, which is otherwise its input
-    #[arg(last = true, required = true)]
+    #[arg(last = true, required = NEEDS_PROGRAM)]
     program: Vec<OsString>,
     #[command(flatten)]
     options: Options,
 }
 
-impl AgentOptions {
+impl<const NEEDS_PROGRAM: bool> AgentOptions<NEEDS_PROGRAM> {
     pub fn read(self) -> Result<Agent> {
         let mut agent = Agent::default();
         agent.install = self.install;
@@ -336,9 +345,12 @@ pub struct CheckOptions {
     /// Status 0 is a reward of 1, 125 says that it can't judge, and any other is 0
     #[arg(long, value_name = "COMMAND", group = "scorer")]
     check: Option<String>,
-    /// The same, but with status 0 the reward is the number on its last line
+    /// The same, but with status 0 its last line is the reward: a number, or JSON with a "reward" and its parts
     #[arg(long, value_name = "COMMAND", group = "scorer")]
     score: Option<String>,
+    /// The rewards that it may print, such as -1..1; work on which it fails gets the lowest
+    #[arg(long, value_name = "LOW..HIGH", requires = "score", allow_hyphen_values = true, value_parser = range)]
+    score_range: Option<[f64; 2]>,
     /// A file or folder that agents can't see, and that the check finds in the folder $CHECKS
     #[arg(long, value_name = "PATH")]
     check_files: Option<PathBuf>,
@@ -348,9 +360,14 @@ pub struct CheckOptions {
     /// After this long the reward is 0 [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     check_timeout: Option<Duration>,
-    /// The least reward that passes [default: 1]
+    /// The least reward that passes [default: the top of the range, or 1]
     #[arg(long, value_name = "REWARD", allow_negative_numbers = true)]
     pass_at: Option<f64>,
+}
+
+fn range(text: &str) -> Result<[f64; 2], &'static str> {
+    let ends = text.split_once("..").and_then(|(low, high)| Some([low.parse().ok()?, high.parse().ok()?]));
+    ends.ok_or("it takes two numbers, as in 0..1")
 }
 
 impl CheckOptions {
@@ -358,7 +375,7 @@ impl CheckOptions {
         let mut check = Check::default();
         (check.prints_reward, check.command) = (self.score.is_some(), self.check.or(self.score).unwrap_or_default());
         (check.files, check.pass_at) = (self.check_files.map(absolute).transpose()?, self.pass_at);
-        check.timeout_ms = self.check_timeout.map(milliseconds);
+        (check.timeout_ms, check.range) = (self.check_timeout.map(milliseconds), self.score_range);
         check.sees = match self.check_sees {
             None | Some(Scope::Project) => Sees::Project,
             Some(Scope::Files) => Sees::Files,
@@ -386,6 +403,9 @@ pub struct JobOptions {
     /// Set a variable for checks, and for no agent; NAME alone passes on your own value
     #[arg(long, value_name = "NAME=VALUE", value_parser = variables().try_map(as_text))]
     check_env: Vec<(String, String)>,
+    /// Give checks these paths as they were at the start, as they get a test runner's files; a pattern as in .gitignore
+    #[arg(long, value_name = "PATTERN")]
+    protect: Vec<String>,
 }
 
 fn as_text((name, value): (String, OsText)) -> Result<(String, String), &'static str> {
@@ -393,10 +413,11 @@ fn as_text((name, value): (String, OsText)) -> Result<(String, String), &'static
 }
 
 impl From<JobOptions> for Controls {
-    fn from(JobOptions { name, restart, jobs, retries, check_env }: JobOptions) -> Self {
+    fn from(JobOptions { name, restart, jobs, retries, check_env, protect }: JobOptions) -> Self {
         let mut controls = Self::default();
         (controls.name, controls.restart, controls.jobs, controls.retries) = (name, restart, jobs, retries);
         controls.check_env.extend(check_env);
+        controls.protect = protect;
         controls
     }
 }

@@ -63,7 +63,9 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             status_of(&done.job)?;
             // A score with no target falls short only by earning nothing.
             let has_target = !request.check.prints_reward || request.check.pass_at.is_some();
-            let is_good = done.score.is_some_and(|it| it.passed || !has_target && it.status == 0 && it.reward != 0.0);
+            let is_good = done.score.is_some_and(|it| {
+                it.passed || !has_target && it.status == 0 && it.reward != request.check.least_reward()
+            });
             let fault =
                 if done.conflicts.is_empty() { "its check doesn't pass" } else { "its workers' files conflict" };
             failure_if(!is_good, format!("{} has ended, and {fault}", done.job.name), None)
@@ -118,13 +120,20 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             let mut request = agents::Evolve::default();
             (request.tasks, request.setup, request.sandbox) =
                 (agents::Tasks::File(absolute(tasks)?), setup.read()?, options.create(String::new())?);
+            let whose = match &request.setup.harness {
+                Some(folder) => format!("The harness in {folder}"),
+                None => format!("The harness of the project {}", std::env::current_dir()?.display()),
+            };
+            let whose = crate::render::one_line(&whose);
+            let manner = if dry_run { "is on trial" } else { "is on trial, and a real gain changes it" };
+            eprintln!("{whose} {manner}");
             request.setup.harness.get_or_insert(crate::session::harness_here(client.home())?.folder().into());
             let given = candidate.map(absolute).transpose()?.map(agents::Candidate::Folder);
             request.candidate = given.or(refinement.map(agents::Candidate::Refinement)).unwrap_or_default();
             (request.rounds, request.repeats, request.alpha, request.dry_run) = (rounds, repeats, alpha, dry_run);
             (request.meta, request.controls) = (meta.into(), job.into());
             let done = showing(|listener| agents::evolve(client, &request, listener))?;
-            print(format, &[&done], |out, _| jobs::evolved(out, &done))?;
+            print(format, &[&done], |out, _| jobs::evolved(out, &whose, &done))?;
             status_of(&done.job)
         }
         MetaCommand::Rollout {
@@ -135,6 +144,9 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             seed,
             no_token_ids,
             keep,
+            weights,
+            mix_weights,
+            tree_header,
             out,
             format,
             agent,
@@ -147,6 +159,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             (request.tasks, request.roots, request.siblings) = (tasks.read(&request.agent, check)?, roots, siblings);
             (request.fork_at, request.seed, request.no_token_ids) = (fork_at.into(), seed, no_token_ids);
             (request.keep, request.out) = (keep, out.map(Into::into));
+            (request.weights, request.mix_weights, request.tree_header) = (weights, mix_weights, tree_header);
             let done = showing(|listener| agents::rollout(client, &request, listener))?;
             print(format, &[&done], |out, _| jobs::rolled_out(out, &done))?;
             status_of(&done.job)

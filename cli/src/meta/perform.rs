@@ -3,11 +3,12 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::Result;
 use coppice_agents as agents;
 use coppice_runtime::{Client, Error, ErrorKind};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 #[derive(Deserialize)]
@@ -19,13 +20,22 @@ enum Request {
     Optimize(agents::Optimize),
     Evolve(Box<agents::Evolve>),
     Rollout(agents::Rollout),
+    /// Each further line of the input is an order for it.
+    Pool(Box<agents::Pool>),
     Vet(agents::Vet),
     Team(Box<agents::Team>),
     Export(String),
 }
 
-fn answer(client: &Client, line: &str) -> Result<Value, Error> {
-    let listener = &|news| _ = writeln!(io::stdout(), "{}", json!(news));
+/// A reader that has left has closed the input too, which ends the job.
+fn tell(news: &impl Serialize) {
+    if let Ok(line) = serde_json::to_string(news) {
+        let _ = writeln!(io::stdout(), "{line}");
+    }
+}
+
+fn answer(client: &Client, line: &str, orders: &Receiver<agents::PoolOrder>) -> Result<Value, Error> {
+    let listener = &|news| tell(&news);
     let request = serde_json::from_str(line)
         .map_err(|error| Error::new(ErrorKind::Invalid, format!("malformed request: {error}")));
     Ok(match request? {
@@ -38,6 +48,7 @@ fn answer(client: &Client, line: &str) -> Result<Value, Error> {
             json!(agents::evolve(client, &request, listener)?)
         }
         Request::Rollout(request) => json!(agents::rollout(client, &request, listener)?),
+        Request::Pool(request) => json!(agents::pool(client, &request, orders, (&|news| tell(&news), listener))?),
         Request::Vet(request) => json!(agents::vet(client, &request, listener)?),
         Request::Team(request) => json!(agents::team(client, &request, listener)?),
         Request::Export(rev) => agents::export(client, &rev)?,
@@ -47,11 +58,20 @@ fn answer(client: &Client, line: &str) -> Result<Value, Error> {
 pub fn perform(client: &Client, is_interrupted: Arc<AtomicBool>) -> Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
+    let (sender, orders) = channel();
     std::thread::Builder::new().spawn(move || {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        for order in io::stdin().lines().map_while(Result::ok).map(|line| serde_json::from_str(&line)) {
+            match order {
+                Ok(order) => _ = sender.send(order),
+                Err(error) => {
+                    eprintln!("error: malformed order: {error}");
+                    break;
+                }
+            }
+        }
         is_interrupted.store(true, Ordering::Relaxed);
     })?;
-    let (kind, mut last) = answer(client, &line)
+    let (kind, mut last) = answer(client, &line, &orders)
         .map_or_else(|error| ("error", json!(error)), |result| ("done", json!({ "result": result })));
     last["type"] = kind.into();
     Ok(writeln!(io::stdout(), "{last}")?)

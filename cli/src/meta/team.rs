@@ -34,9 +34,6 @@ pub struct TeamArguments {
     /// Run this once in the project, such as a build; every worker is a fork of what it leaves
     #[arg(long, value_name = "COMMAND")]
     setup: Option<String>,
-    /// Refuse proposals that change this path of the project
-    #[arg(long, value_name = "PATH")]
-    protect: Vec<PathBuf>,
     /// Give the workers this text, in place of the prompt that has their loop
     #[arg(long = "loop", value_name = "FILE")]
     prompt: Option<PathBuf>,
@@ -139,9 +136,11 @@ pub fn run(client: &Client, given: TeamArguments) -> Result<u8> {
     (agent.program, agent.install) = (given.program.into_iter().map(Into::into).collect(), given.install);
     agent.sandbox = given.profile.for_branch(given.options.create(String::new())?);
     request.dir = agent.sandbox.dir.clone();
+    // A proposal that changes a plain path is refused. What a pattern names is only kept from the check.
+    let paths = request.controls.protect.extract_if(.., |it| !it.contains(['*', '?']) && !it.starts_with('!'));
     let from_top =
-        |path: &PathBuf| path.strip_prefix(&request.dir).or(path.strip_prefix(".")).unwrap_or(path).to_owned();
-    request.protected = given.protect.iter().map(from_top).collect();
+        |path: PathBuf| path.strip_prefix(&request.dir).or(path.strip_prefix(".")).unwrap_or(&path).to_owned();
+    request.protected = paths.map(PathBuf::from).map(from_top).collect();
     request.deadline_ms = given.deadline.map(milliseconds);
     [request.stagger_ms, request.nudge_ms, request.claim_ms] =
         [given.stagger, given.nudge, given.claim_time].map(milliseconds);

@@ -1,6 +1,7 @@
 //! What the meta-agents found.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -43,6 +44,12 @@ pub(super) fn reward(reward: f64) -> String {
     ((reward * 1e3).round() / 1e3).to_string()
 }
 
+/// To follow a reward.
+pub(super) fn parts(parts: &BTreeMap<String, f64>) -> String {
+    let all = Vec::from_iter(parts.iter().map(|(name, value)| format!("{} {}", one_line(name), reward(*value))));
+    if all.is_empty() { String::new() } else { format!(" ({})", all.join(", ")) }
+}
+
 pub fn retries(out: &mut Out, job: &Standing) -> io::Result<()> {
     if job.retried_runs + job.retried_checks > 0 {
         let (runs, checks) = (counted(job.retried_runs, "run"), counted(job.retried_checks, "check"));
@@ -58,7 +65,10 @@ fn spent(out: &mut Out, job: &Standing) -> io::Result<()> {
 }
 
 fn check_output(out: &mut Out, score: &Score) -> io::Result<()> {
-    let lines: Vec<_> = score.output.lines().chain(score.timed_out.then_some("(it timed out)")).collect();
+    let restored = (!score.restored.is_empty())
+        .then(|| format!("(kept from the check, as protected: {})", brief(&score.restored.join(", "))));
+    let remarks = score.timed_out.then_some("(it timed out)").into_iter().chain(restored.as_deref());
+    let lines: Vec<_> = score.output.lines().chain(remarks).collect();
     lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().try_for_each(|line| writeln!(out, "    {line}"))
 }
 
@@ -75,14 +85,15 @@ pub fn supervised(out: &mut Out, done: &Supervised) -> io::Result<()> {
         (Some(branch), Some(score)) => {
             out.line(
                 if score.passed { GOOD } else { BAD },
-                format!("Merged as {branch}, with a reward of {}", reward(score.reward)),
+                format!("Merged as {branch}, with a reward of {}{}", reward(score.reward), parts(&score.parts)),
             )?;
             if !score.passed {
                 check_output(out, score)?;
             }
         }
-        (None, Some(_)) => {
-            out.line(BAD, format!("A reward of 0, since these conflict: {}", one_line(&done.conflicts.join(", "))))?
+        (None, Some(score)) => {
+            let (least, paths) = (reward(score.reward), one_line(&done.conflicts.join(", ")));
+            out.line(BAD, format!("A reward of {least}, since these conflict: {paths}"))?
         }
         _ => {}
     }
@@ -112,6 +123,14 @@ pub fn explored(out: &mut Out, done: &Explored) -> io::Result<()> {
         ]
     });
     out.table(["BRANCH", "REWARD", "CALLS", "TOKENS", "CACHED", "TIME", "DIFF", "STRATEGY"], rows)?;
+    if done.strategies.iter().any(|summary| summary.samples > 1) {
+        let rows = done.strategies.iter().map(|it| {
+            let (deviation, range) = (it.deviation.map_or("-".to_owned(), reward), [it.min, it.max].map(reward));
+            [reward(it.mean), deviation, range.join(" to "), it.samples.to_string(), strategy(&it.strategy)]
+        });
+        writeln!(out)?;
+        out.table(["MEAN", "DEVIATION", "RANGE", "SAMPLES", "STRATEGY"], rows)?;
+    }
     retries(out, &done.job)
 }
 
@@ -148,7 +167,8 @@ fn variants(out: &mut Out, variants: &[Variant]) -> io::Result<()> {
     out.table(["VARIANT", "PARENT", "DEVELOPMENT", "HELD OUT", "EDIT"], variants.iter().map(row))
 }
 
-pub fn evolved(out: &mut Out, done: &Evolved) -> io::Result<()> {
+/// `whose` starts a sentence about the harness.
+pub fn evolved(out: &mut Out, whose: &str, done: &Evolved) -> io::Result<()> {
     variants(out, &done.variants)?;
     if let Some((finalist, chance)) = done.finalist.zip(done.p_value) {
         let count =
@@ -163,8 +183,8 @@ pub fn evolved(out: &mut Out, done: &Evolved) -> io::Result<()> {
         super::sessions::unified(out, &done.diff)?;
     }
     match done.refinement {
-        Some(id) => writeln!(out, "\nThe harness has changed by refinement {id}"),
-        None => writeln!(out, "\nThe harness is as it was"),
+        Some(id) => writeln!(out, "\n{whose} has changed by refinement {id}"),
+        None => writeln!(out, "\n{whose} is as it was"),
     }?;
     spent(out, &done.job)
 }
@@ -232,6 +252,9 @@ pub fn rolled_out(out: &mut Out, done: &RolledOut) -> io::Result<()> {
         "They took {}; with each sibling started from step 0, they would take {restarted}",
         counted(done.turns, "turn")
     )?;
+    if done.side_calls > 0 {
+        writeln!(out, "Not the policy's, and so in no row: {}", counted(done.side_calls, "side call"))?;
+    }
     if done.turns_left_out > 0 {
         out.line(
             BAD,

@@ -99,6 +99,10 @@ fn order(order: &Order, shorten: fn(&str) -> String) -> Option<String> {
         Order::Model { name } => format!("Model: {name}"),
         Order::Upstream { url } => format!("Upstream: {url}"),
         Order::Settings { fields, .. } => format!("Settings: {}", shorten(&serde_json::json!(fields).to_string())),
+        Order::Headers { headers } => {
+            let all = Vec::from_iter(headers.iter().map(|(name, value)| format!("{name}: {value}")));
+            format!("Headers: {}", shorten(&all.join(", ")))
+        }
         Order::FilesOnlySteps => "Its steps keep only their files".to_owned(),
         Order::Recall { rev, .. } => format!("Recalling the answers of {}", rev.short()),
         Order::Budget(Budget { steps, tokens, time_ms, .. }) => {
@@ -137,7 +141,19 @@ pub fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
             format!("Opened {}", shorten(&Vec::from_iter(paths.iter().map(ToString::to_string)).join(", ")))
         }
         Event::Decided { by, about, action } => format!("{by} on {about}: {}", super::jobs::action(action, shorten)),
-        Event::Scored { by, reward, .. } => format!("Reward {reward}, from {by}"),
+        Event::Scored { by, reward, parts, status, output, restored, .. } => {
+            let mut text = format!("Reward {reward}{}, from {by}", super::jobs::parts(parts));
+            if !restored.is_empty() {
+                text += &format!("\nKept from the check, as protected: {}", shorten(&restored.join(", ")));
+            }
+            match status {
+                Some(status) if !output.is_empty() => {
+                    text + &format!("\nThe check ended with status {status}, and printed: {}", shorten(output))
+                }
+                Some(status @ 1..) => text + &format!("\nThe check ended with status {status}"),
+                _ => text,
+            }
+        }
         Event::Paused { reason } => format!("Paused: the run {reason}"),
         _ => super::sessions::describe(event, shorten)?,
     })

@@ -177,7 +177,16 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             Event::Refused { .. } | Event::Answered { .. } | Event::LimitReached { .. } | Event::UserLacking { .. } => {
                 all.extend(described(Kind::Refusal))
             }
-            Event::Scored { .. } | Event::Decided { .. } | Event::Feedback { .. } => all.extend(described(Kind::Note)),
+            Event::Scored { status, output, .. } => {
+                let mut summary = event.clone();
+                if let Event::Scored { output, .. } = &mut summary {
+                    output.clear();
+                }
+                all.extend(render::describe_whole(&summary).map(|text| block(Kind::Note, "", &text)));
+                let kind = if *status == Some(0) { Kind::Output } else { Kind::Failure };
+                all.extend((!output.is_empty()).then(|| block(kind, "The check's output", output)));
+            }
+            Event::Decided { .. } | Event::Feedback { .. } => all.extend(described(Kind::Note)),
             Event::FilesChanged { .. } => {}
             _ => all.extend(described(Kind::Event)),
         }

@@ -280,10 +280,16 @@ impl BranchGuard {
     }
 
     /// Lets a paused branch go on. Its agent gets `budget` if that has a limit, or if its own is spent and may be renewed.
-    pub fn resume(&mut self, budget: Budget, may_renew: bool, caller: &dyn Caller) -> Result<()> {
+    pub fn resume(
+        &mut self,
+        budget: Budget,
+        may_renew: bool,
+        mut orders: Vec<Order>,
+        caller: &dyn Caller,
+    ) -> Result<()> {
         let mut head = self.head()?;
         let has_limits = budget != Budget::default();
-        if has_limits {
+        if has_limits || !orders.is_empty() {
             self.branch.check_agent(&head)?;
         }
         self.ensure_running(caller)?;
@@ -294,7 +300,7 @@ impl BranchGuard {
             bail!(login_expired(&head.name, &renewal));
         }
         let is_spent = self.agent().is_some_and(|agent| agent.io().gateway.is_budget_spent());
-        let orders = Vec::from_iter((has_limits || is_spent && may_renew).then_some(Order::Budget(budget)));
+        orders.extend((has_limits || is_spent && may_renew).then_some(Order::Budget(budget)));
         let news = reason_for_pause(&head).map(|_| Event::Resumed);
         head.pending.extend(news.clone());
         let was_paused = std::mem::replace(&mut head.is_paused, false);

@@ -51,7 +51,7 @@ pub fn wait(daemon: &Daemon, Wait { branch }: Wait, caller: &dyn Caller) -> Resu
 fn resume_if_signed_in(daemon: &Daemon, name: &str, caller: &dyn Caller) -> Result<()> {
     let head = revisions::branch(&daemon.store, name)?;
     if head.is_paused && reason_for_pause(&head).is_some_and(|reason| reason.starts_with(LOGIN_EXPIRED)) {
-        daemon.branches.lock(name)?.resume(Budget::default(), false, caller)?;
+        daemon.branches.lock(name)?.resume(Budget::default(), false, Vec::new(), caller)?;
     }
     Ok(())
 }

@@ -21,8 +21,9 @@ pub fn pause(daemon: &Daemon, request: Pause, _: &dyn Caller) -> Result<api::Bra
 }
 
 pub fn resume(daemon: &Daemon, request: Resume, caller: &dyn Caller) -> Result<api::Branch> {
+    let orders = request.orders.into_iter().map(super::start::checked).collect::<Result<_, _>>()?;
     let mut guard = daemon.branches.lock(&request.branch)?;
-    guard.resume(request.budget, !request.same_budget, caller)?;
+    guard.resume(request.budget, !request.same_budget, orders, caller)?;
     Ok(with_exit(daemon, describe(daemon, &guard.head()?)?, MAX_STEPS_SINCE_EXIT))
 }
 

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use coppice_images::Unpacked;
 use coppice_machine::{Caller, progress};
-use coppice_runtime::api::{Collect, Collected, Sizes};
+use coppice_runtime::Error;
+use coppice_runtime::api::{Collect, Collected, Expire, Sizes};
 use coppice_sandbox::Stack;
 use coppice_trace::{Id, LogFailure, Objects, Sweep};
 use jiff::Timestamp;
@@ -42,6 +43,13 @@ pub fn collect(daemon: &Daemon, request: Collect, caller: &dyn Caller) -> Result
     collect_with(daemon, &daemon.collecting.lock(), request, Patience::Endless, caller)
 }
 
+pub fn expire(daemon: &Daemon, Expire { prefix }: Expire, _: &dyn Caller) -> Result<()> {
+    ensure!(prefix.ends_with('.'), Error::invalid(format!("the prefix {prefix:?} doesn't end in a dot")));
+    daemon.reserve.spend_on(|| daemon.store.update_refs_lazily(|refs| refs.forget_abandoned_by(&prefix)))?;
+    daemon.has_garbage.store(true, Ordering::SeqCst);
+    Ok(())
+}
+
 /// The guard is that of `daemon.collecting`.
 pub fn collect_with(
     daemon: &Daemon,
@@ -50,9 +58,9 @@ pub fn collect_with(
     patience: Patience,
     caller: &dyn Caller,
 ) -> Result<Collected> {
-    let had_thinned = !request.dry_run && daemon.has_thinned.swap(false, Ordering::SeqCst);
+    let had_garbage = !request.dry_run && daemon.has_garbage.swap(false, Ordering::SeqCst);
     free(daemon, request, patience, caller)
-        .inspect_err(|_| _ = daemon.has_thinned.fetch_or(had_thinned, Ordering::SeqCst))
+        .inspect_err(|_| _ = daemon.has_garbage.fetch_or(had_garbage, Ordering::SeqCst))
 }
 
 /// What was abandoned up to this time, in seconds since the epoch, has been kept for `keep`.

@@ -10,7 +10,7 @@ use coppice_runtime::Error;
 use coppice_runtime::api::{Merge, Merged};
 use coppice_sandbox::Layout;
 use coppice_trace::merge::Plan;
-use coppice_trace::{Commit, Event, Id, Objects, Root, Store};
+use coppice_trace::{Commit, Event, Id, Node, Objects, Root, Store};
 
 use crate::branch::BranchGuard;
 use crate::daemon::Daemon;
@@ -91,9 +91,9 @@ pub(super) fn prepare_merge<'a>(
     if request.base.is_none() && !request.leave_out.is_empty() {
         bail!(Error::invalid("only a merge with a base can leave paths out, or later ones would take them for merged"));
     }
-    if request.only.is_some() && !verbatim {
+    if !request.only.is_empty() && !verbatim {
         bail!(Error::invalid(
-            "only a verbatim merge can be of one folder, or later ones would take the rest for merged"
+            "only a verbatim merge can be of some paths, or later ones would take the rest for merged"
         ));
     }
     let (theirs, policy) = (store.load::<Commit>(from)?, store.load::<Policy>(policy_of(store, from)?)?);
@@ -136,13 +136,18 @@ pub(super) fn prepare_merge<'a>(
         if direction == Direction::Sync { snapshot_in(store, &[ours])? } else { origin_of(store, from)?.id },
     )?;
     let (being_written, mut is_new) = (HashSet::from_iter(machine.files_being_written()), false);
+    let only = HashSet::<_>::from_iter(request.only.iter().map(|path| path.path()));
+    let above = HashSet::<_>::from_iter(only.iter().flat_map(|path| path.ancestors()));
+    let is_named = |path: &Path| only.is_empty() || path.ancestors().any(|path| only.contains(path));
+    let is_folder = |node: &Option<Node>| node.as_ref().is_some_and(|node| node.entries().is_some());
     for &(scope, base) in &bases {
         let is_wanted = |path: &Path| {
             policy.is_in_project(path) == (scope == Scope::Project)
                 && !path.ancestors().any(|path| left_out.contains(path))
-                && request.only.as_ref().is_none_or(|only| path.starts_with(only))
+                && (is_named(path) || above.contains(path))
         };
-        let changes = host::changes(incoming.writer.get_mut(), &layout, [base, files.tree], is_wanted)?;
+        let mut changes = host::changes(incoming.writer.get_mut(), &layout, [base, files.tree], is_wanted)?;
+        changes.retain(|change| is_named(&change.path) || is_folder(&change.new) && !is_folder(&change.old));
         is_new |= given.is_none() || !changes.is_empty();
         if verbatim {
             incoming.changes.extend(changes);

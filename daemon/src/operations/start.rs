@@ -28,6 +28,7 @@ pub(super) fn checked(order: Order) -> Result<Order, Error> {
         {
             format!("{name:?} is the agent's own to set")
         }
+        Order::Headers { headers } if let Err(error) = coppice_protocols::check_headers(headers) => error.to_string(),
         Order::Recall { masks, .. } if let Err(error) = Masks::new(masks) => format!("{error:#}"),
         _ => return Ok(order),
     };

@@ -66,7 +66,7 @@ pub fn thin(daemon: &Daemon, Thin { revs, keep_last, keep_every, dry_run }: Thin
         daemon
             .reserve
             .spend_on(|| store.update_refs(|refs| thinned.iter().try_for_each(|id| refs.set_thinned(*id, true))))?;
-        daemon.has_thinned.store(true, Ordering::SeqCst);
+        daemon.has_garbage.store(true, Ordering::SeqCst);
     }
     let mut sharers = Vec::new();
     for branch in others.into_iter().filter(|_| !shared.is_empty()) {

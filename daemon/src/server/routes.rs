@@ -84,6 +84,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .using_store(read::transcript)
         .using_store(rollback::rollback)
         .using_store(thin::thin)
+        .using_store(collect::expire)
         .using_store(transcripts::bring_transcripts)
         .using_store(undo::redo)
         .using_store(undo::undo)

@@ -96,7 +96,7 @@ pub fn look_after(daemon: &Daemon) {
             })
         });
         collection.run(|| {
-            let is_due = daemon.has_thinned.load(Ordering::SeqCst) || has_expired(daemon)?;
+            let is_due = daemon.has_garbage.load(Ordering::SeqCst) || has_expired(daemon)?;
             if is_due {
                 let done = collect_with(
                     daemon,

@@ -7,6 +7,8 @@ mod splice;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use budget::Allowance;
 use bytes::Bytes;
 use coppice_protocols::layout::{self, Layout, mentions};
@@ -37,6 +39,12 @@ pub struct Steering {
     splices: Vec<Splice>,
     /// Each model that the agent names, with the one to ask.
     swaps: Vec<(String, String)>,
+    /// The model of an order that a request without tools has taken. That may have been a helper's, such as for a title,
+    /// so the first request with tools takes the order again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    early_model: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
     /// Later ones override earlier ones.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     settings: Vec<(Option<Protocol>, String, Value)>,
@@ -86,6 +94,7 @@ impl Steering {
                 self.settings.retain(|(of, name, _)| *of != protocol || !fields.contains_key(name));
                 self.settings.extend(fields.into_iter().map(|(name, value)| (protocol, name, value)));
             }
+            Order::Headers { headers } => self.headers.extend(headers),
             Order::FilesOnlySteps => self.has_files_only_steps = true,
             Order::Recall { rev, after_step, masks } => self.recall = Some(Recall::new(rev, after_step, masks)),
             order => self.waiting.push(order),
@@ -169,6 +178,7 @@ impl Steering {
                     self.splices.push_mut(splice).may_be_aside = !has_tools
                 }
                 Order::Model { name } if let Some(model) = request.model() => {
+                    self.early_model = (!self.has_offered_tools).then(|| name.clone());
                     self.swaps.retain(|(named, _)| *named != model);
                     self.swaps.push((model, name));
                 }
@@ -206,6 +216,9 @@ impl Steering {
     pub fn steer(&mut self, endpoint: &Endpoint, body: &[u8], call: u64, is_fork_point: bool) -> Course {
         let has_tools = mentions(body, "tools");
         self.has_offered_tools |= has_tools;
+        if let Some(name) = self.early_model.take_if(|_| has_tools) {
+            self.waiting.insert(0, Order::Model { name });
+        }
         let has_orders = !self.waiting.is_empty() || self.splices.iter().any(|splice| splice.may_be_aside);
         let takes_orders = has_orders && (is_fork_point || has_tools || !self.has_offered_tools);
         // Only Anthropic's protocol has marks, and this spares the others a parse.

@@ -60,7 +60,7 @@ pub struct Request {
 }
 
 /// A server's whole response.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Answer {
     pub status: u16,
     /// With their names in lower case.
@@ -259,6 +259,12 @@ impl Asker {
             // A deployment's name needn't say which model it has.
             Protocol::Chat if !self.is_protocol_fixed && words.contains("/responses") => {
                 self.protocol = Protocol::Responses
+            }
+            Protocol::Chat
+                if let Some((rejected, wanted)) = crate::substitution(complaint)
+                    && let Some(value) = self.settings.remove(rejected) =>
+            {
+                self.settings.extend(wanted.iter().map(|name| ((*name).to_owned(), value.clone())));
             }
             // A model that doesn't reason has no thoughts to encrypt.
             Protocol::Responses if is_about_thoughts && !self.settings.contains_key("include") => {

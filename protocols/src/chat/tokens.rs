@@ -59,6 +59,11 @@ pub fn sampled(body: &[u8]) -> Sampled {
         sampled.logprobs.extend(tokens.iter().filter_map(|token| token["logprob"].as_f64()));
         entropies.extend(tokens.iter().map(entropy));
 
+        let word = |value: &Value| value.as_str().filter(|word| !word.is_empty()).map(str::to_owned);
+        sampled.model = word(&chunk["model"]).or(sampled.model);
+        // SGLang's, which is "default" until a trainer names one.
+        sampled.weights = word(&chunk["metadata"]["weight_version"]).filter(|it| it != "default").or(sampled.weights);
+
         has_stopped |= choice["finish_reason"] == "stop";
         is_llamas_stream |= chunk["timings"].is_object() && chunk["object"] == "chat.completion.chunk";
         // A stream of llama-server's has its counts only among its timings.

@@ -19,6 +19,7 @@ from ._requests import (
     agent_request,
     check_request,
     controls_request,
+    listed,
     tasks_request,
 )
 from ._results import Bisected, Evolved, Explored, Optimized, RolledOut, Supervised, Teamed, Vetted
@@ -35,12 +36,6 @@ def _perform(command: str, job: Job | None, **request: Any) -> Any:
 
     wire = (controls.client or Client())._wire
     return wire.perform({command: request | {"controls": controls_request(controls)}}, on_news)
-
-
-def _listed(texts: Sequence[str]) -> list[str]:
-    if isinstance(texts, str):
-        raise TypeError(f"it takes a list, such as [{texts!r}]")
-    return list(texts)
 
 
 def supervise(
@@ -62,7 +57,7 @@ def supervise(
         "supervise",
         job,
         dir=absolute(dir),
-        workers=_listed(workers),
+        workers=listed(workers),
         check=check_request(check),
         agent=agent_request(agent, only_dir),
         setup=setup,
@@ -82,8 +77,8 @@ def explore(
     job: Job | None = None,
 ) -> Explored:
     """Forks one step of a run into each strategy at once, and scores how they end."""
-    listed = [vars(strategy) | {"settings": dict(strategy.settings)} for strategy in strategies]
-    done = _perform("explore", job, rev=rev_of(rev), check=check_request(check), strategies=listed, samples=samples)
+    each = [vars(strategy) | {"settings": dict(strategy.settings)} for strategy in strategies]
+    done = _perform("explore", job, rev=rev_of(rev), check=check_request(check), strategies=each, samples=samples)
     return Explored.model_validate(done)
 
 
@@ -113,7 +108,7 @@ def optimize(
         tasks=tasks_request(tasks),
         agent=agent_request(agent),
         rounds=rounds,
-        masks=_listed(masks),
+        masks=listed(masks),
         full_reruns=full_reruns,
         out=absolute(out),
         meta={"model": meta_model, "upstream": meta_upstream},
@@ -170,6 +165,9 @@ def rollout(
     seed: int | None = None,
     token_ids: bool = True,
     keep: bool = False,
+    weights: str | None = None,
+    mix_weights: bool = False,
+    tree_header: str | None = None,
     out: PathLike | None = None,
     meta_model: str | None = None,
     meta_upstream: str | None = None,
@@ -187,6 +185,9 @@ def rollout(
         seed=seed,
         no_token_ids=not token_ids,
         keep=keep,
+        weights=weights,
+        mix_weights=mix_weights,
+        tree_header=tree_header,
         out=absolute(out),
         meta={"model": meta_model, "upstream": meta_upstream},
     )
@@ -226,7 +227,7 @@ def team(
         agent=agent_request(agent, only_dir),
         workers=workers,
         setup=setup,
-        protected=_listed(protect),
+        protected=listed(protect),
         prompt=loop,
         deadline_ms=milliseconds(deadline),
         stagger_ms=round(stagger * 1000),

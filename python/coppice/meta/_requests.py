@@ -27,18 +27,32 @@ class Check:
     command: str
     _: KW_ONLY
     prints_reward: bool = False
-    """With status 0, the reward is the number on the last line of its output."""
+    """With status 0, the reward is the last line of its output: a number, or JSON with a `reward` and its parts."""
     files: PathLike | None = None
     """Agents can't see these, and the command finds them in the folder `$CHECKS`."""
     sees: Literal["project", "files", "processes"] = "project"
     timeout: float | None = None
     pass_at: float | None = None
+    range: tuple[float, float] | None = None
+    """The lowest and the highest reward that it may print. Work on which it fails gets the lowest."""
+    protect: Sequence[str] = ()
+    """Patterns as in a `.gitignore`, for paths that it gets as they were at the start."""
+
+
+def listed(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise TypeError(f"it takes a list, such as [{texts!r}]")
+    return list(texts)
 
 
 def check_request(check: Check | str) -> Json:
     fields = vars(Check(check) if isinstance(check, str) else check).copy()
     timeout = fields.pop("timeout")
-    return fields | {"timeout_ms": milliseconds(timeout), "files": absolute(fields["files"])}
+    return fields | {
+        "timeout_ms": milliseconds(timeout),
+        "files": absolute(fields["files"]),
+        "protect": listed(fields["protect"]),
+    }
 
 
 @dataclass(frozen=True)
@@ -54,10 +68,20 @@ class Task:
     solution: str | None = None
     """A command that solves it, for `vet`."""
     held_out: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    """For its setup, its agents and its check. Its rows have them too."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Any JSON that its rows are to have. No agent sees it."""
 
 
 def _task_parts(task: Task) -> Json:
-    return {"dir": absolute(task.dir) or "", "image": image_request(task.image), "check": check_request(task.check)}
+    return {
+        "dir": absolute(task.dir) or "",
+        "image": image_request(task.image),
+        "check": check_request(task.check),
+        "env": dict(task.env),
+        "metadata": dict(task.metadata),
+    }
 
 
 def tasks_request(tasks: PathLike | Sequence[Task]) -> Json:
@@ -69,7 +93,10 @@ def tasks_request(tasks: PathLike | Sequence[Task]) -> Json:
 @dataclass(frozen=True)
 class Agent:
     program: Sequence[PathLike] = ()
-    """The word `{prompt}` stands for the task's. Without one, that is the program's input. Only a team needs none."""
+    """The word `{prompt}` stands for the task's. Without one, that is the program's input.
+
+    In a rollout, a pool or a team, an agent without a program is the built-in one.
+    """
     _: KW_ONLY
     model: str | None = None
     """In place of the one that the agent names."""
@@ -130,15 +157,19 @@ class Job:
     total_calls: int | None = None
     total_tokens: int | None = None
     check_env: Mapping[str, str] = field(default_factory=dict)
+    protect: Sequence[str] = ()
     on_progress: Callable[[Progress], object] | None = None
     client: Client | None = None
     cluster: "Cluster | None" = None
-    """Spreads `rollout`, `explore`, `optimize` and `team` over its nodes, each of which runs `jobs` at once."""
+    """Spreads `rollout`, `explore`, `optimize`, `team` and a pool over its nodes, each of which runs `jobs` at once."""
 
 
 def controls_request(job: Job) -> Json:
     budget = {"steps": job.max_steps, "tokens": job.max_tokens, "time_ms": milliseconds(job.max_time)}
     same = "name", "restart", "jobs", "retries", "total_calls", "total_tokens"
-    return {"budget": budget, "cluster": job.cluster and job.cluster._request(), "check_env": dict(job.check_env)} | {
-        name: getattr(job, name) for name in same
-    }
+    return {
+        "budget": budget,
+        "cluster": job.cluster and job.cluster._request(),
+        "check_env": dict(job.check_env),
+        "protect": listed(job.protect),
+    } | {name: getattr(job, name) for name in same}

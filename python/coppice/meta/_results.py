@@ -1,6 +1,6 @@
 """What the meta-agents return: the same as their commands print with `--json`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from .._records import Record, Text
 from ..events import Usage
@@ -42,12 +42,18 @@ class Ending(Record):
     reason: str | None = None
 
 
-class Score(Record):
-    reward: float
+class Checked(Record):
     passed: bool
     timed_out: bool
     status: int
     output: str
+    restored: list[str]
+    """The protected paths that the work had changed, and that the check got as they were at the start."""
+
+
+class Score(Checked):
+    reward: float
+    parts: dict[str, float]
 
 
 class Worker(Record):
@@ -83,9 +89,22 @@ class Trial(Score):
     deletions: int
 
 
+class Summary(Record):
+    """The rewards of one strategy's trials."""
+
+    strategy: Strategy
+    samples: int
+    mean: float
+    deviation: float | None
+    min: float
+    max: float
+
+
 class Explored(Record):
     trials: list[Trial]
     """The best is first."""
+    strategies: list[Summary]
+    """The best mean is first."""
     job: Standing
 
 
@@ -137,6 +156,8 @@ class Pair(Record):
 
 
 class Evolved(Record):
+    harness: Text
+    """The folder of the one that was on trial."""
     variants: list[Variant]
     finalist: int | None
     diff: str
@@ -173,6 +194,52 @@ class RolledOut(Record):
     turns: int
     turns_saved: int
     turns_left_out: int
+    side_calls: int
+    job: Standing
+
+
+class Turn(Record):
+    turn: int
+    step: int
+    advantage: float
+    span: tuple[int, int] | None = None
+    """Its tokens among the row's `completion_ids`."""
+    model: str | None = None
+    weights: str | None = None
+    stop_reason: str | None = None
+
+
+class Row(Record):
+    """One sequence of tokens of one run: a line of a rollout's file."""
+
+    task: str
+    tree: str
+    root: int
+    sibling: int | None
+    fork_turn: int | None
+    rev: str
+    reward: float
+    parts: dict[str, float]
+    check: Checked
+    ending: Ending
+    env: dict[str, str]
+    metadata: dict[str, Any]
+    turns: list[Turn]
+    prompt_ids: list[int] = []
+    completion_ids: list[int] = []
+    env_mask: list[int] = []
+    logprobs: list[float] = []
+    advantages: list[float] = []
+
+
+class Group(Record):
+    """The rows of one tree. A run that is among the job's `failures` has none."""
+
+    tree: str
+    task: str
+    weights: str
+    """The pool's label when the tree was last started or resumed."""
+    rows: list[Row]
     job: Standing
 
 

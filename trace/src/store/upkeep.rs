@@ -53,4 +53,9 @@ impl Refs<'_> {
     pub fn forget_abandoned(&self, time: i64) -> Result<()> {
         self.run("DELETE FROM abandoned WHERE time <= ?", [time])
     }
+
+    /// Forgets the tips that the branches whose names start with this have left behind.
+    pub fn forget_abandoned_by(&self, prefix: &str) -> Result<()> {
+        self.run("DELETE FROM abandoned WHERE substr(branch, 1, length(?1)) = ?1", [prefix])
+    }
 }

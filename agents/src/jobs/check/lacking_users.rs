@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coppice_runtime::api::{self, Step};
-use coppice_runtime::{Error, Event, Id};
+use coppice_runtime::{Error, Event};
 
 use super::Judge;
 use crate::common::calls::lack_of_user_in;
@@ -16,12 +16,6 @@ impl std::fmt::Display for UserLacking {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str("its reward would be no measure of its work")
     }
-}
-
-pub fn image_user(job: &Job, step: Id) -> Result<Option<u32>> {
-    let mut show = api::ShowPolicy::new();
-    show.rev = Some(step.to_string());
-    Ok(job.call(&show)?.policy.image.map(|image| image.uid))
 }
 
 impl Judge<'_> {

@@ -2,6 +2,9 @@
 
 pub mod archive;
 mod lacking_users;
+mod protected;
+mod runners;
+mod score;
 mod verdict;
 pub mod verifier;
 
@@ -12,7 +15,10 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_runtime::api::{self, Update};
 use coppice_runtime::{Error, Event, Id, OnConflict, OsText};
 use parking_lot::Mutex;
+pub use protected::matcher;
+use protected::{Protection, Restored};
 use regex::Regex;
+pub use score::Score;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use verifier::Verifier;
@@ -27,6 +33,9 @@ const USUAL_TIMEOUT_MS: u64 = 600_000;
 const CANNOT_JUDGE: i32 = 125;
 /// Of a check's output only the end is of use, and the agent's code may print without end.
 const KEPT_OUTPUT_BYTES: usize = 64 << 10;
+/// A shorter value of a check's variable is no secret, and could be any word of its output.
+const MIN_SECRET_BYTES: usize = 8;
+const MAX_RESTORED_NAMES: usize = 100;
 /// The agent can't have taken a program from a check that sees only its project, so a missing one is the check's fault,
 /// unless that has put more on the path. The handler runs in a subshell.
 const BLAME_THE_CHECK: &str = r#"trap 'exit 125' USR2; coppice_path=$PATH
@@ -39,15 +48,22 @@ pub struct Check {
     /// For bash, in the project. Status 0 is a reward of 1, and any other is 0. 125 says that it can't judge,
     /// which is a reward of 0 too unless it can't judge the untouched task either.
     pub command: String,
-    /// With status 0, the reward is the number on the last line of its output.
+    /// With status 0, the reward is the last line of its output: a number, or a JSON object with a `reward` and its parts.
     pub prints_reward: bool,
     /// A file or folder of the host's. Agents can't see it, and the command finds it in the folder `$CHECKS`.
     pub files: Option<OsText>,
     pub sees: Sees,
     /// After this long the reward is 0. By default, ten minutes.
     pub timeout_ms: Option<u64>,
-    /// The least reward that counts as a pass. By default, 1.
+    /// The least reward that counts as a pass. By default the top of its range, or else 1.
     pub pass_at: Option<f64>,
+    /// The lowest and the highest reward that it may print. Work on which it fails then has the lowest, in place of 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub range: Option<[f64; 2]>,
+    /// Patterns as in a `.gitignore`, for the paths that it gets as they were at the start. The files of a test runner
+    /// that it starts are among those, unless a pattern with `!` names them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub protect: Vec<String>,
 }
 
 /// How much of an agent's work its check is given. The rest is as it was at the start.
@@ -59,27 +75,6 @@ pub enum Sees {
     Project,
     Files,
     Processes,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Score {
-    pub reward: f64,
-    pub passed: bool,
-    pub timed_out: bool,
-    /// The command's, or 125 if the work kept it from judging.
-    #[serde(default)]
-    pub status: i32,
-    /// The end of what the check printed.
-    pub output: String,
-}
-
-impl Score {
-    pub(crate) fn ending(&self) -> String {
-        let ending = if self.timed_out { "timed out".to_owned() } else { format!("ended with status {}", self.status) };
-        let last_line = self.output.lines().next_back().map(|line| format!(", after {:?}", brief(line, 300)));
-        ending + &last_line.unwrap_or_default()
-    }
 }
 
 impl Check {
@@ -94,7 +89,9 @@ impl Check {
 
     /// Fails unless it makes sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
+        matcher(&self.protect)?;
         let fault = match &self.files {
+            _ if let Some(fault) = self.fault_in_range() => fault,
             _ if self.command.trim().is_empty() => "the check has no command".to_owned(),
             _ if self.pass_at.is_some_and(|least| !least.is_finite()) => {
                 "the reward that passes is no number".to_owned()
@@ -166,6 +163,7 @@ pub struct Judge<'a> {
     warned_of_users: Once,
     /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
     pub gives_rewards: bool,
+    protection: Option<Protection>,
 }
 
 impl Drop for Judge<'_> {
@@ -188,7 +186,13 @@ impl<'a> Judge<'a> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let image_user = lacking_users::image_user(job, start.id)?;
+        let mut show = api::ShowPolicy::new();
+        show.rev = Some(start.id.to_string());
+        let policy = job.call(&show)?.policy;
+        // Such tests run no file of the agent's unasked.
+        let is_separate = verifier.as_ref().is_some_and(|verifier| verifier.separate.is_some());
+        let protection = Protection::new(job, check, (start.id, &policy), !is_separate)?;
+        let image_user = policy.image.map(|image| image.uid);
         let judge = Self {
             job: *job,
             check,
@@ -203,8 +207,16 @@ impl<'a> Judge<'a> {
             image_user,
             warned_of_users: Once::new(),
             gives_rewards: true,
+            protection,
         };
         judge.prepare(job, rev).map(|()| judge)
+    }
+
+    /// For a search for the cause of a failure, which may well be in a test runner's own file.
+    pub fn for_diagnosis(mut self) -> Self {
+        self.gives_rewards = false;
+        self.protection = self.protection.take().and_then(Protection::without_runners);
+        self
     }
 
     fn separate(&self) -> Option<Id> {
@@ -255,10 +267,9 @@ impl<'a> Judge<'a> {
         let merge = |from: &str, into: &str, project_only: bool| {
             let mut merge = api::Merge::new(from, into);
             // The base's servers have written too, and that isn't wanted.
-            merge.only = self.folder.as_deref().filter(|_| !project_only).map(OsText::from);
-            (merge.project_only, merge.on_conflict, merge.verbatim) = (project_only, OnConflict::Take, true);
-            let refusal = job.client.call(&merge)?.refusal;
-            refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
+            merge.only.extend(self.folder.as_deref().filter(|_| !project_only).map(OsText::from));
+            merge.project_only = project_only;
+            copy(job, merge)
         };
         let id = step.id.to_string();
         // A paused agent asks no model.
@@ -282,13 +293,23 @@ impl<'a> Judge<'a> {
         &self,
         job: &Job<'j>,
         name: &str,
-        step: &api::Step,
+        (step, restored): (&api::Step, &Restored),
         is_live: bool,
         variables: &str,
     ) -> Result<(Scratch<'j>, Vec<Event>)> {
-        let arena = || self.arena(job, &format!("{name}.check"), step, is_live);
+        let arena = || {
+            let arena = self.arena(job, &format!("{name}.check"), step, is_live)?;
+            if !restored.paths.is_empty() {
+                let mut back = api::Merge::new(self.steps[1].to_string(), &arena.name);
+                back.base = Some(step.id.to_string());
+                back.only.extend(restored.paths.iter().cloned().map(OsText::from));
+                copy(job, back)?;
+            }
+            anyhow::Ok(arena)
+        };
         let Some(verifier) = &self.verifier else { return Ok((arena()?, Vec::new())) };
-        let own = (self.separate().is_none() || !verifier.hooks.is_empty()).then(arena).transpose()?;
+        let needs_own = self.separate().is_none() || !verifier.hooks.is_empty() || !restored.paths.is_empty();
+        let own = needs_own.then(arena).transpose()?;
         let mut collected = verifier.collect(job, &own.as_ref().map_or(step.id.to_string(), |own| own.name.clone()))?;
         let arena = match own.filter(|_| self.separate().is_none()) {
             Some(own) => own,
@@ -306,7 +327,12 @@ impl<'a> Judge<'a> {
         let wants_processes = self.check.sees == Sees::Processes;
         let gap = step.commit.gaps.first().filter(|_| wants_processes && may_lack_processes);
         let checks = String::from_iter(self.folder.iter().map(|folder| format!("\nexport CHECKS={folder}")));
-        let entered = self.enter(job, name, step, wants_processes && gap.is_none(), &checks);
+        let mut restored = Restored::default();
+        if let Some(protection) = &self.protection {
+            self.prepare(job, &self.steps[0].to_string())?;
+            restored = protection.changed_in(job, step.id)?;
+        }
+        let entered = self.enter(job, name, (step, &restored), wants_processes && gap.is_none(), &checks);
         let (arena, mut events) = entered.context("cannot prepare the check")?;
         if let Some(gap) = gap {
             job.warn(format!("the check of {name} has its files and none of its processes: {gap}"));
@@ -339,26 +365,36 @@ impl<'a> Judge<'a> {
         })?;
         let timed_out =
             executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
-        let (output, stdout) = (last_words(&both), last_words(&stdout));
-        let last_line = stdout.lines().next_back().unwrap_or_default().trim();
+        let secrets = variables.values().filter(|value| value.len() >= MIN_SECRET_BYTES);
+        let both = secrets.fold(String::from_utf8_lossy(&both).into_owned(), |text, it| text.replace(it, "[hidden]"));
+        let (output, stdout) = (last_words(both.as_bytes()), String::from_utf8_lossy(&stdout));
+        let last_line = stdout.trim().lines().next_back().unwrap_or_default().trim();
 
         if let Some(refusal) = executed.refusal {
             bail!("the check was refused by {}: {}", refusal.by, refusal.reason);
         }
         ensure!(!executed.was_interrupted, "the check was interrupted");
-        let full_reward = self.check.pass_at.unwrap_or(1.0).max(1.0);
-        let is_full = !self.check.prints_reward || last_line.parse().is_ok_and(|reward: f64| reward >= full_reward);
+        let (check, status) = (self.check, executed.status);
+        let printed = if check.prints_reward { check.read(last_line) } else { Ok((1.0, Default::default())) };
+        let is_full = !check.prints_reward || printed.as_ref().is_ok_and(|(reward, _)| *reward >= check.full_reward());
         events.extend(executed.step.commit.events);
-        self.check_users(job, step, &events, executed.status == 0 && is_full)?;
-        let reward = match executed.status {
+        self.check_users(job, step, &events, status == 0 && is_full)?;
+        let (reward, parts) = match status {
             CANNOT_JUDGE => bail!("the check could not judge, and printed {:?}", brief(&output, 400)),
-            0 if self.check.prints_reward => (last_line.parse().ok().filter(|reward: &f64| reward.is_finite()))
-                .with_context(|| format!("the check's last line is no number: {:?}", brief(last_line, 200)))?,
-            status => f64::from(status == 0),
+            0 => printed?,
+            _ => (check.least_reward(), Default::default()),
         };
-        let passed = executed.status == 0 && reward >= self.check.pass_at.unwrap_or(1.0);
-        Ok(Score { reward, passed, timed_out, status: executed.status, output })
+        let passed = status == 0 && reward >= check.passing_reward();
+        restored.names.truncate(MAX_RESTORED_NAMES);
+        Ok(Score { reward, parts, passed, timed_out, status, output, restored: restored.names })
     }
+}
+
+/// Carries out a merge that takes files as they are.
+fn copy(job: &Job, mut merge: api::Merge) -> Result<()> {
+    (merge.on_conflict, merge.verbatim) = (OnConflict::Take, true);
+    let refusal = job.client.call(&merge)?.refusal;
+    refusal.map_or(Ok(()), |refusal| bail!("the check was refused by {}: {}", refusal.by, refusal.reason))
 }
 
 fn keep_end(kept: &mut Vec<u8>, more: &[u8]) {

@@ -19,12 +19,6 @@ struct Reference {
 }
 
 impl Score {
-    /// For work that kept itself from being judged.
-    fn unjudged(cause: &anyhow::Error) -> Self {
-        let output = last_words(format!("{cause:#}").as_bytes());
-        Self { reward: 0.0, passed: false, timed_out: false, status: CANNOT_JUDGE, output }
-    }
-
     pub(crate) fn is_unjudged(&self) -> bool {
         self.status == CANNOT_JUDGE
     }
@@ -66,9 +60,9 @@ impl Judge<'_> {
     }
 
     /// Whether some step was given up on while the check had judged none, and it has judged one since. It is true once.
-    pub fn has_new_evidence(&self) -> bool {
-        let has_reference = |node| self.job.ledger.get::<Reference>(&self.reference_key(&self.job.at(node))).is_some();
-        (0..self.job.node_count()).any(has_reference) && std::mem::take(&mut *self.doubts.lock())
+    pub fn has_new_evidence(&self, job: &Job) -> bool {
+        let has_reference = |node| job.ledger.get::<Reference>(&self.reference_key(&job.at(node))).is_some();
+        (0..job.node_count()).any(has_reference) && std::mem::take(&mut *self.doubts.lock())
     }
 
     /// Runs the check, and counts that as a retry if it has failed on this step before. The inner error is the check's.
@@ -103,21 +97,25 @@ impl Judge<'_> {
             .or_else(|cause| if job.daemon_start()? == daemon { self.unjudged(job, step, &cause) } else { Err(cause) })
     }
 
+    /// For work that kept itself from being judged.
     fn unjudged(&self, job: &Job, step: &Step, cause: &anyhow::Error) -> Result<Score> {
-        self.check_users(job, step, &[], false).map(|()| Score::unjudged(cause))
+        self.check_users(job, step, &[], false)?;
+        let output = last_words(format!("{cause:#}").as_bytes());
+        Ok(Score { reward: self.check.least_reward(), status: CANNOT_JUDGE, output, ..Score::default() })
     }
 
     fn note(&self, job: &Job, step: &Step, score: Score) -> Result<Score> {
         let (by, check) = (self.job.ledger.name.clone(), self.check.command.clone());
-        job.call(&api::Note::new(step.id.to_string(), Event::Scored { by, check, reward: score.reward }))
-            .context("cannot note the reward")?;
+        let Score { reward, parts, status, output, restored, .. } = score.clone();
+        let scored = Event::Scored { by, check, reward, parts, status: Some(status), output, restored };
+        job.call(&api::Note::new(step.id.to_string(), scored)).context("cannot note the reward")?;
         job.count_check(&score);
         Ok(score)
     }
 
     /// On the node that has the step, which gets a note of its reward. `name` is for the fork.
     ///
-    /// A step that the check can't judge, twice and while it can judge other work, has a reward of 0.
+    /// A step that the check can't judge, twice and while it can judge other work, has its least reward.
     pub fn score(&self, job: &Job, name: &str, step: &Step) -> Result<Score> {
         self.note(job, step, self.verdict(job, name, step)?)
     }

@@ -80,6 +80,9 @@ pub struct Pair {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evolved {
+    /// The folder of the harness that was on trial.
+    #[serde(default)]
+    pub harness: OsText,
     /// Their rewards are means over the repeats.
     pub variants: Vec<Variant>,
     /// The one that went on to the held-out tasks.
@@ -212,7 +215,7 @@ pub fn evolve(client: &Client, request: &Evolve, listener: Listener) -> Result<E
         }
         Ok(Evolved { variants: contest.pool.into_iter().map(|member| member.variant).collect(), ..done })
     })?;
-    Ok(Evolved { job, ..done })
+    Ok(Evolved { job, harness: harness.folder().into(), ..done })
 }
 
 /// Its methods give none where some run has no result.

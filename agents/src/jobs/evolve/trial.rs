@@ -1,7 +1,7 @@
 //! One session on one task with one harness, from a fork that every other on that task has too.
 
-use anyhow::{Context, Result, bail};
-use coppice_runtime::{ErrorKind, Id, api};
+use anyhow::Result;
+use coppice_runtime::{Id, api};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -10,9 +10,10 @@ use crate::common::cost::Cost;
 use crate::jobs::episode::{Ending, milliseconds};
 use crate::jobs::job::{Job, Retried};
 use crate::jobs::optimize::Trace;
+use crate::jobs::session_run::{self, remove};
 use crate::jobs::task::Stage;
 use crate::session::harness::{Contents, Harness};
-use crate::session::{Cause, Follow, Instruct, Instruction, OpenSession, Setup, ping_model};
+use crate::session::{Instruction, OpenSession, Setup};
 
 pub struct TrialBase<'a> {
     pub stage: &'a Stage<'a>,
@@ -30,19 +31,10 @@ struct Played {
     time_ms: u64,
 }
 
-fn remove(job: &Job, session: &str) {
-    job.call_regardless(&Instruct::new(session, Instruction::Remove));
-}
-
 fn open(job: &Job, name: &str, (stage, from): (&Stage, Id), setup: Setup) -> Result<()> {
     let mut open = OpenSession { from: Some(from.to_string()), setup, ..OpenSession::default() };
     (open.branch.name, open.branch.permissions.hidden) = (name.to_owned(), stage.hidden.clone());
-    let mut opened = job.call(&open);
-    if opened.as_ref().is_err_and(|error| error.kind == ErrorKind::Conflict) {
-        remove(job, name);
-        opened = job.anew(name, || job.call(&open));
-    }
-    Ok(opened.map(drop)?)
+    session_run::open(job, &open)
 }
 
 impl<'a> TrialBase<'a> {
@@ -106,25 +98,9 @@ impl<'a> TrialBase<'a> {
             Setup { harness: Some(folder.path().into()), limits: job.budget, ..self.setup.clone() },
         )?;
         Instruction::Say { text: self.stage.task.prompt.clone() }.give(job.client, name)?;
-        Follow::until_settled(name).call(job.client, |_| Ok(()))?;
-        // A heartbeat might wake it again.
-        let ended = Instruction::Heartbeat { every_ms: None, text: String::new() }.give(job.client, name)?;
+        let ended = session_run::settle(job, name)?;
         job.spend(ended.cost)?;
-        let ending = match ended.stop {
-            None => Ending::Exited { status: 0 },
-            Some(stop) if stop.cause == Cause::Limit => Ending::Stopped { reason: stop.reason },
-            // The session has tried its request again already. If the server answers another, it brought this on itself.
-            Some(stop) if stop.cause == Cause::Failure && ended.cost.calls > 0 => {
-                let pong = ping_model(job.client, self.setup).map_err(|error| anyhow::anyhow!("{error:#}"));
-                let usage = pong
-                    .with_context(|| format!("its session stopped: {stop}; the server fails a test request too"))?
-                    .usage;
-                job.spend(Cost { calls: 1, recalled_calls: 0, usage: usage.unwrap_or_default() })?;
-                Ending::Stopped { reason: stop.reason }
-            }
-            Some(stop) => bail!("its session stopped: {stop}"),
-        };
-        let tip = job.tip(name)?;
+        let (ending, tip) = (session_run::ending_of(job, &ended)?, job.tip(name)?);
         Ok(Played { rev: tip.id, ending, cost: ended.cost, time_ms: milliseconds(began, tip.commit.time) })
     }
 }

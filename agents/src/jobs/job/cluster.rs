@@ -103,6 +103,10 @@ impl Nodes {
         self.members.len()
     }
 
+    pub fn clients(&self) -> Vec<Client> {
+        self.members.iter().map(|member| member.client.clone()).collect()
+    }
+
     fn of(&self, id: Id) -> Arc<Locations> {
         self.steps.lock().entry(id).or_default().clone()
     }
@@ -117,7 +121,7 @@ pub fn check_alone(controls: &super::Controls, kind: &str) -> Result<(), Error> 
 
 impl<'a> Job<'a> {
     pub fn at(&self, node: usize) -> Self {
-        Self { client: &self.nodes.members[node].client, node, ..*self }
+        Self { client: &self.clients[node], node, ..*self }
     }
 
     /// A place on a node, for as long as it is held. None once every node is lost.
@@ -157,7 +161,7 @@ impl<'a> Job<'a> {
         self.was_lost()
     }
 
-    fn living(&self) -> impl Iterator<Item = Self> {
+    pub(super) fn living(&self) -> impl Iterator<Item = Self> {
         (0..self.nodes.count()).map(|node| self.at(node)).filter(|job| !job.was_lost())
     }
 
@@ -188,6 +192,20 @@ impl<'a> Job<'a> {
             step.warm.lock().push(self.node);
             *step.alias.lock() = rev.map(str::to_owned);
         }
+    }
+
+    /// For a step that no more work will need: lets go of the copies that other nodes have.
+    pub fn release(&self, id: Id) {
+        let Some(step) = self.nodes.steps.lock().remove(&id) else { return };
+        let nodes = Vec::from_iter(step.nodes.lock().keys().copied());
+        for node in nodes.into_iter().map(|node| self.at(node)) {
+            node.remove_branches(&self.held(id));
+        }
+    }
+
+    /// What the name of the branch starts with that keeps a step on a node to which it has travelled.
+    fn held(&self, id: Id) -> String {
+        self.branch(format!("held-{}.", id.short()))
     }
 
     /// How this node names a step that it has.
@@ -275,7 +293,7 @@ impl<'a> Job<'a> {
         drop(sending);
         if let Some(grant) = grant {
             // Someone may have emptied the remote store since, so the next try sends it again.
-            let name = self.branch(format!("held-{}", id.short()));
+            let name = self.held(id) + "copy";
             let pulled = self.pull(id, &name, grant);
             if pulled.is_err() && !self.is_lost() {
                 self.ledger.forget(&key);

@@ -170,9 +170,9 @@ impl Ledger {
                 bail!(conflict(format!("a newer coppice began {name}"), "upgrade coppice"))
             }
             Some(cover) => {
-                let differs =
-                    identity.iter().find(|(part, id)| *part != SERVERS && cover.identity.get(*part) != Some(id));
-                if let Some(part) = (cover.kind != kind).then_some("command").or(differs.map(|(part, _)| &**part)) {
+                let mut parts = identity.keys().chain(cover.identity.keys());
+                let differs = parts.find(|part| *part != SERVERS && cover.identity.get(*part) != identity.get(*part));
+                if let Some(part) = (cover.kind != kind).then_some("command").or(differs.map(|part| &**part)) {
                     let message = format!("the job {name} was begun with a difference in its {part}");
                     bail!(conflict(message, "pass --restart to drop its work, or choose another name"));
                 }
@@ -182,6 +182,17 @@ impl Ledger {
         let ledger = Self::lock(client, &name)?;
         ledger.put("job", &LedgerHeader { version: VERSION, kind: kind.to_owned(), identity, is_finished: false })?;
         Ok((ledger, earlier.is_some() && !controls.restart))
+    }
+
+    /// One for a part of the job, in a folder of its own, which [`Ledger::remove_part`] removes whole.
+    pub fn part(&self, name: &str) -> Result<Self> {
+        let folder = self.folder.join(name);
+        fs::create_dir_all(&folder).with_context(|| format!("cannot write to {}", self.folder.display()))?;
+        Ok(Self { name: self.name.clone(), folder, lock: self.lock.try_clone()? })
+    }
+
+    pub fn remove_part(&self, name: &str) {
+        fs::remove_dir_all(self.folder.join(name)).or_debug("remove a part of a job's records");
     }
 
     pub fn remove(&self, client: &Client) -> Result<()> {

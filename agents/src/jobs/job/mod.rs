@@ -4,6 +4,7 @@ mod calls;
 mod cluster;
 mod ledger;
 mod outputs;
+mod part;
 mod retries;
 mod slots;
 
@@ -30,7 +31,7 @@ pub use slots::SlotRequest;
 use crate::common::calls::{invalid, pause, reworded, within};
 use crate::common::cost::Cost;
 use crate::common::excerpts::brief;
-use crate::jobs::check::Score;
+use crate::jobs::check::{Score, matcher};
 
 const USUAL_JOBS: usize = 8;
 const MAX_JOBS: usize = 1024;
@@ -57,17 +58,19 @@ pub struct Controls {
     /// Once the job has spent one of these, nothing more is started.
     pub total_calls: Option<u64>,
     pub total_tokens: Option<u64>,
-    /// The SDK's relays to other machines, for `rollout`, `explore`, `optimize` and `team`.
+    /// The SDK's relays to other machines, for `rollout`, `explore`, `optimize`, `team` and a pool.
     #[doc(hidden)]
     pub cluster: Option<Cluster>,
     /// Variables that checks are given, and no agent.
     pub check_env: BTreeMap<String, String>,
+    /// Patterns that follow those of each check's own `protect`.
+    pub protect: Vec<String>,
 }
 
 impl Default for Controls {
     fn default() -> Self {
-        let (name, restart, jobs, budget, total_calls, total_tokens, cluster, check_env) = Default::default();
-        Self { name, restart, jobs, retries: 2, budget, total_calls, total_tokens, cluster, check_env }
+        let (name, restart, jobs, budget, total_calls, total_tokens, cluster, check_env, protect) = Default::default();
+        Self { name, restart, jobs, retries: 2, budget, total_calls, total_tokens, cluster, check_env, protect }
     }
 }
 
@@ -144,6 +147,8 @@ pub struct Job<'a> {
     pub client: &'a Client,
     pub node: usize,
     nodes: &'a Nodes,
+    /// By node.
+    clients: &'a [Client],
     pub ledger: &'a Ledger,
     pub controls: &'a Controls,
     pub budget: Budget,
@@ -170,6 +175,10 @@ pub fn perform<T>(
     }
     let budget = controls.budget.or(USUAL_BUDGET);
     identity["budget"] = serde_json::json!(budget);
+    if !controls.protect.is_empty() {
+        matcher(&controls.protect)?;
+        identity["protected paths"] = serde_json::json!(controls.protect);
+    }
     let parts = identity.as_object().into_iter().flatten();
     let identity = parts.map(|(name, part)| (name.clone(), Id::of(part.to_string().as_bytes()))).collect();
     let nodes = Nodes::new(client, controls.cluster.as_ref(), slots)?;
@@ -182,6 +191,7 @@ pub fn perform<T>(
         client,
         node: 0,
         nodes: &nodes,
+        clients: &nodes.clients(),
         ledger: &ledger,
         controls,
         budget,
@@ -217,7 +227,7 @@ pub fn perform<T>(
     if let (count, Some(last)) = unjudged {
         let cause = brief(&last.output, 400);
         job.warn(format!(
-            "{count} of {checks} results kept the check from judging, for a reward of 0; the last: {cause}"
+            "{count} of {checks} results kept the check from judging, for the least reward; the last: {cause}"
         ));
     }
     let outcome = fault.map_or(outcome, Err);
@@ -239,6 +249,10 @@ impl<'a> Job<'a> {
         'a: 'b,
     {
         Job { client, ..*self }
+    }
+
+    pub fn with_budget(&self, budget: Budget) -> Self {
+        Self { budget, ..*self }
     }
 
     /// The name of one of its branches.

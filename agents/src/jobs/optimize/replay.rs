@@ -117,7 +117,7 @@ impl Optimizer<'_> {
             .and_then(|parent| Some((parent, parent.traces.get(&stage.task.name)?)));
         let is_on_trial = member.variant.parent.is_some() && !stage.task.held_out;
         let (parent, judge, afterwards) = (earlier.map(|(_, trace)| trace.rev), &stage.judge, Cleanup::Pause);
-        let upstream = self.request.agent.upstream.as_deref();
+        let orders = Vec::from_iter(self.request.agent.upstream.clone().map(|url| Order::Upstream { url }));
         let episode = Episode {
             job: &stage.job,
             judge,
@@ -126,7 +126,8 @@ impl Optimizer<'_> {
             afterwards,
             parent,
             comes_home: true,
-            upstream,
+            orders,
+            node: None,
         };
         episode.try_out(
             is_on_trial,

@@ -1,15 +1,14 @@
 //! Chooses the turn at which a root is forked.
 
 use anyhow::{Result, bail};
-use coppice_runtime::{Id, api};
+use coppice_runtime::Id;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::sampler::{Run, Sampler};
-use super::{ForkAt, trail};
+use super::ForkAt;
+use super::tree::{Run, Tree};
 use crate::common::calls::invalid;
 use crate::common::excerpts;
-use crate::jobs::task::Task;
 
 /// About how much of a run its meta-agent is shown.
 const SHOWN_BYTES: usize = 48 << 10;
@@ -17,12 +16,12 @@ const CHOOSER: &str = r#"You choose where to fork an agent's run for reinforceme
 Several continuations will be sampled from just before the turn that you choose. Choose the turn whose action did most to decide the reward: the first real mistake, or the key choice.
 Answer with one JSON object: {"turn": NUMBER}"#;
 
-impl Sampler<'_> {
+impl Tree<'_> {
     /// The step to fork, by number and id.
-    pub fn choose(&self, task: &Task, number: usize, root: &Run) -> Result<Option<(u64, Id)>> {
-        let (job, trail) = (self.job, self.trail(root)?);
+    pub(super) fn choose(&self, number: usize, root: &Run) -> Result<Option<(u64, Id)>> {
+        let (job, task, trail) = (self.job, self.stage.task, self.trail(root)?);
         let open: Vec<_> = (1usize..).zip(&trail.turns).filter(|(_, turn)| turn.is_forkable).collect();
-        if open.is_empty() || self.request.siblings == 0 {
+        if open.is_empty() {
             return Ok(None);
         }
         let step = match (self.advisor, self.request.fork_at) {
@@ -31,9 +30,7 @@ impl Sampler<'_> {
                 struct Choice {
                     turn: usize,
                 }
-                let (holder, rev) = (job.holder_of(root.rev)?, root.rev.to_string());
-                let log = holder.call(&api::Log::new(&rev))?;
-                let calls = trail::turns_among(&holder, &log, holder.call(&api::Transcript::new(rev))?)?;
+                let calls = self.calls_of(&job.holder_of(root.rev)?, root.rev, &trail)?;
                 let most = (SHOWN_BYTES / 3 / calls.len()).clamp(80, 2000);
                 let excerpt = |(turn, call)| json!({ "turn": turn, "call": excerpts::of_call(call, most) });
                 let turns = Vec::from_iter((1..).zip(&calls).map(excerpt));
@@ -56,11 +53,9 @@ impl Sampler<'_> {
             }
             _ => {
                 // Whichever root ends first, each gets the same draw.
+                let tree = self.name.split_once('.').map_or("", |(_job, tree)| tree);
                 let own = |seed| {
-                    u64::from_str_radix(
-                        &Id::of(format!("{seed} {} {number}", task.name).as_bytes()).to_string()[..16],
-                        16,
-                    )
+                    u64::from_str_radix(&Id::of(format!("{seed} {tree} {number}").as_bytes()).to_string()[..16], 16)
                 };
                 let seed = self.request.seed.map(own).transpose()?.unwrap_or_else(|| fastrand::u64(..));
                 open[fastrand::Rng::with_seed(seed).usize(..open.len())].1.step

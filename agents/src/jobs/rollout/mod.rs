@@ -2,26 +2,31 @@
 
 mod advantages;
 mod choice;
+mod launch;
+mod policy;
+mod pool;
 mod rows;
-mod sampler;
 mod trail;
+mod tree;
+mod versions;
 
-use std::io::BufWriter;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use coppice_runtime::{Client, Error, OsText};
-use sampler::{Family, Sampler};
+pub use pool::{Pool, PoolOrder, pool};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 pub use trail::is_whole;
+use tree::{Family, Tree};
 
-use crate::common::calls::{invalid, within};
+use crate::common::calls::{invalid, scrap, within};
 use crate::common::server::Server;
 use crate::jobs::advisor::{Advisor, MetaModel};
 use crate::jobs::agent::Agent;
-use crate::jobs::job::{Controls, Listener, Placeholder, SERVERS, Standing, perform};
-use crate::jobs::task::{Suite, Task, Tasks};
+use crate::jobs::job::{Controls, Job, Listener, Placeholder, SERVERS, Standing, perform};
+use crate::jobs::task::{Stage, Suite, Task, Tasks};
 
 const MAX_GROUP: usize = 1024;
 
@@ -45,13 +50,106 @@ pub struct Rollout {
     pub keep: bool,
     /// By default, the job's name and `.jsonl`.
     pub out: Option<OsText>,
+    /// A label for the version of the weights that the server has now. A job that goes on with another, or with none,
+    /// samples its unfinished trees anew.
+    pub weights: Option<String>,
+    /// Lets one tree have turns of several models or versions.
+    pub mix_weights: bool,
+    /// The header that names each request's tree, by default `x-coppice-tree`.
+    pub tree_header: Option<String>,
     pub controls: Controls,
 }
 
 impl Default for Rollout {
     fn default() -> Self {
         let (tasks, agent, fork_at, seed, meta, no_token_ids, keep, out, controls) = Default::default();
-        Self { tasks, agent, roots: 8, siblings: 4, fork_at, seed, meta, no_token_ids, keep, out, controls }
+        let (weights, mix_weights, tree_header) = Default::default();
+        Self {
+            tasks,
+            agent,
+            roots: 8,
+            siblings: 4,
+            fork_at,
+            seed,
+            meta,
+            no_token_ids,
+            keep,
+            out,
+            weights,
+            mix_weights,
+            tree_header,
+            controls,
+        }
+    }
+}
+
+impl Rollout {
+    /// Fails unless all but its tasks makes sense.
+    fn check(&self) -> Result<(), Error> {
+        within("the number of roots", self.roots, 1..=MAX_GROUP)?;
+        within("the number of siblings", self.siblings, 0..=MAX_GROUP)?;
+        coppice_protocols::check_headers(&self.headers("")).map_err(|error| invalid(error.to_string()))?;
+        if self.weights.as_ref().is_some_and(|label| label.trim().is_empty()) {
+            return Err(invalid("the label of the weights is empty"));
+        }
+        self.agent.identity_of_any()?;
+        match (self.agent.is_built_in(), &self.agent.model) {
+            (true, None) => {
+                Err(invalid("there is no agent").hint("put a program after --, or name the built-in agent's --model"))
+            }
+            (true, Some(_)) => self.setup("").check(),
+            (false, _) => Ok(()),
+        }
+    }
+
+    /// Its tasks, and the model that chooses turns if one does.
+    fn load(&self) -> Result<(Suite, Option<Advisor>), Error> {
+        self.check()?;
+        let suite = Suite::load_what_fits(&self.tasks)?;
+        if suite.tasks.is_empty() {
+            return Err(suite.complaint(&self.tasks));
+        }
+        Ok((suite, (self.fork_at == ForkAt::Meta).then(|| Advisor::new(&self.meta, &self.agent)).transpose()?))
+    }
+
+    fn tree<'a>(
+        &'a self,
+        job: &'a Job<'a>,
+        stage: &'a Stage<'a>,
+        (name, rank): (String, usize),
+        advisor: Option<&'a Advisor>,
+    ) -> Result<Tree<'a>, Error> {
+        let server = (!self.no_token_ids).then(|| Server::new(self.agent.upstream.as_deref())).transpose()?;
+        Ok(Tree { job, stage, request: self, name, rank, advisor, server, is_kept_together: false })
+    }
+
+    /// The tree of the task at that place in the suite.
+    fn sample(&self, job: &Job, (suite, rank): (&Suite, usize), advisor: Option<&Advisor>) -> Vec<Family> {
+        let (task, name) = (&suite.tasks[rank], job.branch(&suite.tasks[rank].name));
+        let key = format!("{name}.tree");
+        if let Some(families) = job.ledger.get(&key) {
+            job.advance(self.roots * (1 + self.siblings));
+            return families;
+        }
+        let sample = || {
+            let stage = job.with_retries(|| suite.stage(job, task, &self.agent, None))?;
+            let tree = self.tree(&stage.job, &stage, (name, rank), advisor)?;
+            let (families, is_whole) = tree.grow();
+            if is_whole && job.ledger.put(&key, &families).is_ok() {
+                job.call_regardless(&scrap(&stage.name));
+                tree.thin(&families);
+            }
+            Ok::<_, Error>(families)
+        };
+        match job.may_go_on().then(sample) {
+            Some(Ok(families)) => return families,
+            Some(Err(error)) if task.extras.is_some() && suite.tasks.len() + suite.unfit.len() > 1 => {
+                job.set_aside(&task.name, error.hint.iter().fold(error.message, |all, hint| format!("{all}; {hint}")));
+            }
+            Some(Err(error)) => job.report(&format!("task {}", task.name), error),
+            None => {}
+        }
+        Vec::new()
     }
 }
 
@@ -88,25 +186,19 @@ pub struct RolledOut {
     pub turns_saved: usize,
     /// Those that are in no row, since the server left out some of their tokens.
     pub turns_left_out: usize,
+    /// The answers that are in no row since they were no turn of the policy's, such as a title.
+    #[serde(default)]
+    pub side_calls: usize,
     pub job: Standing,
 }
 
 /// Samples a tree of runs for each task, and writes tokens and advantages for a GRPO trainer.
 pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result<RolledOut, Error> {
     let Rollout { tasks, agent, roots, siblings, fork_at, seed, meta, no_token_ids, controls, .. } = request;
-    within("the number of roots", *roots, 1..=MAX_GROUP).and(within(
-        "the number of siblings",
-        *siblings,
-        0..=MAX_GROUP,
-    ))?;
-    let (suite, advisor) =
-        (Suite::load_what_fits(tasks)?, (*fork_at == ForkAt::Meta).then(|| Advisor::new(meta, agent)).transpose()?);
-    if suite.tasks.is_empty() {
-        return Err(suite.complaint(tasks));
-    }
+    let (suite, advisor) = request.load()?;
     let identity = json!({
         "tasks": suite.identity,
-        "agent": agent.identity()?,
+        "agent": agent.identity_of_any()?,
         "shape of tree": [roots, siblings],
         "choice of turn": [fork_at, seed, meta.model],
         "tokens": no_token_ids,
@@ -130,8 +222,6 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
     };
     draft_of(request.out.as_ref().map_or(Path::new("rows"), OsText::path))?;
     let (done, job) = perform((client, listener), ("rollout", identity), controls, |job| {
-        let server = (!no_token_ids).then(|| Server::new(agent.upstream.as_deref())).transpose()?;
-        let sampler = Sampler { job, request, suite: &suite, advisor: advisor.as_ref(), server };
         let usual = PathBuf::from(format!("{}.jsonl", job.ledger.name));
         let out = request.out.as_ref().map_or(usual, |out| out.path().to_owned());
         // A project is taken in once, so a file that is written there later stays out of it.
@@ -145,7 +235,8 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
             job.note_tasks(suite.tasks.len());
         }
         job.begin("runs", Some(suite.tasks.len() * roots * (1 + siblings)));
-        let trees = job.each(&Vec::from_iter(suite.tasks.iter().enumerate()), |(rank, task)| sampler.tree(task, *rank));
+        let ranks = Vec::from_iter(0..suite.tasks.len());
+        let trees = job.each(&ranks, |rank| request.sample(job, (&suite, *rank), advisor.as_ref()));
         let (mut draft, mut done) = (BufWriter::new(draft_of(&out)?), RolledOut::default());
         // A kill would leave it behind.
         job.hide_rows(draft.get_ref().path())?;
@@ -159,9 +250,9 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
         done.tasks_left_out.extend(suite.unfit.iter().map(|(task, _)| task.clone()));
         for (task, tree) in suite.tasks.iter().zip(trees) {
             done.tasks_left_out.extend(tree.is_empty().then(|| task.name.clone()));
-            sampler
-                .write(task, &tree, &mut draft, &mut done)
-                .with_context(|| format!("cannot write {}", out.display()))?;
+            for row in rows::of_tree(job, request, (task, &job.branch(&task.name)), &tree, &mut done)? {
+                writeln!(draft, "{row}").with_context(|| format!("cannot write {}", out.display()))?;
+            }
         }
         if done.roots > 0 && !client.is_cancelled() {
             let draft = draft.into_inner()?;

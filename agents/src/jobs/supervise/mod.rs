@@ -346,7 +346,7 @@ impl Scheduler<'_> {
             (Some(name.clone()), score.map_err(|error| job.report("the check", error)).ok())
         } else {
             job.call(&api::Discard::new(name))?;
-            (None, Some(Score { reward: 0.0, passed: false, timed_out: false, status: 1, output: String::new() }))
+            (None, Some(Score { reward: self.stage.task.check.least_reward(), status: 1, ..Score::default() }))
         };
         let result = Supervised { branch, conflicts, score, ..self.outcome() };
         if result.score.is_some() && self.silent_rounds == 0 {

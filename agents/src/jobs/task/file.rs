@@ -1,11 +1,13 @@
 //! Tasks in a file: TOML, or one JSON object a line.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_runtime::parse_duration;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::Task;
 use crate::common::text::{CURLY_QUOTES, typed_text};
@@ -29,7 +31,14 @@ struct Keys {
     check_sees: Option<Sees>,
     check_timeout: Option<String>,
     pass_at: Option<f64>,
+    score_range: Option<[f64; 2]>,
+    protect: Option<Vec<String>>,
     held_out: Option<bool>,
+    /// A task's own add to the defaults, as do its `metadata`.
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    #[serde(default)]
+    metadata: BTreeMap<String, Value>,
     #[serde(default)]
     task: Vec<Keys>,
 }
@@ -61,6 +70,8 @@ impl Keys {
                 .transpose()?
                 .map(|time| time.as_millis() as u64),
             pass_at: key!(pass_at),
+            range: self.score_range.or(usual.score_range.filter(|_| prints_reward)),
+            protect: key!(protect).unwrap_or_default(),
         };
         Ok(Task {
             name: self.name.clone().unwrap_or_default(),
@@ -72,8 +83,23 @@ impl Keys {
             solution: key!(solution),
             check,
             held_out: key!(held_out).unwrap_or_default(),
+            env: usual.env.clone().into_iter().chain(self.env).collect(),
+            metadata: plain_metadata(usual.metadata.clone().into_iter().chain(self.metadata)),
         })
     }
+}
+
+/// With TOML's dates as text. Its parser gives each as an object with one private field.
+pub fn plain_metadata(fields: impl IntoIterator<Item = (String, Value)>) -> BTreeMap<String, Value> {
+    fn plain(value: Value) -> Value {
+        match value {
+            Value::Object(ref fields) if let Some(date) = fields.get("$__toml_private_datetime") => date.clone(),
+            Value::Object(fields) => plain_metadata(fields).into_iter().collect(),
+            Value::Array(items) => items.into_iter().map(plain).collect(),
+            value => value,
+        }
+    }
+    fields.into_iter().map(|(name, value)| (name, plain(value))).collect()
 }
 
 /// A parser's own words would puzzle someone who can't see what a word processor has done to the line.

@@ -5,7 +5,7 @@ mod file;
 mod harbor;
 mod hidden;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -42,6 +42,12 @@ pub struct Task {
     pub solution: Option<String>,
     /// Whether `optimize` and `evolve` keep it for scoring the winner.
     pub held_out: bool,
+    /// Variables for its setup, its agents and its check, over the agent's own. They are in its rows too.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Anything that its rows are to have. No agent sees it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, Value>,
     #[serde(skip)]
     pub(crate) extras: Option<Extras>,
 }
@@ -94,6 +100,10 @@ impl Default for Tasks {
 
 fn fits_a_name(c: char) -> bool {
     c.is_alphanumeric() || "-_.".contains(c)
+}
+
+fn is_variable(name: &str, value: &str) -> bool {
+    !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
 }
 
 /// A relative path starts at the folder.
@@ -154,6 +164,9 @@ impl Suite {
                     format!("its name has {odd:?}, which is no letter, digit, '-', '_' or '.'")
                 }
                 _ if task.prompt.contains('\0') => "its prompt has a NUL byte".to_owned(),
+                _ if let Some((name, _)) = task.env.iter().find(|(name, value)| !is_variable(name, value)) => {
+                    format!("{name:?} can't be a variable of that value")
+                }
                 _ if !names.insert(name.clone()) => "another has the same name".to_owned(),
                 Err(error) => format!("cannot reach its folder {dir}: {error}"),
                 Ok(dir) => match task.check.identity() {
@@ -188,6 +201,17 @@ impl Suite {
 
     /// Takes the task's folder in, once for the whole job. `overlay` is an archive of files to lay over it.
     pub fn stage<'a>(&self, job: &Job<'a>, task: &'a Task, agent: &Agent, overlay: Option<&[u8]>) -> Result<Stage<'a>> {
+        self.stage_as(job, (task, &task.name), agent, overlay)
+    }
+
+    /// The same, with `label` in place of the task's name in those of its branches.
+    pub fn stage_as<'a>(
+        &self,
+        job: &Job<'a>,
+        (task, label): (&'a Task, &str),
+        agent: &Agent,
+        overlay: Option<&[u8]>,
+    ) -> Result<Stage<'a>> {
         if let Some(Extras { container, check_env, .. }) = &task.extras {
             let is_given = |name: &str| {
                 job.controls.check_env.contains_key(name)
@@ -196,7 +220,7 @@ impl Suite {
             };
             check_env.iter().try_for_each(|value| harbor::check_given(value, is_given))?;
         }
-        let name = job.branch(format!("{}.start", task.name));
+        let name = job.branch(format!("{label}.start"));
         let (outputs, hidden_key) = (self.seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
         // Otherwise the user's hold throughout.
         let has_phases = agent.sandbox.permissions.hosts.is_none() && agent.sandbox.permissions.file.is_none();
@@ -260,11 +284,11 @@ impl Suite {
             .time_ms
             .or(task.extras.as_ref().and_then(|extras| extras.time_ms))
             .or(job.budget.time_ms);
-        let judge = job.branch(format!("{}.judge", task.name));
+        let judge = job.branch(format!("{label}.judge"));
         let (rev, known) = (start.id.to_string(), job.ledger.get::<Vec<OsText>>(&hidden_key).unwrap_or_default());
         let newer = outputs.into_iter().map(OsText::from).filter(|path| !known.contains(path)).collect();
         let hidden = job.found_by(&rev, &judge, newer)?;
-        let tests = job.branch(format!("{}.tests", task.name));
+        let tests = job.branch(format!("{label}.tests"));
         let verifier =
             task.extras.as_ref().map(|extras| extras.verifier_on(&job, (&tests, &rev), agent, (usual, has_phases)));
         let judge = verifier.transpose().and_then(|verifier| {
@@ -296,6 +320,7 @@ impl Suite {
         create.whole_repository &= self.may_widen;
         (create.name, create.dir, create.program) = (name.to_owned(), task.dir.clone(), agent.program.clone());
         create.image = task.image.clone().or(create.image);
+        create.env.extend(task.env.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
         match &mut create.image {
             None if task.dir.is_empty() => bail!(invalid("it has neither a folder nor an image")),
             // The agent must work where its check looks.
@@ -375,6 +400,12 @@ pub struct Stage<'a> {
 }
 
 impl Stage<'_> {
+    /// For one that no more runs start from: forgets it, and lets go of the copies that other nodes have.
+    pub fn release(self) {
+        self.job.release(self.start.id);
+        [self.name.clone(), format!("{}.hidden", self.name)].iter().for_each(|key| self.job.ledger.forget(key));
+    }
+
     /// The task's folder, which is the project or a subfolder of that.
     pub fn dir(&self) -> &OsText {
         if self.task.dir.is_empty() { &self.project } else { &self.task.dir }

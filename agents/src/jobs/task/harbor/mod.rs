@@ -31,7 +31,8 @@ const COPY_TESTS: &str = r#" && rm -rf /tests && cp -R "$CHECKS" /tests"#;
 const AFTER_TESTS: &str = r#"tail -c 4000 /logs/verifier/test-stdout.txt >&2
 if [[ -e /logs/verifier/reward.json ]]; then
   local text=$(</logs/verifier/reward.json) number='[[:space:]]*:[[:space:]]*([-+.eE0-9]+)'
-  [[ $text =~ \"reward\"$number || $text != *,* && $text =~ \"$number ]] && echo "${BASH_REMATCH[1]}" && return
+  [[ $text =~ \"reward\"$number ]] && echo "${text//$'\n'/ }" && return
+  [[ $text != *,* && $text =~ \"$number ]] && echo "${BASH_REMATCH[1]}" && return
   echo 'reward.json has neither a "reward" nor just one number' >&2
 elif [[ -s /logs/verifier/reward.txt ]]; then
   local text=$(</logs/verifier/reward.txt)
@@ -164,7 +165,7 @@ fn task(folder: &Path) -> Result<Task> {
         files: (!is_bundled).then(|| folder.join("tests").into()),
         sees: if separate.is_some() && hooks.is_empty() { Sees::Files } else { Sees::Processes },
         timeout_ms: Some(milliseconds(verifier.timeout_sec.unwrap_or(USUAL_CHECK_SECONDS))),
-        pass_at: None,
+        ..Check::default()
     };
     let has_solution = folder.join("solution/solve.sh").is_file();
     let of_tests = verifier.environment.as_ref().unwrap_or(environment);
@@ -194,6 +195,7 @@ fn task(folder: &Path) -> Result<Task> {
         solution: has_solution
             .then(|| format!("env DEBIAN_FRONTEND=noninteractive {}/solution/solve.sh", assignments(&solution.env))),
         check,
+        metadata: super::file::plain_metadata(settings.metadata.clone()),
         extras: Some(extras),
         ..Task::default()
     })

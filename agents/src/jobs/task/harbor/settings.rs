@@ -19,6 +19,7 @@ pub struct Settings {
     pub verifier: Phase,
     pub solution: Phase,
     pub environment: Environment,
+    pub metadata: BTreeMap<String, serde_json::Value>,
     artifacts: Vec<ArtifactEntry>,
     steps: Vec<Value>,
 }

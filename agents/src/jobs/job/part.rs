@@ -1,0 +1,68 @@
+//! Parts of a job that are stopped, counted and removed on their own, as a pool's trees are.
+
+use anyhow::Result;
+use coppice_runtime::{Error, api};
+use parking_lot::Mutex;
+
+use super::{Job, Standing, State, retries};
+use crate::common::calls::scrap;
+
+impl Job<'_> {
+    /// Does some work with a ledger and failures of its own, and with calls that end once `is_cancelled` holds. The same
+    /// `name` goes on with it. The error is a fault in the request.
+    pub fn part<T>(
+        &self,
+        name: &str,
+        is_cancelled: impl Fn() -> bool + Clone + Send + Sync + 'static,
+        work: impl FnOnce(&Job) -> T,
+    ) -> Result<(T, Standing), Error> {
+        let ledger = self.ledger.part(name)?;
+        let clients = Vec::from_iter(self.clients.iter().map(|whole| {
+            let (client, is_cancelled) = (whole.clone(), is_cancelled.clone());
+            whole.clone().hanging_up_when(move || is_cancelled() || client.is_cancelled())
+        }));
+        let state = Mutex::new(State::default());
+        let part = Job { client: &clients[self.node], clients: &clients, ledger: &ledger, state: &state, ..*self };
+        let done = work(&Job { listener: &|news| self.pass_on(news), warnings: &Mutex::default(), ..part });
+        let State { mut standing, fault, .. } = state.into_inner();
+        self.spend(standing.cost)?;
+        (standing.name, standing.cost) = (self.branch(name), ledger.spent());
+        [standing.retried_runs, standing.retried_checks] = retries::counts(&ledger);
+        fault.map_or(Ok((done, standing)), Err)
+    }
+
+    /// A part's progress says nothing of the whole.
+    fn pass_on(&self, news: super::News) {
+        if !matches!(news, super::News::Progress { .. }) {
+            (self.listener)(news);
+        }
+    }
+
+    /// Why no more work may be started, if that is so.
+    pub fn obstacle(&self) -> Option<String> {
+        (!self.may_go_on()).then(|| self.state.lock().standing.stopped.clone()).flatten()
+    }
+
+    /// Discards this node's branches whose names start with `prefix`, and lets all that they have abandoned expire.
+    pub(super) fn remove_branches(&self, prefix: &str) {
+        self.discard_branches(prefix);
+        self.call_regardless(&api::Expire::new(prefix));
+    }
+
+    fn discard_branches(&self, prefix: &str) {
+        let client = self.client.clone().hanging_up_when(|| false);
+        let all = client.call(&api::ListBranches::new()).into_iter().flatten();
+        all.filter(|branch| branch.name.starts_with(prefix)).for_each(|it| self.call_regardless(&scrap(it.name)));
+    }
+
+    /// Removes a part's records, branches and steps from every node.
+    pub fn remove_part(&self, name: &str) {
+        self.living().for_each(|node| node.remove_branches(&self.branch(format!("{name}."))));
+        self.ledger.remove_part(name);
+    }
+
+    /// Discards the job's branches on every node. Their steps stay for as long as anything abandoned does.
+    pub fn discard_all(&self) {
+        self.living().for_each(|node| node.discard_branches(&self.branch("")));
+    }
+}
