@@ -17,6 +17,7 @@ mod images;
 mod llama;
 mod meta;
 mod node;
+mod pools;
 mod repositories;
 mod results;
 mod sdk;
@@ -49,6 +50,7 @@ fn main() -> Result<()> {
         caches::measure,
         supervision::measure,
         meta::measure,
+        pools::measure,
         sessions::measure,
         teams::measure,
         images::measure,

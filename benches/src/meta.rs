@@ -22,7 +22,7 @@ const RUNS: usize = ROOTS * (1 + SIBLINGS);
 const CHECK: &str = "tail -n 1 notes | grep -q 1";
 const SAMPLES: usize = 10;
 
-fn program(turns: usize) -> [String; 5] {
+pub fn program(turns: usize) -> [String; 5] {
     ["/usr/bin/python3", "-c", SCRIPT, "agent", &turns.to_string()].map(str::to_owned)
 }
 

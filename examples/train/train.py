@@ -19,7 +19,7 @@ from coppice.trl import TreeGRPOConfig, TreeGRPOTrainer
 NAMES = "mail web cache queue search proxy backup login print chat store clock music video photo wiki".split()
 HELD_OUT_NAMES = "billing router forum calendar ledger sensor camera portal".split()
 # Both make 21 turns for a task, on average.
-SHAPES = {"tree": {"roots": 3, "siblings": 2}, "flat": {"roots": 7, "siblings": 0}}
+SHAPES: dict[str, dict[str, Any]] = {"tree": {"roots": 3, "siblings": 2}, "flat": {"roots": 7, "siblings": 0}}
 EVALUATIONS = 4
 
 

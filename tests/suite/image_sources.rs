@@ -157,10 +157,9 @@ fn layers_add_up_as_the_specification_says(rig: &mut Rig) {
     let listed = rig.exec("main", "cd /t; shopt -s globstar; ls -dF [a-z]*/ kept/* opaque/** again first pipe second to-file device gone 2>/dev/null; :");
     let expected = "again* ancient// first* kept// kept/old* kept/through* link// opaque// opaque// opaque/sub/ opaque/sub/new* pipe| second* to-file* to-folder// was-link//";
     assert_eq!(listed.replace('\n', " "), expected);
-    let owner = if rig.user.is_root() { 1234 } else { 0 };
     assert_eq!(
         rig.exec("main", "echo $(cat again second; stat -c ' %a %h' kept second; stat -c '%a %u %Y' é*)"),
-        format!("2linked 710 2 755 2 4711 {owner} 86400")
+        "2linked 710 2 755 2 4711 1234 86400"
     );
     rig.run("verify");
 }

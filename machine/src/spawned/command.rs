@@ -197,7 +197,7 @@ impl Command {
 
     /// Once its first process has ended: how much longer to wait for the end of its output.
     pub fn time_to_linger(&mut self) -> Option<Duration> {
-        let has_ended = |exit: &Arc<OwnedFd>| crate::is_readable(exit);
+        let has_ended = |exit: &Arc<OwnedFd>| crate::wakeup::is_readable(exit);
         self.exited_at = self.exited_at.or_else(|| self.exit.as_ref().is_some_and(has_ended).then(Instant::now));
         let left = LINGER.saturating_sub(self.exited_at?.elapsed());
         Some(if self.ending.is_none() && self.stdio.has_writers() { left } else { Duration::ZERO })
