@@ -41,7 +41,9 @@ class Server:
         return Completion(list(prompt.encode()), list(text.encode()), [-0.1] * len(text), text, False)
 
     def load(self, start: float, end: float) -> str:
-        spans = sorted((max(first, start), min(last, end)) for first, last in self.spans if first < end and last > start)
+        spans = sorted(
+            (max(first, start), min(last, end)) for first, last in self.spans if first < end and last > start
+        )
         busy, reached = 0.0, start
         for first, last in spans:
             busy, reached = busy + max(0, last - max(first, reached)), max(reached, last)

@@ -5,6 +5,7 @@ python3 examples/train/train.py
 
 import argparse
 import json
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -16,8 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from coppice import meta
 from coppice.trl import TreeGRPOConfig, TreeGRPOTrainer
 
+# Each is one token for the default model.
 NAMES = "mail web cache queue search proxy backup login print chat store clock music video photo wiki".split()
-HELD_OUT_NAMES = "billing router forum calendar ledger sensor camera portal".split()
+HELD_OUT_NAMES = "router forum calendar sensor camera shop radio weather news blog map bank".split()
 # Both make 21 turns for a task, on average.
 SHAPES: dict[str, dict[str, Any]] = {"tree": {"roots": 3, "siblings": 2}, "flat": {"roots": 7, "siblings": 0}}
 EVALUATIONS = 4
@@ -25,17 +27,14 @@ EVALUATIONS = 4
 
 def tasks_of(names: list[str], count: int, held_out: bool) -> list[meta.Task]:
     draw, project = random.Random(0), Path(__file__).with_name("project")
-    check = meta.Check(
-        "python3 -S mend.py --score", prints_reward=True, range=(0, 1), sees="processes", protect=["*.py"]
-    )
+    ask = "exec 3<>/dev/tcp/127.0.0.1/7000; printf score >&3; cat <&3"
+    check = meta.Check(ask, prints_reward=True, range=(0, 1), sees="processes")
     tasks = []
     for number in range(count):
-        services = draw.sample(names, 3)
+        services = draw.sample(names, 4)
         env = {"SERVICES": " ".join(services), "FAULTS": " ".join(draw.choices(services, k=3))}
         name, setup = f"{'held-out' if held_out else 'task'}-{number}", "python3 -S services.py"
-        tasks.append(
-            meta.Task(project, "Answer in one word.", check, name=name, setup=setup, env=env, held_out=held_out)
-        )
+        tasks.append(meta.Task(project, "Name what failed.", check, name=name, setup=setup, env=env, held_out=held_out))
     return tasks
 
 
@@ -66,35 +65,36 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--method", choices=SHAPES, default="tree")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=5000, help="how many the policy may generate for training")
+    parser.add_argument("--tokens", type=int, default=2000, help="how many the policy may generate for training")
     parser.add_argument("--tasks-per-step", type=int, default=4)
-    parser.add_argument("--layers", type=int, default=8, help="how many of the last layers are trained")
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--layers", type=int, default=16, help="how many of the last layers are trained")
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--held-out", type=int, default=16, help="how many tasks are")
     parser.add_argument("--vllm", metavar="URL", help="sample on this server, and send it each step's weights")
     parser.add_argument("--curve", type=Path, help="add the held-out rewards to this file, as a line of JSON")
     given = parser.parse_args()
 
-    model, is_on_cpu = (
-        AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32),
-        not torch.cuda.is_available(),
-    )
+    is_on_cpu = not torch.cuda.is_available()
+    # A processor without instructions for it is much slower with it.
+    has_bf16 = not is_on_cpu or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    # The sandboxes need cores too.
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
+    model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16 if has_bf16 else torch.float32)
     model.requires_grad_(False)
-    model.model.layers[-given.layers :].requires_grad_(True)
+    model.model.layers[-given.layers :].float().requires_grad_(True)
     config = TreeGRPOConfig(
         tempfile.mkdtemp(),
         **SHAPES[given.method],
         tasks_per_step=given.tasks_per_step,
         eval_roots=3,
-        max_completion_length=4,
+        max_completion_length=2,
         max_steps=given.tokens,
         learning_rate=given.learning_rate,
         lr_scheduler_type="constant",
         gradient_checkpointing=False,
         seed=given.seed,
         use_cpu=is_on_cpu,
-        # A processor without instructions for it is much slower with it.
-        bf16=not is_on_cpu or "avx512_bf16" in Path("/proc/cpuinfo").read_text(),
+        bf16=has_bf16,
         use_vllm=bool(given.vllm),
         vllm_mode="server",
         vllm_server_base_url=given.vllm,

@@ -1,14 +1,17 @@
 """Samples from a Transformers model in the trainer's own process, many requests at a time."""
 
 import json
+import os
 import queue
 import threading
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 import torch
+from transformers import DynamicCache, DynamicLayer
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from ._chat_server import Completion, Rejected, messages_of
@@ -29,6 +32,40 @@ class _Sequence:
     done: Future[None] = field(default_factory=Future)
 
 
+@dataclass
+class _Prefix:
+    """Tokens that the model has read, with each layer's keys and values for them."""
+
+    ids: tuple[int, ...]
+    layers: list[tuple[Any, Any]]
+
+
+def _padded(lists: list[tuple[int, ...]], device: Any) -> tuple[Any, Any]:
+    """On the left, and with the mask."""
+    longest = max(map(len, lists))
+    ids, mask = (
+        [[0] * (longest - len(it)) + list(fill(it)) for it in lists] for fill in (tuple, lambda it: [1] * len(it))
+    )
+    return torch.tensor(ids, dtype=torch.long, device=device), torch.tensor(mask, dtype=torch.long, device=device)
+
+
+def _cache_of(shares: list[tuple[int, _Prefix]]) -> Any:
+    """With that many tokens of each prefix, padded on the left."""
+    longest, cache = max(count for count, _ in shares), DynamicCache()
+    for layer in range(len(shares[0][1].layers)):
+        keys, values = (
+            torch.stack(
+                [
+                    torch.nn.functional.pad(it.layers[layer][kind][:, :count], (0, 0, longest - count, 0))
+                    for count, it in shares
+                ]
+            )
+            for kind in (0, 1)
+        )
+        cache.update(keys, values, layer)
+    return cache
+
+
 class LocalModel:
     """It draws from the whole distribution at one temperature, which is what the loss assumes."""
 
@@ -39,6 +76,7 @@ class LocalModel:
         self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", 1 << 30)
         self._queue: queue.SimpleQueue[_Sequence | None] = queue.SimpleQueue()
+        self._prefixes = deque[_Prefix](maxlen=2 * batch_size)
         self.in_use = threading.Lock()
         """Whoever trains the model holds this."""
         self._tokenizing, self._threads = threading.Lock(), torch.get_num_threads()
@@ -46,6 +84,11 @@ class LocalModel:
 
     def close(self) -> None:
         self._queue.put(None)
+
+    def forget_prefixes(self) -> None:
+        """For a change of the weights."""
+        with self.in_use:
+            self._prefixes.clear()
 
     def _prompt_of(self, request: Json) -> list[int]:
         options = {"tools": request.get("tools") or None, **request.get("chat_template_kwargs", {})}
@@ -107,26 +150,48 @@ class LocalModel:
                     if not it.done.done():
                         it.done.set_exception(RuntimeError(repr(error)))
 
+    def _share_of(self, prompt: tuple[int, ...]) -> tuple[int, _Prefix]:
+        """The prefix that has most of its start, and how much. Its last token is always read, for the logits."""
+        shares = ((len(os.path.commonprefix([prompt[:-1], it.ids])), it) for it in self._prefixes)
+        return max(shares, key=lambda share: share[0])
+
+    def _keep(self, it: _Sequence, cache: Any, mask: Any, row: int) -> None:
+        # A sliding window, or a recurrent state, can't be cut at a token.
+        if all(type(layer) is DynamicLayer for layer in cache.layers):
+            read = mask[row].nonzero()[:, 0]
+            layers = [(layer.keys[row][:, read], layer.values[row][:, read]) for layer in cache.layers]
+            self._prefixes.append(_Prefix((*it.prompt, *it.ids[:-1]), layers))
+
     def _generate(self, batch: list[_Sequence]) -> None:
         # A tree's runs often have the same prompt, which is then read once.
         prompts, device = list(dict.fromkeys(tuple(it.prompt) for it in batch)), self._model.device
-        longest = max(map(len, prompts))
-        ids = torch.tensor([[0] * (longest - len(it)) + list(it) for it in prompts], device=device)
-        mask = torch.tensor([[0] * (longest - len(it)) + [1] * len(it) for it in prompts], device=device)
-        places, cache = (mask.cumsum(1) - 1).clamp(min=0), None
-        rows = [prompts.index(tuple(it.prompt)) for it in batch]
+        shares = [self._share_of(it) for it in prompts] if self._prefixes else []
+        counts, cache = [count for count, _ in shares] or [0] * len(prompts), _cache_of(shares) if shares else None
+        _, known = _padded([it[:count] for it, count in zip(prompts, counts, strict=True)], device)
+        ids, new = _padded([it[count:] for it, count in zip(prompts, counts, strict=True)], device)
+        mask, rows = torch.cat([known, new], 1), [prompts.index(tuple(it.prompt)) for it in batch]
+        places = (mask.cumsum(1) - 1).clamp(min=0)[:, known.size(1) :]
+        # With a slice in place of an index, torch copies a frozen head's weights for each row.
+        options = {"logits_to_keep": torch.tensor([-1], device=device), "use_cache": True}
         while batch:
             out = self._model(
-                ids, attention_mask=mask, position_ids=places, past_key_values=cache, use_cache=True, logits_to_keep=1
+                ids,
+                attention_mask=mask,
+                position_ids=places,
+                past_key_values=cache,
+                use_cache=True,
+                logits_to_keep=last,
             )
             logprobs = (out.logits[rows, -1].float() / self._temperature).log_softmax(-1)
             drawn = torch.multinomial(logprobs.exp(), 1, generator=self._random)
             chances = logprobs.gather(1, drawn)[:, 0].tolist()
-            for it, token, logprob in zip(batch, drawn[:, 0].tolist(), chances, strict=True):
+            cache = out.past_key_values
+            for it, row, token, logprob in zip(batch, rows, drawn[:, 0].tolist(), chances, strict=True):
                 self._add(it, token, logprob)
+                if it.done.done():
+                    self._keep(it, cache, mask, row)
             going = [place for place, it in enumerate(batch) if not it.done.done()]
             kept = torch.tensor([rows[place] for place in going], dtype=torch.long, device=device)
-            cache = out.past_key_values
             cache.reorder_cache(kept)
             batch, rows, ids = [batch[place] for place in going], list(range(len(going))), drawn[going]
             mask, places = torch.cat([mask[kept], torch.ones_like(ids)], 1), places[kept, -1:] + 1

@@ -109,7 +109,7 @@ class TreeGRPOTrainer(GRPOTrainer):
         if not args.use_vllm and (self.is_fsdp_enabled or self._job.cluster or args.fork_at == "entropy"):
             raise ValueError("FSDP, a cluster and forks by entropy need use_vllm=True")
         self._pool: meta.Pool | None = None
-        self._model_in_use: Any = contextlib.nullcontext()
+        self._local: LocalModel | None = None
         self._batches: list[tuple[dict[str, Any], float]] | None = None
         self.groups: list[meta.Group] = []
         """Those of the latest step or evaluation."""
@@ -141,7 +141,7 @@ class TreeGRPOTrainer(GRPOTrainer):
                 )
                 stack.callback(local.close)
                 server = stack.enter_context(contextlib.closing(ChatServer(local.complete)))
-                upstream, name, self._model_in_use = server.url, "policy", local.in_use
+                upstream, name, self._local = server.url, "policy", local
             settings = {"max_tokens": args.max_completion_length, **self._agent.settings, **_FREE_DRAWS}
             settings["temperature"] = args.temperature
             if args.chat_template_kwargs:
@@ -152,7 +152,7 @@ class TreeGRPOTrainer(GRPOTrainer):
             try:
                 yield
             finally:
-                self._pool = None
+                self._pool = self._local = None
 
     def train(self, *args: Any, **options: Any) -> Any:
         with self._sampling():
@@ -174,6 +174,8 @@ class TreeGRPOTrainer(GRPOTrainer):
         if self.use_vllm and self._last_loaded_step != self.state.global_step:
             self.vllm_generation.sync_weights()
             self._last_loaded_step: int = self.state.global_step
+        if self._local:
+            self._local.forget_prefixes()
         groups: list[meta.Group] = []
         if pool := self._pool:
             name = self.vllm_generation.vllm_client.model if self.use_vllm else None
@@ -271,7 +273,7 @@ class TreeGRPOTrainer(GRPOTrainer):
             self.state.num_input_tokens_seen += sum(map(_tokens_made, rows))
             self._metrics["train"]["generated_tokens"] = [self.generated_tokens]
         # A request that its agent has given up on may still be answered.
-        with self._model_in_use:
+        with self._local.in_use if self._local else contextlib.nullcontext():
             self._batches = self._batches_of(rows) if rows else self._batches or []
             return self._backward(model, self._batches)
 

@@ -1,7 +1,4 @@
-"""Shows its model the services three times, and each time restarts the first one that the model names.
-
-With `--score` it is the task's check, and prints what the supervisor has counted.
-"""
+"""Shows its model the services three times, and each time restarts the first one that the model names."""
 
 import json
 import os
@@ -13,8 +10,8 @@ from urllib.parse import urlsplit
 
 
 def supervisor(command: str) -> str:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect("/tmp/services")
+    with socket.socket() as connection:
+        connection.connect(("127.0.0.1", 7000))
         connection.sendall(command.encode())
         return connection.recv(999).decode()
 
@@ -26,14 +23,16 @@ def ask(messages: list[dict[str, str]]) -> str:
     return str(json.load(server.getresponse())["choices"][0]["message"]["content"])
 
 
-if sys.argv[1] == "--score":
-    print(supervisor("score"))
-    sys.exit()
-messages = [{"role": "system", "content": sys.argv[1]}]
+messages = [
+    {"role": "system", "content": sys.argv[1]},
+    # Without an example so small a model seldom names any service, and gets no reward to learn from.
+    {"role": "user", "content": "OK disk\nERROR font\nOK game"},
+    {"role": "assistant", "content": "font"},
+]
 for _ in range(3):
     status = supervisor("status")
-    messages.append({"role": "user", "content": f"{status} Which is down?"})
+    messages.append({"role": "user", "content": status})
     messages.append({"role": "assistant", "content": ask(messages)})
-    names = re.findall(r"(\w+) is", status)
+    names = status.split()[1::2]
     for name in [word for word in re.findall(r"\w+", messages[-1]["content"].lower()) if word in names][:1]:
         supervisor(f"restart {name}")
