@@ -109,7 +109,7 @@ class _Handler(BaseHTTPRequestHandler):
         except (Rejected, KeyError, TypeError, AttributeError, ValueError) as error:
             self._fail(400, str(error) if isinstance(error, Rejected) else f"malformed request: {error!r}")
         except Exception as error:
-            log.exception("the model failed to answer")
+            log.warning("the model failed to answer: %r", error)
             self._fail(500, repr(error))
 
     def _fail(self, status: int, message: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 import torch
+from torch.nn.functional import pad
 from transformers import DynamicCache, DynamicLayer
 from trl.chat_template_utils import add_response_schema, parse_response
 
@@ -43,9 +44,8 @@ class _Prefix:
 def _padded(lists: list[tuple[int, ...]], device: Any) -> tuple[Any, Any]:
     """On the left, and with the mask."""
     longest = max(map(len, lists))
-    ids, mask = (
-        [[0] * (longest - len(it)) + list(fill(it)) for it in lists] for fill in (tuple, lambda it: [1] * len(it))
-    )
+    ids = [[0] * (longest - len(it)) + list(it) for it in lists]
+    mask = [[0] * (longest - len(it)) + [1] * len(it) for it in lists]
     return torch.tensor(ids, dtype=torch.long, device=device), torch.tensor(mask, dtype=torch.long, device=device)
 
 
@@ -54,12 +54,7 @@ def _cache_of(shares: list[tuple[int, _Prefix]]) -> Any:
     longest, cache = max(count for count, _ in shares), DynamicCache()
     for layer in range(len(shares[0][1].layers)):
         keys, values = (
-            torch.stack(
-                [
-                    torch.nn.functional.pad(it.layers[layer][kind][:, :count], (0, 0, longest - count, 0))
-                    for count, it in shares
-                ]
-            )
+            torch.stack([pad(it.layers[layer][kind][:, :count], (0, 0, longest - count, 0)) for count, it in shares])
             for kind in (0, 1)
         )
         cache.update(keys, values, layer)
@@ -79,6 +74,8 @@ class LocalModel:
         self._prefixes = deque[_Prefix](maxlen=2 * batch_size)
         self.in_use = threading.Lock()
         """Whoever trains the model holds this."""
+        self.failure: Exception | None = None
+        """The model's first, such as a full memory."""
         self._tokenizing, self._threads = threading.Lock(), torch.get_num_threads()
         threading.Thread(target=self._work, name="coppice-model", daemon=True).start()
 
@@ -146,6 +143,7 @@ class LocalModel:
                     self._model.eval()
                     self._generate(batch)
             except Exception as error:
+                self.failure = self.failure or error
                 for it in batch:
                     if not it.done.done():
                         it.done.set_exception(RuntimeError(repr(error)))
@@ -172,7 +170,7 @@ class LocalModel:
         mask, rows = torch.cat([known, new], 1), [prompts.index(tuple(it.prompt)) for it in batch]
         places = (mask.cumsum(1) - 1).clamp(min=0)[:, known.size(1) :]
         # With a slice in place of an index, torch copies a frozen head's weights for each row.
-        options = {"logits_to_keep": torch.tensor([-1], device=device), "use_cache": True}
+        last = torch.tensor([-1], device=device)
         while batch:
             out = self._model(
                 ids,

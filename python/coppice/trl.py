@@ -186,6 +186,9 @@ class TreeGRPOTrainer(GRPOTrainer):
                 groups = list(pool.sample(self._tasks_of_step(pool.tasks)))
             else:
                 groups = list(pool.sample(pool.held_out, roots=self.args.eval_roots, siblings=0))
+        # Its runs may have been scored as they stood, which would blame the policy.
+        if self._local and self._local.failure:
+            raise self._local.failure
         [self.groups] = broadcast_object_list([groups])
         rows = [row for group in self.groups for row in group.rows]
         failures = [failure for group in self.groups for failure in group.job.failures]

@@ -135,6 +135,19 @@ class Trl(Case):
         self.assertEqual(seen, [{"0"}, {"1"}, {"2"}])
         self.assertGreater((trainer.model.lm_head.weight - first).abs().max(), 0.02)
 
+    def test_a_failure_of_the_model_ends_the_training_and_is_no_reward(self):
+        tasks, program = [meta.Task(".", "", "false")], AGENT.replace('"work"', '"work " * 50')
+        shape = {"tasks_per_step": 1, "roots": 1, "siblings": 0, "max_completion_length": 1}
+        trainer = self.trainer(tasks, meta.Agent(["python3", "-c", program]), **shape)
+
+        def run_out(_, ids):
+            if ids[0].size(1) > 100:
+                raise MemoryError
+
+        trainer.model.get_input_embeddings().register_forward_pre_hook(run_out)
+        with self.assertLogs("coppice"), self.assertRaises(MemoryError):
+            trainer.train()
+
     def test_the_example(self):
         words = f"train.py --model {tiny_model()} --tokens 1 --held-out 1 --tasks-per-step 1 --curve ../curve".split()
         with mock.patch.object(sys, "argv", words), contextlib.redirect_stdout(io.StringIO()):
