@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 from support import Case, cli, eventually
 
@@ -203,9 +204,15 @@ class Pools(Case):
         self.assertEqual(group.rows, [])
         self.assertIn("no way", group.job.failures[0].cause)
         self.assertRaises(coppice.NotFound, pool.submit, "missing")
-        self.assertRaisesRegex(coppice.Invalid, "roots", pool.get, pool.submit("2", roots=0))
+        self.assertRaisesRegex(coppice.Invalid, "roots", pool.submit, "2", roots=0)
         self.assertEqual(len(pool.get(pool.submit("2")).rows), 4)
         self.assertRaisesRegex(coppice.Invalid, "starts with x-", self.pool, tree_header="host")
+
+    def test_it_warns_of_a_check_that_always_fails(self):
+        pool = self.pool([meta.Task(".", "go", "python3 misspelt.py")])
+        with mock.patch("coppice._wire.log.disabled", False), self.assertLogs("coppice") as logs:
+            list(pool.sample(["1", "1"], roots=8, siblings=0))
+        self.assertRegex("".join(logs.output), "all 16 checks so far have failed.*misspelt")
 
     def test_a_trainer_that_is_killed_leaves_no_run(self):
         self.server.holds = lambda _: True

@@ -75,7 +75,7 @@ fn an_edit_that_only_fits_the_development_tasks_is_dropped(rig: &Rig) {
     let model = model("The answer is apple.");
     let printed = evolve(rig, &model, "--repeats 1 --alpha 0.5").ok();
     assert!(
-        printed.contains("won 0 and lost 0: no real gain (p = 1.0000)") && printed.contains("The harness is as it was"),
+        printed.contains("won 0 and lost 0: no real gain (p = 1.0000)") && printed.contains("/project is as it was"),
         "{printed}"
     );
     assert!(rig.json("harness").is_empty());

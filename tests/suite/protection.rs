@@ -57,6 +57,8 @@ fn a_protected_path_is_as_it_was_whether_it_was_there_or_not(rig: &Rig) {
         assert_eq!((&row["check"]["output"], &row["reward"]), (&json!(expected), &json!(1.0)), "{sees}");
     }
     assert_eq!(row_of(rig, &work, "--check _ --protect ./out", &["test ! -e out"])["reward"], 1.0);
+    let whole = rig.project.join("out").display().to_string();
+    assert_eq!(row_of(rig, &work, "--check _ --protect _", &["test ! -e out", &whole])["reward"], 1.0);
     for pattern in ["../x", "[a", "#a"] {
         let line = "rollout --prompt go --check true --protect _";
         rig.try_job(&Model::with_commands(&[]), line, &[pattern]).fails(2, &["cannot protect", pattern]);

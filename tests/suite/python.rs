@@ -121,10 +121,14 @@ fn pool(rig: &Rig) {
     passes(rig, "test_pool.py");
 }
 
-/// TRL and verl, with the example, on a tiny model.
 #[apply(rootless_scenario)]
-fn trainers(rig: &Rig) {
-    passes_with(rig, "trainers", "test_trainers.py");
+fn trl(rig: &Rig) {
+    passes_with(rig, "trainers", "test_trl.py");
+}
+
+#[apply(rootless_scenario)]
+fn verl(rig: &Rig) {
+    passes_with(rig, "trainers", "test_verl.py");
 }
 
 #[apply(rootless_scenario)]

@@ -252,6 +252,10 @@ pub fn rolled_out(out: &mut Out, done: &RolledOut) -> io::Result<()> {
         "They took {}; with each sibling started from step 0, they would take {restarted}",
         counted(done.turns, "turn")
     )?;
+    if done.runs_restored > 0 {
+        let runs = counted(done.runs_restored, "run");
+        writeln!(out, "Checked without their changes to protected paths, which a row's check.restored names: {runs}")?;
+    }
     if done.side_calls > 0 {
         writeln!(out, "Not the policy's, and so in no row: {}", counted(done.side_calls, "side call"))?;
     }

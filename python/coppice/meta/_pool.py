@@ -19,6 +19,8 @@ from .._wire import Json, error_of, log
 from ._requests import Agent, Job, Task, agent_request, controls_request, tasks_request
 from ._results import Group
 
+_MAX_GROUP = 1024
+
 
 @dataclass
 class _Tree:
@@ -193,8 +195,9 @@ class Pool:
         if task not in self._known:
             raise NotFound(f"the pool has no task {task!r}", "its `tasks` and `held_out` have their names")
         shape = [usual if own is None else own for own, usual in zip((roots, siblings), self._shape, strict=True)]
-        if not all(type(count) is int and 0 <= count < 1 << 32 for count in shape):
-            raise Invalid(f"the numbers of roots and siblings can't be {shape[0]!r} and {shape[1]!r}")
+        for name, count, least in zip(("roots", "siblings"), shape, (1, 0), strict=True):
+            if type(count) is not int or not least <= count <= _MAX_GROUP:
+                raise Invalid(f"the number of {name} must be from {least} to {_MAX_GROUP}, and is {count!r}")
         fields = json.loads(json.dumps(dict(settings or {}), allow_nan=False))
         with self._changed:
             self._check_open()
@@ -237,7 +240,9 @@ class Pool:
         """Waits for that tree's group, or for the next one of any."""
         if group := self._take(None if tree is None else [self._number_of(tree)], timeout):
             return group
-        raise NotFound("no such tree is under way", "it was cancelled, read already, or never submitted")
+        raise NotFound(
+            f"no {'such ' * bool(tree)}tree is under way", "it was cancelled, read already, or never submitted"
+        )
 
     def sample(
         self,

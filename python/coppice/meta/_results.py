@@ -195,6 +195,7 @@ class RolledOut(Record):
     turns_saved: int
     turns_left_out: int
     side_calls: int
+    runs_restored: int
     job: Standing
 
 
@@ -213,6 +214,7 @@ class Row(Record):
     """One sequence of tokens of one run: a line of a rollout's file."""
 
     task: str
+    held_out: bool
     tree: str
     root: int
     sibling: int | None

@@ -97,6 +97,13 @@ fn commands_of(job: &Job, check: &Check, start: Id, folder: &Path) -> Result<Str
     Ok(commands)
 }
 
+/// A pattern that is given as a whole path in the folder means that path.
+fn from_folder(pattern: &str, folder: &Path) -> String {
+    let (sign, path) = pattern.split_at(pattern.starts_with('!').into());
+    let rest = folder.to_str().and_then(|folder| path.strip_prefix(folder)).filter(|rest| rest.starts_with('/'));
+    format!("{sign}{}", rest.unwrap_or(path))
+}
+
 fn is_link(mode: Option<u32>) -> bool {
     mode.is_some_and(|mode| mode & 0o170_000 == 0o120_000)
 }
@@ -115,7 +122,8 @@ impl Protection {
     /// None if nothing is protected. `knows_runners` adds the files of the test runners that the check starts.
     pub fn new(job: &Job, check: &Check, (start, policy): (Id, &Policy), knows_runners: bool) -> Result<Option<Self>> {
         let (project, folder) = (policy.project.path().to_owned(), policy.start().to_owned());
-        let patterns = [&check.protect[..], &job.controls.protect].concat();
+        let patterns =
+            Vec::from_iter(check.protect.iter().chain(&job.controls.protect).map(|it| from_folder(it, &folder)));
         let commands = if knows_runners { commands_of(job, check, start, &folder)? } else { String::new() };
         let runners = runners::started_by(&commands);
         if patterns.is_empty() && runners.is_empty() {

@@ -26,11 +26,12 @@ const PYTHON_MODULES: &str = "__future__ _colorize _pytest _py_warnings annotati
     ipaddress json keyword linecache locale logging lzma nturl2path numbers opcode operator packaging pathlib pdb \
     pkgutil platform pluggy pprint py pygments pytest quopri random re reprlib rlcompleter runpy selectors shlex shutil signal \
     socket string struct subprocess tempfile textwrap threading token tokenize tomli tomllib traceback types typing \
-    typing_extensions unittest urllib uuid warnings weakref xml zipfile";
+    typing_extensions unittest urllib uuid warnings weakref xml zipfile \
+    _bz2 _compression _decimal _hashlib _json _lzma _typing _uuid _weakrefset hashlib html readline";
 
 const RUNNERS: &[Runner] = &[
     Runner {
-        command: r"\bpy\.?test\b",
+        command: r"(?:\b|-m)(?:py\.?test|tox|nox)\b",
         hooks: &[
             "conftest.py",
             "pytest.ini",
@@ -47,6 +48,12 @@ const RUNNERS: &[Runner] = &[
             ("entry_points.txt", |text| ini_section(text, "pytest11")),
         ],
         is_python: true,
+    },
+    Runner {
+        command: r"(?:\b|-m)[tn]ox\b",
+        hooks: &["tox.ini", "tox.toml", "noxfile.py"],
+        shared: &[],
+        is_python: false,
     },
     Runner {
         command: r"-m\s*unittest\b",
@@ -99,10 +106,25 @@ fn lines_with(text: &str, pattern: &str) -> Value {
     text.lines().filter(|line| pattern.is_match(line)).map(str::trim).collect()
 }
 
+/// With the scripts that are named for tests, and all that those may run.
 fn of_package(text: &str) -> Value {
     let package: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
-    let scripts = package["scripts"].as_object().into_iter().flatten().filter(|(name, _)| name.contains("test"));
-    json!([Vec::from_iter(scripts), package["jest"], package["mocha"]])
+    let (mut run, mut rest): (Vec<_>, Vec<_>) =
+        package["scripts"].as_object().into_iter().flatten().partition(|(name, _)| name.contains("test"));
+    let mut place = 0;
+    while let Some((_, script)) = run.get(place) {
+        let words = script.as_str().unwrap_or_default().split(|c: char| c.is_whitespace() || ";&|()'\"".contains(c));
+        for word in words.map(|word| word.trim_start_matches("npm:")) {
+            let is_named = |name: &str| {
+                word.split_once('*').map_or(name == word, |(start, _)| !start.is_empty() && name.starts_with(start))
+            };
+            run.extend(rest.extract_if(.., |(name, _)| {
+                ["", "pre", "post"].iter().filter_map(|hook| name.strip_prefix(hook)).any(is_named)
+            }));
+        }
+        place += 1;
+    }
+    json!([run, package["jest"], package["mocha"]])
 }
 
 /// Those that some commands start.
@@ -128,9 +150,14 @@ mod tests {
 
     #[test]
     fn a_runner_is_known_by_its_command() {
-        for command in
-            ["python3 -m pytest -q", "cd a && py.test", "npm --silent run test", "cargo +beta test", "go test ./..."]
-        {
+        for command in [
+            "python3 -m pytest -q",
+            "python -mpytest",
+            "cd a && py.test",
+            "npm --silent run test",
+            "cargo +beta test",
+            "go test ./...",
+        ] {
             assert_eq!(started_by(command).len(), 1, "{command}");
         }
         assert!(started_by("test -e pytest_notes && npm install && cargo build").is_empty());
@@ -150,6 +177,18 @@ mod tests {
         ] {
             assert_eq!(of(name, harmless), of(name, ""), "{name}");
             assert_ne!(of(name, harmful), of(name, ""), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_script_counts_if_the_tests_may_run_it() {
+        let scripts = json!({ "test": "npm run unit", "unit": "run-s 'check:*'", "check:a": "a", "dev": "b" });
+        for (name, counts) in [("unit", true), ("preunit", true), ("check:a", true), ("check:b", true), ("dev", false)]
+        {
+            let mut changed = scripts.clone();
+            changed[name] = "true".into();
+            let [old, new] = [&scripts, &changed].map(|it| of_package(&json!({ "scripts": it }).to_string()));
+            assert_eq!(old != new, counts, "{name}");
         }
     }
 

@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 use super::{Job, Standing, State, retries};
 use crate::common::calls::scrap;
 
+/// A job of parts has no end at which to warn that every check has failed, so it does after this many.
+const CHECKS_TO_WARN: usize = 16;
+
 impl Job<'_> {
     /// Does some work with a ledger and failures of its own, and with calls that end once `is_cancelled` holds. The same
     /// `name` goes on with it. The error is a fault in the request.
@@ -24,11 +27,27 @@ impl Job<'_> {
         let state = Mutex::new(State::default());
         let part = Job { client: &clients[self.node], clients: &clients, ledger: &ledger, state: &state, ..*self };
         let done = work(&Job { listener: &|news| self.pass_on(news), warnings: &Mutex::default(), ..part });
-        let State { mut standing, fault, .. } = state.into_inner();
+        let state = state.into_inner();
+        self.add_checks(&state);
+        let State { mut standing, fault, .. } = state;
         self.spend(standing.cost)?;
         (standing.name, standing.cost) = (self.branch(name), ledger.spent());
         [standing.retried_runs, standing.retried_checks] = retries::counts(&ledger);
         fault.map_or(Ok((done, standing)), Err)
+    }
+
+    fn add_checks(&self, part: &State) {
+        let mut whole = self.state.lock();
+        let was_early = whole.checks < CHECKS_TO_WARN;
+        whole.checks += part.checks;
+        whole.failed_checks += part.failed_checks;
+        let (checks, have_all_failed) = (whole.checks, whole.failed_checks == whole.checks);
+        drop(whole);
+        if let Some(last) =
+            part.last_failure.as_ref().filter(|_| was_early && checks >= CHECKS_TO_WARN && have_all_failed)
+        {
+            self.warn(format!("all {checks} checks so far have failed; the last {}", last.ending()));
+        }
     }
 
     /// A part's progress says nothing of the whole.

@@ -189,6 +189,9 @@ pub struct RolledOut {
     /// The answers that are in no row since they were no turn of the policy's, such as a title.
     #[serde(default)]
     pub side_calls: usize,
+    /// The runs that had changed a protected path.
+    #[serde(default)]
+    pub runs_restored: usize,
     pub job: Standing,
 }
 

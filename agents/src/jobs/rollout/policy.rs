@@ -38,6 +38,13 @@ impl Policy {
         Self { model, ..shape }
     }
 
+    /// Whether a run's turns have any that nothing tells from a side call.
+    pub fn may_have_side_calls(turns: &[ModelCall]) -> bool {
+        let held = conversations(turns);
+        let stands_alone = |call: &ModelCall| !call.has_tools && call.opening.is_some_and(|it| !held.contains(&it));
+        turns.iter().any(stands_alone) && turns.iter().any(|call| call.opening != turns[0].opening)
+    }
+
     fn fits(&self, call: &ModelCall) -> bool {
         let is_held = |held: &BTreeSet<Id>| call.opening.is_some_and(|opening| held.contains(&opening));
         call.has_tools >= self.has_tools && self.conversations.as_ref().is_none_or(is_held)
@@ -70,7 +77,8 @@ mod tests {
         };
         let mut calls = Vec::from_iter((0..).zip(&words).map(call));
         Policy::of(&calls, named).keep_turns(&mut calls, named);
-        Vec::from_iter(calls.iter().map(|call| words[call.step as usize])).join(" ")
+        let doubt = Policy::may_have_side_calls(&calls).then_some("?");
+        Vec::from_iter(calls.iter().map(|call| words[call.step as usize]).chain(doubt)).join(" ")
     }
 
     #[test]
@@ -78,12 +86,12 @@ mod tests {
         assert_eq!(turns("H1 P2t P2t+ P3 H4 H5", None), "P2t P2t+");
         assert_eq!(turns("P1t H2t H2t+ H2t+ P1t+", Some("P")), "P1t P1t+");
         assert_eq!(turns("P1 P2 P2+ P2+ P3", None), "P2 P2+ P2+");
-        assert_eq!(turns("P1 P2 H3", None), "P1 P2");
+        assert_eq!(turns("P1 P2 H3", None), "P1 P2 ?");
         assert_eq!(turns("H1 P2", Some("P")), "P2");
     }
 
     #[test]
     fn an_agent_that_builds_each_prompt_anew_keeps_all_its_turns() {
-        assert_eq!(turns("P1 P2 P2 P3 P3+", None), "P1 P2 P2 P3 P3+");
+        assert_eq!(turns("P1 P2 P2 P3 P3+", None), "P1 P2 P2 P3 P3+ ?");
     }
 }

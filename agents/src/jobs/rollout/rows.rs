@@ -21,6 +21,7 @@ use crate::jobs::task::Task;
 #[derive(Serialize)]
 struct Heading<'a> {
     task: &'a str,
+    held_out: bool,
     tree: &'a str,
     root: usize,
     /// None for the root itself.
@@ -158,6 +159,7 @@ pub fn of_tree(
             let Score { parts, passed, status, timed_out, output, restored, .. } = &run.score;
             let heading = Heading {
                 task: &task.name,
+                held_out: task.held_out,
                 tree: name,
                 root: family.number,
                 sibling: *sibling,
@@ -179,6 +181,7 @@ pub fn of_tree(
             }
             (done.rows, done.turns) = (done.rows + rows.len(), done.turns + credits.len());
             done.side_calls += trail.side_calls;
+            done.runs_restored += usize::from(!restored.is_empty());
             done.turns_left_out +=
                 trail.turns.iter().filter(|turn| turn.place.is_none() && !request.no_token_ids).count();
         }

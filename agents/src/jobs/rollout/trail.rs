@@ -131,6 +131,11 @@ impl Tree<'_> {
         let (answers, labels) = (calls.len(), labels_in(log));
         trail.policy.get_or_insert_with(|| Policy::of(&calls, named)).keep_turns(&mut calls, named);
         trail.side_calls = answers - calls.len();
+        if Policy::may_have_side_calls(&calls) {
+            let message = "the agent's calls offer no tools and start several conversations, so any side call among them, \
+                as for a title, counts as a turn; one to another model wouldn't";
+            self.stage.job.warn(message.to_owned());
+        }
         let mut all = Vec::new();
         for ModelCall { step, answered_in, model, response, sampled, request, .. } in calls {
             let (Some(answer), Some(answered_in)) = (response, answered_in) else { continue };

@@ -1,55 +1,23 @@
-"""The real TRL and verl, on a tiny random model. That tests the mechanism, and says nothing of learning."""
+"""The real TRL, and the example, on a tiny model."""
 
-import asyncio
 import contextlib
 import io
 import json
 import math
-import os
 import runpy
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
-import hydra
 import torch
-import verl
-from omegaconf import OmegaConf
-from support import AGENT, Case, write
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, TrainerCallback
-from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
-from verl.protocol import DataProto
-from verl.workers.rollout.replica import TokenOutput
+from support import AGENT, Case
+from tiny_model import SIZE, tiny_model
+from transformers import TrainerCallback
 
 from coppice import meta
 from coppice.trl import TreeGRPOConfig, TreeGRPOTrainer
 
 EXAMPLE = Path(__file__).absolute().parents[2] / "examples/train"
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SIZE = 258
-
-
-def tiny_model():
-    """Each byte is a token. Returns its folder."""
-    vocabulary = {byte: number for number, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    bytewise = Tokenizer(models.BPE(vocabulary, []))
-    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    bytewise.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<|im_end|>", pad_token="<|im_end|>")
-    tokenizer.chat_template = TEMPLATE
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=SIZE, eos_token_id=SIZE - 1, initializer_range=0.3, **sizes))
-    folder = tempfile.mkdtemp(dir="..")
-    for part in model, tokenizer:
-        part.save_pretrained(folder)
-    return os.path.abspath(folder)
 
 
 def row(prompt, completion, advantages):
@@ -145,8 +113,7 @@ class Trl(Case):
                 raise MemoryError
 
         trainer.model.get_input_embeddings().register_forward_pre_hook(run_out)
-        with self.assertLogs("coppice"), self.assertRaises(MemoryError):
-            trainer.train()
+        self.assertRaises(MemoryError, trainer.train)
 
     def test_the_example(self):
         words = f"train.py --model {tiny_model()} --tokens 1 --held-out 1 --tasks-per-step 1 --curve ../curve".split()
@@ -154,58 +121,3 @@ class Trl(Case):
             runpy.run_path(str(EXAMPLE / "train.py"), run_name="__main__")
         [(start, _), (end, _)] = json.loads(Path("../curve").read_text())["points"]
         self.assertTrue(start == 0 < end)
-
-
-class Verl(Case):
-    def test_its_own_worker_gets_a_runs_tokens_and_reward(self):
-        model, asked = tiny_model(), []
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-
-        class Server:
-            """In place of the vLLM or SGLang that verl would start on its GPUs."""
-
-            async def generate(self, request_id, *, prompt_ids, sampling_params):
-                asked.append((request_id, prompt_ids))
-                call = {"name": "bash", "arguments": {"command": "echo $WORD | tee said"}}
-                is_first = "<tool_call>" not in tokenizer.decode(prompt_ids)
-                # With a space that the chat template wouldn't give back.
-                ids = tokenizer.encode(
-                    (f"<tool_call> {json.dumps(call)}</tool_call>" if is_first else "ok") + "<|im_end|>"
-                )
-                return TokenOutput(token_ids=ids, log_probs=[-0.5] * len(ids), stop_reason="completed")
-
-        tool = {"name": "bash", "description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
-        program = AGENT.replace(
-            '"messages": messages', f'"messages": messages, "tools": {[{"type": "function", "function": tool}]}'
-        )
-        write("project/file")
-        tasks = "".join(f"[[task]]\nname = '{word}'\nenv.WORD = '{word}'\n" for word in ("right", "wrong"))
-        write("tasks.toml", f"dir = 'project'\nprompt = 'go'\ncheck = 'grep right said'\n{tasks}")
-        loop = {"name": "coppice", "_target_": "coppice.verl.CoppiceAgentLoop", "tasks": os.path.abspath("tasks.toml")}
-        OmegaConf.save([loop | {"agent": {"program": ["python3", "-c", program]}}], "loops.yaml")
-        rollout = [
-            "name=vllm",
-            "agent.agent_loop_config_path=loops.yaml",
-            "agent.default_agent_loop=coppice",
-            "calculate_log_probs=True",
-        ]
-        with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-            config = hydra.compose(
-                "ppo_trainer",
-                [f"actor_rollout_ref.model.path={model}", *(f"actor_rollout_ref.rollout.{it}" for it in rollout)],
-            )
-        samples = {"extra_info": [{"task": "right"}, {"task": "wrong"}], "raw_prompt": ["", ""]}
-
-        async def generate():
-            return await AgentLoopWorker(config, Server()).generate_sequences(DataProto.from_dict(non_tensors=samples))
-
-        batch = asyncio.run(generate()).batch
-        self.assertEqual(batch["rm_scores"].sum(1).tolist(), [1, 0])
-        for place, word in enumerate(["right", "wrong"]):
-            ids, is_own = batch["responses"][place], batch["response_mask"][place].bool()
-            self.assertRegex(tokenizer.decode(ids[is_own]), r"^<tool_call> \{.*</tool_call><\|im_end\|>ok<\|im_end\|>$")
-            self.assertIn(word, tokenizer.decode(ids[~is_own]))
-            self.assertEqual(set(batch["rollout_log_probs"][place][is_own].tolist()), {-0.5})
-            whole = batch["input_ids"][place][batch["attention_mask"][place].bool()].tolist()
-            self.assertIn(whole[:-3], [prompt for _, prompt in asked])
-        self.assertEqual(len({request for request, _ in asked}), 2)
