@@ -19,7 +19,7 @@ from coppice._chat_server import ChatServer, Completion
 from coppice._wire import Json
 
 executable, project, manner, *program = sys.argv[1:]
-SLOTS, SECONDS, BATCHES, TREES = 8, 0.25, 6, 4
+SLOTS, SECONDS, BATCHES, TREES = 8, 0.25, 6, 2 if manner == "flat" else 4
 tasks = [meta.Task(project, "", "tail -n 1 notes | grep -q 1", name=f"t{it}", setup="sleep 1") for it in range(8)]
 names, job = itertools.cycle(task.name for task in tasks), meta.Job(jobs=32, client=Client(executable=executable))
 
@@ -55,11 +55,11 @@ def batches_of(pool: meta.Pool) -> Callable[[int], list[meta.Group]]:
     stream = pool.sample(names)
 
     def batch(number: int) -> list[meta.Group]:
-        source = pool.sample(itertools.islice(names, TREES)) if manner in ("drain", "flat") else stream
+        source = pool.sample(itertools.islice(names, TREES)) if manner == "drain" else stream
         groups = list(itertools.islice(source, TREES))
         if manner == "hold":
             pool.hold()
-        pool.resume(str(number), model=f"m{number}" if manner == "overlap" else None)
+        pool.resume(str(number), model=f"m{number}" if manner in ("overlap", "flat") else None)
         assert all(group.rows and not group.job.failures for group in groups), groups
         return groups
 

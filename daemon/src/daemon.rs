@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result};
 use coppice_machine::{Engine, Journal, Supervision};
@@ -39,6 +39,8 @@ pub struct Daemon {
     pub collecting: Mutex<()>,
     /// Whether steps have been thinned, or made to expire, since the last `gc`.
     pub has_garbage: AtomicBool,
+    /// The bytes that the store held when the last `gc` ended, or else at the start.
+    pub kept_bytes: AtomicU64,
     /// A lock for each source of an image, so that branches which start together unpack it once.
     pub unpacking: Mutex<HashMap<String, Arc<Mutex<()>>>>,
     /// Warnings from the start, which the first client gets.
@@ -82,6 +84,7 @@ impl Daemon {
             ),
             space,
             has_garbage: false.into(),
+            kept_bytes: store.used_bytes().into(),
             home,
             store,
             engine,

@@ -77,10 +77,13 @@ class LocalModel:
         self.failure: Exception | None = None
         """The model's first, such as a full memory."""
         self._tokenizing, self._threads = threading.Lock(), torch.get_num_threads()
-        threading.Thread(target=self._work, name="coppice-model", daemon=True).start()
+        self._worker = threading.Thread(target=self._work, name="coppice-model", daemon=True)
+        self._worker.start()
 
     def close(self) -> None:
         self._queue.put(None)
+        # A thread that is inside torch when Python exits aborts the process.
+        self._worker.join()
 
     def forget_prefixes(self) -> None:
         """For a change of the weights."""
@@ -135,7 +138,7 @@ class LocalModel:
                 while len(batch) < self._batch_size and (more := self._queue.get(timeout=_GATHER_SECONDS)):
                     batch.append(more)
                 if len(batch) < self._batch_size:
-                    self.close()
+                    self._queue.put(None)
             except queue.Empty:
                 pass
             try:

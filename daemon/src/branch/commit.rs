@@ -7,7 +7,7 @@ use coppice_machine::{BY_PROFILE, Caller, CaptureOptions, Captured, Ending, LEFT
 use coppice_runtime::api::{Change, ChangeKind, Step};
 use coppice_trace::effect::{Effect, EffectKind, Reversibility};
 use coppice_trace::merge::Plan;
-use coppice_trace::{BranchRef, Commit, Event, Id, Store, Writer};
+use coppice_trace::{BranchRef, Commit, Event, Id, Refs, Store, Writer};
 
 use super::BranchGuard;
 use crate::history::changes::Comparison;
@@ -55,7 +55,14 @@ impl BranchGuard {
             let options = trigger.options(&branch.shared.store, &head)?;
             let snapshot = self.machine_mut()?.capture(&branch.shared.engine, &branch.log, &mut writer, options)?;
             let Draft { id, commit, .. } = draft(&branch.shared.store, &mut writer, &head, &snapshot, trigger)?;
-            writer.commit(|refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&head.moved_to(id))))?;
+            let publish = |refs: &Refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&head.moved_to(id)));
+            // No run goes on from a step that was to keep only its files, so the run's last step syncs the index for it.
+            match trigger {
+                Trigger::ModelRequest if commit.gaps.iter().any(|gap| gap.reason == LEFT_OUT) => {
+                    writer.commit_lazily(publish)
+                }
+                _ => writer.commit(publish),
+            }?;
             snapshot.acknowledge(&in_use);
             branch.log.publish_commit(&head.pending, Some(id), &commit);
             Step::new(id, commit)

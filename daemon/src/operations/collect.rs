@@ -29,6 +29,11 @@ const SWEEP_TIMEOUTS: [Duration; 5] = {
 };
 /// How many times as long other work then has the store to itself.
 const PAUSE_FACTOR: u32 = 5;
+/// A store that has grown by this much and by half since the last `gc` is filling faster than gentle sweeps empty it, as
+/// under a pool that never rests. Sweeps are then larger, and hold other work up for as long as its steps may take.
+const PRESSING_GROWTH_BYTES: u64 = 256 << 20;
+const OBJECTS_PER_PRESSING_SWEEP: usize = 64 * OBJECTS_PER_SWEEP;
+const PRESSING_SWEEP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How long to try for a sweep.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +42,11 @@ pub enum Patience {
     Endless,
     /// For a few seconds, since nobody has asked for this.
     Little,
+}
+
+pub fn is_pressing(daemon: &Daemon) -> bool {
+    let kept = daemon.kept_bytes.load(Ordering::Relaxed);
+    daemon.store.used_bytes() >= kept + PRESSING_GROWTH_BYTES.max(kept / 2)
 }
 
 pub fn collect(daemon: &Daemon, request: Collect, caller: &dyn Caller) -> Result<Collected> {
@@ -97,8 +107,14 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
     // An earlier daemon's layers are checked on first use, which mustn't hold up other work.
     stacks_to_keep(daemon, caller)?;
     let (mut commits, mut objects, mut progress) = (0, 0, progress(caller, "removing objects"));
-    for batch in doomed.chunks(OBJECTS_PER_SWEEP).chain(doomed.is_empty().then_some(&[][..])) {
-        let sweep = await_sweep(daemon, patience, caller)?;
+    let (mut rest, mut is_pressed) = (Some(&doomed[..]), false);
+    while let Some(all) = rest {
+        is_pressed |= patience == Patience::Little && is_pressing(daemon);
+        let most = if is_pressed { OBJECTS_PER_PRESSING_SWEEP } else { OBJECTS_PER_SWEEP };
+        let (batch, later) = all.split_at(most.min(all.len()));
+        rest = Some(later).filter(|later| !later.is_empty());
+        let sweep = is_pressed.then(|| daemon.store.try_sweep(PRESSING_SWEEP_TIMEOUT)).flatten();
+        let sweep = sweep.map_or_else(|| await_sweep(daemon, patience, caller), Ok)?;
         catch_up(daemon, &mut marks, since)?;
         sweep_layers(daemon, caller)?.into_iter().try_for_each(|tree| marks.tree(tree))?;
         daemon.engine.backups.retain(|content| marks.has_content(content));
@@ -119,6 +135,7 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
     if let Err(error) = store.repack(|length, waste| waste >= length / 8) {
         caller.warn(format!("a little of the freed space stays in use until the next gc: {error}"));
     }
+    daemon.kept_bytes.store(store.used_bytes(), Ordering::Relaxed);
     daemon.journal.forget_before(since);
     daemon.reserve.refill();
     drop((marks, doomed));

@@ -4,12 +4,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coppice_machine::Nobody;
 use coppice_runtime::api::Collect;
 use jiff::Timestamp;
 
 use crate::daemon::Daemon;
 use crate::history::compaction::compact_some;
-use crate::operations::collect::{Patience, collect_with};
+use crate::operations::collect::{Patience, collect_with, is_pressing};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Steps are compacted once none has come for this long, so that it slows none. Or else once they are so large or so old.
@@ -73,11 +74,21 @@ impl Backlog {
 pub fn look_after(daemon: &Daemon) {
     let now = (daemon.store.used_bytes(), Instant::now());
     let (mut backlog, mut last_compacted) = (Backlog { since: now, last: now }, now.1);
-    let [mut compaction, mut layers, mut collection] = ["compaction", "layers", "gc"].map(|job| Schedule(job, now.1));
+    let [mut compaction, mut layers, mut collection, mut pressing_collection] =
+        ["compaction", "layers", "gc", "pressing gc"].map(|job| Schedule(job, now.1));
     while !daemon.branches.have_stopped() {
         std::thread::sleep(POLL_INTERVAL);
         // A `gc` that a user has asked for comes first.
         let Some(alone) = daemon.collecting.try_lock().filter(|_| !daemon.branches.is_stopping()) else { continue };
+        let collect = || {
+            let done = collect_with(daemon, &alone, Collect::new(), Patience::Little, &Nobody::default())?;
+            tracing::info!(done.commits, done.objects, "collected");
+            anyhow::Ok(())
+        };
+        // The store's growth has paid for it, so it earns no rest.
+        if daemon.has_garbage.load(Ordering::SeqCst) && is_pressing(daemon) {
+            pressing_collection.run(|| collect().map(|()| false));
+        }
         compaction.run(|| {
             if backlog.is_due(daemon) {
                 last_compacted = if compact(daemon)? { Instant::now() } else { last_compacted };
@@ -98,14 +109,7 @@ pub fn look_after(daemon: &Daemon) {
         collection.run(|| {
             let is_due = daemon.has_garbage.load(Ordering::SeqCst) || has_expired(daemon)?;
             if is_due {
-                let done = collect_with(
-                    daemon,
-                    &alone,
-                    Collect::new(),
-                    Patience::Little,
-                    &coppice_machine::Nobody::default(),
-                )?;
-                tracing::info!(done.commits, done.objects, "collected");
+                collect()?;
             }
             Ok(is_due)
         });
