@@ -33,7 +33,7 @@ const PAUSE_FACTOR: u32 = 5;
 /// under a pool that never rests. Sweeps are then larger, and hold other work up for as long as its steps may take.
 const PRESSING_GROWTH_BYTES: u64 = 256 << 20;
 const OBJECTS_PER_PRESSING_SWEEP: usize = 64 * OBJECTS_PER_SWEEP;
-const PRESSING_SWEEP_TIMEOUT: Duration = Duration::from_secs(3);
+const PRESSING_SWEEP_TIMEOUTS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(1), Duration::from_secs(3)];
 
 /// How long to try for a sweep.
 #[derive(Clone, Copy, PartialEq)]
@@ -113,7 +113,7 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
         let most = if is_pressed { OBJECTS_PER_PRESSING_SWEEP } else { OBJECTS_PER_SWEEP };
         let (batch, later) = all.split_at(most.min(all.len()));
         rest = Some(later).filter(|later| !later.is_empty());
-        let sweep = is_pressed.then(|| daemon.store.try_sweep(PRESSING_SWEEP_TIMEOUT)).flatten();
+        let sweep = PRESSING_SWEEP_TIMEOUTS.iter().filter(|_| is_pressed).find_map(|timeout| store.try_sweep(*timeout));
         let sweep = sweep.map_or_else(|| await_sweep(daemon, patience, caller), Ok)?;
         catch_up(daemon, &mut marks, since)?;
         sweep_layers(daemon, caller)?.into_iter().try_for_each(|tree| marks.tree(tree))?;
@@ -128,11 +128,13 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
     }
     store.update_refs(|refs| refs.forget_abandoned(expired)).or_warn("forget what has expired");
     LastImport::sweep(store);
-    daemon.engine.cleaner.finish();
     if patience == Patience::Endless {
+        daemon.engine.cleaner.finish();
         compact_all(store).or_warn("compact the latest steps");
     }
-    if let Err(error) = store.repack(|length, waste| waste >= length / 8) {
+    // Most of what a pressed one would move is about to be freed too.
+    let least_eighths = if is_pressed { 7 } else { 1 };
+    if let Err(error) = store.repack(|length, waste| waste >= length / 8 * least_eighths) {
         caller.warn(format!("a little of the freed space stays in use until the next gc: {error}"));
     }
     daemon.kept_bytes.store(store.used_bytes(), Ordering::Relaxed);

@@ -35,7 +35,15 @@ enum Phase {
 }
 
 /// No object or layer is removed while this exists.
-pub struct InUse<'a>(&'a GcLock);
+pub struct InUse<'a> {
+    lock: &'a GcLock,
+    _taker: Arc<()>,
+}
+
+thread_local! {
+    /// Each [`InUse`] that this thread took has a copy.
+    static TAKER: Arc<()> = Arc::default();
+}
 
 /// The sole use of the store: no [`InUse`] or writer exists meanwhile.
 pub struct Sweep<'a>(&'a GcLock);
@@ -63,7 +71,11 @@ impl GcLock {
         } else {
             state.users += 1;
         }
-        InUse(self)
+        self.guard()
+    }
+
+    fn guard(&self) -> InUse<'_> {
+        InUse { lock: self, _taker: TAKER.with(Arc::clone) }
     }
 
     /// For a writer, whose maker mostly has the lock already and so would only wait for itself.
@@ -75,7 +87,7 @@ impl GcLock {
 impl InUse<'_> {
     /// This must have been held since the root was stored or found.
     pub fn pin(&self, root: Root) -> Pin {
-        let (pin, mut pins) = (Arc::new(root), self.0.pins.lock());
+        let (pin, mut pins) = (Arc::new(root), self.lock.pins.lock());
         if pins.len() == pins.capacity() {
             pins.retain(|pin| pin.strong_count() > 0);
         }
@@ -86,10 +98,10 @@ impl InUse<'_> {
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
+        let mut state = self.lock.state.lock();
         state.users -= 1;
         if state.users == 0 && state.phase == Phase::SweepWanted {
-            self.0.changed.notify_all();
+            self.lock.changed.notify_all();
         }
     }
 }
@@ -104,9 +116,11 @@ impl Drop for Sweep<'_> {
 }
 
 impl Store {
-    /// For all that reads objects or layers, or stores some that no ref names yet. It lets a sweep that waits go first.
+    /// For all that reads objects or layers, or stores some that no ref names yet. It lets a sweep that waits go first,
+    /// unless that sweep is waiting for this very thread.
     pub fn in_use(&self) -> InUse<'_> {
-        self.gc_lock.share(Phase::SweepWanted)
+        let is_user = TAKER.with(|taker| Arc::strong_count(taker) > 1);
+        self.gc_lock.share(if is_user { Phase::Sweeping } else { Phase::SweepWanted })
     }
 
     /// Like [`Store::in_use`], unless that would have to wait.
@@ -114,7 +128,7 @@ impl Store {
         let mut state = self.gc_lock.state.lock();
         (state.phase == Phase::Open).then(|| {
             state.users += 1;
-            InUse(&self.gc_lock)
+            self.gc_lock.guard()
         })
     }
 
@@ -160,14 +174,14 @@ mod tests {
     }
 
     #[test]
-    fn a_user_can_write_while_a_sweep_waits_for_it() {
+    fn a_user_can_go_on_while_a_sweep_waits_for_it() {
         with_store(|store| {
             let user = store.in_use();
             thread::scope(|scope| {
                 let sweeper = scope.spawn(|| store.try_sweep(LONG).is_some());
                 await_state(store, |state| state.phase == Phase::SweepWanted);
                 assert!(store.try_in_use().is_none());
-                drop(store.writer());
+                drop((store.in_use(), store.writer()));
                 drop(user);
                 assert!(sweeper.join().unwrap());
             });
