@@ -196,7 +196,9 @@ fn neither_an_agent_nor_its_check_can_read_any_rows(rig: &Rig) {
     let check = format!("cp -r . /tmp/copy && ! ls rollout-1.jsonl && {check}");
     assert_eq!(rig.try_job(&model, line, &[&check]).object()["mean_reward"], 1.0);
     assert!(has_seen_nothing(&model));
-    assert_eq!(rig.host(PEEK).lines().count(), 10);
+    let files = ["../old", "../home/rows", "rollout-1.jsonl", "../rows", "rollout-2.jsonl"];
+    assert_eq!(files.map(|file| rig.rows(file).len()), [1, 2, 3, 4, 2]);
+    assert_eq!(rig.host(PEEK).lines().count(), 12);
 }
 
 #[apply(rootless_scenario)]

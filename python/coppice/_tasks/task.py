@@ -205,7 +205,7 @@ class Task(Generic[P, T]):
             run._serve(upcoming=True)
             try:
                 call.client.run(
-                    ["python3" if is_on_image else _python(), "-I", "-"],
+                    ["python3" if is_on_image else _python(), "-IB", "-"],
                     run.name,
                     call.project,
                     image=image,
