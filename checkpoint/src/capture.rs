@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use coppice_trace::{Gap, IdMap, LogFailure, Writer};
+use coppice_trace::{Architecture, Gap, IdMap, LogFailure, Writer};
 
 use crate::arch::Cpu;
 use crate::family::{self, INIT};
@@ -152,9 +152,9 @@ impl Tracker {
             let mut members = self.freezer.freeze(records, Vec::new());
             for member in &mut members {
                 // One that is ending has no maps, and no wait to keep.
-                let Ok(maps) = Maps::read(member.window()) else { continue };
+                let Ok(mut maps) = Maps::read(member.window()) else { continue };
                 unwatched.add(self.namespaces.root.as_fd(), member.window(), &maps);
-                self.freezer.settle(member, &maps, &mut records.waits).or_debug("keep a process's waits");
+                self.freezer.settle(member, &mut maps, &mut records.waits).or_debug("keep a process's waits");
             }
             meanwhile(unwatched)
         })?
@@ -192,9 +192,9 @@ impl Tracker {
         for (index, member) in members.iter_mut().enumerate() {
             files.holder = index;
             let parent = pids.get(&member.host_parent).copied().unwrap_or(INIT);
-            let settled = Maps::read(member.window()).and_then(|maps| {
+            let settled = Maps::read(member.window()).and_then(|mut maps| {
                 unwatched.add(root, member.window(), &maps);
-                Ok((self.freezer.settle(member, &maps, &mut records.waits)?, maps))
+                Ok((self.freezer.settle(member, &mut maps, &mut records.waits)?, maps))
             });
             let process = member.trouble.take().map_or(settled, Err).and_then(|(settled, mut maps)| {
                 let Some(settled) = settled else {
@@ -257,6 +257,7 @@ impl Tracker {
                 taken,
                 semaphores,
                 message_queues,
+                architecture: Architecture::HOST,
             };
             image.map_ids(around.ids);
             records.confinements.capture(&mut image, root).map_err(|(index, error)| vec![(Some(index), error)])?;

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use coppice_trace::LogFailure;
 
-use crate::arch::Registers;
+use crate::arch::{self, Kept, Registers};
 use crate::obstacle;
 use crate::proc::{self, Fields};
+use crate::script::Call;
 use crate::sys::ptrace::{Stop, Ticker, Tracee};
-use crate::waits::{self, Sleeper};
+use crate::waits::{self, Observed, Sleeper};
 
 /// How long a thread may take to stop. One that is writing to a slow disk can't be interrupted.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,12 +31,42 @@ pub struct Task {
     pub stopped_by: Option<i32>,
     /// Signals that were taken out of the way of injected calls.
     pub deferred: Vec<i32>,
+    /// Whether it has mapped a page for us since it stopped.
+    pub has_mapped: bool,
+    #[cfg_attr(target_arch = "x86_64", expect(dead_code))]
+    pub kept: Kept,
+}
+
+impl Task {
+    /// Has a thread that is in a system call make another, and returns its result. Unlike a batch, this borrows no memory,
+    /// so the process's other threads can go on running.
+    pub fn make_call(&mut self, call: Call) -> Result<i64> {
+        self.tracee.set_signal_mask(!0)?;
+        self.tracee.set_registers(self.registers.calling(call.number, call.arguments))?;
+        for _ in ["entry", "exit"] {
+            self.run_to_call(Tracee::resume_until_call)?;
+        }
+        Ok(self.tracee.registers()?.result())
+    }
+
+    /// Resumes it, with its signals blocked, until it stops at either end of a system call.
+    pub fn run_to_call(&mut self, resume: fn(Tracee) -> std::io::Result<()>) -> Result<()> {
+        loop {
+            resume(self.tracee)?;
+            match next_stop(self.tracee).context("it didn't finish a call")? {
+                Stop::Signal(libc::SIGTRAP) => return Ok(()),
+                Stop::Signal(signal) => self.deferred.push(signal),
+                Stop::Interrupted { .. } => {}
+                Stop::Gone => bail!("it was killed"),
+            }
+        }
+    }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
         // Each of these fails only if the thread was killed.
-        self.tracee.set_registers(self.registers).or_debug("restore a thread's registers");
+        arch::put_back(self).or_debug("restore a thread's registers");
         self.tracee.set_signal_mask(self.signal_mask).or_debug("restore a thread's signal mask");
         for signal in self.deferred.iter().filter_map(|signal| nix::sys::signal::Signal::try_from(*signal).ok()) {
             nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.tracee.0), signal)
@@ -158,9 +189,9 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>, seize: Seize) -> Result<()> {
         let mut trouble = None;
         for tid in proc::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
             let tracee = Tracee(tid);
-            let sleeper = waits::observe(tid);
+            let observed = waits::observe(tid);
             match seize(tracee) {
-                Ok(()) => stopping.push((tracee, sleeper)),
+                Ok(()) => stopping.push((tracee, observed)),
                 Err(error) => match proc::status(tid) {
                     Ok(status) if !has_ended(&status) => {
                         trouble = Some(match status.number("TracerPid") {
@@ -176,8 +207,8 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>, seize: Seize) -> Result<()> {
             return trouble.map_or(Ok(()), Err);
         }
         // The leader goes last: if the process is ending, its end is reported only after its threads'.
-        for (tracee, sleeper) in stopping.into_iter().rev() {
-            match await_stop(tracee, sleeper) {
+        for (tracee, observed) in stopping.into_iter().rev() {
+            match await_stop(tracee, observed) {
                 Ok(task) => tasks.extend(task),
                 Err(error) => trouble = Some(error),
             }
@@ -195,7 +226,7 @@ fn stop_threads(pid: i32, tasks: &mut Vec<Task>, seize: Seize) -> Result<()> {
 }
 
 /// `None` if the thread ended instead.
-pub fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Task>> {
+pub fn await_stop(tracee: Tracee, Observed { call, sleeper }: Observed) -> Result<Option<Task>> {
     let stopped_by = loop {
         match next_stop(tracee) {
             Some(Stop::Interrupted { by_job_control }) => break by_job_control,
@@ -206,9 +237,11 @@ pub fn await_stop(tracee: Tracee, sleeper: Option<Sleeper>) -> Result<Option<Tas
         }
     };
     let asleep = sleeper.and_then(Sleeper::asleep);
-    let read = || -> std::io::Result<Task> {
+    let read = || -> Result<Task> {
         let (registers, signal_mask, status) = (tracee.registers()?, tracee.signal_mask()?, proc::status(tracee.0)?);
-        Ok(Task { tracee, registers, signal_mask, status, asleep, stopped_by, deferred: Vec::new() })
+        let (deferred, has_mapped, kept) = Default::default();
+        let mut task = Task { tracee, registers, signal_mask, status, asleep, stopped_by, deferred, has_mapped, kept };
+        arch::take_over(&mut task, call.as_deref()).map(|()| task)
     };
     read().map(Some).context(obstacle::Obstacle { reason: "was killed as it stopped".into(), is_passing: true })
 }

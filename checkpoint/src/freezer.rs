@@ -17,17 +17,14 @@ use crate::inject::Site;
 use crate::memory::{Maps, remap};
 use crate::notes::{Heard, Notes};
 use crate::sys::ptrace::Tracee;
-use crate::waits::{Wait, Waits};
-use crate::{obstacle, proc, stubs, thread};
-
-/// `ERESTARTNOINTR`, which [`Referral::restart`] answers with.
-const RESTART: i64 = -513;
+use crate::waits::{Observed, Wait, Waits};
+use crate::{arch, obstacle, proc, stubs, thread};
 
 /// A system call that waits for an answer. Until it has one, its thread can't be stopped.
 pub trait Referral: Send {
     /// As the host numbers it.
     fn thread(&self) -> i32;
-    /// Has the call made again. This works only once the thread has been told to stop.
+    /// Answers with `ERESTARTNOINTR`, which has the call made again. This works only once the thread has been told to stop.
     fn restart(self: Box<Self>);
     /// Leaves the call to the kernel.
     fn go_on(self: Box<Self>);
@@ -97,16 +94,20 @@ impl Freezer {
     }
 
     /// Makes up for the stop itself, which is needed whether or not anything else succeeds. `None` for a zombie.
-    pub(crate) fn settle(&self, member: &mut Member, maps: &Maps, waits: &mut Waits) -> Result<Option<Settled>> {
+    pub(crate) fn settle(&self, member: &mut Member, maps: &mut Maps, waits: &mut Waits) -> Result<Option<Settled>> {
         let pid = member.window();
         let Some(leader) = member.tasks.first() else { return Ok(None) };
         ensure!(member.tasks.iter().all(|task| task.registers.is_64_bit()), obstacle::lasting("is a 32-bit program"));
         let site = Site::prepare(leader.tracee, maps.named("[vdso]")?.end, maps.named("[stack]")?, self.pass)?;
         let mend = |task: &mut Task| {
             thread::abort_restartable_sequence(task)?;
-            waits.mend(task, pid, site.code, self.init)
+            arch::confirm_call(task, &site)?;
+            waits.mend(task, pid, &site, self.init)
         };
         let waits = member.tasks.iter_mut().map(mend).collect::<Result<_>>()?;
+        if member.tasks.iter().any(|task| task.has_mapped) {
+            *maps = Maps::read(pid)?;
+        }
         Ok(Some(Settled { site, waits }))
     }
 
@@ -135,9 +136,9 @@ impl Freezer {
             return call.go_on();
         }
         call.restart();
-        if let Ok(Some(mut task)) = freeze::await_stop(tracee, None)
+        if let Ok(Some(mut task)) = freeze::await_stop(tracee, Observed::default())
             && task.registers.syscall() == Some(libc::SYS_rt_sigaction)
-            && task.registers.result() == RESTART
+            && task.registers.is_sent_back()
         {
             // This fails only if the thread was killed.
             stubs::divert(&mut task, self.pass).or_debug("divert an interrupted wait");
@@ -228,14 +229,14 @@ impl Freezer {
         }
         let (members, init) = (self.freeze(records, Vec::new()), proc::status(self.init));
         let prepare = |mut member: Member| {
-            let settled =
-                Maps::read(member.window()).and_then(|maps| self.settle(&mut member, &maps, &mut records.waits));
+            let settled = Maps::read(member.window())
+                .and_then(|mut maps| self.settle(&mut member, &mut maps, &mut records.waits));
             let is_safe = member.trouble.is_none()
                 && init.as_ref().is_ok_and(|init| records.confinements.check(&member.tasks, init).is_ok());
             (member, settled.ok().flatten().filter(|_| is_safe).map(|settled| settled.site))
         };
         let mut processes: Vec<_> = members.into_iter().map(prepare).collect();
-        let is_caller = |task: &Task| task.tracee.0 == caller && task.registers.result() == RESTART;
+        let is_caller = |task: &Task| task.tracee.0 == caller && task.registers.is_sent_back();
         let place = processes
             .iter()
             .enumerate()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coppice_trace::codec::{self, Encoding, Format};
-use coppice_trace::{Content, Id, IdMap, Objects};
+use coppice_trace::{Architecture, Content, Id, IdMap, Objects};
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Cpu;
@@ -39,11 +39,13 @@ pub struct Image {
     pub(crate) semaphores: Vec<SemaphoreSet>,
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     pub(crate) message_queues: Vec<MessageQueue>,
+    #[serde(deserialize_with = "codec::since::<4, _, _>")]
+    pub(crate) architecture: Architecture,
 }
 
 impl Format for Image {
     const NAME: &'static str = "process image";
-    const VERSION: u32 = 3;
+    const VERSION: u32 = 4;
     const ENCODING: Encoding = Encoding::Binary(*b"CPim");
 
     fn decode_older(version: u32, body: &[u8]) -> coppice_trace::Result<Self> {
@@ -161,6 +163,9 @@ impl Image {
 
     /// Fails, naming the cause, if these processes can't go on on this machine.
     pub fn check_machine(&self) -> Result<()> {
+        if self.architecture != Architecture::HOST {
+            bail!("its programs started on {}, and this machine is {}", self.architecture, Architecture::HOST);
+        }
         if let Some(obstacle) = self.cpu.obstacle_on(Cpu::this()) {
             bail!(obstacle);
         }

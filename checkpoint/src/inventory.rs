@@ -35,8 +35,9 @@ pub struct Entry {
 }
 
 /// In the table's order.
-pub static ENTRIES: LazyLock<Vec<Entry>> =
-    LazyLock::new(|| include_str!("inventory.txt").lines().flat_map(parse).collect());
+pub static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    include_str!("inventory.txt").lines().chain(crate::arch::INVENTORY.lines()).flat_map(parse).collect()
+});
 
 fn parse(line: &'static str) -> Vec<Entry> {
     let mut words = line.split_ascii_whitespace();

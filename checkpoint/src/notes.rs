@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::arch::calls;
 use crate::inventory::{self, Fate, List};
 use crate::sys::ptrace::Tracee;
 
@@ -63,7 +64,7 @@ impl Notes {
         let (list, number, absent) = match call.number {
             libc::SYS_setsockopt => (List::Options(second as i32), third as u32, Errno::NOPROTOOPT),
             libc::SYS_prctl => (List::Prctl, first as u32, Errno::INVAL),
-            libc::SYS_arch_prctl => (List::ArchPrctl, first as u32, Errno::INVAL),
+            calls::SYS_arch_prctl => (List::ArchPrctl, first as u32, Errno::INVAL),
             libc::SYS_fcntl => (List::Fcntl, second as u32, Errno::INVAL),
             other => (List::Calls, other as u32, Errno::NOSYS),
         };

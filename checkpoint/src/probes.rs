@@ -7,9 +7,9 @@ use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::arch::PAGE;
 use crate::files::{self, Diagnostics};
 use crate::memory::Watch;
+use crate::sys::page_size;
 use crate::sys::ptrace::Tracee;
 use crate::sys::{self, Scan};
 use crate::timers::TimeOffsets;
@@ -111,7 +111,7 @@ pub fn page_scan() -> Result<()> {
 
 fn scan_for(report: u64) -> Result<()> {
     let scan = Scan { report, ..Scan::default() };
-    sys::scan_pages(&File::open("/proc/self/pagemap")?, 0..PAGE, scan, |_, _| {}).context("calling PAGEMAP_SCAN")
+    sys::scan_pages(&File::open("/proc/self/pagemap")?, 0..page_size(), scan, |_, _| {}).context("calling PAGEMAP_SCAN")
 }
 
 pub fn thread_pidfds() -> Result<()> {

@@ -1,14 +1,14 @@
 //! What the kernel keeps for each thread.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use coppice_trace::codec;
 use serde::{Deserialize, Serialize};
 
-use crate::arch::Registers;
+use crate::arch::{self, Registers};
 use crate::confinement::{self, LayerId};
 use crate::credentials::Credentials;
 use crate::freeze::Task;
-use crate::inject::Batch;
+use crate::inject::{Batch, Site};
 use crate::notes::Notes;
 use crate::obstacle;
 use crate::script::{Call, Script};
@@ -30,7 +30,9 @@ pub struct Thread {
     pub credentials: Credentials,
     /// The topmost layer of its own.
     pub confinement: Option<LayerId>,
-    registers: Registers,
+    /// As the image's architecture has them.
+    #[serde(deserialize_with = "codec::was::<4, [u64; 27], _, _>")]
+    registers: Vec<u64>,
     #[serde(with = "serde_bytes")]
     extended_registers: Vec<u8>,
     wait: Option<Wait>,
@@ -95,8 +97,6 @@ impl Thread {
         let confinement = batch.call(confinement::question());
         move |batch, task| {
             let rseq = task.tracee.rseq()?;
-            let features = task.status.text("x86_Thread_features").unwrap_or_default();
-            ensure!(!features.contains("shstk"), obstacle::held("a shadow stack"));
             let [mut scheduling @ .., least, most] = batch.answer(scheduling);
             scheduling[0] = size_of::<Scheduling>() as u32;
             let is_usual = matches!((least, most), (0, 0 | 1024) | (1024, 1024));
@@ -106,8 +106,8 @@ impl Thread {
                 name: batch.answer(name),
                 credentials: Credentials::capture(&task.status, batch.result(secure_bits)?)?,
                 confinement: confinement::top_layer(batch.result(confinement)),
-                registers: task.registers,
-                extended_registers: task.tracee.extended_registers()?,
+                registers: bytemuck::cast_slice(&[task.registers]).to_vec(),
+                extended_registers: arch::extended_registers(task)?,
                 wait,
                 signal_mask: task.signal_mask,
                 pending: Pending::capture(task, false)?,
@@ -157,15 +157,19 @@ impl Thread {
         (self.parent_death_signal != 0).then(|| Call::prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal as u64))
     }
 
+    fn registers(&self) -> Option<Registers> {
+        bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.registers)).ok()
+    }
+
     pub fn has_deadline(&self) -> bool {
-        waits::has_deadline(&self.registers, self.wait)
+        self.registers().is_some_and(|registers| waits::has_deadline(&registers, self.wait))
     }
 
     /// What its tracer does for it at the very end.
-    pub fn hand_over(&self, task: &mut Task, code: u64) -> Result<()> {
-        task.registers = self.registers;
+    pub fn hand_over(&self, task: &mut Task, site: &Site) -> Result<()> {
+        task.registers = self.registers().context("its registers are another processor's")?;
         task.signal_mask = self.signal_mask;
-        task.tracee.set_extended_registers(&self.extended_registers)?;
-        self.wait.map_or(Ok(()), |wait| waits::restart(task, code, wait))
+        arch::set_extended_registers(task, &self.extended_registers)?;
+        self.wait.map_or(Ok(()), |wait| waits::restart(task, site, wait))
     }
 }

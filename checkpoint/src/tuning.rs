@@ -8,13 +8,13 @@ use libc::{PR_MCE_KILL, PR_MCE_KILL_GET, PR_SET_MEMORY_MERGE, PR_SET_TSC};
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-use crate::arch::PAGE;
 use crate::files::rights;
 use crate::freeze::Task;
 use crate::inject::{Batch, Site};
 use crate::inventory::List;
 use crate::notes::Notes;
 use crate::script::{Call, Script};
+use crate::sys::page_size;
 use crate::{obstacle, proc};
 
 const PR_GET_SPECULATION_CTRL: i32 = 52;
@@ -44,7 +44,10 @@ pub fn ask_thread(batch: &mut Batch, notes: &Notes) -> impl FnOnce(&Batch) -> Ve
     let mut answers: Vec<Answer> = Vec::new();
     if notes.was_set(List::Prctl, PR_SET_TSC) {
         let mode = batch.ask::<u32>(|mode| Call::prctl(libc::PR_GET_TSC, mode));
-        answers.push(Box::new(move |batch| Some(Setting::TimeStampCounter(batch.answer(mode).into()))));
+        answers.push(Box::new(move |batch| {
+            // It stays zero where the kernel has no such setting.
+            Some(batch.answer(mode).into()).filter(|mode| *mode != 0).map(Setting::TimeStampCounter)
+        }));
     }
     if notes.was_set(List::Prctl, PR_MCE_KILL) {
         let policy = batch.call(Call::prctl(PR_MCE_KILL_GET, 0));
@@ -89,12 +92,12 @@ pub fn of_process(site: &Site, tasks: &mut [Task], pid: i32, notes: &Notes) -> R
 /// Only a new mapping shows them: a locked page can't be dropped, and is there at once unless it waits for a fault.
 fn future_locks(site: &Site, tasks: &mut [Task]) -> Result<Option<Setting>> {
     let (access, kind) = (libc::PROT_READ as u64, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
-    let page = site.call(tasks, Call::new(libc::SYS_mmap, [0, PAGE, access, kind, u64::MAX]))?;
+    let page = site.call(tasks, Call::new(libc::SYS_mmap, [0, page_size(), access, kind, u64::MAX]))?;
     let page = page.map_err(|_| obstacle::passing("had no room for one more page of memory"))?;
     let mut batch = Batch::new(site);
-    let is_there = batch.on_thread(0).ask::<u8>(|to| Call::new(libc::SYS_mincore, [page, PAGE, to]));
-    let dropped = batch.call(Call::new(libc::SYS_madvise, [page, PAGE, libc::MADV_DONTNEED as u64]));
-    batch.call(Call::new(libc::SYS_munmap, [page, PAGE]));
+    let is_there = batch.on_thread(0).ask::<u8>(|to| Call::new(libc::SYS_mincore, [page, page_size(), to]));
+    let dropped = batch.call(Call::new(libc::SYS_madvise, [page, page_size(), libc::MADV_DONTNEED as u64]));
+    batch.call(Call::new(libc::SYS_munmap, [page, page_size()]));
     batch.run(tasks)?;
     Ok(batch.result(dropped).is_err().then(|| Setting::LocksFuture { on_fault: batch.answer(is_there) & 1 == 0 }))
 }

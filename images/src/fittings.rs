@@ -70,6 +70,7 @@ pub fn check_architecture(objects: &impl Objects, files: Id) -> Result<()> {
         243 => "riscv".to_owned(),
         other => format!("the ELF machine {other}"),
     };
-    ensure!(name == "amd64", "its /bin/sh is for {name}, and this machine is amd64");
+    let [ours, _] = coppice_trace::Architecture::HOST.names();
+    ensure!(name == ours, "its /bin/sh is for {name}, and this machine is {ours}");
     Ok(())
 }

@@ -9,9 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use coppice_trace::Architecture;
+
 use crate::digest::{Checked, Digest, sha256};
 
-const PLATFORM: &str = "linux/amd64";
 pub const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
 const MAX_INDEXES: usize = 8;
 const MAX_LAYERS: usize = 1024;
@@ -152,8 +153,9 @@ fn for_this_machine(mut all: Vec<Descriptor>, tag: Option<&str>) -> Result<Descr
     let mut others: Vec<_> = all.iter().filter_map(|each| Some(each.platform.as_ref()?.name())).collect();
     others.retain(|name| name != "unknown/unknown");
     others.dedup();
-    all.retain(|each| each.platform.as_ref().is_none_or(|platform| platform.name() == PLATFORM));
-    ensure!(!all.is_empty() || others.is_empty(), "it is for {}, and this machine is {PLATFORM}", others.join(", "));
+    let ours = Architecture::HOST.platform();
+    all.retain(|each| each.platform.as_ref().is_none_or(|platform| platform.name() == ours));
+    ensure!(!all.is_empty() || others.is_empty(), "it is for {}, and this machine is {ours}", others.join(", "));
     let names = |each: &Descriptor| -> Vec<String> {
         NAME_ANNOTATIONS.iter().filter_map(|key| each.annotations.as_ref()?.get(*key).cloned()).collect()
     };
@@ -189,7 +191,8 @@ pub fn plan(blobs: &dyn Blobs, mut tag: Option<&str>) -> Result<Plan> {
 fn with_config((config, digest): (Config, String), places: Vec<(Place, Option<u64>)>) -> Result<Plan> {
     let Config { os, architecture, config, rootfs } = config;
     let (platform, diff_ids) = (Platform { os, architecture }.name(), rootfs.diff_ids.unwrap_or_default());
-    ensure!(platform == PLATFORM, "it is for {platform}, and this machine is {PLATFORM}");
+    let ours = Architecture::HOST.platform();
+    ensure!(platform == ours, "it is for {platform}, and this machine is {ours}");
     ensure!(places.len() == diff_ids.len(), "it has {} layers, and digests for {}", places.len(), diff_ids.len());
     ensure!(places.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
     let layers = places.into_iter().zip(diff_ids).map(|((place, size), diff_id)| Layer { place, size, diff_id });

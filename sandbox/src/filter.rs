@@ -9,6 +9,10 @@ use coppice_trace::IdMap;
 use libc::*;
 use serde::{Deserialize, Serialize};
 
+use crate::arch::{
+    AUDIT_ARCH, SYS_arch_prctl, SYS_chmod, SYS_chown, SYS_creat, SYS_fork, SYS_lchown, SYS_link, SYS_lstat,
+    SYS_modify_ldt, SYS_open, SYS_rename, SYS_renameat, SYS_stat, SYS_unlink, SYS_utime, SYS_utimes,
+};
 use crate::sys;
 
 /// What differs between one sandbox's filter and another's.
@@ -46,8 +50,6 @@ pub struct Unnoted {
     pub arch_prctl: Vec<u32>,
     pub fcntl: Vec<u32>,
 }
-
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
@@ -284,7 +286,7 @@ fn program(rules: &Rules) -> Code {
     let no_guards = (!rules.allows_guard_pages).then(|| when(BPF_JEQ, MADV_GUARD_INSTALL, fail(EINVAL)));
     let mut parts = vec![
         load(Word::Architecture),
-        unless(BPF_JEQ, AUDIT_ARCH_X86_64, fail(ENOSYS)),
+        unless(BPF_JEQ, AUDIT_ARCH, fail(ENOSYS)),
         load(Word::Number),
         // The calls of x32 have higher numbers too.
         when(BPF_JGT, SYS_FILE_SETATTR, fail(ENOSYS)),

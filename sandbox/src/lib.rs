@@ -4,6 +4,7 @@
 //! [`confine`]s itself and so everything that it starts. [`Changes`] then reads what was written, and a
 //! [`Mediator`] answers the few system calls in which overlayfs would give a fork away.
 
+mod arch;
 mod assemble;
 mod cgroup;
 mod devices;

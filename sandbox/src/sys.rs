@@ -115,9 +115,9 @@ pub fn set_filesystem_ids(uid: u32, gid: u32) {
 }
 
 /// The kernel's `stat`, as words.
-pub fn raw_stat(file: impl AsFd) -> io::Result<[u64; 18]> {
-    let mut words = [0; 18];
-    // SAFETY: `stat` is 144 bytes on x86-64.
+pub fn raw_stat(file: impl AsFd) -> io::Result<[u64; size_of::<libc::stat>() / 8]> {
+    let mut words = [0; _];
+    // SAFETY: with 64 bits, the C library's `stat` is the kernel's.
     checked(unsafe { libc::syscall(libc::SYS_fstat, file.as_fd().as_raw_fd(), &mut words) }).map(|_| words)
 }
 

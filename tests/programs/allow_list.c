@@ -9,8 +9,13 @@
 
 int main(void) {
     struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_ABS, 0), ALLOW(getrandom), ALLOW(openat), ALLOW(write), ALLOW(close), ALLOW(access),
-        ALLOW(clock_nanosleep), ALLOW(fstat), ALLOW(newfstatat), ALLOW(brk), ALLOW(fork), ALLOW(wait4),
+        BPF_STMT(BPF_LD | BPF_ABS, 0), ALLOW(getrandom), ALLOW(openat), ALLOW(write), ALLOW(close),
+#ifdef SYS_access
+        ALLOW(access),
+#else
+        ALLOW(faccessat),
+#endif
+        ALLOW(clock_nanosleep), ALLOW(fstat), ALLOW(newfstatat), ALLOW(brk), ALLOW(clone), ALLOW(wait4),
         ALLOW(exit_group), BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
     };
     struct sock_fprog filter = {sizeof code / sizeof *code, code};
@@ -19,7 +24,7 @@ int main(void) {
     CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, NULL) == -1 && errno == EFAULT);
     CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
     await_copies();
-    int status, child = syscall(SYS_fork);
+    int status, child = syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
     if (!child) _exit(getppid());
     CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGSYS);
     return survived();

@@ -4,15 +4,11 @@ import ctypes
 import os
 import struct
 
-libc = ctypes.CDLL(None, use_errno=True)
+from calls import SYS, call, libc
+
 ALLOW, KILL, ERRNO = 0x7FFF0000, 0x80000000, 0x50000
 ALL_THREADS = 1
 MAKE_FILE, BIND, SIGNALS = 1 << 8, 1, 2
-
-
-def call(number, *arguments):
-    result = libc.syscall(number, *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
-    return -ctypes.get_errno() if result == -1 else result
 
 
 def seccomp(verdicts, otherwise=ALLOW, flags=0):
@@ -22,7 +18,7 @@ def seccomp(verdicts, otherwise=ALLOW, flags=0):
         code += [(0x15, 0, 1, number), (6, 0, 0, verdict)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in [*code, (6, 0, 0, otherwise)]))
     libc.prctl(38, 1, 0, 0, 0)
-    return call(317, 1, flags, struct.pack("HP", len(code) // 8, ctypes.addressof(code)))
+    return call(SYS.seccomp, 1, flags, struct.pack("HP", len(code) // 8, ctypes.addressof(code)))
 
 
 def ruleset(files=0, network=0, scopes=0):

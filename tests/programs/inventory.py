@@ -7,7 +7,8 @@ import socket as S
 import struct
 from pathlib import Path
 
-libc = ctypes.CDLL(None, use_errno=True)
+from calls import IS_ARM, SYS, call, libc  # noqa: F401
+
 LEVELS = {"socket": 1, "ip": 0, "ipv6": 41, "tcp": 6, "udp": 17, "netlink": 270}
 CAPTURED = ("always", "noted")
 PROGRAM = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 4000))
@@ -37,21 +38,15 @@ def table(wanted):
     return found
 
 
-def call(number, *arguments):
-    """The result, or the negated error."""
-    result = libc.syscall(number, *(ctypes.c_long(it) if isinstance(it, int) else it for it in arguments))
-    return -ctypes.get_errno() if result == -1 else result
-
-
 def get(socket, level, number):
     # A filter's length counts its instructions.
     value, length = ctypes.create_string_buffer(512), ctypes.c_int(64)
-    result = call(55, socket.fileno(), level, number, value, ctypes.byref(length))
+    result = call(SYS.getsockopt, socket.fileno(), level, number, value, ctypes.byref(length))
     return result or value.raw
 
 
 def put(socket, level, number, value):
-    return call(54, socket.fileno(), level, number, value, len(value))
+    return call(SYS.setsockopt, socket.fileno(), level, number, value, len(value))
 
 
 def tcp(family, host, role):
@@ -125,17 +120,19 @@ def check_the_rest_is_out_of_reach():
                 assert fate != "privileged" or outcome < 0, (kind, name, what, outcome)
     folder = os.open(".", os.O_RDONLY)
     calls = {
-        "prctl": (range(200), lambda number: call(157, number, 1, 0, 0, 0)),
-        "arch_prctl": ((high << 12 | low for high in range(1, 8) for low in range(64)), lambda n: call(158, n, 1)),
-        "fcntl": ([*range(64), *range(1024, 1100)], lambda number: call(72, folder, number, 0)),
+        "prctl": (range(200), lambda number: call(SYS.prctl, number, 1, 0, 0, 0)),
+        "fcntl": ([*range(64), *range(1024, 1100)], lambda number: call(SYS.fcntl, folder, number, 0)),
     }
+    if not IS_ARM:
+        options = (high << 12 | low for high in range(1, 8) for low in range(64))
+        calls["arch_prctl"] = options, lambda number: call(158, number, 1)
     for name, (numbers, attempt) in calls.items():
         entries = table(name)
         for number in numbers:
             fate, what = entries.get(number, ("absent", number))
             assert fate != "absent" or attempt(number) == -errno.EINVAL, (name, what)
             assert fate != "privileged" or attempt(number) in (-errno.EPERM, -errno.EINVAL), (name, what)
-    assert {call(number, 0, 0, 0, 0, 0) for number in (237, 450, *range(470, 600))} == {-errno.ENOSYS}
+    assert {call(number, 0, 0, 0, 0, 0) for number in (SYS.mbind, 450, *range(470, 600))} == {-errno.ENOSYS}
 
 
 def writable_files():

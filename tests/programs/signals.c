@@ -29,8 +29,17 @@ struct action {
 static _Atomic int signals;
 static void *restorer;
 
+#ifdef __aarch64__
+// Here the C library may name no restorer, and unwinders know one by its instructions.
+extern char own_restorer[];
+__asm__(".text; own_restorer: mov x8, 139; svc 0");
+#define IS_RESTORER(address) (memcmp(address, own_restorer, 8) == 0)
+#else
+#define IS_RESTORER(address) ((address) == restorer)
+#endif
+
 static void count(int signal, siginfo_t *info, void *context) {
-    CHECK(info->si_signo == signal && context && __builtin_return_address(0) == restorer);
+    CHECK(info->si_signo == signal && context && IS_RESTORER(__builtin_return_address(0)));
     signals++;
 }
 
@@ -54,7 +63,8 @@ static void is_handled_with(int signal, void *handler, int flags) {
     struct action raw = raw_action(signal);
     CHECK(sigaction(signal, NULL, &old) == 0 && (void *)old.sa_sigaction == handler);
     CHECK((old.sa_flags & ~RESTORER) == (flags | SA_SIGINFO));
-    CHECK(raw.handler == handler && (int)raw.flags == (flags | SA_SIGINFO | RESTORER) && raw.restorer == restorer);
+    CHECK(raw.handler == handler && (int)raw.flags == (flags | SA_SIGINFO | (restorer ? RESTORER : 0)));
+    CHECK(!restorer || raw.restorer == restorer);
 }
 
 static void tick(long microseconds) {
@@ -81,6 +91,13 @@ static void mediated_calls_succeed(int file, ino_t inode) {
     }
 }
 
+#ifdef __aarch64__
+// Any signal that comes just before the call's instruction finds the registers just as a restart leaves them.
+static void calls_that_never_wait_succeed(int file) {
+    char byte;
+    for (int until = signals + 2000; signals < until;) CHECK(read(file, &byte, 0) == 0);
+}
+#else
 // Between two of these nothing changes rcx, so a signal may find the registers just as a restart leaves them.
 static void calls_that_never_wait_succeed(int file) {
     char byte;
@@ -100,12 +117,13 @@ static void calls_that_never_wait_succeed(int file) {
                      : "rcx", "r11", "memory");
     CHECK(result == 0);
 }
+#endif
 
 #define INTERRUPTED(call) CHECK((call) == -1 && errno == EINTR)
 
 static void waits_are_interrupted(void) {
     int ends[2], word = 0, listener = socket(AF_UNIX, SOCK_STREAM, 0), holder = open("file", O_RDWR);
-    char bytes[4096];
+    char bytes[getpagesize()];
     CHECK(pipe(ends) == 0 && fcntl(ends[1], F_SETPIPE_SZ, sizeof bytes) > 0);
     INTERRUPTED(read(ends[0], bytes, 1));
     CHECK(write(ends[1], bytes, sizeof bytes) == sizeof bytes);
@@ -138,7 +156,11 @@ static void waits_are_interrupted(void) {
 
 int main(void) {
     // The kernel reports the C library's restorer for an action that nothing needs to wrap.
-    CHECK(signal(SIGUSR1, SIG_IGN) != SIG_ERR && (restorer = raw_action(SIGUSR1).restorer));
+    CHECK(signal(SIGUSR1, SIG_IGN) != SIG_ERR);
+    restorer = raw_action(SIGUSR1).flags & RESTORER ? raw_action(SIGUSR1).restorer : NULL;
+#if defined(__aarch64__) && defined(RAW)
+    restorer = own_restorer;
+#endif
     handle(SIGALRM, 0);
     handle(SIGTRAP, 0);
     int file = open("file", O_RDWR | O_CREAT, 0600);
@@ -154,11 +176,13 @@ int main(void) {
     CHECK(syscall(SYS_rt_sigaction, SIGALRM, 1, NULL, 8, 0) == -1 && errno == EFAULT);
     CHECK(sigaction(SIGKILL, &(struct sigaction){.sa_sigaction = count}, NULL) == -1 && errno == EINVAL);
 
-    tick(100);
+    // An emulator takes longer over a signal than the shortest of these.
+    long slowness = getenv("SLOWNESS") ? atol(getenv("SLOWNESS")) : 1;
+    tick(100 * slowness);
     calls_that_never_wait_succeed(file);
-    tick(500);
+    tick(500 * slowness);
     mediated_calls_succeed(file, status.st_ino);
-    tick(2000);
+    tick(2000 * slowness);
     waits_are_interrupted();
     tick(0);
     return survived();

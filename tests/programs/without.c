@@ -15,7 +15,7 @@ static const struct rule {
 } rules[] = {
     {"landlock", SYS_landlock_create_ruleset, FAIL(EOPNOTSUPP)},
     {"killable-waits", SYS_seccomp, FAIL(EINVAL), 1, 32, 32},
-    {"a-free-listener", SYS_getpmsg, SECCOMP_RET_USER_NOTIF},
+    {"a-free-listener", SYS_nfsservctl, SECCOMP_RET_USER_NOTIF},
     {"unshare", SYS_unshare, FAIL(EPERM)},
     // The namespace seems to be made, and nothing in it is allowed.
     {"capabilities", SYS_unshare, FAIL(0), 0, CLONE_NEWUSER, CLONE_NEWUSER},

@@ -117,7 +117,7 @@ fn a_write_through_another_name_is_seen(rig: &Rig) {
 
 #[apply(scenario)]
 fn a_reader_that_may_no_longer_open_the_file_follows_it(rig: &Rig) {
-    rig.add_program("confine.py");
+    ["calls.py", "confine.py"].into_iter().for_each(|file| rig.add_program(file));
     let check = "
         from confine import restrict, ruleset
         READ_FILE, file = 1 << 2, open('file')

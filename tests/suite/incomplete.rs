@@ -61,7 +61,7 @@ fn each_is_refused(rig: &Rig, cases: &[(&str, &str)]) {
 
 #[apply(scenario)]
 fn confinement_that_cannot_be_restored_is_never_dropped(rig: &Rig) {
-    rig.add_program("confine.py");
+    ["calls.py", "confine.py"].into_iter().for_each(|file| rig.add_program(file));
     // It is a child that is left, which never made the call itself.
     let too_long =
         "from confine import *\nassert seccomp(dict.fromkeys(range(500, 2545), KILL)) == 0\nif os.fork(): os._exit(0)";

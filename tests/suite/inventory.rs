@@ -3,8 +3,9 @@
 use coppice_tests::*;
 
 fn add_inventory(rig: &Rig) {
-    rig.write("inventory.txt", include_str!("../../checkpoint/src/inventory.txt"));
-    rig.add_program("inventory.py");
+    let read = |folder| std::fs::read_to_string(format!("{CHECKOUT}/checkpoint/src/{folder}/inventory.txt")).unwrap();
+    rig.write("inventory.txt", read(".") + &read(&format!("arch/{}", std::env::consts::ARCH)));
+    ["calls.py", "inventory.py"].into_iter().for_each(|file| rig.add_program(file));
 }
 
 #[apply(scenario)]
@@ -39,7 +40,7 @@ fn each_setting_of_a_thread_or_process_is_kept(rig: &Rig) {
         "
         from inventory import *
         word = ctypes.c_long()
-        prctl = lambda *given: call(157, *given, *[0] * (5 - len(given)))
+        prctl = lambda *given: call(SYS.prctl, *given, *[0] * (5 - len(given)))
         through = lambda option: (prctl(option, ctypes.byref(word)), word.value)
         own = lambda name: Path('/proc/self', name)
         # Each has how to set it and how to read it. The other entries have tests of their own, or would stop Python.
@@ -57,16 +58,16 @@ fn each_setting_of_a_thread_or_process_is_kept(rig: &Rig) {
             'PR_SET_MEMORY_MERGE': (lambda: prctl(67, 1), lambda: prctl(68)),
             'oom_score_adj': (lambda: own('oom_score_adj').write_text('777') and 0, own('oom_score_adj').read_text),
             'coredump_filter': (lambda: own('coredump_filter').write_text('0x17') and 0, own('coredump_filter').read_text),
-            'ioprio_set': (lambda: call(251, 1, 0, 3 << 13), lambda: call(252, 1, 0)),
-            'set_mempolicy': (lambda: call(238, 4, 0, 0), lambda: (call(239, ctypes.byref(word), 0, 0, 0, 0), word.value)),
-            'mlockall': (lambda: call(151, 2 | 4), lambda: flags_of_a_new_map() & {'lo', 'lf'}),
+            'ioprio_set': (lambda: call(SYS.ioprio_set, 1, 0, 3 << 13), lambda: call(SYS.ioprio_get, 1, 0)),
+            'set_mempolicy': (lambda: call(SYS.set_mempolicy, 4, 0, 0), lambda: (call(SYS.get_mempolicy, ctypes.byref(word), 0, 0, 0, 0), word.value)),
+            'mlockall': (lambda: call(SYS.mlockall, 2 | 4), lambda: flags_of_a_new_map() & {'lo', 'lf'}),
         }
         def flags_of_a_new_map():
             with mmap.mmap(-1, 4096) as new:
                 start = '%x-' % ctypes.addressof(ctypes.c_char.from_buffer(new))
                 return set(own('smaps').read_text().partition(start)[2].partition('VmFlags:')[2].splitlines()[0].split())
         elsewhere = 'DUMPABLE SECCOMP SECUREBITS MM VMA TSC PTRACER'.split()
-        elsewhere = {'PR_CAPBSET_DROP', 'PR_CAP_AMBIENT', *('PR_SET_' + name for name in elsewhere)}
+        elsewhere = {'PR_CAPBSET_DROP', 'PR_CAP_AMBIENT', 'PR_PAC_RESET_KEYS', 'PR_PAC_SET_ENABLED_KEYS', *('PR_SET_' + name for name in elsewhere)}
         listed = {name for fate, name in table('prctl').values() if fate in (*CAPTURED, 'replayed')}
         same(listed - elsewhere - set(settings), set())
         for name, (change, read) in settings.items():
@@ -93,18 +94,18 @@ fn each_flag_of_a_mapping_is_kept_and_none_is_added(rig: &Rig) {
         PRIVATE, SHARED, SIZE, maps = 0x22, 0x21, 1 << 16, {}
         def add(name, flags=PRIVATE, then=lambda start: 0, size=SIZE):
             for is_written in False, True:
-                start = call(9, 0, size + 8192, 0, PRIVATE, -1, 0) + 4096
-                if call(9, start, size, 3, flags | 0x10, -1, 0) > 0:
+                start = call(SYS.mmap, 0, size + 2 * mmap.PAGESIZE, 0, PRIVATE, -1, 0) + mmap.PAGESIZE
+                if call(SYS.mmap, start, size, 3, flags | 0x10, -1, 0) > 0:
                     ctypes.memset(start, 1, size * is_written)
                     then(start)
                     maps[name, is_written] = start
         for name, flags in dict(plain=PRIVATE, nr=PRIVATE | 0x4000, lo=PRIVATE | 0x2000, gd=PRIVATE | 0x100, sh=SHARED).items():
             add(name, flags)
         for name, advice in dict(rr=1, sr=2, dc=10, mg=12, hg=14, nh=15, dd=16, wf=18).items():
-            add(name, then=lambda start: call(28, start, SIZE, advice))
-        add('lf', then=lambda start: call(325, start, SIZE, 1))
+            add(name, then=lambda start: call(SYS.madvise, start, SIZE, advice))
+        add('lf', then=lambda start: call(SYS.mlock2, start, SIZE, 1))
         add('sl', then=lambda start: call(462, start, SIZE, 0))
-        add('named', then=lambda start: call(157, 0x53564d41, 0, start, SIZE, b'mine'))
+        add('named', then=lambda start: call(SYS.prctl, 0x53564d41, 0, start, SIZE, b'mine'))
         add('large', size=24 << 20)
         fates = table('mapping')
         def described():

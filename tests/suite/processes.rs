@@ -97,6 +97,23 @@ fn each_thread_keeps_its_own_state(rig: &Rig) {
 }
 
 #[apply(scenario)]
+fn no_register_changes(rig: &Rig) {
+    rig.c_survives("registers.c");
+}
+
+#[apply(scenario)]
+fn signals_and_steps_are_never_taken_for_each_other(rig: &Rig) {
+    ["subject.h", "signals_in_steps.c"].into_iter().for_each(|file| rig.add_program(file));
+    rig.host("cc -Wall -Werror -O2 -o subject signals_in_steps.c");
+    rig.run("new main");
+    rig.exec("main", &format!("./subject & a=$!; ./subject on-stack & b=$!; {}", eventually("[ -s /tmp/ready ]")));
+    for _ in 0..40 {
+        rig.exec("main", ":");
+    }
+    rig.in_every_copy(|branch| drop(rig.exec(branch, "touch enough; wait $a && wait $b")));
+}
+
+#[apply(scenario)]
 fn limits_timers_and_clocks_carry_on(rig: &Rig) {
     rig.python_survives(
         "

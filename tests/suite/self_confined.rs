@@ -3,7 +3,7 @@
 use coppice_tests::*;
 
 fn survives(rig: &Rig, setup: &str, check: &str) {
-    rig.add_program("confine.py");
+    ["calls.py", "confine.py"].into_iter().for_each(|file| rig.add_program(file));
     rig.python_survives(&format!("\n        from confine import *{setup}"), check);
 }
 
@@ -16,13 +16,13 @@ fn a_filter_that_kills_for_any_other_call_still_does(rig: &Rig) {
 fn each_thread_and_child_keeps_just_its_own_filters(rig: &Rig) {
     let setup = "
         from concurrent.futures import ThreadPoolExecutor
-        GETPGRP, SCHED_YIELD, SYNC = 111, 24, 162
-        state = lambda: [min(call(number), 0) for number in (GETPGRP, SCHED_YIELD)]
+        GETUID, SCHED_YIELD, SYNC = SYS.getuid, SYS.sched_yield, SYS.sync
+        state = lambda: [min(call(number), 0) for number in (GETUID, SCHED_YIELD)]
         free, filtered = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         free.submit(state).result()
-        same(seccomp({GETPGRP: ERRNO | 5}), 0)
+        same(seccomp({GETUID: ERRNO | 5}), 0)
         same(filtered.submit(seccomp, {SCHED_YIELD: ERRNO | 6}).result(), 0)
-        heir = subprocess.Popen(['python3', '-c', 'from confine import *; input(); exit(-call(111))'], stdin=-1)";
+        heir = subprocess.Popen(['python3', '-c', 'from confine import *; input(); exit(-call(SYS.getuid))'], stdin=-1)";
     let check = "
         same([free.submit(state).result(), state(), filtered.submit(state).result()], [[0, 0], [-5, 0], [-5, -6]])
         heir.communicate(b'\\n')
@@ -66,7 +66,7 @@ fn landlock_rules_alone_decide_whether_an_old_folder_is_renamed(rig: &Rig) {
         same(call(445, rules, 1, struct.pack('=Qi', MAKE_FOLDER, os.open('allowed', os.O_PATH)), 0), 0)
         restrict(rules)";
     let check = "
-        same([call(82, b'%s/old' % folder, b'%s/new' % folder) for folder in (b'allowed', b'forbidden')], [0, -13])
+        same([call(SYS.renameat, -100, b'%s/old' % folder, -100, b'%s/new' % folder) for folder in (b'allowed', b'forbidden')], [0, -13])
         same([os.listdir('allowed/new'), os.listdir('forbidden/old')], [['file']] * 2)";
     survives(rig, setup, check);
 }
@@ -76,7 +76,7 @@ fn a_filter_against_mmap_leaves_a_map_following_its_file(rig: &Rig) {
     rig.write("file", "old");
     let setup = "
         view = mmap.mmap(os.open('file', os.O_RDONLY), 0, prot=mmap.PROT_READ)
-        same(seccomp({9: ERRNO | 12}), 0)";
+        same(seccomp({SYS.mmap: ERRNO | 12}), 0)";
     survives(rig, setup, "os.write(os.open('file', os.O_WRONLY), b'new'); same(view[:], b'new')");
 }
 
@@ -90,7 +90,7 @@ fn landlock_rules_still_keep_an_open_file_from_being_truncated(rig: &Rig) {
         files = [os.open(path, os.O_RDWR | os.O_CREAT) for path in ('kept', '/tmp/cut')]
         for file in files: os.write(file, b'before ')";
     let check = "
-        same([call(77, file, 0) for file in files], [-errno.EACCES, 0])
+        same([call(SYS.ftruncate, file, 0) for file in files], [-errno.EACCES, 0])
         os.write(files[0], b'after')
         same(open('kept').read(), 'before after')";
     survives(rig, setup, check);
@@ -98,10 +98,10 @@ fn landlock_rules_still_keep_an_open_file_from_being_truncated(rig: &Rig) {
 
 #[apply(scenario)]
 fn processes_that_are_confining_themselves_during_steps_lose_nothing(rig: &Rig) {
-    rig.add_program("confine.py");
+    ["calls.py", "confine.py"].into_iter().for_each(|file| rig.add_program(file));
     let confining = "from confine import *\nwhile not os.path.exists('enough'):\n  if not os.fork():\n    \
         rules = ruleset(MAKE_FILE); allow(rules, '/tmp'); restrict(rules)\n    \
-        os._exit((seccomp({111: ERRNO | 5}), call(111), can_create('.'), can_create('/tmp')) != (0, -5, False, True))\n  \
+        os._exit((seccomp({SYS.getuid: ERRNO | 5}), call(SYS.getuid), can_create('.'), can_create('/tmp')) != (0, -5, False, True))\n  \
         assert os.wait()[1] == 0";
     rig.write("confining.py", confining);
     rig.run("new main");

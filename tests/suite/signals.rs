@@ -5,7 +5,7 @@ use coppice_tests::*;
 fn survives(rig: &Rig, compiler: &str) {
     ["subject.h", "signals.c"].into_iter().for_each(|file| rig.add_program(file));
     rig.host(&format!("{compiler} -Wall -Werror -o subject signals.c"));
-    rig.subject_survives("./subject");
+    rig.subject_survives(&format!("SLOWNESS={} ./subject", std::env::var("SLOWNESS").as_deref().unwrap_or("1")));
 }
 
 #[apply(scenario)]
@@ -20,7 +20,7 @@ fn nor_in_a_static_program(rig: &Rig) {
 
 #[apply(scenario)]
 fn nor_under_musl(rig: &Rig) {
-    survives(rig, "musl-gcc -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu");
+    survives(rig, "musl-gcc -idirafter /usr/include -idirafter /usr/include/$(uname -m)-linux-gnu");
 }
 
 #[apply(scenario)]

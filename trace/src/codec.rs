@@ -106,6 +106,17 @@ pub fn since<'de, const VERSION: u32, D: Deserializer<'de>, T: Deserialize<'de> 
     if VERSION_BEING_READ.get() < VERSION { Ok(T::default()) } else { T::deserialize(deserializer) }
 }
 
+/// For `deserialize_with`: a field that had the type `Old` before `VERSION`.
+pub fn was<'de, const VERSION: u32, Old: Deserialize<'de>, D: Deserializer<'de>, T: Deserialize<'de> + From<Old>>(
+    deserializer: D,
+) -> std::result::Result<T, D::Error> {
+    if VERSION_BEING_READ.get() < VERSION {
+        Old::deserialize(deserializer).map(T::from)
+    } else {
+        T::deserialize(deserializer)
+    }
+}
+
 pub(crate) fn check_version(what: &'static str, found: u32, known: u32) -> Result<()> {
     if found > known { Err(Error::Newer { what, found, known }) } else { Ok(()) }
 }

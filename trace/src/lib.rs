@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod architecture;
 pub mod codec;
 mod commit;
 mod conflict;
@@ -27,6 +28,7 @@ pub mod spawned;
 mod text;
 mod xattr_ids;
 
+pub use architecture::Architecture;
 pub use commit::{Commit, Gap};
 pub use conflict::OnConflict;
 pub use content::{Content, Rope};

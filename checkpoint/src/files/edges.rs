@@ -53,7 +53,7 @@ impl Instance<'_> {
             let taken = batch.on_thread(0).call(call);
             batch.run(self.tasks)?;
             for place in 0..batch.result(taken)? {
-                let EpollEvent { events, data } = batch.read(list + place * size_of::<EpollEvent>() as u64);
+                let EpollEvent { events, data, .. } = batch.read(list + place * size_of::<EpollEvent>() as u64);
                 *pending.entry(data).or_default() |= events;
             }
         }
@@ -65,7 +65,7 @@ impl Instance<'_> {
         for interests in Vec::from_iter(interests).chunks(AT_ONCE) {
             let (mut batch, mut tickets) = (Batch::new(self.site), Vec::new());
             for &(&Interest { number, data, .. }, events) in interests {
-                let event = batch.script().value(EpollEvent { events, data });
+                let event = batch.script().value(EpollEvent::new(events, data));
                 let operations: &[_] = match events & libc::EPOLLEXCLUSIVE as u32 {
                     0 => &[libc::EPOLL_CTL_MOD],
                     _ => &[libc::EPOLL_CTL_DEL, libc::EPOLL_CTL_ADD],

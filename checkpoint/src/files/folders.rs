@@ -79,17 +79,17 @@ impl HeldFolders {
     }
 
     pub fn open_again(&self, site: &Site, tasks: &mut [Task]) -> Result<()> {
-        let mut call = |number, path: &Path, flags: i32| -> Result<u64> {
+        let mut call = |path: &Path, make: &dyn Fn(u64) -> Call| -> Result<u64> {
             let mut batch = Batch::new(site);
             let path = batch.script().bytes(&[path.as_os_str().as_encoded_bytes(), &[0]].concat());
-            let ticket = batch.on_thread(0).call(Call::new(number, [path, flags as u64]));
+            let ticket = batch.on_thread(0).call(make(path));
             batch.run(tasks)?;
             Ok(batch.result(ticket)?)
         };
-        self.directory.iter().try_for_each(|path| call(libc::SYS_chdir, path, 0).map(drop))?;
+        self.directory.iter().try_for_each(|path| call(path, &|path| Call::new(libc::SYS_chdir, [path])).map(drop))?;
         let mut placing = Batch::new(site);
         for OpenFolder { number, path, flags, locks, .. } in &self.open {
-            let new = call(libc::SYS_open, path, *flags)?;
+            let new = call(path, &|path| Call::new(libc::SYS_openat, [libc::AT_FDCWD as u64, path, *flags as u64]))?;
             placing
                 .on_thread(0)
                 .call(Call::new(libc::SYS_dup3, [new, *number as u64, (flags & libc::O_CLOEXEC) as u64]));

@@ -12,11 +12,11 @@ use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
 
 use super::deleted;
-use crate::arch::PAGE;
 use crate::memory::shared::{Access, Key, SharedMemory};
 use crate::memory::{Mapping, Maps, pagemap};
 use crate::obstacle;
 use crate::restore::RestoreHost;
+use crate::sys::page_size;
 use crate::sys::ptrace::Tracee;
 
 /// Without a descriptor the only way in is through a mapping, and reading a hole that way fills it.
@@ -56,7 +56,7 @@ fn holes_of(file: &File, size: u64) -> Result<Vec<Range<u64>>> {
         && let start = rustix::fs::seek(file, SeekFrom::Hole(end))?
         && start < size
     {
-        end = rustix::fs::seek(file, SeekFrom::Data(start)).unwrap_or(size.next_multiple_of(PAGE));
+        end = rustix::fs::seek(file, SeekFrom::Data(start)).unwrap_or(size.next_multiple_of(page_size()));
         holes.push(start..end);
     }
     rustix::fs::seek(file, SeekFrom::Start(0))?;
@@ -167,7 +167,7 @@ impl Sources {
     fn assemble(&self) -> Result<File> {
         let copy = File::from(rustix::fs::memfd_create("copy", MemfdFlags::CLOEXEC)?);
         let (mut size, mut whole) = (0, Vec::new());
-        let (mut buffer, mut entries) = (vec![0; PAGES_AT_ONCE * PAGE as usize], [0u64; PAGES_AT_ONCE]);
+        let (mut buffer, mut entries) = (vec![0; PAGES_AT_ONCE * page_size() as usize], [0u64; PAGES_AT_ONCE]);
         for (pid, mapping) in &self.mappings {
             let length = mapping.range.end - mapping.range.start;
             ensure!(length <= MAX_MAPPED_ONLY, obstacle::held("more than 4 GiB of shared memory in one mapping"));
@@ -181,14 +181,14 @@ impl Sources {
                 let (address, wanted) = (mapping.range.start + done, buffer.len().min((length - done) as usize));
                 // Pages beyond the end of the file can't be read.
                 let Ok(count @ 1..) = memory.read_at(&mut buffer[..wanted], address) else { break };
-                pagemap::read(&pagemap, address, &mut entries[..count / PAGE as usize])?;
-                for (page, entry) in buffer[..count].chunks(PAGE as usize).zip(entries) {
+                pagemap::read(&pagemap, address, &mut entries[..count / page_size() as usize])?;
+                for (page, entry) in buffer[..count].chunks(page_size() as usize).zip(entries) {
                     if !mapping.is_shared && pagemap::is_own(entry) {
                         is_whole = false;
-                    } else if page != [0; PAGE as usize] {
+                    } else if page.iter().any(|byte| *byte != 0) {
                         copy.write_all_at(page, mapping.offset + done)?;
                     }
-                    done += PAGE;
+                    done += page_size();
                 }
                 size = size.max(mapping.offset + done);
             }

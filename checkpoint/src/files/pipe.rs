@@ -15,9 +15,9 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_siz
 use serde::{Deserialize, Serialize};
 
 use super::{Collector, deleted, named, path_to};
-use crate::arch::PAGE;
 use crate::obstacle;
 use crate::restore::RestoreHost;
+use crate::sys::page_size;
 
 /// A pipe with one end outside the sandbox. A restore hands that end back under the same label.
 #[derive(Clone, Debug)]
@@ -121,7 +121,7 @@ impl Pipe {
             dropped.push(before - rustix::io::ioctl_fionread(&probed)? as usize);
         }
         let is_stream = lengths.len() == 1 && (count == 1 || dropped[0] < count);
-        let is_packets = dropped == lengths && lengths.iter().all(|length| *length <= PAGE as usize);
+        let is_packets = dropped == lengths && lengths.iter().all(|length| *length <= page_size() as usize);
         ensure!(is_stream || is_packets, obstacle::passing("held a pipe with both packets and plain bytes"));
         (self.unread, self.packets) = (unread, if is_stream { Vec::new() } else { lengths });
         Ok(())

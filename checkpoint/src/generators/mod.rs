@@ -18,9 +18,9 @@ use anyhow::Result;
 use bytemuck::Pod;
 pub use java::await_stale_buffers;
 
-use crate::arch::PAGE;
 use crate::files::Files;
 use crate::memory::Region;
+use crate::memory::pages::PAGE;
 use crate::sys::ptrace::Tracee;
 
 const WORD: u64 = 8;

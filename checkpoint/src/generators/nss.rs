@@ -5,7 +5,7 @@
 use anyhow::Result;
 
 use super::{Subject, WORD, is_of_library};
-use crate::arch::PAGE;
+use crate::memory::pages::PAGE;
 
 /// Offsets in the structure: of the count of requests, which has seven bytes, highest first; of the rest of the last
 /// block, which has 32 and then their number; of the length of the pending input, and two flags.

@@ -9,9 +9,9 @@ use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Permissions, Row};
-use crate::arch::PAGE;
 use crate::memory::shared::{Access, SharedMemory, segment_key};
 use crate::restore::RestoreHost;
+use crate::sys::page_size;
 use crate::sys::ptrace::Tracee;
 use crate::sys::{self, Attachment, IpcKind};
 
@@ -39,7 +39,7 @@ impl Segment {
         let earlier = shared.earlier(&key, Access::Segment).and_then(|(content, written)| Some((content, written?)));
         let content = Content::store_memory(writer, size as u64, &read, earlier)?;
         shared.note_stored(key, Access::Segment, content);
-        let mut tail = vec![0; size.next_multiple_of(PAGE as usize) - size];
+        let mut tail = vec![0; size.next_multiple_of(page_size() as usize) - size];
         read(size as u64, &mut tail)?;
         Ok(Self { permissions, content, creator: Some(row.creator()?), tail: tail.into() })
     }

@@ -8,10 +8,10 @@ use std::ops::Range;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+use super::pages::{HUGE_PAGE, PAGE};
 use super::pages::{PageIndex, overlap};
 use super::regions::advice;
 use super::{Backing, Region};
-use crate::arch::{HUGE_PAGE, PAGE};
 use crate::family::{self, ForkPlan};
 use crate::files::FileIndex;
 use crate::host_mappings::HostMapping;
@@ -134,8 +134,11 @@ impl Plan {
         let found = kept.iter().copied().find(serves).or_else(|| self.windows[first..].iter().find(serves));
         let window = found.cloned().unwrap_or_else(|| {
             // At the same place within a huge page, whole page tables move instead of their entries.
-            let (slack, unit) =
-                if file.is_some() { (0, PAGE) } else { (MIN_SLACK.max((target.end - target.start) / 2), HUGE_PAGE) };
+            let (slack, unit) = if file.is_some() {
+                (0, crate::sys::page_size())
+            } else {
+                (MIN_SLACK.max((target.end - target.start) / 2), HUGE_PAGE)
+            };
             let span = target.start.saturating_sub(slack) / unit * unit..(target.end + slack).next_multiple_of(unit);
             // The gap keeps the kernel from merging two windows.
             let window = Window { pid, span, offset: (self.used + PAGE).next_multiple_of(unit), file, is_reserved };

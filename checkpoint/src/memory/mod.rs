@@ -27,7 +27,7 @@ pub use regions::{Backing, Region, check_segments};
 use serde::{Deserialize, Serialize};
 pub use watch::Watch;
 
-use crate::arch::ADDRESS_SPACE_END;
+use crate::arch::address_space_end;
 use crate::files::{Collector, FileIndex};
 use crate::proc::{self, Stat};
 use crate::script::{Call, Script};
@@ -103,7 +103,7 @@ impl Memory {
         let (kernel, kernel_pages_at) = KernelPages::this()?;
         let mut kept = [from.arena.clone(), *kernel_pages_at..kernel_pages_at + kernel.length()];
         kept.sort_by_key(|range| range.start);
-        for (start, end) in [(0, kept[0].start), (kept[0].end, kept[1].start), (kept[1].end, ADDRESS_SPACE_END)] {
+        for (start, end) in [(0, kept[0].start), (kept[0].end, kept[1].start), (kept[1].end, address_space_end())] {
             if start < end {
                 calls.push(Call::new(libc::SYS_munmap, [start, end - start]));
             }

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::arch::PAGE;
+use crate::sys::page_size;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -15,7 +15,7 @@ const ENTRIES_AT_ONCE: u64 = 32 << 10;
 
 /// Fills `entries` with those of the pages from `address` onwards.
 pub fn read(pagemap: &File, address: u64, entries: &mut [u64]) -> io::Result<()> {
-    pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), address / PAGE * size_of::<u64>() as u64)
+    pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), address / page_size() * size_of::<u64>() as u64)
 }
 
 pub fn is_own(entry: u64) -> bool {
@@ -25,12 +25,12 @@ pub fn is_own(entry: u64) -> bool {
 /// Calls `found` with each run of own pages.
 pub fn own_pages(pagemap: &File, range: Range<u64>, mut found: impl FnMut(Range<u64>)) -> io::Result<()> {
     let mut entries = Vec::new();
-    for first in range.clone().step_by((ENTRIES_AT_ONCE * PAGE) as usize) {
-        entries.resize(ENTRIES_AT_ONCE.min((range.end - first) / PAGE) as usize, 0);
+    for first in range.clone().step_by((ENTRIES_AT_ONCE * page_size()) as usize) {
+        entries.resize(ENTRIES_AT_ONCE.min((range.end - first) / page_size()) as usize, 0);
         read(pagemap, first, &mut entries)?;
         let mut start = first;
         for run in entries.chunk_by(|a, b| is_own(*a) == is_own(*b)) {
-            let end = start + run.len() as u64 * PAGE;
+            let end = start + run.len() as u64 * page_size();
             if is_own(run[0]) {
                 found(start..end);
             }

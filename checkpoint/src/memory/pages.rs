@@ -12,8 +12,12 @@ use coppice_trace::codec::{Encoding, Format};
 use coppice_trace::{Id, Objects, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::arch::{HUGE_PAGE, PAGE};
+use crate::sys::page_size;
 
+/// The unit in which memory is stored. A page of the kernel's may be several, which are then stored together.
+pub const PAGE: u64 = coppice_trace::codec::PAGE as u64;
+/// What a segment spans, and the least that a page table of the kernel's does.
+pub const HUGE_PAGE: u64 = 2 << 20;
 pub const PAGES: usize = (HUGE_PAGE / PAGE) as usize;
 const PAGE_BYTES: usize = PAGE as usize;
 /// Past either bound a segment is written afresh, which bounds what a restore reads and throws away.
@@ -212,19 +216,20 @@ impl Stored {
             (0..PAGES).filter(|page| table[*page].is_some()).for_each(|page| wanted.insert(page..page + 1));
         }
 
-        let mut kept = Vec::new();
+        let (mut kept, together) = (Vec::new(), (page_size() / PAGE) as usize);
         for run in wanted.runs() {
             let start = kept.len() * PAGE_BYTES;
             let end = start + run.len() * PAGE_BYTES;
             buffer.resize(buffer.len().max(end), 0);
             read(run.start, &mut buffer[start..end])?;
-            for (page, at) in run.zip((start..).step_by(PAGE_BYTES)) {
+            for (page, at) in run.zip((start..).step_by(PAGE_BYTES)).step_by(together) {
+                let bytes = at..at + together * PAGE_BYTES;
                 let matters = table[page].is_some() || found.over_a_file.contains(page);
-                if matters || buffer[at..at + PAGE_BYTES] != [0; PAGE_BYTES] {
+                if matters || buffer[bytes.clone()].as_chunks().0.iter().any(|page| *page != [0; PAGE_BYTES]) {
                     if at != kept.len() * PAGE_BYTES {
-                        buffer.copy_within(at..at + PAGE_BYTES, kept.len() * PAGE_BYTES);
+                        buffer.copy_within(bytes, kept.len() * PAGE_BYTES);
                     }
-                    kept.push(page);
+                    kept.extend(page..page + together);
                 }
             }
         }

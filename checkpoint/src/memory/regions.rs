@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::pages::overlap;
 use super::{Mapping, Maps, Source, kernel};
-use crate::arch::PAGE;
 use crate::files::{Collector, FileIndex};
 use crate::obstacle;
 use crate::script::Call;
+use crate::sys::page_size;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Region {
@@ -63,12 +63,14 @@ pub mod advice {
     pub const MERGEABLE: u16 = 1 << 12;
     /// It was mapped without `MAP_NORESERVE`.
     pub const RESERVED: u16 = 1 << 13;
-    /// These change speed alone, and no result.
-    pub const HINTS: u16 = HUGE | NOT_HUGE | SEQUENTIAL | RANDOM | MERGEABLE | RESERVED;
+    /// It is code that can be entered only at marked places.
+    pub const GUARDED: u16 = 1 << 14;
+    /// These change no result of a sound program.
+    pub const HINTS: u16 = HUGE | NOT_HUGE | SEQUENTIAL | RANDOM | MERGEABLE | RESERVED | GUARDED;
 
     /// From a flag in `smaps`.
     pub fn from_flag(flag: &str) -> u16 {
-        let flags = ["gd", "dc", "wf", "dp", "sl", "lo", "dd", "hg", "nh", "lf", "sr", "rr", "mg"];
+        let flags = ["gd", "dc", "wf", "dp", "sl", "lo", "dd", "hg", "nh", "lf", "sr", "rr", "mg", "", "bt"];
         flags.iter().position(|known| *known == flag).map_or(0, |bit| 1 << bit)
     }
 }
@@ -163,7 +165,7 @@ pub fn check_segments(regions: &[Region], size_of: impl Fn(u64) -> Option<u64>) 
         if let Backing::SystemV { id, .. } = run[0].backing {
             let length = run[run.len() - 1].end - run[0].start;
             ensure!(
-                size_of(id).is_some_and(|size| size.next_multiple_of(PAGE) == length),
+                size_of(id).is_some_and(|size| size.next_multiple_of(page_size()) == length),
                 obstacle::held(PART_OF_A_SEGMENT)
             );
         }
@@ -216,8 +218,10 @@ pub fn restore(regions: &[Region], guards: &[Range<u64>], from: &Source, calls: 
             let Range { start, end } = overlap(guard, &region.range());
             calls.push(Call::new(libc::SYS_madvise, [start, end - start, MADV_GUARD_INSTALL]));
         }
-        if protection != region.protection {
-            calls.push(Call::new(libc::SYS_mprotect, [start, length, region.protection.into()]));
+        let wanted =
+            region.protection | if region.advice & advice::GUARDED == 0 { 0 } else { crate::arch::GUARDED_CODE };
+        if protection != wanted {
+            calls.push(Call::new(libc::SYS_mprotect, [start, length, wanted.into()]));
         }
         calls.extend(advise(region.range(), region.advice).map(|call| call.with_pass(from.pass)));
     }

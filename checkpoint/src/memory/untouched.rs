@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+use super::pages::HUGE_PAGE;
 use super::pages::{self, PAGES, PageIndex};
-use crate::arch::{HUGE_PAGE, PAGE};
 use crate::probes::KERNEL;
 use crate::sys::{self, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
 
@@ -31,7 +31,7 @@ pub fn untouched_segments(pagemap: &File, mapping: Range<u64>, baseline: &PageIn
         })?;
         let scan = Scan { with: PAGE_IS_WATCHED, without: PAGE_IS_WRITTEN, ..Scan::default() };
         for base in run.iter().filter(|base| !touched.contains(base)) {
-            sys::scan_pages(pagemap, *base..base + PAGE, scan, |_, _| untouched.push(*base))?;
+            sys::scan_pages(pagemap, *base..base + sys::page_size(), scan, |_, _| untouched.push(*base))?;
         }
     }
     Ok(untouched)

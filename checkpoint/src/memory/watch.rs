@@ -15,10 +15,10 @@ use anyhow::{Context, Result};
 use coppice_trace::{LogFailure, Writer};
 
 use super::pages::{Findings, PageIndex, Stored};
+use super::pages::{HUGE_PAGE, PAGE};
 use super::regions::advice;
 use super::untouched::untouched_segments;
 use super::{Backing, Mapping, Maps, Memory, Region, kernel, pagemap, pages};
-use crate::arch::{HUGE_PAGE, PAGE};
 use crate::probes::KERNEL;
 use crate::script::Call;
 use crate::sys::{PAGE_IS_FILE, PAGE_IS_GUARD, PAGE_IS_SWAPPED, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
@@ -106,7 +106,7 @@ impl Watch {
                 && !kernel::owns(mapping)
                 && self.maps.0.binary_search_by_key(&mapping.range.start, |known| known.range.start).is_err()
         };
-        let is_worth_reading = || resident_pages * PAGE < MAX_CHEAPLY_READ && maps.0.iter().any(is_new);
+        let is_worth_reading = || resident_pages * sys::page_size() < MAX_CHEAPLY_READ && maps.0.iter().any(is_new);
         let matters = |bits: &u16| bits & !(advice::HINTS | advice::GROWS_DOWN) != 0;
         let is_valid = |known: &&HashMap<u64, u16>| {
             let stacks = known.values().filter(|bits| *bits & advice::GROWS_DOWN != 0).count();

@@ -213,7 +213,7 @@ fn finish(
         sys::kill(member.host_pid, RESEED)?;
     }
     for task in &mut member.tasks {
-        living.thread_of(task)?.hand_over(task, site.code)?;
+        living.thread_of(task)?.hand_over(task, &site)?;
     }
     if let Some(stop) = living.attributes.stop {
         stop_again(member, stop.signal(|| family::is_orphaned(&blueprint.image().family(), kin.group)))?;

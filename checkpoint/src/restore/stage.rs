@@ -6,11 +6,12 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::LogFailure;
 use rustix::mm::Advice;
 
-use crate::arch::{ADDRESS_SPACE_END, HUGE_PAGE, PAGE};
+use crate::arch::address_space_end;
 use crate::credentials::Credentials;
 use crate::family::ForkPlan;
 use crate::files::{Table, TablePlanner};
 use crate::image::{Image, Living};
+use crate::memory::pages::HUGE_PAGE;
 use crate::memory::{self, Blueprint, KernelPages, Maps, Source, Window};
 use crate::proc;
 use crate::script::{Call, Script};
@@ -19,7 +20,7 @@ use crate::thread::Thread;
 
 /// The arena starts with the runner, room to park the kernel's pages, the scripts, and room to park rings of asynchronous
 /// I/O. Only what is used is resident.
-const PARKING_OFFSET: u64 = 16 * PAGE;
+const PARKING_OFFSET: u64 = 64 << 10;
 const SCRIPTS_OFFSET: u64 = HUGE_PAGE;
 const RINGS_OFFSET: u64 = 3 << 28;
 const STAGING_OFFSET: u64 = 1 << 30;
@@ -108,7 +109,7 @@ impl Staged {
         ensure!((script.contents().len() as u64) < RINGS_OFFSET - SCRIPTS_OFFSET, "the image has too many mappings");
         arena.clear(script.base()..staging)?;
         arena.map(
-            script.base()..(script.base() + script.contents().len() as u64 + 1).next_multiple_of(PAGE),
+            script.base()..(script.base() + script.contents().len() as u64 + 1).next_multiple_of(sys::page_size()),
             script.contents(),
         )?;
         Ok(Self { births: blueprint.image.births()?, blueprint, arena, plans, pass, unsettled })
@@ -168,7 +169,7 @@ fn find_room(blueprint: &Blueprint) -> Result<u64> {
     let ours = Maps::read(std::process::id() as i32)?.0.into_iter().map(|mapping| mapping.range);
     let mut used: Vec<_> =
         image.living().flat_map(|living| living.memory.occupied(&image.kernel)).chain(ours).collect();
-    used.push(ADDRESS_SPACE_END..ADDRESS_SPACE_END);
+    used.push(address_space_end()..address_space_end());
     used.sort_by_key(|range| range.start);
     let (mut widest, mut end) = (0..0, 0);
     for range in used {
@@ -205,7 +206,7 @@ impl ScriptWriter<'_> {
     fn finish(&self, pid: i32, script: &mut Script, mut calls: Vec<Call>) -> (u64, u64) {
         use libc::{CLONE_FILES, CLONE_FS, CLONE_SIGHAND, CLONE_SYSVSEM, CLONE_THREAD, CLONE_VM};
         let report = self.table.report as u64;
-        let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_pause, [])];
+        let ready = [Call::new(libc::SYS_write, [report, script.value(0u8), 1]), Call::new(libc::SYS_ppoll, [])];
         let ready = ready.map(|call| call.with_pass(self.pass));
         self.table.restore(self.living, script, &mut calls);
         calls.extend(self.table.claim_leases(&self.image.files));

@@ -12,8 +12,9 @@ use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use rustix::fs::{Mode, OFlags};
 
+use super::Header;
 use crate::STUB_PASS;
-use crate::arch::stub::{self, Header};
+use crate::arch::stub;
 use crate::memory::{Mapping, Maps};
 use crate::signals::Action;
 
@@ -36,8 +37,8 @@ pub fn patch_sigaction(process: BorrowedFd, site: u64, new: u64) -> Result<()> {
     let (bytes, action) = (read(&memory, before_site)?, read::<Action>(&memory, new)?);
     let patch =
         stub::patched(bytes, site, stub).filter(|_| stub::is_patchable(bytes)).context("it can't be patched")?;
-    let [_, _, restorer, _] = action;
-    memory.write_all_at(&stub::code(Header { signature: STUB_PASS, site, restorer }), stub)?;
+    let header = Header { signature: STUB_PASS, site, restorer: stub::restorer(action) };
+    memory.write_all_at(&stub::code(header, stub).context("the padding is out of reach")?, stub)?;
     memory.write_all_at(&patch, before_site)?;
     Ok(memory.write_all_at(bytemuck::bytes_of(&stub::wrapped(action, stub)), new)?)
 }

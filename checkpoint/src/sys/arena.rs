@@ -4,7 +4,9 @@ use std::os::fd::OwnedFd;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::arch::{self, PAGE};
+use super::page_size;
+use crate::arch;
+use crate::memory::pages::HUGE_PAGE;
 
 /// Addresses kept at a chosen place, to which Rust holds no references. The first page is the runner.
 pub struct Arena(Range<u64>);
@@ -18,9 +20,9 @@ impl Arena {
         let arena = Self(range);
         // SAFETY: the first page was mapped above, and nothing refers to it.
         unsafe {
-            mm::mprotect(arena.0.start as _, PAGE as usize, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            mm::mprotect(arena.0.start as _, page_size() as usize, MprotectFlags::READ | MprotectFlags::WRITE)?;
             std::ptr::copy_nonoverlapping(arch::code().as_ptr(), arena.0.start as _, arch::CODE_BYTES);
-            mm::mprotect(arena.0.start as _, PAGE as usize, MprotectFlags::READ | MprotectFlags::EXEC)?;
+            mm::mprotect(arena.0.start as _, page_size() as usize, MprotectFlags::READ | MprotectFlags::EXEC)?;
         }
         Ok(arena)
     }
@@ -30,7 +32,7 @@ impl Arena {
     }
 
     fn check(&self, start: u64, end: u64) {
-        assert!(self.0.start + PAGE <= start && start <= end && end <= self.0.end, "outside the arena");
+        assert!(self.0.start + page_size() <= start && start <= end && end <= self.0.end, "outside the arena");
     }
 
     fn replace(
@@ -71,8 +73,8 @@ impl Arena {
     /// Puts writable zeros on huge pages. Unlike advice, this leaves no flag on the mapping.
     pub fn make_huge(&self, range: Range<u64>) -> io::Result<()> {
         // The kernel collapses only where there is a page already.
-        for block in range.clone().step_by(arch::HUGE_PAGE as usize) {
-            self.advise(block..block + PAGE, Advice::LinuxPopulateWrite)?;
+        for block in range.clone().step_by(HUGE_PAGE as usize) {
+            self.advise(block..block + page_size(), Advice::LinuxPopulateWrite)?;
         }
         // SAFETY: the range was checked above, and this changes none of its bytes.
         super::checked(unsafe {

@@ -156,7 +156,7 @@ impl Attachment {
     }
 
     pub fn write(&self, bytes: &[u8]) {
-        let room = self.size.next_multiple_of(crate::arch::PAGE as usize);
+        let room = self.size.next_multiple_of(super::page_size() as usize);
         // SAFETY: whole pages for `size` bytes are attached at `start`, and no more than that are written.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), self.start, room.min(bytes.len())) };
     }

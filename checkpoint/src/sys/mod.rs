@@ -30,7 +30,7 @@ fn ordering(order: i64) -> std::cmp::Ordering {
     }
 }
 
-fn checked(result: impl Into<i64>) -> io::Result<i64> {
+pub fn checked(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),

@@ -14,6 +14,11 @@ const PAGE_IS_PRESENT: u64 = 8;
 pub const PAGE_IS_SWAPPED: u64 = 16;
 pub const PAGE_IS_GUARD: u64 = 256;
 
+/// The kernel's, which is 4, 16 or 64 KiB.
+pub fn page_size() -> u64 {
+    rustix::param::page_size() as u64
+}
+
 /// Which pages `PAGEMAP_SCAN` reports, of those that are present or swapped out.
 #[derive(Clone, Copy, Default)]
 pub struct Scan {
@@ -38,21 +43,21 @@ pub fn scan_unmarked(pagemap: &File, range: Range<u64>, mut found: impl FnMut(Ra
 
 /// Whether [`scan_unmarked`] finds a page that was dropped, and not its unwritten neighbours. The userfaultfd is a new one.
 pub fn finds_dropped_pages(userfaultfd: &OwnedFd) -> io::Result<bool> {
-    const PAGE: u64 = crate::arch::PAGE;
+    let page = page_size();
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::POPULATE);
     // SAFETY: the kernel picks a free address.
-    let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), 3 * PAGE as usize, access, flags) }? as u64;
-    let (all, middle, mut found) = (start..start + 3 * PAGE, start + PAGE..start + 2 * PAGE, Vec::new());
+    let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), 3 * page as usize, access, flags) }? as u64;
+    let (all, middle, mut found) = (start..start + 3 * page, start + page..start + 2 * page, Vec::new());
     let mut look = || {
         enable_write_watching(userfaultfd).and_then(|()| watch_writes(userfaultfd, &all))?;
         mark_unwritten(userfaultfd, &all)?;
         // SAFETY: this is a page that was mapped above, to which nothing refers.
-        unsafe { mm::madvise(middle.start as _, PAGE as usize, mm::Advice::LinuxDontNeed) }?;
+        unsafe { mm::madvise(middle.start as _, page as usize, mm::Advice::LinuxDontNeed) }?;
         scan_unmarked(&File::open("/proc/self/pagemap")?, all.clone(), |run| found.push(run))
     };
     let looked = look();
     // SAFETY: likewise.
-    unsafe { mm::munmap(start as _, 3 * PAGE as usize) }?;
+    unsafe { mm::munmap(start as _, 3 * page as usize) }?;
     looked.map(|()| found == [middle])
 }
 
@@ -75,7 +80,7 @@ fn scan_among(
             range.end,
             0,
             runs.as_mut_ptr() as u64,
-            (runs.len() as u64).min((range.end - start).div_ceil(crate::arch::PAGE)),
+            (runs.len() as u64).min((range.end - start).div_ceil(page_size())),
             0,
             scan.without,
             scan.with | scan.without,

@@ -9,10 +9,6 @@ use nix::time::ClockId;
 use nix::unistd::{Pid, gettid};
 
 use super::checked;
-use crate::arch::{NT_X86_XSTATE, Registers};
-
-/// The largest register save area of any current CPU, with room to spare.
-const MAX_EXTENDED_BYTES: usize = 16 << 10;
 
 pub type Siginfo = [u64; 16];
 
@@ -93,14 +89,6 @@ impl Tracee {
         }
     }
 
-    pub fn registers(self) -> io::Result<Registers> {
-        self.exchange(libc::PTRACE_GETREGS, 0, Registers::zeroed())
-    }
-
-    pub fn set_registers(self, registers: Registers) -> io::Result<()> {
-        self.exchange(libc::PTRACE_SETREGS, 0, registers).map(drop)
-    }
-
     pub fn signal_mask(self) -> io::Result<u64> {
         self.exchange(libc::PTRACE_GETSIGMASK, size_of::<u64>(), 0)
     }
@@ -110,28 +98,22 @@ impl Tracee {
     }
 
     pub fn rseq(self) -> io::Result<RseqArea> {
-        self.exchange(libc::PTRACE_GET_RSEQ_CONFIGURATION, size_of::<RseqArea>(), RseqArea::zeroed())
+        const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
+        self.exchange(PTRACE_GET_RSEQ_CONFIGURATION, size_of::<RseqArea>(), RseqArea::zeroed())
     }
 
-    /// Returns how many bytes the kernel used.
-    fn transfer_extended(self, request: libc::c_uint, bytes: &mut [u8]) -> io::Result<usize> {
+    /// Reads the registers that an ELF note's type names. Returns how many bytes the kernel used.
+    pub fn register_set(self, set: u32, bytes: &mut [u8]) -> io::Result<usize> {
         let mut buffer = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         // SAFETY: the kernel stays within `iov_len` bytes of a buffer that outlives the call.
-        checked(unsafe { libc::ptrace(request, self.0, NT_X86_XSTATE, &raw mut buffer) })?;
+        checked(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, self.0, set as usize, &raw mut buffer) })?;
         Ok(buffer.iov_len)
     }
 
-    /// Floating-point and vector registers, without trailing zeros.
-    pub fn extended_registers(self) -> io::Result<Vec<u8>> {
-        let mut bytes = [0; MAX_EXTENDED_BYTES];
-        let used = self.transfer_extended(libc::PTRACE_GETREGSET, &mut bytes)?;
-        Ok(bytes[..bytes[..used].iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)].to_vec())
-    }
-
-    pub fn set_extended_registers(self, trimmed: &[u8]) -> io::Result<()> {
-        let mut bytes = trimmed.to_vec();
-        bytes.resize(MAX_EXTENDED_BYTES, 0);
-        self.transfer_extended(libc::PTRACE_SETREGSET, &mut bytes).map(drop)
+    pub fn set_register_set(self, set: u32, bytes: &[u8]) -> io::Result<()> {
+        let mut buffer = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        // SAFETY: the kernel only reads the buffer, and stays within `iov_len` bytes.
+        checked(unsafe { libc::ptrace(libc::PTRACE_SETREGSET, self.0, set as usize, &raw mut buffer) }).map(drop)
     }
 
     /// The queued signals of the thread or, with `shared`, of its whole process.

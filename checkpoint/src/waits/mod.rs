@@ -18,23 +18,23 @@ use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::arch::{DetourFrame, FollowUp, Prelude, Registers};
+use crate::arch::{self, DetourFrame, FollowUp, Prelude, Registers, calls};
 use crate::files;
 use crate::freeze::Task;
+use crate::inject::Site;
 use crate::proc::{self, Fields, Stat};
 use crate::sys::ptrace::Tracee;
 
-const INTERRUPTED: i64 = -(libc::EINTR as i64);
+pub const INTERRUPTED: i64 = -(libc::EINTR as i64);
 /// Made again, unless a signal handler runs first that didn't ask for that.
-const RESTART: i64 = -512;
+pub const RESTART: i64 = -512;
 /// Made again, unless a signal handler runs first: then it fails with `EINTR`.
-const RESTART_UNLESS_HANDLED: i64 = -514;
+pub const RESTART_UNLESS_HANDLED: i64 = -514;
 /// Resumed through `restart_syscall`, from state that the kernel keeps.
-const RESTART_FROM_BLOCK: i64 = -516;
+pub const RESTART_FROM_BLOCK: i64 = -516;
 
 /// `futex_wait`, which `libc` lacks. Calls this new have one number on every architecture.
 const FUTEX_WAIT_CALL: i64 = 455;
-const IO_PGETEVENTS: i64 = 333;
 
 /// Which argument holds a relative timeout.
 #[derive(Clone, Copy)]
@@ -46,8 +46,8 @@ enum Timeout {
 fn timeout_of(number: i64, arguments: [u64; 6]) -> Option<Timeout> {
     let is_relative_futex_wait = arguments[1] as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT;
     let timeout = match number {
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => Timeout::Milliseconds(3),
-        libc::SYS_poll => Timeout::Milliseconds(2),
+        calls::SYS_epoll_wait | libc::SYS_epoll_pwait => Timeout::Milliseconds(3),
+        calls::SYS_poll => Timeout::Milliseconds(2),
         libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => Timeout::Timespec(3),
         libc::SYS_futex if is_relative_futex_wait => Timeout::Timespec(3),
         libc::SYS_clock_nanosleep if arguments[1] == 0 => Timeout::Timespec(2),
@@ -71,12 +71,12 @@ pub fn has_deadline(registers: &Registers, resumed: Option<Wait>) -> bool {
     }
     match resumed.map_or(number, |call| call.number) {
         libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_restart_syscall => true,
-        libc::SYS_poll => arguments[2] as i32 >= 0,
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => arguments[3] as i32 >= 0,
+        calls::SYS_poll => arguments[2] as i32 >= 0,
+        calls::SYS_epoll_wait | libc::SYS_epoll_pwait => arguments[3] as i32 >= 0,
         libc::SYS_ppoll | libc::SYS_rt_sigtimedwait => arguments[2] != 0,
         libc::SYS_futex | libc::SYS_futex_waitv | libc::SYS_epoll_pwait2 | libc::SYS_semtimedop => arguments[3] != 0,
-        libc::SYS_select | libc::SYS_pselect6 | libc::SYS_recvmmsg | FUTEX_WAIT_CALL => arguments[4] != 0,
-        libc::SYS_io_getevents | IO_PGETEVENTS | libc::SYS_mq_timedsend | libc::SYS_mq_timedreceive => {
+        calls::SYS_select | libc::SYS_pselect6 | libc::SYS_recvmmsg | FUTEX_WAIT_CALL => arguments[4] != 0,
+        libc::SYS_io_getevents | calls::IO_PGETEVENTS | libc::SYS_mq_timedsend | libc::SYS_mq_timedreceive => {
             arguments[4] != 0
         }
         // A call that has returned.
@@ -87,7 +87,7 @@ pub fn has_deadline(registers: &Registers, resumed: Option<Wait>) -> bool {
 /// Calls that fail with `EINTR` after a stop although no handler ran, as signal(7) lists them.
 fn fails_after_a_stop(number: i64) -> bool {
     use libc::*;
-    [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop]
+    [calls::SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop]
         .contains(&number)
         || [SYS_connect, SYS_splice, SYS_io_getevents].contains(&number)
         || sockets::direction(number).is_some()
@@ -117,13 +117,21 @@ fn is_timed(tid: i32, call: &str) -> Option<bool> {
     Some(timeout_of(number, arguments).is_some() || sockets::timeout(tid, number, arguments[0]).is_some())
 }
 
-pub fn observe(tid: i32) -> Option<Sleeper> {
-    // Without root the call is hidden in a process that isn't dumpable, and may be any.
-    if let Ok(call) = proc::read(&format!("/proc/{tid}/syscall"))
-        && is_timed(tid, &call) != Some(true)
-    {
-        return None;
-    }
+/// A thread just before it is told to stop.
+#[derive(Default)]
+pub struct Observed {
+    /// Its `syscall` file. Without root that is hidden in a process that isn't dumpable, whose call may be any.
+    pub call: Option<String>,
+    pub sleeper: Option<Sleeper>,
+}
+
+pub fn observe(tid: i32) -> Observed {
+    let call = proc::read(&format!("/proc/{tid}/syscall")).ok();
+    let may_be_timed = call.as_ref().is_none_or(|call| is_timed(tid, call) == Some(true));
+    Observed { call, sleeper: may_be_timed.then(|| pin(tid)).flatten() }
+}
+
+fn pin(tid: i32) -> Option<Sleeper> {
     let mut only = CpuSet::new();
     only.set(Stat::read(tid).ok()?.field(39).ok().filter(|cpu| *cpu < CpuSet::MAX_CPU)?);
     let sleeper = Sleeper { tid, last_ran: last_ran(tid)?, affinity: sched_getaffinity(Pid::from_raw(tid)).ok()? };
@@ -168,7 +176,7 @@ impl Waits {
     }
 
     /// Arranges for the thread to go on as if it had never stopped. Returns what a fork needs in addition.
-    pub fn mend(&mut self, task: &mut Task, pid: i32, code: u64, init: i32) -> Result<Option<Wait>> {
+    pub fn mend(&mut self, task: &mut Task, pid: i32, site: &Site, init: i32) -> Result<Option<Wait>> {
         let Some(number) = task.registers.syscall() else { return Ok(None) };
         match task.registers.result() {
             RESTART_FROM_BLOCK => return self.remember(task, number),
@@ -178,14 +186,14 @@ impl Waits {
             }
             INTERRUPTED if fails_after_a_stop(number) && task.stopped_by.is_none() => {
                 let remaining = remaining(task, number)?;
-                restart(task, code, Wait { number, remaining })?;
+                restart(task, site, Wait { number, remaining })?;
                 // A filter of its own might kill it for a call that it never makes.
                 let filters = |status: &Fields| status.number::<u32>("Seccomp_filters");
                 if sockets::direction(number).is_some() && filters(&task.status)? == filters(&proc::status(init)?)? {
-                    sockets::keep_deadline(task, pid, code, number)?;
+                    sockets::keep_deadline(task, pid, site, number)?;
                 }
             }
-            done @ 1.. => transfers::resume(task, pid, code, number, done as u64)?,
+            done @ 1.. => transfers::resume(task, pid, site, number, done as u64)?,
             _ => {}
         }
         Ok(None)
@@ -232,7 +240,7 @@ pub fn connecting(task: &Task, pid: i32) -> Option<OwnedFd> {
 }
 
 /// Makes the thread call `wait` again when it goes on.
-pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
+pub fn restart(task: &mut Task, site: &Site, wait: Wait) -> Result<()> {
     if wait.number == libc::SYS_restart_syscall {
         task.registers.set_result(INTERRUPTED);
         return Ok(());
@@ -242,7 +250,7 @@ pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
     let (Some(timeout), Some(left)) = (timeout_of(wait.number, task.registers.arguments()), wait.remaining) else {
         return Ok(());
     };
-    on_detour(task, code, |registers, frame| match timeout {
+    on_detour(task, site, |registers, frame| match timeout {
         Timeout::Milliseconds(index) => registers.set_argument(index, left.as_nanos().div_ceil(1_000_000) as u64),
         Timeout::Timespec(index) => {
             frame.operand = [left.as_secs(), left.subsec_nanos().into()];
@@ -251,8 +259,8 @@ pub fn restart(task: &mut Task, code: u64, wait: Wait) -> Result<()> {
     })
 }
 
-fn on_detour(task: &mut Task, code: u64, change: impl FnOnce(&mut Registers, &mut DetourFrame)) -> Result<()> {
-    let mut registers = task.registers;
+fn on_detour(task: &mut Task, site: &Site, change: impl FnOnce(&mut Registers, &mut DetourFrame)) -> Result<()> {
+    let (code, mut registers) = (arch::detour_for(task, site)?, task.registers);
     let mut frame =
         if registers.is_on_detour(code) { task.tracee.read(registers.sp())? } else { registers.take_detour(code) };
     change(&mut registers, &mut frame);
@@ -264,14 +272,14 @@ fn on_detour(task: &mut Task, code: u64, change: impl FnOnce(&mut Registers, &mu
 /// Puts another call before the thread's own, which follows as `sequel` says. `change` makes the registers that call's.
 fn with_prelude(
     task: &mut Task,
-    code: u64,
+    site: &Site,
     sequel: FollowUp,
     change: impl FnOnce(&mut Registers, &mut Prelude),
 ) -> Result<()> {
-    on_detour(task, code, |_, _| {})?;
-    let mut registers = task.registers;
+    on_detour(task, site, |_, _| {})?;
+    let (code, mut registers) = (arch::detour_for(task, site)?, task.registers);
     // The thread's own call may be using a header that an earlier prelude has left there.
-    let mut prelude = task.tracee.read(registers.sp() - size_of::<Prelude>() as u64)?;
+    let mut prelude = task.tracee.read(registers.sp() - Prelude::DEPTH)?;
     registers.take_prelude(code, sequel, &mut prelude);
     change(&mut registers, &mut prelude);
     task.tracee.write_bytes(registers.sp(), bytemuck::bytes_of(&prelude))?;

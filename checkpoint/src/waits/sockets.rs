@@ -7,9 +7,10 @@ use anyhow::Result;
 use rustix::net::sockopt::{self, Timeout};
 
 use super::with_prelude;
-use crate::arch::FollowUp;
+use crate::arch::{FollowUp, calls};
 use crate::files;
 use crate::freeze::Task;
+use crate::inject::Site;
 
 /// Which of a socket's timeouts bounds a call on it.
 pub fn direction(number: i64) -> Option<Timeout> {
@@ -26,7 +27,7 @@ pub fn direction(number: i64) -> Option<Timeout> {
         | libc::SYS_sendto
         | libc::SYS_sendmsg
         | libc::SYS_sendmmsg
-        | libc::SYS_sendfile => Some(Timeout::Send),
+        | calls::SYS_sendfile => Some(Timeout::Send),
         _ => None,
     }
 }
@@ -38,18 +39,14 @@ pub fn timeout(pid: i32, number: i64, fd: u64) -> Option<Duration> {
 }
 
 /// Makes a call that is about to be made again fail with `EAGAIN` once its socket's timeout has passed.
-pub fn keep_deadline(task: &mut Task, pid: i32, code: u64, number: i64) -> Result<()> {
+pub fn keep_deadline(task: &mut Task, pid: i32, site: &Site, number: i64) -> Result<()> {
     let fd = task.registers.arguments()[0];
     let left = task.asleep.and_then(|asleep| Some(timeout(pid, number, fd)?.saturating_sub(asleep)));
     let Some(Ok(milliseconds)) = left.map(|left| i32::try_from(left.as_nanos().div_ceil(1_000_000))) else {
         return Ok(());
     };
     let events = if direction(number) == Some(Timeout::Recv) { libc::POLLIN } else { libc::POLLOUT };
-    with_prelude(task, code, FollowUp::WhenReady, |registers, prelude| {
-        prelude.frame.operand[0] = u64::from(fd as u32) | (events as u64) << 32;
-        registers.set_syscall(libc::SYS_poll);
-        for (index, argument) in [registers.sp(), 1, milliseconds as u64].into_iter().enumerate() {
-            registers.set_argument(index, argument);
-        }
+    with_prelude(task, site, FollowUp::WhenReady, |registers, prelude| {
+        registers.poll(prelude, u64::from(fd as u32) | (events as u64) << 32, milliseconds as u64)
     })
 }

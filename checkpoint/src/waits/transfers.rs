@@ -5,9 +5,10 @@ use rustix::fs::OFlags;
 use rustix::net::{SocketType, sockopt};
 
 use super::{RESTART_UNLESS_HANDLED, on_detour, with_prelude};
-use crate::arch::{DetourFrame, FollowUp};
+use crate::arch::{self, DetourFrame, FollowUp};
 use crate::files;
 use crate::freeze::Task;
+use crate::inject::Site;
 
 /// An `iovec`: an address and a length.
 type Part = [u64; 2];
@@ -15,7 +16,7 @@ type Part = [u64; 2];
 type Header = [u64; 7];
 
 /// If the call that has transferred `done` bytes would have gone on to its end but for the stop, has it do so.
-pub fn resume(task: &mut Task, pid: i32, code: u64, number: i64, done: u64) -> Result<()> {
+pub fn resume(task: &mut Task, pid: i32, site: &Site, number: i64, done: u64) -> Result<()> {
     let [fd, address, count, ..] = task.registers.arguments();
     if !runs_to_its_end(number, task.registers.arguments()) {
         return Ok(());
@@ -28,7 +29,7 @@ pub fn resume(task: &mut Task, pid: i32, code: u64, number: i64, done: u64) -> R
             [_, _, list, count, ..] => (list, count),
         },
         _ if done < count && blocks(pid, fd) => {
-            on_detour(task, code, |registers, frame| {
+            on_detour(task, site, |registers, frame| {
                 frame.done += done;
                 registers.set_argument(1, address + done);
                 registers.set_argument(2, count - done);
@@ -43,8 +44,9 @@ pub fn resume(task: &mut Task, pid: i32, code: u64, number: i64, done: u64) -> R
     let Some((unfinished, index)) = first_unfinished(&parts, done).filter(|_| blocks(pid, fd)) else { return Ok(()) };
 
     // A prelude's one part is in its frame.
+    let code = arch::detour_for(task, site)?;
     let is_in_prelude = task.registers.is_on_detour(code) && list == task.registers.sp();
-    on_detour(task, code, |_, frame: &mut DetourFrame| {
+    on_detour(task, site, |_, frame: &mut DetourFrame| {
         frame.done += done;
         frame.operand = if is_in_prelude { unfinished } else { frame.operand };
     })?;
@@ -56,7 +58,7 @@ pub fn resume(task: &mut Task, pid: i32, code: u64, number: i64, done: u64) -> R
     // goes first, by itself, and then the later parts from where they are listed.
     let later = (list + (index + 1) * size_of::<Part>() as u64, count - index - 1);
     let sequel = if later.1 == 0 { FollowUp::Never } else { FollowUp::AfterAllOf(unfinished[1]) };
-    with_prelude(task, code, sequel, |registers, prelude| {
+    with_prelude(task, site, sequel, |registers, prelude| {
         let first = (registers.sp(), 1);
         prelude.frame.operand = unfinished;
         let [first, later] = match number {

@@ -16,6 +16,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use coppice_policy::HostRule;
+use coppice_trace::Architecture;
 use coppice_trace::{Id, Owner, Store, Writer, directory};
 use dockerfile::{Dockerfile, Instruction};
 use origin::{Context, Origin};
@@ -221,8 +222,9 @@ impl<'a> Builder<'a> {
         for platform in from.options("platform") {
             let platform = self.global.expand(platform)?;
             ensure!(
-                ["", "linux", "linux/amd64", "linux/x86_64", "amd64"].contains(&&*platform),
-                "this machine is linux/amd64, and not {platform}"
+                platform.is_empty() || Architecture::HOST.is_platform(&platform),
+                "this machine is {}, and not {platform}",
+                Architecture::HOST.platform()
             );
         }
         let base = self.global.expand(base)?;
@@ -333,7 +335,8 @@ impl Build<'_> {
         ensure!(path.metadata()?.len() <= MAX_DOCKERFILE_BYTES, "it is larger than {} MiB", MAX_DOCKERFILE_BYTES >> 20);
         let (file, context) =
             (&dockerfile::parse(&std::fs::read_to_string(path)?)?, &Context::open(self.folder, path, self.hidden)?);
-        let platform = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+        let (whole, [name, _]) = (Architecture::HOST.platform(), Architecture::HOST.names());
+        let platform = [("PLATFORM", &*whole), ("OS", "linux"), ("ARCH", name), ("VARIANT", "")];
         let of_side = |side| platform.map(|(name, value)| (format!("{side}{name}"), value.to_owned()));
         let mut builder = Builder {
             store,

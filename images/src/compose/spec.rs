@@ -173,7 +173,7 @@ impl Spec {
         for (key, value) in &spec.rest {
             let is_idle = [Value::Null, false.into(), Vec::<Value>::new().into()].contains(value);
             let is_harmless = match &**key {
-                "platform" => ["linux", "linux/amd64", "linux/x86_64"].iter().any(|ours| value == ours),
+                "platform" => value.as_str().is_some_and(|it| coppice_trace::Architecture::HOST.is_platform(it)),
                 "deploy" => {
                     let is_plain =
                         |(key, value): (&String, &Value)| key == "resources" || key == "replicas" && *value == 1;

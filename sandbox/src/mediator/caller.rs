@@ -16,6 +16,7 @@ use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags};
 use rustix::process::DumpableBehavior;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
+use crate::arch;
 use crate::{filter, sys};
 
 /// The mediator's thread has the sandbox's root as its own, so paths mean to it what they mean inside.
@@ -207,14 +208,14 @@ impl<'a> Caller<'a> {
     }
 
     pub fn is_opening(&self) -> bool {
-        matches!(self.number(), libc::SYS_open | libc::SYS_openat | libc::SYS_openat2 | libc::SYS_creat)
+        matches!(self.number(), arch::SYS_open | libc::SYS_openat | libc::SYS_openat2 | arch::SYS_creat)
     }
 
     /// The flags of a call that opens a file.
     pub fn open_flags(&self) -> Result<i32> {
         let arguments = self.call.data.args;
         Ok(match self.number() {
-            libc::SYS_open => arguments[1] as i32,
+            arch::SYS_open => arguments[1] as i32,
             libc::SYS_openat => arguments[2] as i32,
             libc::SYS_openat2 => self.read(arguments[2])?,
             _ => libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC,
@@ -289,20 +290,20 @@ impl<'a> Caller<'a> {
         let arguments = self.call.data.args;
         let follows = |index: usize| arguments[index] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0;
         let (folder, path, follow) = match self.number() {
-            libc::SYS_stat
-            | libc::SYS_open
-            | libc::SYS_creat
+            arch::SYS_stat
+            | arch::SYS_open
+            | arch::SYS_creat
             | libc::SYS_truncate
-            | libc::SYS_chmod
-            | libc::SYS_chown
-            | libc::SYS_utime
-            | libc::SYS_utimes
+            | arch::SYS_chmod
+            | arch::SYS_chown
+            | arch::SYS_utime
+            | arch::SYS_utimes
             | libc::SYS_setxattr
             | libc::SYS_removexattr => (None, Some(0), true),
-            libc::SYS_lstat
-            | libc::SYS_unlink
-            | libc::SYS_lchown
-            | libc::SYS_link
+            arch::SYS_lstat
+            | arch::SYS_unlink
+            | arch::SYS_lchown
+            | arch::SYS_link
             | libc::SYS_lsetxattr
             | libc::SYS_lremovexattr => (None, Some(0), false),
             libc::SYS_fstat | libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr | libc::SYS_fremovexattr => {

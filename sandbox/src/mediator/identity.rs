@@ -5,6 +5,7 @@
 //! have [nominal owners](owners) to be shown.
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -66,14 +67,12 @@ impl Views {
     }
 }
 
-/// The daemon reads a file's owner in its own user namespace. Both `stat` and `statx` have the uid in the high half of one
-/// word, and the gid in the low half of the next.
-fn show_owner_inside(words: &mut [u64], ids: IdMap, nominal: Option<Owner>) {
-    const LOW: u64 = u32::MAX as u64;
-    let real = Owner { uid: ids.uid_inside((words[0] >> 32) as u32), gid: ids.gid_inside(words[1] as u32) };
-    let Owner { uid, gid } = nominal.unwrap_or(real);
-    words[0] = words[0] & LOW | u64::from(uid) << 32;
-    words[1] = words[1] & !LOW | u64::from(gid);
+/// The daemon reads a file's owner in its own user namespace. `offset` is that of the uid, which the gid follows.
+fn show_owner_inside(words: &mut [u64], offset: usize, ids: IdMap, nominal: Option<Owner>) {
+    let fields = &mut bytemuck::cast_slice_mut::<_, u32>(words)[offset / size_of::<u32>()..][..2];
+    let Owner { uid, gid } =
+        nominal.unwrap_or(Owner { uid: ids.uid_inside(fields[0]), gid: ids.gid_inside(fields[1]) });
+    fields.copy_from_slice(&[uid, gid]);
 }
 
 pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
@@ -105,18 +104,16 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         ensure!(sys::raw_stat(&reached)?[..2] == stat[..2], "it was replaced meanwhile");
     }
     if caller.number() == libc::SYS_statx {
-        const OWNER: usize = 2;
         const INODE: usize = 4;
         const DEVICE: usize = 17;
         let mut statx = sys::raw_statx(&file, arguments[3] as u32)?;
         debug_assert_eq!(makedev(statx[DEVICE] as u32, (statx[DEVICE] >> 32) as u32), stat[0]);
         (statx[INODE], statx[DEVICE]) = (inode, u64::from(major(device)) | u64::from(minor(device)) << 32);
-        show_owner_inside(&mut statx[OWNER..], caller.post.ids, nominal);
+        show_owner_inside(&mut statx, offset_of!(libc::statx, stx_uid), caller.post.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&statx))?;
     } else {
-        const OWNER: usize = 3;
         (stat[0], stat[1]) = (device, inode);
-        show_owner_inside(&mut stat[OWNER..], caller.post.ids, nominal);
+        show_owner_inside(&mut stat, offset_of!(libc::stat, st_uid), caller.post.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&stat))?;
     }
     Ok(Reply::Done(Ok(0)))

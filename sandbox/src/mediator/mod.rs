@@ -41,6 +41,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use uppers::Uppers;
 
+use crate::arch;
 use crate::{Layout, PreparedNamespaces, Stack, filter, sys};
 
 #[derive(Default)]
@@ -232,7 +233,7 @@ impl Server {
         }
         match i64::from(call.data.nr) {
             number if filter::STATS.contains(&number) => return identity::answer(&caller, &self.mediator.views.read()),
-            libc::SYS_rename | libc::SYS_renameat | libc::SYS_renameat2 => {
+            arch::SYS_rename | arch::SYS_renameat | libc::SYS_renameat2 => {
                 return rename::answer(
                     &caller,
                     &self.layout,
@@ -266,7 +267,7 @@ impl Server {
                 return Ok(Reply::Done(Ok(answer.unwrap_or(false).into())));
             }
             libc::SYS_prctl if call.data.args[0] as i32 != libc::PR_SET_SECCOMP => return Ok(noting(&caller)),
-            libc::SYS_setsockopt | libc::SYS_fcntl | libc::SYS_arch_prctl => return Ok(noting(&caller)),
+            libc::SYS_setsockopt | libc::SYS_fcntl | arch::SYS_arch_prctl => return Ok(noting(&caller)),
             number if filter::NOTED.contains(&number) => return Ok(noting(&caller)),
             libc::SYS_mlockall => {
                 self.mediator.advisers.lock().insert(caller.status()?.pid);
@@ -279,7 +280,7 @@ impl Server {
             | libc::SYS_landlock_restrict_self => return Ok(Reply::Refer(Reason::Confining)),
             libc::SYS_shmat => self.mediator.has_mapped.store(true, Ordering::SeqCst),
             libc::SYS_madvise if call.data.args[2] as i32 == libc::MADV_REMOVE => self.note_aliaser(&caller)?,
-            libc::SYS_clone | libc::SYS_fork | libc::SYS_mremap => self.note_aliaser(&caller)?,
+            libc::SYS_clone | arch::SYS_fork | libc::SYS_mremap => self.note_aliaser(&caller)?,
             libc::SYS_process_madvise => {
                 self.note_aliaser(&caller)?;
                 self.mediator.advisers.lock().insert(caller.status()?.pid);
@@ -351,7 +352,7 @@ impl Server {
     fn change_file(&mut self, caller: &Caller) -> Result<Reply> {
         let file = caller.subject()?;
         let stat = rustix::fs::fstat(&file)?;
-        let is_link = matches!(caller.number(), libc::SYS_link | libc::SYS_linkat);
+        let is_link = matches!(caller.number(), arch::SYS_link | libc::SYS_linkat);
         if is_link {
             self.mediator.touched.lock().insert(caller.post.path_of(&file)?);
         }
@@ -370,7 +371,7 @@ impl Server {
         if stat.st_nlink > 1 {
             self.links.join(&caller.post.path_of(&file)?);
         }
-        let is_removal = matches!(caller.number(), libc::SYS_unlink | libc::SYS_unlinkat);
+        let is_removal = matches!(caller.number(), arch::SYS_unlink | libc::SYS_unlinkat);
         if !is_removal && let Some(reason) = self.maps.before_change(caller, &file, &stat)? {
             return Ok(Reply::Refer(reason));
         }

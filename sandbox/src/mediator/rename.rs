@@ -19,6 +19,7 @@ use super::listings::Listings;
 use super::uppers::{Layer, Uppers};
 use super::{Caller, Reason, Reply};
 use crate::Layout;
+use crate::arch;
 
 const COPYING_THREADS: usize = 4;
 /// Fewer files aren't worth a thread.
@@ -59,7 +60,7 @@ pub fn answer(
     listings: &Listings,
 ) -> Result<Reply> {
     let places =
-        if caller.number() == libc::SYS_rename { [(None, 0), (None, 1)] } else { [(Some(0), 1), (Some(2), 3)] };
+        if caller.number() == arch::SYS_rename { [(None, 0), (None, 1)] } else { [(Some(0), 1), (Some(2), 3)] };
     let flags = if caller.number() == libc::SYS_renameat2 { caller.call.data.args[4] as u32 } else { 0 };
     let flags = RenameFlags::from_bits_retain(flags);
     let moving = if flags.contains(RenameFlags::EXCHANGE) { 2 } else { 1 };

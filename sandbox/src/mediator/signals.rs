@@ -11,6 +11,7 @@ use libc::*;
 use rustix::fs::{FileType, OFlags};
 
 use super::{Caller, Reason, Reply};
+use crate::arch;
 use crate::filter::{INTERRUPTIBLE_TRANSFERS, SYS_FUTEX_WAIT, SYS_FUTEX_WAITV};
 
 /// Answers an `rt_sigaction` that no stub made.
@@ -42,14 +43,14 @@ pub fn is_interruptible(caller: &Caller) -> Result<bool> {
         libc::SYS_futex => Ok([FUTEX_WAIT, FUTEX_WAIT_BITSET].contains(&(arguments[1] as c_int & FUTEX_CMD_MASK))),
         SYS_FUTEX_WAIT | SYS_FUTEX_WAITV | libc::SYS_mq_timedsend | libc::SYS_mq_timedreceive => Ok(true),
         libc::SYS_ioctl => Ok(rustix::termios::isatty(caller.borrow(arguments[0] as c_int)?)),
-        libc::SYS_open | libc::SYS_openat | libc::SYS_openat2 | libc::SYS_creat => {
+        arch::SYS_open | libc::SYS_openat | libc::SYS_openat2 | arch::SYS_creat => {
             Ok(caller.open_flags()? & O_NONBLOCK == 0 && is_fifo()?)
         }
         libc::SYS_sendmsg | libc::SYS_recvmsg => Ok(lacks(2, MSG_DONTWAIT) && may_block(0)?),
         libc::SYS_sendto | libc::SYS_recvfrom | libc::SYS_sendmmsg | libc::SYS_recvmmsg => {
             Ok(lacks(3, MSG_DONTWAIT) && may_block(0)?)
         }
-        libc::SYS_sendfile | libc::SYS_tee => Ok(may_block(0)? || may_block(1)?),
+        arch::SYS_sendfile | libc::SYS_tee => Ok(may_block(0)? || may_block(1)?),
         libc::SYS_splice => Ok(may_block(0)? || may_block(2)?),
         number => Ok(INTERRUPTIBLE_TRANSFERS.contains(&number) && may_block(0)?),
     }

@@ -92,7 +92,7 @@ pub fn belongs_to_the_file(name: &[u8]) -> bool {
 /// Hard links are grouped by inode number, which is only unique at one time and place: `origin` names those.
 pub fn hard_link(stat: &Stat, origin: Id) -> Option<HardLink> {
     let identity = || [&origin.0[..], &stat.st_dev.to_le_bytes(), &stat.st_ino.to_le_bytes()].concat();
-    (stat.st_nlink > 1).then(|| HardLink::new(&identity(), stat.st_nlink as u32))
+    (stat.st_nlink > 1).then(|| HardLink::new(&identity(), stat.st_nlink as _))
 }
 
 /// Reads anything but a directory. Devices give `None`. `earlier` is what the name held before, if that is known.

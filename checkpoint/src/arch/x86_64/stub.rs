@@ -1,35 +1,23 @@
 //! The code of a signal stub on x86-64. [`crate::stubs`] says what it is for.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::{ARGUMENTS, RAX, RED_ZONE, RIP, Registers, SYSCALL_BYTES};
+use super::RED_ZONE;
+use super::registers::SYSCALL_BYTES;
 use crate::STUB_PASS;
+use crate::memory::Maps;
 use crate::signals::Action;
+use crate::stubs::Header;
 
-const RCX: usize = 11;
 pub const BYTES: usize = 432;
 const TRAMPOLINE: u64 = size_of::<Header>() as u64;
 /// Where a patched call site jumps to.
 const FROM_PATCH: u64 = 160;
 /// Where a thread enters that has its return address in rcx.
-const FROM_DIVERSION: u64 = FROM_PATCH + 7;
+pub(super) const FROM_DIVERSION: u64 = FROM_PATCH + 7;
 /// The top byte of an `sa_restorer` that holds a wrapped handler.
 const WRAPPED: u8 = 0xc0;
 
 /// `mov eax, SYS_rt_sigaction` and `syscall`, as glibc, musl and Go have them.
 const PATCHABLE: [u8; 7] = [0xb8, libc::SYS_rt_sigaction as u8, 0, 0, 0, 0x0f, 0x05];
-
-/// The first words of a stub.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Header {
-    /// Always [`STUB_PASS`].
-    pub signature: u64,
-    /// The address after the `syscall` instruction that the stub was made for.
-    pub site: u64,
-    /// The `sa_restorer` of the actions that it wraps.
-    pub restorer: u64,
-}
 
 // A wrapped action has the trampoline as its handler, `SA_RESTART` set, and the program's handler in `sa_restorer`.
 // So the kernel keeps all of the state, through `fork`, `vfork` and `exec`, and the stub writes only to the stack.
@@ -167,10 +155,27 @@ unsafe extern "C" {
     safe static coppice_signal_stub: [u8; BYTES];
 }
 
-pub fn code(header: Header) -> [u8; BYTES] {
+/// The bytes of a stub for this address.
+pub fn code(header: Header, _: u64) -> Option<[u8; BYTES]> {
     let mut code = coppice_signal_stub;
     code[..TRAMPOLINE as usize].copy_from_slice(bytemuck::bytes_of(&header));
-    code
+    Some(code)
+}
+
+/// Whether a call can be diverted to a stub that was made for another call site.
+pub const SERVES_ANY_SITE: bool = true;
+
+/// The hint with which to map a stub for a call site.
+pub fn place_near(_: &Maps, site: u64) -> u64 {
+    // Left to itself, the kernel puts it among the libraries. A program's own code lies far below those.
+    const LIBRARIES: u64 = 0x7000_0000_0000;
+    const LOWEST: u64 = 1 << 20;
+    if site >= LIBRARIES { 0 } else { site.saturating_sub(1 << 30).max(LOWEST) & !0xfff }
+}
+
+/// What the header of an action's stub must name.
+pub fn restorer([_, _, restorer, _]: Action) -> u64 {
+    restorer
 }
 
 /// The action that the stub at this address would give the kernel for the program's.
@@ -195,22 +200,4 @@ pub fn patched(mut bytes: [u8; 8], site: u64, stub: u64) -> Option<[u8; 8]> {
     bytes[1] = JUMP;
     bytes[2..6].copy_from_slice(&distance.to_le_bytes());
     Some(bytes)
-}
-
-impl Registers {
-    /// These registers of a thread in a system call, changed to make another from the same instruction.
-    pub fn calling(mut self, number: i32, arguments: [u64; 6]) -> Self {
-        self.0[RIP] -= SYSCALL_BYTES;
-        self.0[RAX] = number as u64;
-        ARGUMENTS.into_iter().zip(arguments).for_each(|(register, value)| self.0[register] = value);
-        self.set_syscall(-1);
-        self
-    }
-
-    /// Has a thread in `rt_sigaction` make that call through a stub instead.
-    pub fn divert_to(&mut self, stub: u64) {
-        self.0[RCX] = self.ip();
-        self.set_ip(stub + FROM_DIVERSION);
-        self.set_syscall(-1);
-    }
 }
