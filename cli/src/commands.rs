@@ -304,7 +304,7 @@ pub fn run(command: Command) -> Result<u8> {
             failure_if(!client.is_daemon_running(), message, Some("any command on a branch starts one"))?;
             print(format, &[call(&client, &api::Status::new())?], |out, daemons| render::daemon(out, &daemons[0]))
         }
-        Command::Daemon(DaemonCommand::Start) => call(&client, &api::Status::new()).map(|_| 0),
+        Command::Daemon(DaemonCommand::Start) => Ok(client.ensure_daemon().map(|()| 0)?),
         Command::Daemon(DaemonCommand::Stop { force }) => {
             let mut request = api::Stop::new();
             request.force = force;

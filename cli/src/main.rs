@@ -16,6 +16,8 @@ mod outline;
 mod output;
 mod render;
 mod session;
+#[cfg(target_env = "gnu")]
+mod sys;
 mod terminal;
 mod updates;
 mod view;
@@ -37,6 +39,10 @@ const TIMED_OUT: u8 = 124;
 const READER_LEFT: u8 = 141;
 
 fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    if cfg!(target_feature = "crt-static") {
+        sys::use_own_name_services();
+    }
     if std::env::args_os().nth(1).is_some_and(|first| first == HELPER_ARGUMENT) {
         coppice_daemon::run_helper();
     }

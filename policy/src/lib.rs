@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod account;
 mod credentials;
 mod grants;
 mod hosts;
@@ -15,6 +16,7 @@ mod services;
 mod view;
 
 pub use access::Access;
+pub use account::{Account, account};
 pub use credentials::credentials_in;
 pub use grants::Grants;
 pub use hosts::HostRule;

@@ -169,7 +169,7 @@ impl Policy {
         if let Some(view) = &self.view {
             return view.visibility();
         }
-        let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
+        let account = crate::account().map(|account| account.home);
         let others = std::fs::read_dir("/home").into_iter().flatten().flatten().map(|entry| entry.path());
         let own = self.home.iter().map(|home| home.path().to_owned());
         let homes = own.chain(account).chain(others).chain(["/root".into()]).filter(|home| home.is_dir());

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import select
 import shutil
 import socket
@@ -28,6 +29,7 @@ Input = str | bytes | bytearray | memoryview | IO[bytes] | IO[str] | Iterable[by
 CHUNK_BYTES = 1 << 20
 _ERRORS: dict[str, type[CoppiceError]] = {"invalid": Invalid, "not_found": NotFound, "conflict": Conflict}
 _MAX_IDLE = 8
+VERSION = (0, 2, 0)
 _READ_PROFILES = {
     "create",
     "run",
@@ -109,6 +111,15 @@ def _default_home() -> str:
     return os.path.join(data if os.path.isabs(data) else os.path.expanduser("~/.local/share"), "coppice")
 
 
+def _daemon_version(home: str) -> tuple[int, ...]:
+    """A daemon writes it into its lock, and the first release left that empty. A relay to another machine has none."""
+    try:
+        with open(f"{home}/daemon.lock", "rb") as lock:
+            return tuple(map(int, re.findall(rb"\d+", lock.read())))
+    except OSError:
+        return VERSION
+
+
 def _default_executable() -> str:
     # The one that pip installed with this package needn't be on the path.
     found = shutil.which("coppice", path=sysconfig.get_path("scripts")) or shutil.which("coppice")
@@ -187,13 +198,24 @@ class Wire:
                     return connection
                 connection.close()
         with contextlib.suppress(OSError):
-            return self._connect(home)
+            if _daemon_version(home) >= VERSION:
+                return self._connect(home)
+        # That also replaces an older one, or says why not.
         command = [self._executable or _default_executable(), "daemon", "start"]
         env = {**os.environ, "COPPICE_HOME": home}
         started = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if started.returncode:
             raise CoppiceError(started.stderr.removeprefix("error: ").strip())
+        if _daemon_version(home) < VERSION:
+            self._check_version(home, command[0])
         return self._connect(home)
+
+    def _check_version(self, home: str, executable: str) -> None:
+        with self._connect(home) as connection, self._send(connection, "POST", "status", b"{}") as response:
+            version = _unless_error(json.load(response))["result"]["version"]
+        if tuple(map(int, re.findall(r"\d+", version))) < VERSION:
+            message = f"{executable} starts coppice {version}, which is older than this package"
+            raise Conflict(message, "upgrade it, and run `coppice daemon stop`")
 
     def connect(self) -> socket.socket:
         """For a caller that speaks HTTP itself."""

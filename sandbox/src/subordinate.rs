@@ -44,7 +44,7 @@ fn longest(table: &str, owners: &[String], own: u32) -> Option<Subordinates> {
 }
 
 fn account() -> Option<String> {
-    nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.name)
+    coppice_policy::account().map(|account| account.name)
 }
 
 fn table(path: &str) -> String {

@@ -32,7 +32,7 @@ static void *restorer;
 #ifdef __aarch64__
 // Here the C library may name no restorer, and unwinders know one by its instructions.
 extern char own_restorer[];
-__asm__(".text; own_restorer: mov x8, 139; svc 0");
+__asm__(".text; .globl own_restorer; own_restorer: mov x8, 139; svc 0");
 #define IS_RESTORER(address) (memcmp(address, own_restorer, 8) == 0)
 #else
 #define IS_RESTORER(address) ((address) == restorer)

@@ -26,7 +26,7 @@ static inline void write_token(const char *path) {
 }
 
 static inline void await_copies(void) {
-    CHECK(getrandom(&token, sizeof token, 0) == sizeof token);
+    CHECK(syscall(SYS_getrandom, &token, sizeof token, 0) == sizeof token);
     write_token("/tmp/ready");
     while (access("/tmp/go", F_OK) != 0) CHECK(usleep(20000) == 0);
 }

@@ -167,3 +167,19 @@ fn one_that_version_1_left_half_done_is_undone(rig: &Rig) {
     assert!(rig.told("ls").contains("is undone"));
     assert_eq!(rig.host("ls -A; cat f"), "f\nold");
 }
+
+#[apply(scenario)]
+fn a_project_on_a_filesystem_without_extended_attributes_is_applied_to(rig: &Rig) {
+    let script = r#"
+        cd shared; git init -q; echo old >file; git add file; git -c user.name=a -c user.email=a@example.com commit -qm first
+        coppice new main >&2
+        coppice exec main 'echo new >file; mkdir made; echo too >made/file; setfattr -n user.origin -v here file made made/file'
+        coppice apply main 2>&1 | grep warning
+        coppice checkout main ../elsewhere/copy >&2
+        cat file made/file ../elsewhere/copy/file"#;
+    let output =
+        rig.host_apart("--mount", "for it in shared elsewhere; do mkdir $it; mount -t ramfs none $it; done", script);
+    let (warning, contents) = output.split_once('\n').unwrap();
+    assert!(warning.contains("no extended attributes") && warning.contains("shared/file and 1 more"), "{warning}");
+    assert_eq!(contents, "new\ntoo\nnew");
+}

@@ -1,6 +1,7 @@
 //! A blocking client of the daemon, which it starts when there is none.
 
 mod handling;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -114,7 +115,7 @@ impl Client {
         on_update: impl FnMut(Update) -> io::Result<()>,
     ) -> Result<O::Reply, Error> {
         request.check(&self.home)?;
-        Ok(self.converse(self.dial()?, request, None, on_update)?)
+        Ok(self.converse(self.dial(O::ROUTE)?, request, None, on_update)?)
     }
 
     /// For a request that has input, which is read on another thread for as long as the operation takes it.
@@ -125,7 +126,7 @@ impl Client {
         on_update: impl FnMut(Update) -> io::Result<()>,
     ) -> Result<O::Reply, Error> {
         request.check(&self.home)?;
-        Ok(self.converse(self.dial()?, request, Some(Box::new(input)), on_update)?)
+        Ok(self.converse(self.dial(O::ROUTE)?, request, Some(Box::new(input)), on_update)?)
     }
 
     /// Saves every running branch, and returns once the daemon has ended. `None` if there was none.
@@ -209,7 +210,14 @@ impl Client {
             .collect()
     }
 
-    fn dial(&self) -> Result<Call> {
+    fn dial(&self, route: &str) -> Result<Call> {
+        let stream = self.connect()?;
+        // Any daemon can be asked what it is, and stopped.
+        if [api::Status::ROUTE, api::Stop::ROUTE].contains(&route) || !self.may_be_outdated() {
+            return Call::on(stream);
+        }
+        drop(stream);
+        self.replace_older_daemon()?;
         Call::on(self.connect()?)
     }
 

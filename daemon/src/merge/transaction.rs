@@ -88,6 +88,11 @@ fn about(edit: &Edit) -> String {
     format!("writing {}", edit.path.display())
 }
 
+/// As is so of many folders that a virtual machine shares with its host.
+fn lacks_attributes(folder: &OwnedFd) -> bool {
+    fs::fgetxattr(folder, "user.coppice", &mut [0u8; 0][..]) == Err(Errno::OPNOTSUPP)
+}
+
 /// Fails if a file is there that the plan didn't reckon with.
 fn check_unchanged(parent: &OwnedFd, name: &OsStr, planned: &Move) -> Result<()> {
     let is_expected = |now: Stat| match planned.old {
@@ -147,6 +152,7 @@ impl Transaction<'_> {
     fn stage(&self, objects: &impl Objects, intent: &Intent, caller: &dyn Caller) -> Result<Vec<Move>> {
         let (mut progress, now) = (progress(caller, "writing files"), jiff::Timestamp::now());
         let (mut moves, mut linked, mut files) = (Vec::new(), HashMap::new(), Vec::new());
+        let mut stripped = Vec::new();
         for (index, (edit, &top)) in self.edits.iter().zip(self.tops).enumerate() {
             progress(index as u64, Some(self.edits.len() as u64));
             self.check_ids(edit).with_context(|| about(edit))?;
@@ -159,7 +165,11 @@ impl Transaction<'_> {
                     _ => &name,
                 };
                 if *first == name {
-                    let node = self.as_written(new, now);
+                    let mut node = self.as_written(new, now);
+                    if !node.meta.xattrs.is_empty() && lacks_attributes(stage) {
+                        node.meta.xattrs.clear();
+                        stripped.push(&edit.path);
+                    }
                     disk::create_for(self.folder.ids, objects, stage.as_fd(), OsStr::new(&name), &node)
                         .map_err(|error| error.at(&edit.path))?;
                 } else {
@@ -172,6 +182,11 @@ impl Transaction<'_> {
                 }
             }
             moves.push(self.describe(edit, top, &name).with_context(|| about(edit))?);
+        }
+        if let [first, others @ ..] = &stripped[..] {
+            let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+            let files = format!("{}{others}", self.folder.real_path(first).display());
+            caller.warn(format!("this filesystem has no extended attributes, so those of {files} stay in the branch"));
         }
         // Or after a power cut, a name might lead to a file without its bytes.
         let files = files.iter().map(|(stage, name)| disk::open_file(stage, OsStr::new(name)).map(Into::into));

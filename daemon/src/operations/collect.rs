@@ -29,7 +29,7 @@ const SWEEP_TIMEOUTS: [Duration; 5] = {
 };
 /// How many times as long other work then has the store to itself.
 const PAUSE_FACTOR: u32 = 5;
-/// A store that has grown by this much and by half since the last `gc` is filling faster than gentle sweeps empty it, as
+/// A store that has grown by this much and by half beyond what the last `gc` kept is filling faster than gentle sweeps empty it, as
 /// under a pool that never rests. Sweeps are then larger, and hold other work up for as long as its steps may take.
 const PRESSING_GROWTH_BYTES: u64 = 256 << 20;
 const OBJECTS_PER_PRESSING_SWEEP: usize = 64 * OBJECTS_PER_SWEEP;
@@ -91,7 +91,7 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
     // Nothing that is abandoned while this runs is recent enough for a time of zero.
     let since = if keep == Some(Duration::ZERO) { i64::MAX } else { expiry(keep) };
     let expired = since.min(expiry(usual));
-    let (before, mut doomed) = (daemon.space.sizes(), store.all_objects()?);
+    let (before, used, mut doomed) = (daemon.space.sizes(), store.used_bytes(), store.all_objects()?);
     let mut marks = Marks::new(store, &doomed)?;
     let branches = marks.branches()?;
     catch_up(daemon, &mut marks, since)?;
@@ -137,7 +137,9 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
     if let Err(error) = store.repack(|length, waste| waste >= length / 8 * least_eighths) {
         caller.warn(format!("a little of the freed space stays in use until the next gc: {error}"));
     }
-    daemon.kept_bytes.store(store.used_bytes(), Ordering::Relaxed);
+    // Not what was stored meanwhile, or under load each gc would put the next one off further.
+    let kept = used.saturating_sub(doomed.iter().map(|(_, bytes)| bytes).sum());
+    daemon.kept_bytes.store(kept.min(store.used_bytes()), Ordering::Relaxed);
     daemon.journal.forget_before(since);
     daemon.reserve.refill();
     drop((marks, doomed));

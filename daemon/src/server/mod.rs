@@ -90,13 +90,17 @@ fn start(home: &Home, is_in_foreground: bool) -> Result<Option<(Daemon, UnixList
     // Process images hold whatever their programs had in memory.
     fs::set_permissions(home.path(), Permissions::from_mode(0o700))
         .with_context(|| format!("cannot make {shown} private"))?;
-    let lock = File::create(home.lock()).with_context(|| format!("cannot write to the store at {shown}"))?;
+    let lock = File::options().write(true).create(true).truncate(false).open(home.lock());
+    let mut lock = lock.with_context(|| format!("cannot write to the store at {shown}"))?;
     match lock.try_lock() {
         Err(TryLockError::WouldBlock) => return Ok(None),
         locked => locked.with_context(|| format!("cannot lock the store at {shown}"))?,
     }
 
     log::start(home, is_in_foreground);
+    // A client that finds none there asks, so a full disk only slows it.
+    let version = format!("{:16}", env!("CARGO_PKG_VERSION"));
+    lock.write_all(version.as_bytes()).or_warn("write the version into the lock");
     let attributes = AttributeCopier::start()?;
     coppice_sandbox::gain_privileges()
         .map_err(|error| Error::from(error).hint("`coppice doctor` says how to allow it"))?;

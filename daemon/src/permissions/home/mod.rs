@@ -151,7 +151,7 @@ fn read_start(path: &Path) -> Option<String> {
 
 /// The home folders of this account, of root and of every person in `/etc/passwd`.
 fn homes_of_accounts() -> Vec<PathBuf> {
-    let own = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
+    let own = coppice_policy::account().map(|account| account.home);
     let accounts = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
     let home_in = |line: &str| match Vec::from_iter(line.split(':'))[..] {
         [_, _, uid, _, _, home, ..] if uid.parse().is_ok_and(|uid: u32| uid == 0 || uid >= FIRST_PERSONS_UID) => {
