@@ -43,6 +43,11 @@ fn a_store_of_version_1_opens_whole(rig: &Rig) {
         return;
     }
     let woken = rig.try_exec("hinted", "cat lines");
+    if cfg!(target_arch = "aarch64") {
+        woken.fails(125, &["started on x86-64", "this machine is arm64", "--files-only"]);
+        rig.run("rollback hinted hinted --files-only");
+        return assert_eq!(rig.exec("hinted", "cat lines"), "one\n2\nthree");
+    }
     assert!(
         woken.text() == "one\n2\nthree" || ["another kernel", "a CPU"].iter().any(|cause| woken.stderr.contains(cause)),
         "{woken}"

@@ -98,6 +98,7 @@ mod teams;
 mod terminal_ui;
 mod trials;
 mod turns;
+mod upgrades;
 mod upkeep;
 mod upstreams;
 mod users;
