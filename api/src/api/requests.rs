@@ -408,5 +408,11 @@ request! { Status {} }
 
 request! {
     /// Saves every running branch and ends the daemon. If one can't be saved this fails, and the daemon runs on.
-    Stop { .. /** Gives up the work that can't be saved. */ force: bool, }
+    Stop {
+        ..
+        /// Gives up the work that can't be saved.
+        // A daemon of any release must be able to read the plain request.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        force: bool,
+    }
 }
