@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use coppice_runtime::api::{Branch, Step};
 use coppice_runtime::effect::Effect;
-use coppice_runtime::model::Usage;
-use coppice_runtime::{Event, Id};
+use coppice_runtime::model::{Order, Source, Usage};
+use coppice_runtime::{Action, Event, Gap, Id};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -31,13 +31,54 @@ pub struct Node {
     pub refusals: usize,
     /// The latest.
     pub reward: Option<f64>,
-    pub has_notes: bool,
+    /// Each job's latest.
+    scores: Vec<Score>,
+    pub notes: usize,
+    /// Whether a bisect has found it.
+    is_culprit: bool,
+    /// Whether it is incomplete only because someone chose so.
+    is_files_only: bool,
+    has_changes: bool,
+    /// The user's words, in a session. A recorded agent's are the subject.
+    prompt: Option<String>,
+    /// The messages that were added to a request, and that a model then answered.
+    said: Vec<String>,
+    models: Models,
     /// Whether a fork of it has a recorded agent.
     has_agent: bool,
     tokens: Option<Usage>,
     /// The steps that a review undid.
     #[serde(skip)]
     pub drafts: Vec<Id>,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Score {
+    job: String,
+    task: Option<String>,
+    reward: f64,
+}
+
+/// What a step adds to the knowledge of which model its run asks.
+#[derive(Default, PartialEq, Serialize)]
+struct Models {
+    /// In its last request, or by a session's reply.
+    named: Option<String>,
+    /// From here on it is asked in place of the one that the next request to be answered names.
+    substitute: Option<String>,
+    /// Whether it answers the request of the step before.
+    has_response: bool,
+}
+
+fn scores(step: &Step) -> Vec<Score> {
+    let mut all = Vec::<Score>::new();
+    for note in &step.notes {
+        if let Event::Scored { by, task, reward, .. } = note {
+            all.retain(|earlier| earlier.job != *by);
+            all.push(Score { job: by.clone(), task: task.as_deref().map(render::one_line), reward: *reward });
+        }
+    }
+    all
 }
 
 impl From<&Step> for Node {
@@ -49,22 +90,45 @@ impl From<&Step> for Node {
                 .iter()
                 .filter_map(|event| if let Event::Refused { effect, .. } = event { Some(effect) } else { None })
         };
+        let (mut models, mut said, mut prompt, scores) = (Models::default(), Vec::new(), None, scores(step));
+        let mut subject = render::subject(step);
+        for event in &commit.events {
+            match event {
+                Event::ModelRequest(request) => models.named = request.model.as_deref().map(render::brief),
+                Event::Action(action) => models.named = Some(render::brief(&action.model)),
+                Event::Steered(Order::Model { name }) => models.substitute = Some(render::brief(name)),
+                Event::ModelResponse(answer) => {
+                    models.has_response = true;
+                    let was_read = answer.response.is_success() && answer.source != Source::Supplied;
+                    said.extend(answer.said.iter().filter(|_| was_read).map(|text| render::brief(text)));
+                }
+                Event::Observation(_) => prompt = event.prompt().map(render::brief).or(prompt),
+                _ => {}
+            }
+        }
+        // Another may be asked in its place.
+        if let Some(named) = models.named.as_ref().filter(|_| subject.starts_with("Request ")) {
+            subject = subject.replacen(&format!(" to {named}"), "", 1);
+        }
         Self {
             id: step.id,
             parents: commit.parents.clone(),
             branch: commit.branch.clone(),
             step: commit.step,
             time: commit.time,
-            subject: render::subject(step),
+            subject,
             failure: render::failure(step),
             complete: step.complete,
             refusals: refused().count(),
-            reward: step
-                .notes
-                .iter()
-                .rev()
-                .find_map(|note| if let Event::Scored { reward, .. } = note { Some(*reward) } else { None }),
-            has_notes: !step.notes.is_empty(),
+            reward: scores.last().map(|score| score.reward),
+            scores,
+            notes: step.notes.len(),
+            is_culprit: step.notes.iter().any(|it| matches!(it, Event::Decided { action: Action::Blame { .. }, .. })),
+            is_files_only: !step.complete && commit.gaps.iter().all(Gap::is_deliberate),
+            has_changes: commit.events.iter().any(|it| matches!(it, Event::FilesChanged { .. } | Event::Merged { .. })),
+            prompt,
+            said,
+            models,
             has_agent: commit.agent.is_some(),
             tokens: step.tokens.map(|tokens| tokens.usage),
             drafts: refused()
@@ -143,7 +207,7 @@ impl Outline {
             let node = &self.nodes[*place];
             with_discarded
                 || is_live[*place]
-                || node.has_notes
+                || node.notes > 0
                 || names.contains(&node.branch)
                 || Some(node.id) == wanted
         }));

@@ -39,8 +39,10 @@ pub struct Daemon {
     pub collecting: Mutex<()>,
     /// Whether steps have been thinned, or made to expire, since the last `gc`.
     pub has_garbage: AtomicBool,
-    /// The bytes that the store held when the last `gc` ended, or else at the start.
+    /// The bytes that the last `gc` kept of those that it found, or else those at the start.
     pub kept_bytes: AtomicU64,
+    /// When stored steps were last removed or thinned, or else the start.
+    pub rewritten: Mutex<Timestamp>,
     /// A lock for each source of an image, so that branches which start together unpack it once.
     pub unpacking: Mutex<HashMap<String, Arc<Mutex<()>>>>,
     /// Warnings from the start, which the first client gets.
@@ -84,6 +86,7 @@ impl Daemon {
             ),
             space,
             has_garbage: false.into(),
+            rewritten: Timestamp::now().into(),
             kept_bytes: store.used_bytes().into(),
             home,
             store,

@@ -43,8 +43,8 @@ pub use events::{Audience, EventLog, Journal, Subscribers, Subscription};
 pub use helper::{Channel, FileJob, FileReport, HELPER_ARGUMENT, LoneCommand, Program, User, serve_as_helper};
 pub use init::InitHandle;
 pub use machine::{
-    CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, LEFT_OUT, Lag, MEMORY_WATCH, Machine,
-    MachineHandle, Outcome, Recorder, STACK_BYTES, Snapshot, StartPoint, cgroups, check_pid_max, left_out,
+    CaptureOptions, Captured, CommandIo, Ending, Engine, IN_A_CGROUP, Lag, MEMORY_WATCH, Machine, MachineHandle,
+    Outcome, Recorder, STACK_BYTES, Snapshot, StartPoint, cgroups, check_pid_max, left_out,
 };
 pub use port_forwarder::PortForwarder;
 pub use pty::Pty;

@@ -594,11 +594,12 @@ class Decided(Event):
     type: Literal["decided"]
     about: str
     by: str
-    action: Literal["nothing", "say", "hand_off", "discard"]
+    action: Literal["nothing", "say", "hand_off", "discard", "blame"]
     reason: str | None = None
     text: str | None = None
     source: str | None = Field(default=None, alias="from")
     step: int | None = None
+    check: str | None = None
 
 
 class Scored(Event):
@@ -616,6 +617,8 @@ class Scored(Event):
     reward: float
     status: int | None = None
     """The check's exit status."""
+    task: str | None = None
+    """The task whose check it is, in a job that has tasks."""
 
 
 class Committed(Event):

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
+import { writeFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
@@ -36,6 +37,7 @@ async function sees(selector, ...texts) {
 const press = async (...keys) => {
   for (const key of keys) await page.keyboard.press(key);
 };
+const row = (hasText) => page.locator("#graph [role=option]", { hasText });
 const chosen = (...texts) => sees("#graph [aria-selected=true]", ...texts);
 const detailed = (...texts) => sees("#step[aria-busy=false]", ...texts);
 const picture = (name) => process.env.SCREENSHOTS && page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png` });
@@ -74,7 +76,7 @@ const scenes = {
     await detailed("Not captured", "python3", "-two", "+four");
 
     await submit("f", "bare");
-    await sees("#fork-dialog [role=alert]", "cannot fork", "--files-only");
+    await sees("#fork-dialog [role=alert]", "cannot fork", "tick “Files only”");
     await press("Tab", "Space", "Enter");
     await sees("#toast", "Forked bare at step 4");
     await press("Home", "j");
@@ -84,7 +86,7 @@ const scenes = {
     coppice("exec", "try", "kill -0 %1 && echo three >>notes");
     await chosen("try@2");
     await press("ArrowLeft", "ArrowRight");
-    await chosen("main@2");
+    await chosen("try@2");
 
     await find("try@2");
     await submit("c");
@@ -96,6 +98,7 @@ const scenes = {
     await press("Home");
     await sees("#left", "From main@4 to try@2", "-four", "+three");
     await press("Escape", "Escape");
+    await chosen("try@2");
 
     const tip = last("main").id;
     coppice("discard", "bare");
@@ -109,8 +112,7 @@ const scenes = {
     await sees("#toast", "main is now at step 4");
     assert.equal(last("main").id, tip);
 
-    await page.locator("#graph [role=option]", { hasText: "try@2" }).click();
-    await page.waitForURL(`${url}#${last("try").id}`);
+    await row("try@2").click();
     await page.reload();
     await chosen("try@2");
     const lightness = async (colorScheme) => {
@@ -123,6 +125,8 @@ const scenes = {
 
     coppice("daemon", "stop");
     await sees("#connection", "The daemon has stopped");
+    await press("ArrowLeft");
+    await detailed("press Start the daemon");
     await page.waitForResponse(/graph/);
     assert.throws(() => coppice("daemon", "status"), { status: 1 });
     coppice("merge", "try", "main", "--on-conflict", "take");
@@ -140,7 +144,7 @@ const scenes = {
     coppice("run", "fix", "--upstream", upstream, "--", "python3", "-B", "agent.py");
     await find("fix@1", "fix@2");
     await chosen("fix@1");
-    await detailed("User", "work", "Request 1 to m");
+    await detailed("User", "work", "Model: m");
     await press("j");
     await detailed("thinking", "Call of bash", "Tool result", markup, "\\u{1b}", "\\u{202e}", "100 tokens in (60.0% cached), 7 out", "python3");
     assert.equal(await page.locator("main :is(img, script, iframe, b[id])").count(), 0);
@@ -159,7 +163,8 @@ const scenes = {
     await page.click("#branches [role=option] >> text=waiting");
     await submit("s", markup);
     await sees("#toast", "waiting reads that");
-    coppice("resume", "waiting");
+    await page.click("#resume");
+    await sees("#toast", "waiting is running");
     coppice("wait", "waiting");
 
     assert.throws(() => coppice("run", "down", "--upstream", "http://127.0.0.1:1", "--", "python3", "-B", "agent.py"), { status: 1 });
@@ -190,6 +195,162 @@ const scenes = {
     await submit("r", "chat");
     await sees("#toast", "chat is now at");
     assert.doesNotMatch(coppice("sessions", "export", "chat"), /total = 41/);
+    await page.click("#toast button");
+    await page.locator("#toast button").waitFor({ state: "detached" });
+    assert.match(coppice("sessions", "export", "chat"), /total = 41/);
+  },
+
+  async following() {
+    coppice("new", "main");
+    for (const word of ["one", "two"]) coppice("exec", "main", `echo ${word} >>notes`);
+    coppice("fork", "main", "try");
+    const [tip, parent] = [last("try").id, last("main").id];
+    await page.click("#branches [role=option] >> text=try");
+    await row("main@1").click();
+    await sees("#following", "on try");
+    await page.reload();
+    await chosen("main@1");
+    await sees("#following", "on try");
+    await press("f");
+    assert.equal(await page.inputValue("#fork-dialog [name=name]"), "try-fork-1");
+    await press("Escape");
+    await submit("r");
+    await sees("#toast", "try is now at step 1");
+    assert.doesNotMatch(await page.innerText("#toast"), /coppice rollback/);
+    assert.deepEqual([last("try").step, last("main").id], [1, parent]);
+    await page.reload();
+    await page.click("#undo");
+    await sees("#toast", "try is now at step 2");
+    assert.equal(last("try").id, tip);
+
+    // A new step moves the choice along, unless the user is reading.
+    coppice("exec", "try", "seq 300");
+    await detailed("try@3", "300");
+    await page.locator("#step").evaluate((pane) => (pane.scrollTop = 500));
+    coppice("exec", "try", ":");
+    coppice("feedback", "try@3", "Long");
+    await detailed("try@3", "Long");
+    await sees("#graph [role=option]", "try@4");
+    assert.equal(await page.locator("#step").evaluate((pane) => pane.scrollTop), 500);
+
+    await submit("c");
+    await press("j");
+    await page.reload();
+    await sees("#parting", "They part at main@2");
+    await sees("#right", "try@4");
+    await page.goBack();
+    await chosen("try@3");
+    await page.goForward();
+    await sees("#right", "try@4");
+    await page.click("#back");
+    await chosen("try@3");
+
+    const gone = last("try").id;
+    coppice("rollback", "try", "try@3");
+    await sees("#graph .abandoned", "try@4");
+    coppice("gc", "--keep", "0");
+    await row("try@4").waitFor({ state: "detached" });
+    await page.goto(`${url}#step=${gone}`);
+    await sees("#toast", "no longer in the store");
+  },
+
+  async files() {
+    coppice("new", "main");
+    coppice("exec", "main", String.raw`printf 'a\nb\n' >unix; printf 'a\r\nb\r\n' >dos; echo x >full; echo x >plain; echo Hay$((6 * 7))`);
+    coppice("exec", "main", String.raw`sed -i 's/$/\r/' unix; sed -i s/a/N$((5 * 5))/ dos; : >full; : >blank; mkdir hollow; ln -sf unix plain; ln -s dos way`);
+    await detailed("main@2", "blank");
+    await picture("files");
+    await chosen("main@2", "blank +");
+    for (const texts of [["unix", "LF becomes CRLF", "+a␍"], ["blank", "empty"], ["full", "empty"], ["hollow", "folder"], ["way", "link"], ["plain", "added", "link", "+unix"]]) {
+      await sees("#step .file", ...texts);
+    }
+    assert.doesNotMatch(await page.locator("#step .file", { hasText: "N25" }).innerText(), /␍|CRLF/);
+    await find("hay42", "main@2");
+    await chosen("main@1");
+    await sees("#found", /^1 of 1$/);
+    await find("n25", "main@2");
+    await chosen("main@2");
+    coppice("bisect", "main", "--check", "test ! -e way");
+    await chosen("main@2", "culprit");
+    await detailed("first fails here: test ! -e way");
+  },
+
+  // The store has the runs that `viewer.rs` describes.
+  async recorded() {
+    await find("claude@1");
+    await chosen("> mend it", "claude-sonnet-4-6");
+    await find("claude@3");
+    await chosen("Edit", "notes");
+    await sees("#step .thinking", "Let me see.");
+    await sees("#step .call .removed", "-old line");
+    await sees("#step .call .added", "+new line");
+    assert.doesNotMatch(await page.innerText("#step"), /old_string/);
+    await picture("claude");
+    await find("other@2");
+    await chosen("claude-opus-4-6", "> Take care");
+    await detailed("Model: claude-opus-4-6", "in place of the agent's claude-sonnet-4-6");
+    await find("gemini@2");
+    await sees("#step .thinking", "Let me see.");
+    await find("refused@2");
+    await sees("#step .failure", "status 400", "Out of credit");
+    await sees("#step .unread", "a request that failed", "Lost words");
+  },
+
+  // The model answers each request once the file of its turn's number exists.
+  async messages(upstream) {
+    coppice("run", "slow", "-d", "--upstream", upstream, "--", "python3", "-B", "agent.py");
+    await sees("#branches [role=option]", "slow", "working");
+    await chosen("slow@1");
+    await submit("s", "Too late for this one");
+    await sees("#toast", "slow reads that");
+    writeFileSync("turn-0", "");
+    await chosen("slow@2");
+    await sees("#step .block:last-of-type", "no model had read it", "Too late");
+    coppice("daemon", "stop");
+    await sees("#branches [role=option]", "slow", "halted");
+    await page.click("#start");
+    await page.locator("#start").waitFor({ state: "hidden" });
+    await sees("#branches [role=option]", "slow", "halted");
+    writeFileSync("turn-1", "");
+    await page.click("#resume");
+    await chosen("slow@3", "> Too late");
+    await detailed("slow@3");
+    assert.match((await page.locator("#step .block").allInnerTexts()).join("|"), /Said\nToo late for this one\|Response 2/);
+  },
+
+  async job() {
+    await page.click("#jobs a");
+    await sees("#job-title", "12 runs");
+    const lines = (await page.locator("#runs [role=option]").allInnerTexts()).map((text) => text.split("\n"));
+    assert.deepEqual([lines[0][0], lines[7][0]], ["first", "second"]);
+    for (const rewards of [lines.slice(1, 7), lines.slice(8)].map((runs) => runs.map(([reward]) => Number(reward)))) {
+      assert.deepEqual(rewards, rewards.toSorted((a, b) => b - a));
+      assert.ok(rewards[0] > rewards[5]);
+    }
+    await picture("job");
+    await press("End");
+    await page.reload();
+    await sees("#runs-13[aria-selected=true]");
+    await submit("c");
+    await sees("#left-total", `reward ${lines[8][0]}`);
+    await sees("#right-total", `reward ${lines[13][0]}`);
+    await press("Escape");
+    await sees("#runs-13[aria-selected=true]");
+    await press("g");
+    await chosen(`reward ${lines[13][0]}`);
+    assert.doesNotMatch(await page.innerText("#graph"), /incomplete/);
+    await picture("rollout");
+
+    await page.setViewportSize({ width: 390, height: 780 });
+    for (const [view, open] of [["graph", null], ["runs", "#jobs a"], ["pairs", "#compare-runs"]]) {
+      if (open) await page.click(open);
+      if (view === "pairs") await press("Enter");
+      await sees(`#${view} [role=option]`);
+      await picture(`phone-${view}`);
+      const cut = await page.locator(`#${view} .cut, button:visible`).evaluateAll((all) =>
+        all.filter((it) => it.checkVisibility() && (it.getBoundingClientRect().right > innerWidth || it.scrollWidth > it.clientWidth + 1)).map((it) => it.textContent));
+      assert.deepEqual([cut, await page.evaluate(() => document.documentElement.scrollWidth)], [[], 390]);
+    }
   },
 
   async crowd() {

@@ -46,6 +46,7 @@ fn a_store_of_version_1_opens_whole(rig: &Rig) {
     if cfg!(target_arch = "aarch64") {
         woken.fails(125, &["started on x86-64", "this machine is arm64", "--files-only"]);
         rig.run("rollback hinted hinted --files-only");
+        rig.run("resume hinted");
         return assert_eq!(rig.exec("hinted", "cat lines"), "one\n2\nthree");
     }
     assert!(

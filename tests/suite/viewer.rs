@@ -1,6 +1,7 @@
 //! `coppice view`, in a real browser and against requests that aren't its page's.
 
 use coppice_tests::*;
+use serde_json::json;
 
 const MARKUP: &str = r#"<img src=x onerror=alert(1)><b id=x>"#;
 
@@ -33,6 +34,77 @@ fn the_page_shows_and_steers_runs_and_sessions_whose_text_stays_text(rig: &Rig) 
     play(rig, &["runs", &model.url, MARKUP]);
     let lasts = Vec::from_iter(model.requests().iter().map(Asked::last));
     assert!(["Think again", MARKUP].iter().all(|said| lasts.iter().any(|last| last == said)), "{lasts:?}");
+}
+
+#[apply(rootless_scenario)]
+fn the_page_acts_on_the_followed_branch_undoes_a_rollback_and_keeps_its_place(rig: &Rig) {
+    play(rig, &["following"]);
+}
+
+#[apply(rootless_scenario)]
+fn the_page_shows_what_a_patch_hides_and_finds_output_diffs_and_culprits(rig: &Rig) {
+    play(rig, &["files"]);
+}
+
+#[apply(rootless_scenario)]
+fn a_message_is_shown_where_a_model_read_it_and_a_halted_agent_is_resumed(rig: &Rig) {
+    let project = rig.project.clone();
+    let model = Model::start(move |asked, line| {
+        await_that("it may answer", || project.join(format!("turn-{}", asked.turn())).exists());
+        line.answer(asked, (asked.turn() == 0).then_some("true"));
+    });
+    rig.add_program("agent.py");
+    play(rig, &["messages", &model.url]);
+}
+
+#[apply(rootless_scenario)]
+fn the_page_shows_real_agents_prompts_models_thinking_edits_and_errors(rig: &mut Rig) {
+    rig.env.extend([("ANTHROPIC_API_KEY", KEY.into()), ("GEMINI_API_KEY", KEY.into())]);
+    rig.write("notes", "old line\n");
+    let file = rig.project.join("notes");
+    let model = Model::start(move |asked, line| {
+        let edit = json!({ "file_path": file, "old_string": "old line", "new_string": "new line" });
+        let calls = [("Read", json!({ "file_path": file })), ("Edit", edit)];
+        match calls.get(asked.turn()).filter(|_| asked.body.contains("mend it")) {
+            _ if asked.body.contains("Lost words") => line.respond(
+                400,
+                "",
+                r#"{"type":"error","error":{"type":"invalid_request_error","message":"Out of credit"}}"#,
+            ),
+            call => line.reply(
+                asked,
+                "Right.",
+                call.map(|(name, input)| (format!("call_{}", asked.number), *name, input.clone())),
+                End::Finished,
+            ),
+        }
+    });
+    let run = |name, agent: &str, words: &[&str]| {
+        let program = format!("{}/{agent}", tools());
+        rig.try_arguments(&[&["run", name, "--upstream", &model.url, "--", &program], words].concat()).ok();
+    };
+    run(
+        "claude",
+        "node/node_modules/.bin/claude",
+        &["--model", "claude-sonnet-4-6", "-p", "mend it", "--allowedTools", "Read,Edit"],
+    );
+    run("gemini", "gemini/node_modules/.bin/gemini", &["-m", "gemini-2.5-pro", "-p", "greet"]);
+    rig.try_with("fork claude@1 other --model claude-opus-4-6 --say _", &["Take care"]).ok();
+    rig.try_with("fork claude@1 refused --say _", &["Lost words"]).ok();
+    ["other", "refused"].into_iter().for_each(|name| drop(rig.try_run(&format!("wait {name}"))));
+    play(rig, &["recorded"]);
+}
+
+#[apply(rootless_scenario)]
+fn a_jobs_runs_are_ranked_by_task_and_compared_on_a_phone_too(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        line.answer(asked, (asked.turn() < 2).then_some(&format!("echo 0.{:03} >score", asked.number)));
+    });
+    let task = |name| format!("[[task]]\nname = '{name}'\ndir = 'project'\nprompt = 'work'\nscore = 'cat score'\n");
+    rig.write("../tasks.toml", task("first") + &task("second"));
+    let line = "rollout ../tasks.toml --name a-rather-long-name --roots 2 --siblings 2 --no-token-ids --out ../rows";
+    rig.try_job(&model, line, &[]).ok();
+    play(rig, &["job"]);
 }
 
 #[apply(rootless_scenario)]

@@ -102,6 +102,16 @@ impl Gap {
     pub fn is_thinning(&self) -> bool {
         self.reason == THINNED
     }
+
+    /// Whether someone chose not to keep the processes, so that nothing went wrong.
+    #[doc(hidden)]
+    pub fn is_deliberate(&self) -> bool {
+        self.is_thinning() || self.reason == Self::LEFT_OUT
+    }
+
+    /// The reason in a step that was to keep only its files.
+    #[doc(hidden)]
+    pub const LEFT_OUT: &str = "was told to keep only its files";
 }
 
 impl fmt::Display for Gap {

@@ -288,6 +288,9 @@ pub enum Event {
     Scored {
         by: String,
         check: String,
+        /// The task whose check it is, in a job that has tasks.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        task: Option<String>,
         reward: f64,
         /// The named numbers that the check printed beside the reward.
         #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
@@ -331,6 +334,10 @@ pub enum Action {
     Discard {
         step: u64,
         reason: String,
+    },
+    /// This is the first step at which the check is known to fail.
+    Blame {
+        check: String,
     },
 }
 

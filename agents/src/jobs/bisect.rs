@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use coppice_runtime::api::Step;
-use coppice_runtime::{Client, Error, ErrorKind, api};
+use coppice_runtime::{Action, Client, Error, ErrorKind, Event, api};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -92,7 +92,12 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
             (first_bad, last_good, search.scores.iter().filter_map(probe).collect())
         }))
     })?;
-    let (first_bad, last_good, probes) = found?;
+    let (first_bad, last_good, probes): (Step, _, _) = found?;
+    let action = Action::Blame { check: check.command.clone() };
+    let blame = Event::Decided { by: "bisect".to_owned(), about: last.commit.branch.clone(), action };
+    if !first_bad.notes.contains(&blame) {
+        client.call(&api::Note::new(first_bad.id.to_string(), blame))?;
+    }
     Ok(Bisected { first_bad, last_good, probes, job })
 }
 

@@ -385,6 +385,9 @@ pub struct Notice {
 #[cfg_attr(not(feature = "daemon"), non_exhaustive)]
 pub struct Watched {
     pub cursor: u64,
+    /// When `gc` or `thin` last changed stored steps, which no event tells of, or else when the daemon started.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub rewritten: Timestamp,
 }
 
 /// What a gate, a review or a handler is given.

@@ -131,7 +131,7 @@ pub fn subject(step: &Step) -> String {
                 .first()
                 .map_or(action.text.clone(), |call| format!(">>> {}", runs::arguments_of(call).trim())),
         ),
-        Event::ToolCall { call, .. } => Some(format!("{}: {}", call.name, runs::arguments_of(call).trim())),
+        Event::ToolCall { call, .. } => Some(format!("{}: {}", call.name, runs::gist_of(call).trim())),
         Event::ModelResponse(answer) if let Some(words) = &answer.response.error => {
             Some(format!("The server said: {words}"))
         }

@@ -24,6 +24,7 @@ pub fn action(action: &Action, shorten: fn(&str) -> String) -> String {
         Action::Say { text } => format!("says: {}", shorten(text)),
         Action::HandOff { from, .. } => format!("starts it again from {}", from.short()),
         Action::Discard { step, reason } => format!("rolls it back to step {step}: {}", shorten(reason)),
+        Action::Blame { check } => format!("finds that this check first fails here: {}", shorten(check)),
         _ => "does nothing".to_owned(),
     }
 }

@@ -93,6 +93,13 @@ pub fn arguments_of(call: &ToolCall) -> String {
     fields.and_then(|fields| fields.into_values().next()).unwrap_or_else(|| call.arguments.clone())
 }
 
+/// The argument that says most about a call, such as its command or its file.
+pub fn gist_of(call: &ToolCall) -> String {
+    let arguments: serde_json::Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+    let names = ["pattern", "query", "file_path", "filePath", "path", "command", "cmd", "url"];
+    names.iter().find_map(|name| arguments[name].as_str()).map_or_else(|| arguments_of(call), str::to_owned)
+}
+
 fn order(order: &Order, shorten: fn(&str) -> String) -> Option<String> {
     Some(match order {
         Order::Say { text } => format!("Said: {}", shorten(text)),

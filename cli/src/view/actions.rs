@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use coppice_agents::{Instruct, Instruction};
 use coppice_runtime::api::{self, Operation, Update};
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Error, ErrorKind, Id};
-use serde::Deserialize;
+use coppice_runtime::{Client, Error, ErrorKind, Event, Id};
+use serde::{Deserialize, Serialize};
 
 use crate::graph::id_of;
 use crate::render::{self, Out};
@@ -24,12 +24,25 @@ pub struct Fork {
     files_only: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
     id: Id,
     branch: String,
     files_only: bool,
+}
+
+#[derive(Serialize)]
+pub struct RolledBack {
+    told: String,
+    /// The rollback that takes this one back, with the work since the branch's last step.
+    undo: Option<Rollback>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resume {
+    branch: String,
 }
 
 #[derive(Deserialize)]
@@ -78,14 +91,43 @@ pub fn fork(client: &Client, Fork { id, through, name, say, files_only }: Fork) 
     perform(client, &request, |out, forks| render::forked(out, &forks))
 }
 
-pub fn roll_back(client: &Client, Rollback { id, branch, files_only }: Rollback) -> Result<String> {
+/// What the latest rollback of a branch after this cursor has left behind.
+fn abandoned_since(client: &Client, cursor: u64, branch: &str) -> Result<Option<Id>> {
+    let (mut watch, mut abandoned) = (api::Watch::new(), None);
+    (watch.branches, watch.from, watch.no_follow) = (vec![branch.to_owned()], Some(cursor), true);
+    client.call_with(&watch, |update| {
+        if let Update::Notice { notice } = update
+            && let Event::RolledBack { from, .. } = notice.event
+        {
+            abandoned = Some(from);
+        }
+        Ok(())
+    })?;
+    Ok(abandoned)
+}
+
+pub fn roll_back(client: &Client, Rollback { id, branch, files_only }: Rollback) -> Result<RolledBack> {
     let (back, done) = (Instruction::Rollback { rev: id.to_string() }, format!("{branch} is now at {}", id.short()));
-    if !files_only && let Some(done) = instruct(client, &branch, back, done)? {
-        return Ok(done);
+    let cursor = super::feed::cursor_now(client)?.cursor;
+    let undo = |id, files_only| Rollback { id, branch: branch.clone(), files_only };
+    if !files_only && let Some(told) = instruct(client, &branch, back, done)? {
+        return Ok(RolledBack { told, undo: abandoned_since(client, cursor, &branch)?.map(|id| undo(id, false)) });
     }
-    let mut request = api::Rollback::new(branch, id.to_string());
+    let (mut request, mut back) = (api::Rollback::new(&branch, id.to_string()), None);
     request.files_only = files_only;
-    perform(client, &request, |out, done| render::rolled_back(out, &done))
+    let told = perform(client, &request, |out, mut done| {
+        back = (done.abandoned != done.branch.id).then(|| undo(done.abandoned, !done.abandoned_complete));
+        // Or it would name a command for that.
+        done.abandoned = done.branch.id;
+        render::rolled_back(out, &done)
+    })?;
+    Ok(RolledBack { told, undo: back })
+}
+
+pub fn resume(client: &Client, Resume { branch }: Resume) -> Result<String> {
+    let done = format!("{branch} is running");
+    instruct(client, &branch, Instruction::Resume, done)?
+        .map_or_else(|| perform(client, &api::Resume::new(&branch), |out, it| render::states(out, &[it])), Ok)
 }
 
 pub fn say(client: &Client, Say { branch, text }: Say) -> Result<String> {

@@ -1,19 +1,20 @@
-//! One step, or the difference between two, as plain text in blocks that the page sets out.
+//! One step, as plain text in blocks that the page sets out.
 
 use anyhow::Result;
-use coppice_runtime::api::{self, Change, ChangeKind, Patch, Shown};
+use coppice_protocols::reply::{thinking_in, values_in};
+use coppice_runtime::api::{self, Shown, Update};
 use coppice_runtime::effect::Effect;
-use coppice_runtime::model::{Message, ModelRequest, Order, ToolCall};
+use coppice_runtime::model::{Message, ModelResponse, Order, Source, ToolCall};
 use coppice_runtime::session::{Sender, StateUpdate};
 use coppice_runtime::{Client, Event, Id};
-use indicatif::{HumanBytes, HumanCount};
+use indicatif::HumanCount;
 use serde::{Deserialize, Serialize};
 
-use crate::render::{self, one_line, printable};
+use super::calls::{Readable, readable};
+use super::files::{Files, files};
+use super::text::clipped;
+use crate::render::{self, one_line};
 
-/// Of one text, and of one file's patch.
-const MOST_BYTES: usize = 64 << 10;
-const MOST_FILES: usize = 500;
 const MOST_BLOCKS: usize = 500;
 
 #[derive(Deserialize)]
@@ -22,18 +23,14 @@ pub struct AskStep {
     id: Id,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct AskDiff {
-    from: Id,
-    to: Id,
-}
-
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
     /// What the model is told by anyone but a tool.
     Prompt,
+    /// A message that no model is known to have read.
+    Unread,
+    Thinking,
     Reply,
     Call,
     Output,
@@ -50,23 +47,8 @@ struct Block {
     text: String,
     /// Before the text was clipped.
     lines: usize,
-}
-
-#[derive(Serialize)]
-struct File {
-    path: String,
-    change: ChangeKind,
-    insertions: u64,
-    deletions: u64,
-    patch: String,
-}
-
-#[derive(Serialize)]
-pub struct Files {
-    count: usize,
-    /// A line on the changes that are no part of the work.
-    left_out: Option<String>,
-    first: Vec<File>,
+    /// Of a call that edits a file.
+    diff: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -77,28 +59,42 @@ pub struct Details {
     files: Files,
 }
 
-/// With both its ends, which is where a long output says most.
-fn clipped(text: &str) -> String {
-    let text = text.trim_end_matches(['\r', '\n']);
-    let shown = |part: &str| printable(&part.replace("\r\n", "\n"));
-    if text.len() <= MOST_BYTES {
-        return shown(text);
-    }
-    let (head, tail) = (text.floor_char_boundary(MOST_BYTES / 2), text.ceil_char_boundary(text.len() - MOST_BYTES / 2));
-    let left_out = HumanBytes((tail - head) as u64);
-    format!(
-        "{}\n[{left_out} left out here, which the command line prints]\n{}",
-        shown(&text[..head]),
-        shown(&text[tail..])
-    )
-}
-
 fn block(kind: Kind, title: &str, text: &str) -> Block {
-    Block { kind, title: render::brief(title), text: clipped(text), lines: text.lines().count() }
+    Block { kind, title: render::brief(title), text: clipped(text), lines: text.lines().count(), diff: None }
 }
 
 fn call(call: &ToolCall) -> Block {
-    block(Kind::Call, &format!("Call of {}", call.name), &render::arguments_of(call))
+    let Readable { text, diff } = readable(call);
+    Block { diff: diff.as_deref().map(clipped), ..block(Kind::Call, &format!("Call of {}", call.name), &text) }
+}
+
+fn thinking(text: &str) -> Option<Block> {
+    (!text.is_empty()).then(|| block(Kind::Thinking, "Thinking", text))
+}
+
+/// With the messages that were added to its request, and what the model thought.
+fn response(client: &Client, step: Id, answer: &ModelResponse) -> Result<Vec<Block>> {
+    let has_failed = !answer.response.is_success() || answer.response.error.is_some();
+    let said = |text: &String| match answer.source {
+        Source::Supplied => block(Kind::Unread, "Added to a request that no model was asked", text),
+        _ if has_failed => block(Kind::Unread, "Added to a request that failed", text),
+        _ => block(Kind::Prompt, "Said", text),
+    };
+    let (mut request, mut body) = (api::Body::new(step.to_string()), Vec::new());
+    (request.of_response, request.call) = (true, Some(answer.call));
+    if answer.source != Source::Supplied {
+        client.call_with(&request, |update| {
+            if let Update::Stdout { data } = update {
+                body.extend(data);
+            }
+            Ok(())
+        })?;
+    }
+    let own = match render::describe_whole(&Event::ModelResponse(answer.clone())).filter(|_| has_failed) {
+        Some(failure) => block(Kind::Failure, "", &failure),
+        None => block(Kind::Reply, &render::response_heading(answer), &answer.text),
+    };
+    Ok(answer.said.iter().map(said).chain(thinking(&thinking_in(&values_in(&body)))).chain([own]).collect())
 }
 
 fn result(text: &str, is_error: bool) -> Block {
@@ -133,6 +129,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             .map(|(kind, title, text)| block(kind, title, text))
     };
     let (mut all, mut has_streams, mut has_messages) = (Vec::new(), false, false);
+    let mut unread = Vec::new();
     for event in events.into_iter().chain(&shown.step.notes) {
         let described = |kind| render::describe_whole(event).map(|text| block(kind, "", &text));
         match event {
@@ -147,25 +144,32 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             Event::BackgroundOutput { .. } => {
                 all.push(block(Kind::Output, "Output of earlier jobs", &shown.background_output))
             }
-            Event::ModelRequest(ModelRequest { prefix_break, .. }) => {
+            Event::ModelRequest(request) => {
                 if !std::mem::replace(&mut has_messages, true) {
                     all.extend(new_messages(client, shown)?.iter().flat_map(message));
                 }
-                all.extend(described(if prefix_break.is_some() { Kind::Failure } else { Kind::Event }));
-            }
-            Event::ModelResponse(answer) if !answer.response.is_success() || answer.response.error.is_some() => {
-                all.extend(described(Kind::Failure))
+                let kind = if request.prefix_break.is_some() { Kind::Failure } else { Kind::Event };
+                // Another may be asked in its place. The page knows which.
+                let mut request = request.clone();
+                request.model = None;
+                all.extend(render::describe_whole(&Event::ModelRequest(request)).map(|text| block(kind, "", &text)));
             }
             Event::ModelResponse(answer) => {
-                all.push(block(Kind::Reply, &render::response_heading(answer), &answer.text))
+                for text in &answer.said {
+                    unread.iter().position(|queued| *queued == text).map(|place| unread.remove(place));
+                }
+                all.extend(response(client, shown.step.id, answer)?)
             }
             Event::ToolCall { call: called, .. } => all.push(call(called)),
-            Event::Steered(Order::Say { text }) => all.push(block(Kind::Prompt, "Said", text)),
+            Event::Steered(Order::Say { text }) => unread.push(text),
+            // The request's messages have it.
+            Event::Prompt { .. } if shown.step.commit.events.iter().any(|it| matches!(it, Event::ModelRequest(_))) => {}
             Event::Observation(told) if told.from == Sender::Cell => all.push(result(&told.text, told.is_error)),
             Event::Observation(told) => {
                 all.push(block(Kind::Prompt, if told.from == Sender::User { "User" } else { "Message" }, &told.text));
             }
             Event::Action(action) => {
+                all.extend(thinking(&thinking_in(action.native.as_slice())));
                 all.push(block(Kind::Reply, &action.model, &action.text));
                 all.extend(action.tool_calls.iter().map(call));
             }
@@ -191,6 +195,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             _ => all.extend(described(Kind::Event)),
         }
     }
+    all.extend(unread.into_iter().map(|text| block(Kind::Unread, "Queued: no model had read it by this step", text)));
     if let Some(excess) = all.len().checked_sub(MOST_BLOCKS).filter(|excess| *excess > 0) {
         let gap = block(
             Kind::Event,
@@ -202,37 +207,21 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
     Ok(all)
 }
 
-fn files(mut changes: Vec<Change>) -> Files {
-    let left_out = Change::keep_work(&mut changes).map(|line| one_line(&line));
-    let file = |change: &Change| {
-        let (insertions, deletions, mut patch) = match &change.patch {
-            Some(Patch::Text { hunks, insertions, deletions }) => {
-                (*insertions, *deletions, clipped(&hunks.to_string()))
-            }
-            _ => (0, 0, "Binary, or too large to compare".to_owned()),
-        };
-        if let Some((old, new)) = change.old_mode.zip(change.new_mode).filter(|(old, new)| old != new) {
-            patch.insert_str(0, &format!("Mode {old:o}, now {new:o}\n"));
-        }
-        File { path: one_line(&change.path), change: change.change, insertions, deletions, patch }
-    };
-    Files { count: changes.len(), left_out, first: changes.iter().take(MOST_FILES).map(file).collect() }
-}
-
 pub fn of_step(client: &Client, AskStep { id }: AskStep) -> Result<Details> {
     let mut request = api::Show::new(id.to_string());
     request.work_only = true;
     let shown = client.call(&request)?;
     Ok(Details {
         blocks: blocks(client, &shown)?,
-        gaps: shown.step.commit.gaps.iter().map(|gap| one_line(&gap.to_string())).collect(),
+        gaps: shown
+            .step
+            .commit
+            .gaps
+            .iter()
+            .filter(|gap| !gap.is_deliberate())
+            .map(|gap| one_line(&gap.to_string()))
+            .collect(),
         processes: shown.programs.iter().map(|(pid, name)| (*pid, one_line(name))).collect(),
         files: files(shown.changes),
     })
-}
-
-pub fn between(client: &Client, AskDiff { from, to }: AskDiff) -> Result<Files> {
-    let mut request = api::Diff::new(to.to_string());
-    (request.from, request.with_patches, request.work_only) = (Some(from.to_string()), true, true);
-    Ok(files(client.call(&request)?))
 }

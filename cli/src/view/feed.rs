@@ -2,13 +2,14 @@
 //!
 //! It does no work unless a page asks, so the daemon can leave while none is open.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use coppice_agents::ListSessions;
+use anyhow::{Result, ensure};
+use coppice_agents::{ListSessions, Status};
 use coppice_runtime::api::{self, Branch, State, Update};
 use coppice_runtime::{Client, Event, Id};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::outline::{Node, Outline};
@@ -46,7 +47,9 @@ struct Tip {
     id: Id,
     state: State,
     has_agent: bool,
-    awaits_user: bool,
+    /// Its agent or session has work left, and is going on with it unless it is halted.
+    has_work: bool,
+    is_halted: bool,
     is_session: bool,
     paused_because: Option<String>,
 }
@@ -59,6 +62,8 @@ pub struct Feed {
     tips: Vec<Tip>,
     listed: Instant,
     cursor: u64,
+    /// As a watch gave it when all was read.
+    rewritten: Timestamp,
     /// It has missed something, as when `gc` removed the events after its cursor, and must read all again.
     is_behind: bool,
     version: u64,
@@ -68,21 +73,27 @@ pub struct Feed {
     versions: Vec<u64>,
 }
 
+pub fn cursor_now(client: &Client) -> Result<api::Watched> {
+    let mut watch = api::Watch::new();
+    watch.no_follow = true;
+    Ok(client.call(&watch)?)
+}
+
 impl Feed {
     pub fn read(client: &Client, start: Option<Id>) -> Result<Self> {
         Self::read_as(client, start, 1)
     }
 
     fn read_as(client: &Client, start: Option<Id>, version: u64) -> Result<Self> {
-        let mut watch = api::Watch::new();
-        watch.no_follow = true;
+        let api::Watched { cursor, rewritten, .. } = cursor_now(client)?;
         let mut feed = Self {
             outline: Outline::default(),
             start,
             branches: Vec::new(),
             tips: Vec::new(),
             listed: Instant::now(),
-            cursor: client.call(&watch)?.cursor,
+            cursor,
+            rewritten,
             is_behind: false,
             version,
             first_version: version,
@@ -91,6 +102,11 @@ impl Feed {
         feed.list_branches(client)?;
         call(client, &api::Graph::new())?.iter().for_each(|step| _ = feed.add(step, version));
         Ok(feed)
+    }
+
+    /// Those from a place on, each with the number of its notes.
+    pub fn steps_from(&self, place: usize) -> Vec<(Id, usize)> {
+        self.outline.nodes().iter().skip(place).map(|node| (node.id, node.notes)).collect()
     }
 
     /// Whether it is news.
@@ -104,16 +120,28 @@ impl Feed {
     /// Whether any has changed.
     fn list_branches(&mut self, client: &Client) -> Result<bool> {
         let sessions =
-            HashSet::<_>::from_iter(client.call(&ListSessions::new())?.into_iter().map(|session| session.name));
+            HashMap::<_, _>::from_iter(client.call(&ListSessions::new())?.into_iter().map(|it| (it.name.clone(), it)));
         (self.branches, self.listed) = (client.call(&api::ListBranches::new())?, Instant::now());
-        let tips = Vec::from_iter(self.branches.iter().map(|branch| Tip {
-            name: branch.name.clone(),
-            id: branch.id,
-            state: branch.state,
-            has_agent: branch.has_agent,
-            awaits_user: branch.awaits_user,
-            is_session: sessions.contains(&branch.name),
-            paused_because: branch.paused_because.clone(),
+        let tips = Vec::from_iter(self.branches.iter().map(|branch| {
+            let session = sessions.get(&branch.name);
+            let (has_work, is_going) = match session {
+                Some(session) => {
+                    (session.has_work || session.status == Status::Running, session.status == Status::Running)
+                }
+                None => {
+                    (branch.has_agent && !branch.awaits_user, !matches!(branch.state, State::Stored | State::Paused))
+                }
+            };
+            Tip {
+                name: branch.name.clone(),
+                id: branch.id,
+                state: branch.state,
+                has_agent: branch.has_agent,
+                has_work,
+                is_halted: has_work && !is_going,
+                is_session: session.is_some(),
+                paused_because: branch.paused_because.clone(),
+            }
         }));
         Ok(std::mem::replace(&mut self.tips, tips) != self.tips)
     }
@@ -127,6 +155,7 @@ impl Feed {
             }
             Ok(())
         })?;
+        ensure!(watched.rewritten == self.rewritten, "steps may have been removed or thinned");
         if std::mem::replace(&mut self.cursor, watched.cursor) == watched.cursor
             && self.listed.elapsed() < LIST_INTERVAL
         {

@@ -1,9 +1,13 @@
 //! `coppice view`: serves the page in `page/`, and answers its calls as a client of the daemon.
 
 mod actions;
+mod calls;
+mod contents;
 mod details;
 mod feed;
+mod files;
 mod guard;
+mod text;
 
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
@@ -16,12 +20,13 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
+use contents::{Contents, Find};
 use coppice_runtime::{Client, Error, ErrorKind};
 use feed::Feed;
 use guard::Token;
 use parking_lot::Mutex;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::arguments::Format;
 use crate::graph::id_of;
@@ -32,13 +37,14 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = &files!(
-    "index.html" "style.css" "icon.svg" "main.js" "actions.js" "branches.js" "compare.js" "details.js" "dom.js"
-    "graph.js" "list.js" "marks.js" "model.js" "server.js"
+    "index.html" "style.css" "icon.svg" "main.js" "actions.js" "address.js" "branches.js" "compare.js" "details.js"
+    "dom.js" "find.js" "graph.js" "job.js" "list.js" "marks.js" "model.js" "server.js"
 );
 
 struct Viewer {
     client: Client,
     feed: Mutex<Feed>,
+    contents: Contents,
 }
 
 /// Prints the page's address, and serves it until the process is ended.
@@ -51,15 +57,18 @@ pub fn serve(client: Client, rev: Option<String>, port: u16, format: Format) -> 
     })?;
     listener.set_nonblocking(true)?;
     let token = Token::new()?;
-    let url =
-        format!("http://{}/{token}/{}", listener.local_addr()?, start.map(|id| format!("#{id}")).unwrap_or_default());
+    let url = format!(
+        "http://{}/{token}/{}",
+        listener.local_addr()?,
+        start.map(|id| format!("#step={id}")).unwrap_or_default()
+    );
     let router = Router::new()
         .route("/{token}", get(|Path(token): Path<String>| async move { Redirect::to(&format!("/{token}/")) }))
         .route("/{token}/", get(|| async { file("index.html") }))
         .route("/{token}/{name}", get(|Path((_, name)): Path<(String, String)>| async move { file(&name) }))
         .route("/{token}/api/{name}", post(call))
         .layer(axum::middleware::from_fn_with_state(Arc::new(token), guard::admit))
-        .with_state(Arc::new(Viewer { client, feed }));
+        .with_state(Arc::new(Viewer { client, feed, contents: Contents::default() }));
     print(format, &[serde_json::json!({ "url": url })], |out, _| writeln!(out, "{url}"))?;
     if !format.json {
         writeln!(
@@ -102,6 +111,16 @@ async fn call(State(viewer): State<Arc<Viewer>>, Path((_, name)): Path<(String, 
 }
 
 impl Viewer {
+    /// A client that starts no daemon: reading mustn't undo `daemon stop`.
+    fn reader(&self) -> Result<Client, Error> {
+        match self.client.is_daemon_running() {
+            true => Ok(self.client.relayed(self.client.home().clone())),
+            false => {
+                Err(Error::conflict("the daemon has stopped, so no step can be read").hint("press Start the daemon"))
+            }
+        }
+    }
+
     fn answer(&self, name: &str, body: &[u8]) -> Result<String> {
         fn by<Q: DeserializeOwned, R: Serialize>(body: &[u8], perform: impl FnOnce(Q) -> Result<R>) -> Result<String> {
             let malformed = |cause| Error::new(ErrorKind::Invalid, format!("malformed request: {cause}"));
@@ -114,8 +133,15 @@ impl Viewer {
                 let feed = &mut *feed;
                 by(body, |request| feed.news(client, request))
             }
-            "step" => by(body, |request| details::of_step(client, request)),
-            "diff" => by(body, |request| details::between(client, request)),
+            "step" => by(body, |request| details::of_step(&self.reader()?, request)),
+            "diff" => by(body, |request| files::between(&self.reader()?, request)),
+            "changed" => by(body, |steps| self.contents.changed(&self.reader()?, steps)),
+            "find" => by(body, |request: Find| {
+                let steps = self.feed.lock().steps_from(request.from);
+                self.contents.find(&self.reader()?, request, &steps)
+            }),
+            "start" => by(body, |_: IgnoredAny| Ok(client.ensure_daemon()?)),
+            "resume" => by(body, |request| actions::resume(client, request)),
             "fork" => by(body, |request| actions::fork(client, request)),
             "rollback" => by(body, |request| actions::roll_back(client, request)),
             "say" => by(body, |request| actions::say(client, request)),

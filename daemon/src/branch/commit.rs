@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use coppice_machine::{BY_PROFILE, Caller, CaptureOptions, Captured, Ending, LEFT_OUT, Outcome, Snapshot};
+use coppice_machine::{BY_PROFILE, Caller, CaptureOptions, Captured, Ending, Outcome, Snapshot};
 use coppice_runtime::api::{Change, ChangeKind, Step};
 use coppice_trace::effect::{Effect, EffectKind, Reversibility};
 use coppice_trace::merge::Plan;
@@ -58,7 +58,7 @@ impl BranchGuard {
             let publish = |refs: &Refs| refs.add_commit(id, &commit).and_then(|()| refs.set_branch(&head.moved_to(id)));
             // No run goes on from a step that was to keep only its files, so the run's last step syncs the index for it.
             match trigger {
-                Trigger::ModelRequest if commit.gaps.iter().any(|gap| gap.reason == LEFT_OUT) => {
+                Trigger::ModelRequest if commit.gaps.iter().any(|gap| gap.reason == coppice_trace::Gap::LEFT_OUT) => {
                     writer.commit_lazily(publish)
                 }
                 _ => writer.commit(publish),
@@ -197,7 +197,7 @@ pub fn warnings_about(
     warnings.extend(refusals.into_iter().take(MAX_REFUSALS_TOLD));
     warnings.extend(
         gaps.iter()
-            .filter(|gap| gap.reason != LEFT_OUT)
+            .filter(|gap| gap.reason != coppice_trace::Gap::LEFT_OUT)
             .map(|gap| format!("{branch}@{step} is incomplete, and can be forked only with --files-only: {gap}")),
     );
     warnings

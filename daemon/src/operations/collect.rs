@@ -123,6 +123,9 @@ fn free(daemon: &Daemon, request: Collect, patience: Patience, caller: &dyn Call
         daemon.reserve.spend_on(|| store.update_refs(|refs| refs.remove_commits(&unmarked)))?;
         objects += daemon.reserve.spend_on(|| store.remove(&sweep, &batch))?;
         drop(sweep);
+        if !unmarked.is_empty() {
+            *daemon.rewritten.lock() = Timestamp::now();
+        }
         commits += unmarked.len() as u64;
         progress(objects, Some(doomed.len() as u64));
     }

@@ -67,6 +67,7 @@ pub fn thin(daemon: &Daemon, Thin { revs, keep_last, keep_every, dry_run }: Thin
             .reserve
             .spend_on(|| store.update_refs(|refs| thinned.iter().try_for_each(|id| refs.set_thinned(*id, true))))?;
         daemon.has_garbage.store(true, Ordering::SeqCst);
+        *daemon.rewritten.lock() = jiff::Timestamp::now();
     }
     let mut sharers = Vec::new();
     for branch in others.into_iter().filter(|_| !shared.is_empty()) {

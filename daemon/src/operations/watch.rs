@@ -50,7 +50,7 @@ pub fn watch(
             Ok(())
         })?;
         if is_over || caller.hung_up().is_set() {
-            return Ok(Watched { cursor });
+            return Ok(Watched { cursor, rewritten: *daemon.rewritten.lock() });
         }
         if has_stopped {
             bail!(Error::failed("the daemon has stopped").hint(format!("--from {cursor} goes on from here")));

@@ -21,12 +21,10 @@ use crate::spawned::HeldCommands;
 
 /// How long init may take to tell of an exit that has happened.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The reason of [`left_out`].
-pub const LEFT_OUT: &str = "was told to keep only its files";
 
 /// The gap of a commit that has no processes on purpose.
 pub fn left_out() -> Gap {
-    Gap { pid: None, program: String::new(), reason: LEFT_OUT.to_owned() }
+    Gap { pid: None, program: String::new(), reason: Gap::LEFT_OUT.to_owned() }
 }
 
 #[derive(Clone, Copy)]

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-pub use capture::{CaptureOptions, Captured, LEFT_OUT, Snapshot, left_out};
+pub use capture::{CaptureOptions, Captured, Snapshot, left_out};
 pub use command::{CommandIo, Ending, Outcome};
 use coppice_policy::Policy;
 use coppice_runtime::api::Size;

@@ -6,6 +6,7 @@ mod exact;
 pub(crate) mod read;
 #[cfg(test)]
 mod tests;
+mod thinking;
 mod turn;
 #[cfg(test)]
 mod turn_tests;
@@ -16,6 +17,7 @@ pub use body::{check_syntax, end_of_events, is_json, values_in};
 pub use complaint::Complaint;
 pub use exact::{Call, Exact, check_has_no_output, read_exactly};
 pub use read::{Reading, read};
+pub use thinking::thinking_in;
 pub use turn::{ToolResult, Withheld, arguments_of, outcome_of, turn_in};
 pub use usage::cost_of_scores;
 pub(crate) use write::text_in;

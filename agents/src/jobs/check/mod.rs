@@ -163,6 +163,8 @@ pub struct Judge<'a> {
     warned_of_users: Once,
     /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
     pub gives_rewards: bool,
+    /// The name of the one whose check it is.
+    pub task: Option<String>,
     protection: Option<Protection>,
 }
 
@@ -207,6 +209,7 @@ impl<'a> Judge<'a> {
             image_user,
             warned_of_users: Once::new(),
             gives_rewards: true,
+            task: None,
             protection,
         };
         judge.prepare(job, rev).map(|()| judge)

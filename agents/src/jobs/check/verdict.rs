@@ -107,7 +107,8 @@ impl Judge<'_> {
     fn note(&self, job: &Job, step: &Step, score: Score) -> Result<Score> {
         let (by, check) = (self.job.ledger.name.clone(), self.check.command.clone());
         let Score { reward, parts, status, output, restored, .. } = score.clone();
-        let scored = Event::Scored { by, check, reward, parts, status: Some(status), output, restored };
+        let scored =
+            Event::Scored { by, check, task: self.task.clone(), reward, parts, status: Some(status), output, restored };
         job.call(&api::Note::new(step.id.to_string(), scored)).context("cannot note the reward")?;
         job.count_check(&score);
         Ok(score)

@@ -297,7 +297,8 @@ impl Suite {
         if task.extras.as_ref().is_some_and(|extras| extras.separate.is_some()) {
             job.call_regardless(&scrap(&tests));
         }
-        let judge = judge?;
+        let mut judge = judge?;
+        judge.task = Some(task.name.clone());
         Ok(Stage { job, name, task, start, project, judge, hidden })
     }
 

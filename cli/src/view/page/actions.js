@@ -3,10 +3,10 @@
 import { byId, fill } from "./dom.js";
 import { nameOf } from "./model.js";
 import { call, messageOf } from "./server.js";
-/** @import {Model} from "./model.js" */
-/** @import {Step} from "./server.js" */
+/** @import {Model, Run} from "./model.js" */
+/** @import {Rollback, Step} from "./server.js" */
 
-/** @typedef {{told: string, branch: string}} Done */
+/** @typedef {{told: string, branch: string, undo?: Rollback | null}} Done */
 
 export class Form {
   #dialog;
@@ -70,10 +70,16 @@ export class Form {
 /** @param {{name: string}[]} branches @returns {[string, string][]} */
 const byName = (branches) => branches.map(({ name }) => [name, name]);
 
-/** The branches that can go back to a step, or forward to it. @param {Model} model @param {Step} step */
-export function movable(model, step) {
-  const through = model.branchesThrough(step);
-  return [...through, ...model.branches.filter((branch) => branch.name === step.branch && !through.includes(branch))];
+/** The branches that can go back to a step, or forward to it: all that began as it did. @param {Model} model @param {Step} step */
+export const movable = (model, step) => model.branchesThrough(model.history(step.id).at(-1) ?? step);
+
+/**
+ * The field is required, so nothing is done to a branch that the user isn't following unless they name it.
+ * @param {Form} form @param {{name: string}[]} branches @param {string | null} followed
+ */
+function offerBranches(form, branches, followed) {
+  const chosen = branches.find((branch) => branch.name === followed)?.name;
+  form.offer("branch", chosen ? byName(branches) : [["Choose one", ""], ...byName(branches)], chosen ?? "");
 }
 
 /** @param {Model} model */
@@ -99,6 +105,7 @@ export function fork(model, step, followed) {
   form.field("name").value = `${stem}-fork-${number}`;
   form.field("name").select();
   form.field("say").parentElement?.toggleAttribute("hidden", !step.has_agent && !through?.is_session);
+  form.field("files_only").checked = step.is_files_only;
   return form.ask(async () => {
     const [name, say, files_only] = [form.field("name").value, form.field("say").value, form.field("files_only").checked];
     return { told: await call("fork", { id: step.id, through: through && [through.name, step.step], name, say, files_only }), branch: name };
@@ -109,24 +116,34 @@ export function fork(model, step, followed) {
 export function rollback(model, step, followed) {
   const form = new Form("rollback");
   form.title.textContent = `Roll back to ${nameOf(step)}`;
-  form.offer("branch", byName(movable(model, step)), followed ?? undefined);
+  offerBranches(form, movable(model, step), followed);
+  form.field("files_only").checked = step.is_files_only;
   return form.ask(async () => {
     const [branch, files_only] = [form.field("branch").value, form.field("files_only").checked];
-    return { told: await call("rollback", { id: step.id, branch, files_only }), branch };
+    return { ...(await call("rollback", { id: step.id, branch, files_only })), branch };
   });
 }
 
-/** @param {Model} model @param {Step} step @param {string | null} followed @returns {Promise<Done | null>} */
-export function say(model, step, followed) {
-  const [form, all] = [new Form("say"), listeners(model)];
-  const likely = [followed, ...model.branchesThrough(step).map((branch) => branch.name)];
-  const chosen = likely.find((name) => all.some((branch) => branch.name === name));
-  // The field is required, so no message goes to a branch that the user never looked at.
-  form.offer("branch", chosen ? byName(all) : [["Choose one", ""], ...byName(all)], chosen ?? "");
+/** @param {Model} model @param {Step} _ @param {string | null} followed @returns {Promise<Done | null>} */
+export function say(model, _, followed) {
+  const form = new Form("say");
+  offerBranches(form, listeners(model), followed);
   return form.ask(async () => {
     const branch = form.field("branch").value;
     return { told: await call("say", { branch, text: form.field("text").value }), branch };
   });
+}
+
+/**
+ * It suggests the best other run of the same task on the left.
+ * @param {{run: Run, rivals: Run[]}} choice @param {(name: string) => string} shortened
+ */
+export function compareRuns({ run, rivals }, shortened) {
+  const form = new Form("compare");
+  const choices = [run, ...rivals].map(({ step, reward }) => /** @type {[string, string]} */ ([`${shortened(step.branch)}, reward ${reward}`, step.id]));
+  form.offer("left", choices, rivals[0].step.id);
+  form.offer("right", choices, run.step.id);
+  return form.ask(async () => [form.field("left").value, form.field("right").value]);
 }
 
 /**

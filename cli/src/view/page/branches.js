@@ -1,8 +1,9 @@
-// The list of branches.
+// The list of branches, and of the jobs that have scored runs.
 
-import { el, tinted } from "./dom.js";
+import { hrefOf } from "./address.js";
+import { byId, counted, el, fill } from "./dom.js";
 import { List } from "./list.js";
-import { badge, rewardBadge } from "./marks.js";
+import { named, rewardBadge, stateBadge } from "./marks.js";
 /** @import {Model} from "./model.js" */
 /** @import {Branch} from "./server.js" */
 
@@ -25,20 +26,29 @@ export class Branches {
       return order === "reward" ? (tip?.reward ?? -Number.MAX_VALUE) : order === "time" ? Date.parse(tip?.time ?? "") : 0;
     };
     this.list.set(this.#model.branches.toSorted((a, b) => rank(b) - rank(a) || names.compare(a.name, b.name)));
+
+    const jobs = [...this.#model.jobs].sort(([a], [b]) => names.compare(a, b));
+    const link = (/** @type {[string, unknown[]]} */ [job, runs]) =>
+      Object.assign(el("a", "cell", named("grow", job, job), el("span", "faint", counted(runs.length, "run"))), { href: hrefOf({ job }) });
+    const [links, box] = [jobs.map(link), byId("jobs", HTMLElement)];
+    // Or a press and its release might meet different elements.
+    if (links.map((each) => each.textContent).join("") !== box.textContent) fill(box, ...links);
+    byId("jobs-title", HTMLElement).hidden = !jobs.length;
   }
 
   /** @param {Branch} branch */
-  #row({ name, id, state, has_agent, awaits_user, paused_because }) {
+  #row(branch) {
+    const { name, id, state, is_halted, paused_because } = branch;
     const tip = this.#model.steps.get(id);
-    const isAtWork = state === "busy" || (state === "running" && has_agent && !awaits_user);
     const row = el(
       "div",
       "",
-      tinted(el("span", "grow", name), name),
-      isAtWork ? badge("info", "working") : state === "paused" && badge("warn", "paused"),
+      named("grow", name, name),
+      stateBadge(branch),
       typeof tip?.reward === "number" && rewardBadge(tip.reward, ""),
       el("span", "faint", tip ? `@${tip.step}` : "damaged"),
     );
-    return Object.assign(row, { title: `${name} is ${state}${paused_because ? `: the run ${paused_because}` : ""}` });
+    const why = paused_because ? `: the run ${paused_because}` : is_halted ? ", with work left. Resume lets it go on." : "";
+    return Object.assign(row, { title: `${name} is ${state}${why}` });
   }
 }

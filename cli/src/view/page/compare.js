@@ -22,24 +22,27 @@ export class Comparison {
   #model;
   #panes;
   /** Each a branch's name, or else a step's id. @type {string[]} */
-  #ends = [];
+  ends = [];
 
-  /** @param {Model} model */
-  constructor(model) {
+  /** @param {Model} model @param {() => void} onChoose */
+  constructor(model, onChoose) {
     this.#model = model;
     this.#panes = ["left", "right"].map((id) => new Pane(byId(id, HTMLElement), model));
     /** @type {List<Pair>} */
     this.list = new List(byId("pairs", HTMLElement), {
       keyOf: (pair) => pair.key,
       draw: ({ key, steps }) => el("div", "", ...(key === FILES ? [el("span", "cell", "Show how their files differ now")] : steps.map(cell))),
-      onChoose: () => this.update(),
+      onChoose: () => {
+        this.update();
+        onChoose();
+      },
     });
   }
 
-  /** @param {string[]} ends */
-  open(ends) {
-    this.#ends = ends;
-    this.list.chosen = "0";
+  /** @param {string[]} ends @param {string} row */
+  open(ends, row = "0") {
+    this.ends = ends;
+    this.list.chosen = row;
     this.update();
     this.list.show(this.list.chosen);
     this.list.element.focus();
@@ -47,16 +50,16 @@ export class Comparison {
 
   update() {
     const { branches, steps } = this.#model;
-    const [left, right] = this.#ends.map((end) => steps.get(branches.find((branch) => branch.name === end)?.id ?? end));
+    const [left, right] = this.ends.map((end) => steps.get(branches.find((branch) => branch.name === end)?.id ?? end));
     const heading = byId("parting", HTMLElement);
-    if (!left || !right) return void fill(heading, "One of these branches has been discarded");
+    if (!left || !right) return void fill(heading, "One of these two is no longer there");
     const { base, sides } = this.#model.parting(left.id, right.id);
     fill(heading, base ? `They part at ${nameOf(base)}` : "They share no step");
     [left, right].forEach((tip, side) => {
       const [usage, refusals] = [usageOf(sides[side]), sides[side].reduce((sum, step) => sum + step.refusals, 0)];
       fill(
         byId(side ? "right-total" : "left-total", HTMLElement),
-        branchBadge(this.#ends[side] === tip.id ? nameOf(tip) : this.#ends[side]),
+        branchBadge(this.ends[side] === tip.id ? nameOf(tip) : this.ends[side]),
         tip.reward !== null && rewardBadge(tip.reward),
         refusals > 0 && badge("bad", `${refusals} refused`),
         counted(sides[side].length, "step") + (usage ? `; ${tokens(usage)}` : ""),

@@ -1,7 +1,8 @@
 // A pane that shows one step, or how the files of two differ.
 
+import { hrefOf } from "./address.js";
 import { counted, el, fill, number, tinted } from "./dom.js";
-import { marks, tokens } from "./marks.js";
+import { badge, marks, tokens } from "./marks.js";
 import { nameOf, usageOf } from "./model.js";
 import { call, messageOf } from "./server.js";
 /** @import {Child} from "./dom.js" */
@@ -22,19 +23,25 @@ function folding(classes, summary, isOpen, body) {
   return element;
 }
 
+/** @param {string} patch */
+function diffLines(patch) {
+  /** @type {Record<string, string | undefined>} */
+  const tones = { "+": "added", "-": "removed", "@": "faint", "\\": "faint", "*": "faint" };
+  return el("pre", "diff", ...patch.split("\n").map((line) => el("span", tones[line[0]] ?? "", line)));
+}
+
 /** @param {Block} block */
-function block({ kind, title, text, lines }) {
-  if (text.length <= OPEN_CHARACTERS) return el("div", `block ${kind}`, title && el("b", "", title), el("pre", "", text));
-  return folding(`block ${kind}`, [`${title || kind} (${counted(lines, "line")})`], false, () => el("pre", "", text));
+function block({ kind, title, text, lines, diff }) {
+  const body = () => el("div", "", text && el("pre", "", text), diff && diffLines(diff));
+  if (text.length + (diff?.length ?? 0) <= OPEN_CHARACTERS) return el("div", `block ${kind}`, title && el("b", "", title), body());
+  return folding(`block ${kind}`, [`${title || kind} (${counted(lines + (diff?.split("\n").length ?? 0), "line")})`], false, body);
 }
 
 /** @param {File} file @param {boolean} isOpen */
-function file({ path, change, insertions, deletions, patch }, isOpen) {
-  /** @type {Record<string, string | undefined>} */
-  const tones = { "+": "added", "-": "removed", "@": "faint" };
+function file({ path, change, remarks, insertions, deletions, patch }, isOpen) {
   const counts = [insertions > 0 && el("span", "good", ` +${number(insertions)}`), deletions > 0 && el("span", "bad", ` −${number(deletions)}`)];
-  const lines = () => el("pre", "", ...patch.split("\n").map((line) => el("span", tones[line[0]] ?? "", line)));
-  return folding("file", [el("bdi", "mono", path), el("span", "faint", ` ${change}`), ...counts], isOpen, lines);
+  const summary = [el("bdi", "mono", path), el("span", "faint", ` ${change}`), ...counts, ...remarks.flatMap((text) => [" ", badge("warn", text)])];
+  return patch ? folding("file", summary, isOpen, () => diffLines(patch)) : el("div", "file", el("p", "", ...summary));
 }
 
 /** @param {Files} files */
@@ -51,9 +58,11 @@ function files({ count, first, left_out }) {
 export class Pane {
   #model;
   #head = el("div", "head");
-  /** What it is to show. @type {{key: string, load: () => Promise<Child[]>} | null} */
+  /** What it is to show. @type {{subject: string, key: string, load: () => Promise<Child[]>} | null} */
   #wanted = null;
   #isLoading = false;
+  /** What it shows, apart from later notes and steps. While that stays the same, so does the scroll. */
+  #subject = "";
 
   /** @param {HTMLElement} element @param {Model} model */
   constructor(element, model) {
@@ -64,8 +73,8 @@ export class Pane {
 
   /** @param {Step | undefined} step */
   showStep(step) {
-    if (!step) return this.#show("", [], async () => []);
-    this.#show(JSON.stringify(step), this.#heading(step), async () => {
+    if (!step) return this.#show(["", ""], () => [], async () => []);
+    this.#show([step.id, JSON.stringify(step)], () => this.#heading(step), async () => {
       const { blocks, gaps, processes, files: changed } = await call("step", { id: step.id });
       const gap = (/** @type {string} */ text) => block({ kind: "failure", title: "Not captured", text, lines: 1 });
       return [
@@ -81,7 +90,7 @@ export class Pane {
 
   /** @param {Step} from @param {Step} to */
   showDifference(from, to) {
-    this.#show(from.id + to.id, [el("h2", "", `From ${nameOf(from)} to ${nameOf(to)}`)], async () => {
+    this.#show([`${from.branch} ${to.branch}`, from.id + to.id], () => [el("h2", "", `From ${nameOf(from)} to ${nameOf(to)}`)], async () => {
       const changed = await call("diff", { from: from.id, to: to.id });
       return changed.count || changed.left_out ? files(changed) : [el("p", "faint", "Their files are the same.")];
     });
@@ -91,33 +100,43 @@ export class Pane {
   #heading(step) {
     const [total, merged] = [usageOf(this.#model.history(step.id)), this.#model.steps.get(step.parents[1])];
     const { tokens: own } = step;
+    const { asked, named } = this.#model.asking.get(step.id) ?? {};
     const hits = own && Object.assign(el("meter", ""), { value: own.cached_tokens / Math.max(own.input_tokens, 1), ariaLabel: "Cache hits" });
     return [
-      el("h2", "", tinted(el("span", "", nameOf(step)), step.branch), ...marks(step)),
+      el("h2", "", tinted(el("span", "", nameOf(step)), step.branch), ...marks(step), step.is_files_only && badge("faint", "files only")),
       el("p", "faint", el("code", "", step.id.slice(0, 12)), ` · ${new Date(step.time).toLocaleString()}`),
+      named && el("p", "", `Model: ${asked}`, asked !== named && el("span", "faint", `, in place of the agent's ${named}`)),
       own && el("p", "", hits, tokens(own)),
       total && el("p", "faint", `Up to here: ${tokens(total)}`),
-      merged && el("p", "", "Merges ", Object.assign(el("a", "", nameOf(merged)), { href: `#${merged.id}` })),
+      merged && el("p", "", "Merges ", Object.assign(el("a", "", nameOf(merged)), { href: hrefOf({ step: merged.id }) })),
     ];
   }
 
   /**
    * One call is under way at a time, so a held key asks for only the last of the steps that it passes.
-   * @param {string} key @param {Child[]} head @param {() => Promise<Child[]>} load
+   * @param {[subject: string, key: string]} what @param {() => Child[]} head @param {() => Promise<Child[]>} load
    */
-  async #show(key, head, load) {
+  async #show([subject, key], head, load) {
     if (this.#wanted?.key === key) return;
-    this.#wanted = { key, load };
-    fill(this.#head, ...head);
+    this.#wanted = { subject, key, load };
+    fill(this.#head, ...head());
     this.element.ariaBusy = "true";
     if (this.#isLoading) return;
     this.#isLoading = true;
-    let loaded, body;
+    let loaded, body, hasFailed;
     do {
-      loaded = this.#wanted;
-      body = await loaded.load().catch((error) => [el("pre", "bad", messageOf(error))]);
+      [loaded, hasFailed] = [this.#wanted, false];
+      try {
+        body = await loaded.load();
+      } catch (error) {
+        [body, hasFailed] = [[el("pre", "bad", messageOf(error))], true];
+      }
     } while (loaded !== this.#wanted);
     this.#isLoading = false;
-    Object.assign(fill(this.element, this.#head, ...body), { ariaBusy: "false", scrollTop: 0 });
+    // So it is read again at the next news, as once the daemon is back.
+    if (hasFailed) this.#wanted = null;
+    const scrollTop = loaded.subject === this.#subject ? this.element.scrollTop : 0;
+    this.#subject = loaded.subject;
+    Object.assign(fill(this.element, this.#head, ...body), { ariaBusy: "false", scrollTop });
   }
 }

@@ -2,10 +2,11 @@
 
 import { counted, el, svg, tinted } from "./dom.js";
 import { List, ROW } from "./list.js";
-import { badge, branchBadge, marks } from "./marks.js";
+import { badge, branchBadge, marks, named, stateBadge } from "./marks.js";
 import { nameOf } from "./model.js";
+import { call } from "./server.js";
 /** @import {Model, Row} from "./model.js" */
-/** @import {Step} from "./server.js" */
+/** @import {Changed, Step} from "./server.js" */
 
 /** @typedef {Row & {above: number, folded: number}} Line `above` is the index of its nearest ancestor that is shown. */
 
@@ -15,6 +16,17 @@ const MOST_NAMES = 2;
 
 const x = (/** @type {number} */ lane) => MARGIN + lane * LANE;
 const y = (/** @type {number} */ index) => (index + 0.5) * ROW;
+
+/** @param {Step} step */
+const isIncomplete = (step) => !step.complete && !step.is_files_only;
+
+/** @param {Changed | undefined} changed */
+function filesBadge(changed) {
+  if (!changed?.count) return null;
+  const { count, first } = changed;
+  const label = first[0].split("/").at(-1) + (count > 1 ? ` +${count - 1}` : "");
+  return Object.assign(badge("faint files wide", label), { title: `Changed ${first.join(", ")}${count > first.length ? ", …" : ""}` });
+}
 
 const SHAPES = {
   step: "m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0",
@@ -26,6 +38,9 @@ const SHAPES = {
 export class Graph {
   #model;
   #lanes = 1;
+  /** The files that each step changed, which are asked for once its row is in sight. @type {Map<string, Changed>} */
+  #changed = new Map();
+  #isAsking = false;
   isFolded = false;
 
   /** @param {HTMLElement} element @param {Model} model @param {(step: Step) => void} onChoose */
@@ -36,14 +51,29 @@ export class Graph {
       keyOf: (line) => line.step.id,
       draw: (line) => this.#row(line),
       onChoose: (line) => onChoose(line.step),
-      overlay: (first, end) => this.#drawing(first, end),
+      overlay: (first, end) => {
+        this.#askForFiles(this.list.items.slice(first, end));
+        return this.#drawing(first, end);
+      },
     });
+  }
+
+  /** @param {Line[]} lines */
+  async #askForFiles(lines) {
+    const ids = lines.flatMap(({ step }) => (step.has_changes && !this.#changed.has(step.id) ? [step.id] : []));
+    if (this.#isAsking || !ids.length || !this.#model.isDaemonRunning) return;
+    this.#isAsking = true;
+    // After a failure the rows do without, and the next drawing asks again.
+    const answers = await call("changed", ids).catch(() => []);
+    this.#isAsking = false;
+    for (const [id, changed] of answers) this.#changed.set(id, changed);
+    if (answers.length) this.list.draw();
   }
 
   /** @param {Row} row */
   #isPlain({ step }) {
     const { children, tips, steps } = this.#model;
-    const isMarked = step.refusals > 0 || !step.complete || step.has_notes || step.parents.length !== 1;
+    const isMarked = step.refusals > 0 || isIncomplete(step) || step.notes > 0 || step.said.length > 0 || step.parents.length !== 1;
     const startsLine = children.get(step.parents[0])?.length !== 1 || steps.get(step.parents[0])?.branch !== step.branch;
     return !isMarked && !startsLine && !tips.has(step.id) && children.get(step.id)?.length === 1;
   }
@@ -74,15 +104,20 @@ export class Graph {
   /** @param {Line} line */
   #row({ step, lane, above, folded, isAbandoned }) {
     const tips = this.#model.tips.get(step.id) ?? [];
+    const [model, before] = [step.id, step.parents[0]].map((id) => this.#model.asking.get(id)?.asked ?? null);
+    const words = [step.prompt ?? [], step.said].flat().map((text) => `> ${text}`);
     const row = el(
       "div",
       `${isAbandoned ? "abandoned" : ""} ${above < 0 ? "first" : ""}`,
-      isAbandoned ? el("span", "name faint", nameOf(step)) : tinted(el("span", "name", nameOf(step)), step.branch),
+      named("name", nameOf(step), step.branch),
       folded > 0 && badge("faint", `after ${counted(folded, "step")}`),
-      el("span", "grow mono", step.subject),
+      el("span", "grow mono", ...words.map((text) => el("span", "info", `${text} `)), el("span", step.subject.startsWith("> ") ? "info" : "", step.subject)),
+      model !== null && model !== before && badge("info model wide", model),
+      filesBadge(this.#changed.get(step.id)),
       ...marks(step),
       ...tips.slice(0, MOST_NAMES).map((branch) => branchBadge(branch.name)),
       tips.length > MOST_NAMES && badge("faint", `+${tips.length - MOST_NAMES}`),
+      tips.length === 1 && stateBadge(tips[0]),
     );
     row.style.paddingLeft = `${x(lane + 1)}px`;
     return Object.assign(row, { title: `${nameOf(step)}${isAbandoned ? " (abandoned)" : ""}: ${step.subject}` });
@@ -111,7 +146,7 @@ export class Graph {
       if (index < first || index >= end) return;
       const [shape, classes] =
         step.refusals > 0 ? [SHAPES.refusal, "bad"]
-        : !step.complete ? [SHAPES.incomplete, "warn solid"]
+        : isIncomplete(step) ? [SHAPES.incomplete, "warn solid"]
         : [step.parents.length > 1 ? SHAPES.merge : SHAPES.step, line.isAbandoned ? "hollow" : "solid"];
       dots.push(path(line, classes, `M${x(lane)} ${y(index)}${shape}`));
     });

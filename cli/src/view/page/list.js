@@ -48,6 +48,11 @@ export class List {
     return this.indexes.get(this.chosen ?? "") ?? -1;
   }
 
+  get isChosenInSight() {
+    const [top, { scrollTop, clientHeight }] = [this.index * ROW, this.element];
+    return top + ROW > scrollTop && top < scrollTop + clientHeight;
+  }
+
   /** Keeps what is in sight where it is. @param {Item[]} items */
   set(items) {
     const { scrollTop, clientHeight } = this.element;
