@@ -34,6 +34,7 @@ mod git_branches;
 mod git_layouts;
 mod git_refs;
 mod graph;
+mod guides;
 mod harbor_tasks;
 mod hard_links;
 mod harness;

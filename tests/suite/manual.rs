@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use coppice_tests::*;
 
@@ -62,51 +61,6 @@ fn the_manual_names_each_command_and_has_none_that_is_wrong(rig: &Rig) {
     assert_eq!(Vec::from_iter(names.iter().filter(|name| !reference.contains(&format!("`{name}")))), [""; 0]);
 }
 
-/// The blocks in one language, from a heading on.
-fn blocks_of_readme(heading: &str, language: &str) -> Vec<String> {
-    let readme = fs::read_to_string(Path::new(CHECKOUT).join("README.md")).unwrap();
-    let blocks = readme.split_once(heading).unwrap().1.split("```");
-    blocks.filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned())).collect()
-}
-
-#[apply(rootless_scenario)]
-fn the_readmes_commands_do_what_it_says(rig: &Rig) {
-    let mut copy = Command::new("cp");
-    copy.args(["-r", "--no-preserve=mode", "examples", "python"]).arg(&rig.root).current_dir(CHECKOUT);
-    Running::start(&mut copy).finish().ok();
-    let uses = blocks_of_readme("## Four uses", "sh");
-    let by_hand = blocks_of_readme("## And more", "console")[0].replace("$ coppice", "coppice");
-    // A person takes longer over the next line than a server does to start.
-    let wait = |port| format!("until (: </dev/tcp/127.0.0.1/{port}) 2>/dev/null; do sleep 0.05; done");
-    let script = [
-        "cd ..",
-        &uses[0],
-        &wait(8111),
-        &uses[1..].concat(),
-        &by_hand.replace("server &'", &format!("server & {}'", wait(8000))),
-        &format!("PYTHONPATH={}/python {}/python/bin/python -B - <<'END'", rig.root.display(), tools()),
-        &blocks_of_readme("## And more", "python")[0],
-        "END\nwc -l <~/doors.jsonl",
-    ];
-    let said = rig.host_serving("", &script.join("\n"));
-    let expected = [
-        "began to fail at step 4",
-        r#"+PRICES = {"chai": 4, "cake": 7, "steak": 20}"#,
-        "explore-1.3  1 ",
-        "explore-1.1  0 ",
-        "(reward 1)",
-        "the supervisor starts it again",
-        "Merged as supervise-1, with a reward of 1",
-        "8 roots",
-        "32 siblings",
-        "200 OK",
-        "Pushed main at step 1",
-        "Delete nothing.",
-    ];
-    assert_eq!(Vec::from_iter(expected.into_iter().filter(|text| !said.contains(text))), [""; 0], "{said}");
-    assert!(said.ends_with("\n40"), "{said}");
-}
-
 #[apply(rootless_scenario)]
 fn shells_complete_commands_options_and_branch_names(rig: &Rig) {
     let fish = |line: &str| {
@@ -130,4 +84,30 @@ fn shells_complete_commands_options_and_branch_names(rig: &Rig) {
         ));
         assert!(screen.contains("coppice log trial --oneline"), "{screen}");
     }
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let docs = fs::read_dir(Path::new(CHECKOUT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = docs.chain(["README.md", "CHANGELOG.md"].map(|name| Path::new(CHECKOUT).join(name)));
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
+    };
+    let mut broken = Vec::new();
+    for page in pages.filter(|page| page.extension().is_some_and(|end| end == "md")) {
+        let text = fs::read_to_string(&page).unwrap();
+        let prose = String::from_iter(text.split("```").step_by(2));
+        for link in
+            prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)).filter(|it| !it.contains("://"))
+        {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted);
+            if !target.exists() || !wanted.is_empty() && !fs::read_to_string(target).is_ok_and(has_heading) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
 }

@@ -96,7 +96,7 @@ function arrive(place) {
     [discarded.checked, wantsRows, destination] = [needsDiscarded, true, { ...place, discarded: needsDiscarded ? "1" : "" }];
     return;
   }
-  [fold.checked, order.value] = [Boolean(place.fold), place.order ?? "name"];
+  [fold.checked, order.value] = [Boolean(place.fold), place.order || "name"];
   graph.isFolded = fold.checked;
   graph.update();
   branches.update(order.value);
