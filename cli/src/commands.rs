@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use coppice_agents::host_sessions;
 use coppice_runtime::api::Update;
-use coppice_runtime::{Client, Error, ErrorKind, Event, Home, OsText, api};
+use coppice_runtime::{Client, Error, Event, Home, OsText, api};
 
 use crate::arguments::{Command, DaemonCommand, ImagesCommand, Subject};
 use crate::everyday::{self, status_of, take_leave};
@@ -206,9 +206,7 @@ pub fn run(command: Command) -> Result<u8> {
                     request.host_port = host_port;
                     print(format, &[call(&client, &request)?], |out, ports| writeln!(out, "{}", ports[0].address))
                 }
-                _ if close || host_port.is_some() => {
-                    Err(Error::new(ErrorKind::Invalid, "say which port you mean").into())
-                }
+                _ if close || host_port.is_some() => Err(Error::invalid("say which port you mean").into()),
                 (branch, _) => {
                     let mut request = api::ListPorts::new();
                     request.branch = branch;

@@ -20,10 +20,6 @@ use crate::render::{self, one_line};
 use crate::terminal;
 use crate::updates::{Updates, call};
 
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Invalid, message)
-}
-
 #[derive(Args)]
 pub struct Run {
     /// The new branch's name [default: made up, such as claude-1]
@@ -64,7 +60,7 @@ pub struct Run {
 impl Run {
     pub fn run(self, client: &Client) -> Result<u8> {
         if self.name.as_deref() == Some("") {
-            bail!(invalid("a branch's name can't be empty").hint("leave it out to have one made up"));
+            bail!(Error::invalid("a branch's name can't be empty").hint("leave it out to have one made up"));
         }
         let branch = self.profile.for_branch(self.options.create(self.name.unwrap_or_default())?);
         let mut request = api::Run::new(branch, Vec::from_iter(self.program.into_iter().map(OsText::from)));
@@ -130,7 +126,7 @@ fn line_of(command: OsString, arguments: &[OsString]) -> Result<OsString> {
         return Ok(command);
     }
     if command.as_encoded_bytes().iter().any(u8::is_ascii_whitespace) {
-        let error = invalid(format!("{:?} follows a whole command line", arguments[0]));
+        let error = Error::invalid(format!("{:?} follows a whole command line", arguments[0]));
         bail!(error.hint("quote all of the command as one argument, or none of it"));
     }
     let words = [&command].into_iter().chain(arguments).map(|word| word.as_encoded_bytes());

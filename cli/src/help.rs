@@ -47,16 +47,30 @@ fn with_groups(command: Command) -> Command {
     ))
 }
 
-/// The command line. In `exec main df -h`, the option is the program's.
+/// The command line. In `exec main ps --user me`, all that follows the program is its own, though `exec` has such an option too.
 fn words() -> Vec<OsString> {
     let mut words = Vec::from_iter(std::env::args_os());
-    let is_plain = |word: &OsString| !word.as_encoded_bytes().starts_with(b"-");
-    if matches!(&words[..], [_, exec, branch, program, option, ..]
-        if exec == "exec" && is_plain(branch) && is_plain(program) && option == "-h")
-    {
-        words.insert(4, "--".into());
+    if let Some(program) = program_of_exec(&words) {
+        words.insert(program, "--".into());
     }
     words
+}
+
+/// The index of the word after `exec`'s branch, unless that is a whole command line or `--` precedes it.
+fn program_of_exec(words: &[OsString]) -> Option<usize> {
+    let mut words = words.iter().map(|word| word.as_encoded_bytes()).enumerate().skip(1);
+    words.next().filter(|(_, command)| *command == b"exec")?;
+    let mut has_branch = false;
+    loop {
+        match words.next()? {
+            (_, b"--") => return None,
+            // Each option of `exec` takes a value.
+            (_, option @ [b'-', ..]) if !option.contains(&b'=') => drop(words.next()),
+            (_, [b'-', ..]) => {}
+            (index, word) if has_branch => return (!word.iter().any(u8::is_ascii_whitespace)).then_some(index),
+            _ => has_branch = true,
+        }
+    }
 }
 
 fn with_examples(command: Command) -> Command {

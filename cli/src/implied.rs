@@ -41,7 +41,7 @@ fn choose(all: Vec<Branch>, fit: Fit) -> Result<String> {
         _ => Vec::from_iter(all.iter().take(MAX_NAMED).map(|branch| &*branch.name)).join(", "),
     };
     let more = if all.len() > MAX_NAMED { " and others" } else { "" };
-    let error = Error::new(ErrorKind::Invalid, format!("say which branch you mean: there are {names}{more}"));
+    let error = Error::invalid(format!("say which branch you mean: there are {names}{more}"));
     bail!(error.hint("`coppice ls` tells what each is doing"))
 }
 
@@ -70,7 +70,7 @@ pub fn pair<T: From<String>>(
     let all = call(client, &ListBranches::new())?;
     let name = first.split_once('@').map_or(&*first, |(name, _)| name);
     if name.is_empty() || all.iter().any(|branch| branch.name == name) {
-        bail!(Error::new(ErrorKind::Invalid, format!("{what} must follow {first}")));
+        bail!(Error::invalid(format!("{what} must follow {first}")));
     }
     Ok((choose(all, fit)?, first.into()))
 }

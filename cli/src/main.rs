@@ -9,6 +9,7 @@ mod everyday;
 mod graph;
 mod help;
 mod implied;
+mod loopback;
 mod mcp;
 mod meta;
 mod options;

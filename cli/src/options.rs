@@ -11,7 +11,7 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use coppice_runtime::effect::Hook;
 use coppice_runtime::model::{Budget, Order, Reply, ToolCall};
-use coppice_runtime::{Error, ErrorKind, HostRule, OsText, api, parse_duration, parse_size};
+use coppice_runtime::{Error, HostRule, OsText, api, parse_duration, parse_size};
 use serde_json::Value;
 
 /// A larger one is no policy.
@@ -148,7 +148,7 @@ impl Permissions {
         (asked.gates, asked.reviews) = (hooks(self.gate)?, hooks(self.review)?);
         let read = |path: PathBuf| {
             let fault = |error| format!("cannot read the policy {}: {error}", path.display());
-            policy_file(&path).map_err(|error| Error::new(ErrorKind::Invalid, fault(error)))
+            policy_file(&path).map_err(|error| Error::invalid(fault(error)))
         };
         asked.file = self.policy.map(read).transpose()?;
         Ok(asked)

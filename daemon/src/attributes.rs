@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow};
 use coppice_machine::{Channel, HELPER_ARGUMENT, start_afresh};
 use coppice_trace::Owner;
+use coppice_trace::disk::XATTR_MAX;
 use parking_lot::Mutex;
 use rustix::fs;
 use rustix::fs::{FileType, Gid, Mode, Uid, XattrFlags};
@@ -17,8 +18,6 @@ use rustix::io::Errno;
 pub const ARGUMENT: &str = "attributes";
 const ACL: &[u8] = b"system.posix_acl_access";
 const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
-/// The kernel's limit for one attribute's value, and for the list of names.
-const XATTR_MAX: usize = 64 << 10;
 
 /// Root needs no helper.
 pub struct AttributeCopier(Option<Mutex<Channel>>);

@@ -1,10 +1,11 @@
 //! The ways in which a sandbox's mounts are made.
 
 use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use coppice_trace::disk::path_to;
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change, move_mount, open_tree,
@@ -24,7 +25,7 @@ pub fn handle(path: &Path) -> Result<OwnedFd> {
 
 /// Layers are named by descriptor, which spares escaping their paths, and keeps those out of the mount table.
 pub fn mount_overlay(target: &Path, lower: &[OwnedFd], upper_and_work: Option<[OwnedFd; 2]>) -> Result<()> {
-    let name = |fd: &OwnedFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
+    let name = path_to;
     let mut options =
         format!("userxattr,index=off,xino=off,lowerdir={}", lower.iter().map(name).collect::<Vec<_>>().join(":"));
     let mut flags = MountFlags::NODEV | MountFlags::NOATIME;

@@ -73,6 +73,10 @@ fn exec_takes_a_line_or_a_program_with_its_arguments(rig: &Rig) {
         rig.try_with("exec main printf %s| _ _ * --timeout", &["a  b", "$(x);'é"]).ok(),
         "a  b|$(x);'é|*|--timeout|"
     );
+    for arguments in ["--user x", "--help me", "--timeout 0", "-- -x", "--service=db"] {
+        assert_eq!(rig.run(&format!("exec --timeout=60 main --undo true echo {arguments}")), arguments);
+    }
+    assert_eq!(rig.run("exec main -- echo --user x"), "--user x");
     assert_eq!(rig.try_with("exec main _ --timeout 0.05", &["sleep 600"]).status, 124);
     let refused = rig.try_with("exec main _ --timout 1", &["sleep 600"]);
     assert!(refused.status == 125 && refused.stderr.contains("quote all of the command"), "{refused}");

@@ -4,8 +4,6 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Owner;
-
 static CURRENT: OnceLock<IdRange> = OnceLock::new();
 
 /// One line of `/etc/subuid` or `/etc/subgid`, with the user's own id of that kind.
@@ -50,9 +48,5 @@ impl IdRange {
     /// For the process that has just entered such a namespace.
     pub fn make_current(self) {
         CURRENT.get_or_init(|| self);
-    }
-
-    pub fn own(self) -> Owner {
-        Owner { uid: self.uids.own, gid: self.gids.own }
     }
 }

@@ -2,14 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use coppice_runtime::{Client, Error, ErrorKind, api};
+use coppice_runtime::{Client, Error, api};
 
 /// How often a wait looks whether its client has hung up.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
-
-pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Invalid, message)
-}
 
 pub fn branch_named(client: &Client, name: &str) -> Result<Option<api::Branch>, Error> {
     let mut list = api::ListBranches::new();
@@ -55,7 +51,7 @@ pub fn reworded(mut error: Error, reword: impl FnOnce(&str) -> String) -> Error 
 
 /// What a request's number must lie in.
 pub fn within(what: &str, value: usize, range: std::ops::RangeInclusive<usize>) -> Result<usize, Error> {
-    let fault = || invalid(format!("{what} must be from {} to {}, and is {value}", range.start(), range.end()));
+    let fault = || Error::invalid(format!("{what} must be from {} to {}, and is {value}", range.start(), range.end()));
     range.contains(&value).then_some(value).ok_or_else(fault)
 }
 

@@ -14,7 +14,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::common::calls::{invalid, pause};
+use crate::common::calls::pause;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -41,7 +41,7 @@ pub struct Server {
 
 impl Server {
     pub fn new(upstream: Option<&str>) -> Result<Self, Error> {
-        let upstreams = Upstreams::parse(upstream).map_err(|error| invalid(error.to_string()))?;
+        let upstreams = Upstreams::parse(upstream).map_err(|error| Error::invalid(error.to_string()))?;
         Ok(Self { upstreams, headers: BTreeMap::new() })
     }
 

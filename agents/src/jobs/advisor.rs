@@ -7,7 +7,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::common::calls::invalid;
 use crate::common::cost::Cost;
 use crate::common::excerpts::brief;
 use crate::common::replies::object_in;
@@ -44,7 +43,7 @@ impl Advisor {
     pub fn new(MetaModel { model, upstream }: &MetaModel, agent: &Agent) -> Result<Self, Error> {
         let Some(model) = model.clone().or(agent.model.clone()).filter(|name| !name.trim().is_empty()) else {
             return Err(
-                invalid("the meta-agent has no model to ask").hint("pass --model, or --meta-model for it alone")
+                Error::invalid("the meta-agent has no model to ask").hint("pass --model, or --meta-model for it alone")
             );
         };
         let server = Server::new(upstream.as_deref().or(agent.upstream.as_deref()))?;

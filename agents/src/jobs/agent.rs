@@ -9,7 +9,6 @@ use coppice_runtime::{Error, Id, OsText, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::common::calls::invalid;
 use crate::jobs::job::Job;
 
 const PROMPT: &str = "{prompt}";
@@ -53,7 +52,7 @@ impl Agent {
     /// Fails unless it is a program, and makes sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
         if self.is_built_in() {
-            return Err(invalid("the agent needs a program"));
+            return Err(Error::invalid("the agent needs a program"));
         }
         self.identity_of_any()
     }
@@ -63,8 +62,9 @@ impl Agent {
         if let Some(word) =
             self.program.iter().find(|word| word.to_string().contains(PROMPT) && before_prompt(word).is_none())
         {
-            let error =
-                invalid(format!("{PROMPT} must be a word of its own, or a prompt could run as code in {word:?}"));
+            let error = Error::invalid(format!(
+                "{PROMPT} must be a word of its own, or a prompt could run as code in {word:?}"
+            ));
             return Err(error.hint(format!("for a shell, write: sh -c 'agent \"$1\"' sh {PROMPT}")));
         }
         let is_placeholder = |word: &&OsText| {
@@ -72,11 +72,12 @@ impl Agent {
             name.is_some_and(|name| !name.is_empty() && name.chars().all(|each| each.is_alphabetic() || each == '_'))
         };
         if let Some(word) = self.program.iter().find(is_placeholder).filter(|_| self.reads_prompt()) {
-            let error =
-                invalid(format!("the agent would be given {word} as it stands, since only {PROMPT} is filled in"));
+            let error = Error::invalid(format!(
+                "the agent would be given {word} as it stands, since only {PROMPT} is filled in"
+            ));
             return Err(error.hint("if that is meant, start the agent from a script"));
         }
-        self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| invalid(error.to_string()))?;
+        self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| Error::invalid(error.to_string()))?;
         let api::Create { env, image, permissions, .. } = &self.sandbox;
         let image = image.as_ref().map(|image| json!([image.source, image.user, image.workdir]));
         Ok(json!([self.program, self.model, self.settings, env, permissions, image, self.install]))

@@ -8,7 +8,6 @@ use coppice_runtime::{Action, Client, Error, ErrorKind, Event, api};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::common::calls::invalid;
 use crate::jobs::check::{Check, Judge, Score, Sees};
 use crate::jobs::job::{Controls, Job, Listener, Standing, perform};
 
@@ -60,7 +59,10 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
     let (check_identity, log) = (check.identity()?, client.call(&api::Log::new(rev))?);
     let last = &log[log.len() - 1];
     if let Some(good) = good.filter(|good| *good >= last.commit.step) {
-        return Err(invalid(format!("the good step, {good}, isn't before {rev}, which is step {}", last.commit.step)));
+        return Err(Error::invalid(format!(
+            "the good step, {good}, isn't before {rev}, which is step {}",
+            last.commit.step
+        )));
     }
     let identity = json!({ "step": last.id, "good step": good, "check": check_identity });
     let controls = Controls { jobs: controls.jobs.or(Some(1)), ..controls.clone() };

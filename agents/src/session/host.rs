@@ -14,7 +14,7 @@ use super::record::{Record, VERSION};
 use super::table::{SessionEntry, Table};
 use super::worker::Worker;
 use super::{Cause, Stop};
-use crate::common::calls::{POLL_INTERVAL, invalid};
+use crate::common::calls::POLL_INTERVAL;
 use crate::common::durable;
 
 /// A session may be waiting behind a command of its user's, which only the daemon's own stop ends.
@@ -40,7 +40,7 @@ impl Extension for Sessions {
     fn perform(&self, route: &str, request: Value, requester: &dyn Requester) -> Result<Value, Error> {
         fn answer<O: Operation>(request: Value, perform: impl FnOnce(O) -> Result<O::Reply>) -> Result<Value, Error> {
             let request =
-                serde_json::from_value(request).map_err(|error| invalid(format!("malformed request: {error}")));
+                serde_json::from_value(request).map_err(|error| Error::invalid(format!("malformed request: {error}")));
             Ok(json!(perform(request?)?))
         }
         let host = &self.0;

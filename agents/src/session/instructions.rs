@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use coppice_runtime::session::{Goal, GoalState, Sender};
-use coppice_runtime::{Requester, api};
+use coppice_runtime::{Error, Requester, api};
 
 use super::host::Host;
 use super::record::{Heartbeat, InboxMessage, Record};
 use super::{Instruct, Instruction, Session};
-use crate::common::calls::invalid;
 use crate::common::excerpts::brief;
 
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
 fn letter(text: String) -> Result<InboxMessage> {
     match text.len() {
-        _ if text.trim().is_empty() => bail!(invalid("the message is empty")),
+        _ if text.trim().is_empty() => bail!(Error::invalid("the message is empty")),
         ..=MAX_MESSAGE_BYTES => Ok(InboxMessage::new(Sender::User, text)),
-        _ => bail!(invalid(format!("a message has at most {} MiB", MAX_MESSAGE_BYTES >> 20)).hint("put it in a file")),
+        _ => bail!(
+            Error::invalid(format!("a message has at most {} MiB", MAX_MESSAGE_BYTES >> 20)).hint("put it in a file")
+        ),
     }
 }
 
@@ -46,7 +47,7 @@ impl Host {
             })
         };
         match instruction {
-            Instruction::Deliver { id, .. } if id.is_empty() => bail!(invalid("a delivery needs an id")),
+            Instruction::Deliver { id, .. } if id.is_empty() => bail!(Error::invalid("a delivery needs an id")),
             Instruction::Say { text } => post(letter(text)?)?,
             Instruction::Queue { text } => post(InboxMessage { is_queued: true, ..letter(text)? })?,
             Instruction::Goal { text, budget_tokens } => post(goal_letter(text, budget_tokens)?)?,

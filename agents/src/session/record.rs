@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Setup, Stop};
-use crate::common::calls::{invalid, within};
+use crate::common::calls::within;
 use crate::common::cost::Cost;
 use crate::session::harness::Harness;
 
@@ -87,7 +87,7 @@ impl InboxMessage {
 impl Heartbeat {
     pub fn new(every_ms: u64, text: String) -> Result<Self> {
         if Duration::from_millis(every_ms) < MIN_HEARTBEAT {
-            bail!(invalid(format!("heartbeats must be at least {MIN_HEARTBEAT:?} apart")));
+            bail!(Error::invalid(format!("heartbeats must be at least {MIN_HEARTBEAT:?} apart")));
         }
         Ok(Self { every_ms, text })
     }
@@ -207,8 +207,8 @@ impl Setup {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| invalid(error.to_string()))?;
-        coppice_protocols::check_headers(&self.headers).map_err(|error| invalid(error.to_string()))?;
+        self.upstream.as_deref().map(check_upstream).transpose().map_err(|error| Error::invalid(error.to_string()))?;
+        coppice_protocols::check_headers(&self.headers).map_err(|error| Error::invalid(error.to_string()))?;
         within("the depth", self.max_depth() as usize, 0..=8)?;
         within("the number of retries", self.retries.unwrap_or(0) as usize, 0..=1000)?;
         let own = ["model", "system", "instructions", "messages", "input", "contents", "tools"]
@@ -216,13 +216,14 @@ impl Setup {
             .find(|field| self.settings.contains_key(*field));
         Err(match own {
             _ if self.model.as_ref().is_none_or(|name| name.trim().is_empty()) => {
-                invalid("the session has no model to ask").hint("pass --model, and --upstream for a server of your own")
+                Error::invalid("the session has no model to ask")
+                    .hint("pass --model, and --upstream for a server of your own")
             }
-            Some(field) => invalid(format!("the session writes the field {field:?} itself")),
+            Some(field) => Error::invalid(format!("the session writes the field {field:?} itself")),
             None if self.harness.as_ref().is_some_and(|path| path.path().is_relative()) => {
-                invalid("the harness has no absolute path")
+                Error::invalid("the harness has no absolute path")
             }
-            None if self.cell_timeout_ms == Some(0) => invalid("the timeout of a cell is 0"),
+            None if self.cell_timeout_ms == Some(0) => Error::invalid("the timeout of a cell is 0"),
             None => return Ok(()),
         })
     }

@@ -12,7 +12,7 @@ use super::conversation::{Conversation, depth_in};
 use super::host::Host;
 use super::record::{Birth, Record};
 use super::{Cause, OpenSession, Session, Stop, kernel, worker};
-use crate::common::calls::{branch_named, invalid};
+use crate::common::calls::branch_named;
 use crate::session::harness::Harness;
 
 const MAX_ABANDONED: usize = 256;
@@ -60,7 +60,7 @@ impl Host {
         let _alone = found.as_ref().map(|_| self.adopting.lock());
         if let Some(found) = &found {
             if branch.permissions != api::Permissions::default() || !branch.env.is_empty() || branch.image.is_some() {
-                let error = invalid(format!("{given} is there already, so its sandbox can't be given options"));
+                let error = Error::invalid(format!("{given} is there already, so its sandbox can't be given options"));
                 bail!(
                     error.hint(format!("a fork can have narrower permissions: pass --from {given} and another name"))
                 );

@@ -33,7 +33,7 @@ use state::State;
 pub use state::{Proposal, Verdict};
 pub use status::{TeamStatus, TeamWorker, search_board, team_status, tell_team};
 
-use crate::common::calls::{invalid, pause, within};
+use crate::common::calls::{pause, within};
 use crate::common::excerpts::brief;
 use crate::jobs::agent::Agent;
 use crate::jobs::blame::Suspect;
@@ -160,15 +160,16 @@ impl Team {
         let (Controls { total_calls, total_tokens, .. }, is_plain) =
             (&self.controls, |part| matches!(part, Component::Normal(_)));
         Err(match self.protected.iter().find(|path| path.as_os_str().is_empty() || !path.components().all(is_plain)) {
-            _ if self.goal.trim().is_empty() => invalid("the goal is empty"),
+            _ if self.goal.trim().is_empty() => Error::invalid("the goal is empty"),
             _ if total_calls.or(*total_tokens).or(self.deadline_ms).is_none() => {
-                invalid("a team needs a budget").hint("pass --total-tokens, --total-calls or --deadline")
+                Error::invalid("a team needs a budget").hint("pass --total-tokens, --total-calls or --deadline")
             }
-            Some(path) => {
-                invalid(format!("the protected path {} isn't a relative one inside the team's folder", path.display()))
-            }
+            Some(path) => Error::invalid(format!(
+                "the protected path {} isn't a relative one inside the team's folder",
+                path.display()
+            )),
             None if self.nudge_ms == 0 || self.claim_ms == 0 => {
-                invalid("the time until a nudge, and a claim's, can't be 0")
+                Error::invalid("the time until a nudge, and a claim's, can't be 0")
             }
             None if self.is_built_in() => return self.session_setup().check(),
             None => return self.agent.identity().map(drop),

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::board::{BoardEntry, Query};
 use super::log;
 use super::state::{Member, Proposal, State, indented, name_of, worker_named};
-use crate::common::calls::invalid;
 use crate::common::cost::Cost;
 use crate::common::durable;
 use crate::jobs::check::Score;
@@ -93,7 +92,7 @@ pub fn team_status(client: &Client, name: &str) -> Result<TeamStatus, Error> {
 /// The query is as a worker's `board_grep`. Without one, every entry.
 pub fn search_board(client: &Client, name: &str, query: Option<&str>) -> Result<Vec<BoardEntry>, Error> {
     let (query, board) = (
-        query.map(Query::parse).transpose().map_err(|error| invalid(error.to_string()))?,
+        query.map(Query::parse).transpose().map_err(|error| Error::invalid(error.to_string()))?,
         state_of(client, name)?.board,
     );
     Ok(query.map_or_else(|| board.entries.clone(), |query| board.search(&query).into_iter().cloned().collect()))
@@ -126,11 +125,11 @@ pub fn tell_team(client: &Client, name: &str, to: Option<&str>, text: &str) -> R
     let find = |to| {
         worker_named(to)
             .filter(|worker| *worker < state.members.len())
-            .ok_or_else(|| invalid(format!("{name} has no worker {to:?}")))
+            .ok_or_else(|| Error::invalid(format!("{name} has no worker {to:?}")))
     };
     match &state.ended {
         Some(reason) => return Err(Error::new(ErrorKind::Conflict, format!("{name} has ended: {reason}"))),
-        None if text.trim().is_empty() => return Err(invalid("the message is empty")),
+        None if text.trim().is_empty() => return Err(Error::invalid("the message is empty")),
         None => {}
     }
     let (key, sender) = (

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use coppice_trace::OsText;
+use coppice_trace::disk::path_to;
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -79,7 +80,7 @@ impl Rulesets {
 
     pub fn note_file(&mut self, file: &OwnedFd) -> Result<Noted> {
         // A copy of its own descriptor could keep a pipe open, or a lock held.
-        let file = rustix::fs::open(files::path_to(file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let file = rustix::fs::open(path_to(file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let stat = rustix::fs::fstat(&file)?;
         self.files.insert((stat.st_dev, stat.st_ino), file);
         Ok((stat.st_dev, stat.st_ino))
@@ -89,7 +90,7 @@ impl Rulesets {
     pub fn describe(&self, ruleset: &Ruleset<Noted>, root: BorrowedFd) -> Result<Ruleset> {
         let mut named = Vec::new();
         for (access, file) in &ruleset.files {
-            let name = std::fs::read_link(files::path_to(&self.files[file]))?.into();
+            let name = std::fs::read_link(path_to(&self.files[file]))?.into();
             let path = files::current_path(root, &name, file.1);
             named.extend(
                 path.filter(|path| files::open_inside(root, path.path(), OFlags::PATH).is_ok())

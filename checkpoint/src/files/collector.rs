@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{IdMap, Meta, OsText, Writer, disk};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 
@@ -14,9 +15,7 @@ use super::named::{self, Named};
 use super::nameless::{self, Sources, Way};
 use super::processes::{self, Departed, Recipient};
 use super::terminal::{self, End, Terminal};
-use super::{
-    Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, path_to, pipe, queues, socket,
-};
+use super::{Description, File, FileIndex, Files, Kind, epoll, events, folders, inotify, pipe, queues, socket};
 use crate::capture::CaptureContext;
 use crate::confinement::Confinements;
 use crate::freeze::Member;

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use coppice_trace::disk::path_to;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use serde::{Deserialize, Serialize};
@@ -67,7 +68,7 @@ impl Timer {
         let clock = info.number("clockid")?;
         // This also counts the periods that passed unread, so the ticks are read after it.
         let setting = rustix::time::timerfd_gettime(fd)?;
-        let ticks = Fields::read(&super::path_to(fd).replace("/fd/", "/fdinfo/"))?.number("ticks")?;
+        let ticks = Fields::read(&path_to(fd).replace("/fd/", "/fdinfo/"))?.number("ticks")?;
         let (interval, mut value) = (setting.it_interval.try_into()?, Duration::try_from(setting.it_value)?);
         let mut flags = info.radix("settime flags", 8)? as u32;
         // Only a moment on the wall clock stays put. The other clocks stand still until the fork.
@@ -139,7 +140,7 @@ mod tests {
             for count in [0, 1, 2, 3, u64::MAX - 1] {
                 let fd = Counter { count, is_semaphore }.restore().unwrap();
                 assert_eq!(gives_one(&fd, count).unwrap(), is_semaphore);
-                let info = Fields::read(&crate::files::path_to(&fd).replace("/fd/", "/fdinfo/")).unwrap();
+                let info = Fields::read(&path_to(&fd).replace("/fd/", "/fdinfo/")).unwrap();
                 assert_eq!(info.radix("eventfd-count", 16).unwrap(), count);
             }
         }

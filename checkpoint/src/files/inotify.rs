@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{OsText, codec};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{FileType, OFlags};
@@ -74,7 +75,7 @@ impl Watch {
     pub fn restore(&self, instance: &OwnedFd, opened: &Opened) -> Result<()> {
         sys::set_next_watch(instance, self.number)?;
         let (path, how) = match self.deleted.and_then(|file| opened.substitute(file)) {
-            Some(file) => (super::path_to(file).into(), WatchFlags::empty()),
+            Some(file) => (path_to(file).into(), WatchFlags::empty()),
             None => (self.path.path().to_owned(), WatchFlags::DONT_FOLLOW),
         };
         let number = inotify::add_watch(instance, path, WatchFlags::from_bits_retain(self.mask) | how)

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, bail};
+use coppice_trace::disk::path_to;
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
@@ -46,7 +47,7 @@ impl Lease {
     /// Once every lease is taken, and before the file has its owner, who has heard of this already.
     pub fn begin_break(self, fd: &OwnedFd) -> Result<()> {
         let access = if self.kind == F_RDLCK { OFlags::RDONLY } else { OFlags::WRONLY };
-        if self.is_breaking && super::open(super::path_to(fd), access).is_ok() {
+        if self.is_breaking && super::open(path_to(fd), access).is_ok() {
             bail!("an open didn't break a lease");
         }
         Ok(())

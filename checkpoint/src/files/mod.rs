@@ -148,10 +148,6 @@ pub fn thread_handle(tid: Pid) -> rustix::io::Result<OwnedFd> {
     pidfd_open(tid, PidfdFlags::from_bits_retain(OFlags::EXCL.bits()))
 }
 
-pub fn path_to(fd: &impl std::os::fd::AsRawFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_raw_fd())
-}
-
 /// Opens with the flags of an earlier open, without waiting for the other end of a FIFO.
 fn open(path: impl AsRef<Path>, flags: OFlags) -> Result<OwnedFd> {
     let flags = flags.difference(OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC | OFlags::TMPFILE);

@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{Content, IdMap, LogFailure, Meta, OsText, Writer, codec, disk};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
@@ -99,7 +100,7 @@ impl Way<'_> {
 
 /// How `maps` shows a file.
 pub fn as_mapped(handle: &OwnedFd) -> Result<Mapping> {
-    crate::sys::while_mapped(&super::open(super::path_to(handle), OFlags::RDONLY)?, |address| {
+    crate::sys::while_mapped(&super::open(path_to(handle), OFlags::RDONLY)?, |address| {
         let maps = Maps::read(std::process::id() as i32)?;
         maps.0.into_iter().find(|mapping| mapping.range.contains(&address)).context("a mapping is missing")
     })?
@@ -126,7 +127,7 @@ impl Sources {
             let content = self.store_mapped(writer, shared)?;
             return Ok(Nameless { is_deleted, ..Nameless::standing_in_for(&self.name, content) });
         };
-        let file = File::from(super::open(super::path_to(handle), OFlags::RDONLY)?);
+        let file = File::from(super::open(path_to(handle), OFlags::RDONLY)?);
         let stat = rustix::fs::fstat(&file)?;
         let seals = rustix::fs::fcntl_get_seals(&file).unwrap_or(SealFlags::SEAL);
         let size = stat.st_size as u64;
@@ -248,7 +249,7 @@ impl Nameless {
         }
         if !is_memfd {
             // While a file is open for writing it can't be run, nor leased.
-            return super::open(super::path_to(&file), OFlags::PATH);
+            return super::open(path_to(&file), OFlags::PATH);
         }
         rustix::fs::fcntl_add_seals(
             &file,

@@ -8,13 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{Meta, OsText, codec, disk};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with, tee};
 use serde::{Deserialize, Serialize};
 
-use super::{Collector, deleted, named, path_to};
+use super::{Collector, deleted, named};
 use crate::obstacle;
 use crate::restore::RestoreHost;
 use crate::sys::page_size;

@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{Meta, OsText, disk};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
@@ -49,7 +50,7 @@ pub fn capture_held(all: &mut Collector, index: usize, link: &OsText) -> Result<
     }
     let name = link.bytes().strip_suffix(b" (deleted)").and_then(|name| name.strip_prefix(b"/"));
     let name = OsText::from_bytes(name.context("a message queue has no name")?);
-    add(all, &super::open(super::path_to(&held.fd), OFlags::RDWR)?, name, true)?;
+    add(all, &super::open(path_to(&held.fd), OFlags::RDWR)?, name, true)?;
     Ok(all.queues.len() - 1)
 }
 

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
+use coppice_trace::disk::path_to;
 use rustix::fs::{Gid, OFlags, Uid};
 
 use super::processes::StandIns;
-use super::{
-    File, FileIndex, Files, Kind, Terminals, deleted, epoll, inotify, open, path_to, pipe, queues, rights, socket,
-};
+use super::{File, FileIndex, Files, Kind, Terminals, deleted, epoll, inotify, open, pipe, queues, rights, socket};
 use crate::restore::RestoreHost;
 
 pub struct Opened {

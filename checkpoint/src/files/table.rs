@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, RawFd};
 
 use anyhow::{Context, Result};
+use coppice_trace::disk::path_to;
 use rustix::fs::{FileType, OFlags};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use serde::{Deserialize, Serialize};
@@ -62,7 +63,7 @@ impl Descriptor {
             let is_file = !matches!(
                 FileType::from_raw_mode(held.stat.st_mode),
                 FileType::Fifo | FileType::Socket | FileType::CharacterDevice
-            ) && std::fs::read_link(super::path_to(&held.fd))
+            ) && std::fs::read_link(path_to(&held.fd))
                 .map(|link| link.is_absolute() || link == *"anon_inode:[pidfd]")?;
             let apparent =
                 is_file.then(|| all.around.observed.apparent_identity(code, (held.stat.st_dev, held.stat.st_ino)));

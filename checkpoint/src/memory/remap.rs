@@ -4,11 +4,12 @@
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::disk;
+use coppice_trace::disk::path_to;
 use rustix::fs::OFlags;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
@@ -48,7 +49,7 @@ pub fn map_afresh(site: &Site, tasks: &mut [Task], thread: usize) -> Result<i64>
         is_readable && disk::file_type(&rustix::fs::fstat(&old)?).is_file(),
         "it is no file that is open for reading"
     );
-    let file = File::open(format!("/proc/self/fd/{}", old.as_raw_fd()))?;
+    let file = File::open(path_to(&old))?;
     let call = |number| vec![Call::new(libc::SYS_mmap, [address, length, protection, flags, number, offset])];
     with_descriptor(site, tasks, thread, file.as_fd(), call)
 }
@@ -95,10 +96,7 @@ fn with_descriptor(
     calls: impl FnOnce(u64) -> Vec<Call>,
 ) -> Result<i64> {
     // Closing any descriptor of a file drops the process's POSIX locks on it. All who could take them are stopped.
-    let locks = locks::of_process_on(
-        tasks[thread].tracee.0,
-        &std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?,
-    )?;
+    let locks = locks::of_process_on(tasks[thread].tracee.0, &std::fs::read_link(path_to(&file))?)?;
     let number = hand_over(site, tasks, thread, file)?;
 
     let mut batch = Batch::new(site);

@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use super::connect::{Call, only_message, streaming, unary};
 use super::failure::Failure;
 use super::transfer::Incoming;
-use super::{Reply, Server, random_hex};
+use super::{Reply, Server};
+use crate::loopback::random_hex;
 
 /// What comes before a metadata key in a file's attribute.
 pub const METADATA: &str = "e2b.";

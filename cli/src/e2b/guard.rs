@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -17,6 +16,8 @@ use subtle::ConstantTimeEq;
 use super::failure::Failure;
 use super::records::{Defaults, Sandbox};
 use super::{Reply, Server, blocking, sandboxes};
+
+use crate::loopback;
 
 /// A request to `envd`: its sandbox, and the user that it names.
 #[derive(Clone)]
@@ -83,14 +84,8 @@ fn unauthorized(message: &str) -> Failure {
     Failure::new(StatusCode::UNAUTHORIZED, message)
 }
 
-/// Another site can point its own name at loopback. The port may be that of a tunnel.
 pub async fn check_host(request: Request, next: Next) -> Reply<Response> {
-    let host = text(request.headers(), "host").and_then(|host| Authority::try_from(host).ok());
-    if !host
-        .is_some_and(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.host()) && !host.as_str().contains('@'))
-    {
-        return Err(Failure::new(StatusCode::FORBIDDEN, "the Host header must name 127.0.0.1 or localhost"));
-    }
+    loopback::host(request.headers()).map_err(|cause| Failure::new(StatusCode::FORBIDDEN, cause))?;
     Ok(next.run(request).await)
 }
 

@@ -85,12 +85,6 @@ fn warn(message: &str) {
     let _ = writeln!(io::stderr(), "warning: {}", crate::render::printable(message));
 }
 
-fn random_hex(digits: usize) -> Result<String> {
-    let mut bytes = vec![0; digits / 2];
-    getrandom::fill(&mut bytes)?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
 /// Does work that waits on a thread of its own. A pool's threads could all be taken by calls that never end.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Reply<T> + Send + 'static) -> Reply<T> {
     let (done, outcome) = tokio::sync::oneshot::channel();

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::network::Network;
-use super::random_hex;
+use crate::loopback::random_hex;
 
 /// How a sandbox's commands start. Its forks and snapshots inherit this.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -17,7 +17,8 @@ use serde_json::{Map, Value, json};
 use super::failure::{Failure, json_response, parse, refuse_rest};
 use super::network::Network;
 use super::records::{Sandbox, branch_of};
-use super::{ENVD_VERSION, Reply, Server, blocking, guard, pages, random_hex, templates, warn};
+use super::{ENVD_VERSION, Reply, Server, blocking, guard, pages, templates, warn};
+use crate::loopback::random_hex;
 
 const USUAL_TIMEOUT_SECONDS: u32 = 300;
 const MAX_FORKS: u32 = 100;

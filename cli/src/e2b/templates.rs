@@ -19,7 +19,8 @@ use super::failure::{Failure, json_response, parse};
 use super::records::{Build, BuildStatus, Defaults, Folder, Template, branch_of};
 use super::sandboxes::{self, Asked, by, done};
 use super::transfer::Incoming;
-use super::{ENVD_VERSION, Reply, Server, blocking, build, guard, pages, random_hex};
+use super::{ENVD_VERSION, Reply, Server, blocking, build, guard, pages};
+use crate::loopback::random_hex;
 
 pub const USUAL_TAG: &str = "default";
 

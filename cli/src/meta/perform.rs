@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::Result;
 use coppice_agents as agents;
-use coppice_runtime::{Client, Error, ErrorKind};
+use coppice_runtime::{Client, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -36,8 +36,7 @@ fn tell(news: &impl Serialize) {
 
 fn answer(client: &Client, line: &str, orders: &Receiver<agents::PoolOrder>) -> Result<Value, Error> {
     let listener = &|news| tell(&news);
-    let request = serde_json::from_str(line)
-        .map_err(|error| Error::new(ErrorKind::Invalid, format!("malformed request: {error}")));
+    let request = serde_json::from_str(line).map_err(|error| Error::invalid(format!("malformed request: {error}")));
     Ok(match request? {
         Request::Supervise(request) => json!(agents::supervise(client, &request, listener)?),
         Request::Explore(request) => json!(agents::explore(client, &request, listener)?),

@@ -21,10 +21,6 @@ use crate::output::print;
 use crate::render::{printable, printable_json, sessions};
 use crate::updates::call;
 
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Invalid, message)
-}
-
 /// None if there is no such session, and the name is left to the branches.
 pub fn if_known<T>(outcome: Result<T>) -> Result<Option<T>> {
     let is_unknown =
@@ -79,7 +75,7 @@ fn agent(client: &Client, arguments: AgentArguments) -> Result<u8> {
         && !detach
         && prompt.as_deref().or(autonomy.goal.as_deref()).is_none_or(|text| text.trim().is_empty())
     {
-        bail!(invalid("there is no prompt").hint("give one, or run it in a terminal without -p"));
+        bail!(Error::invalid("there is no prompt").hint("give one, or run it in a terminal without -p"));
     }
     let request = prompt.as_deref().map(slash::parse).transpose()?;
     let mut open = OpenSession::default();
@@ -129,7 +125,7 @@ fn export(client: &Client, rev: &str, out: Option<&Path>) -> Result<()> {
 
 fn give_feedback(client: &Client, rev: String, text: String, score: Option<f64>) -> Result<()> {
     if score.is_some_and(|score| !score.is_finite()) || score.is_none() && text.trim().is_empty() {
-        bail!(invalid("feedback needs a text, or a score that is a number"));
+        bail!(Error::invalid("feedback needs a text, or a score that is a number"));
     }
     call(client, &api::Note::new(rev, Event::Feedback { text, score }))
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use coppice_agents::{Instruct, Instruction, ListSessions, OpenSession, ShowTree};
 use coppice_runtime::api::{self, Update};
-use coppice_runtime::{Client, parse_duration};
+use coppice_runtime::{Client, Error, parse_duration};
 use serde::Serialize;
 
-use super::{export, give_feedback, harness_of, invalid};
+use super::{export, give_feedback, harness_of};
 use crate::arguments::Format;
 use crate::options::milliseconds;
 use crate::render::{self, Out, sessions};
@@ -71,7 +71,7 @@ pub fn parse(line: &str) -> Result<Request> {
         return Ok(Request::Instruct(Instruction::Say { text: line.to_owned() }));
     };
     let usage = HELP.lines().find(|usage| first_word(usage).0 == word).and_then(|usage| usage.split("  ").next());
-    let wrong = || invalid(format!("expected {}", usage.unwrap_or(word)));
+    let wrong = || Error::invalid(format!("expected {}", usage.unwrap_or(word)));
     let (number, text) = (|word: &str| word.parse::<u64>().map_err(|_| wrong()), rest.to_owned());
     Ok(Request::Instruct(match (command, first_word(rest)) {
         ("tree", ("", _)) => return Ok(Request::Tree),
@@ -114,7 +114,8 @@ pub fn parse(line: &str) -> Result<Request> {
         ("export", _) => return Ok(Request::Export(text.into())),
         _ if usage.is_some() => bail!(wrong()),
         _ => bail!(
-            invalid(format!("there is no command {word}")).hint("/help lists them; put a word before it to send it")
+            Error::invalid(format!("there is no command {word}"))
+                .hint("/help lists them; put a word before it to send it")
         ),
     }))
 }

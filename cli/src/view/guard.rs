@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::uri::Authority;
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
+
+use crate::loopback;
 
 /// Trusted types make the browser refuse any string as markup, should the page ever offer one.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -25,8 +26,8 @@ const HEADERS: [(HeaderName, &str); 4] = [
 pub struct Token(String);
 
 impl Token {
-    pub fn new() -> Result<Self, getrandom::Error> {
-        Ok(Self(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?)))
+    pub fn new() -> anyhow::Result<Self> {
+        loopback::random_hex(32).map(Self)
     }
 }
 
@@ -37,11 +38,7 @@ impl fmt::Display for Token {
 }
 
 fn check(token: &Token, request: &Request) -> Result<(), &'static str> {
-    // Another site can point its own name at loopback. The port may be that of a tunnel.
-    let host = request.headers().get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let is_loopback =
-        |host: &Authority| ["127.0.0.1", "localhost", "[::1]"].contains(&host.host()) && !host.as_str().contains('@');
-    let host = host.filter(is_loopback).ok_or("the Host header must name 127.0.0.1 or localhost")?;
+    let host = loopback::host(request.headers())?;
     if request.headers().get_all(header::ORIGIN).iter().any(|origin| *origin != format!("http://{host}")) {
         return Err("the Origin header names another site");
     }

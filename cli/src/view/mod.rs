@@ -123,7 +123,7 @@ impl Viewer {
 
     fn answer(&self, name: &str, body: &[u8]) -> Result<String> {
         fn by<Q: DeserializeOwned, R: Serialize>(body: &[u8], perform: impl FnOnce(Q) -> Result<R>) -> Result<String> {
-            let malformed = |cause| Error::new(ErrorKind::Invalid, format!("malformed request: {cause}"));
+            let malformed = |cause| Error::invalid(format!("malformed request: {cause}"));
             Ok(serde_json::to_string(&perform(serde_json::from_slice(body).map_err(malformed)?)?)?)
         }
         let client = &self.client;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use coppice_trace::codec::{self, Encoding, Format};
@@ -33,7 +33,7 @@ pub(super) fn stamp_of(stat: &Stat, node: &Node) -> Option<u64> {
 
 /// Whether any change to a file from now on is sure to show in its `stat`. Ask this before reading it.
 pub(super) fn is_settled(parent: BorrowedFd, name: &OsText, stat: &Stat) -> bool {
-    let changed = UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32);
+    let changed = disk::changed_at(stat);
     let age = SystemTime::now().duration_since(changed).unwrap_or_default();
     let has_no_writer = || disk::open_file(parent, name).is_ok_and(|file| !crate::sys::has_writer(file));
     disk::file_type(stat).is_file()

@@ -1,11 +1,12 @@
 //! What a change of a folder sets out to do. That and the folder itself are enough to undo it from any point.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_trace::codec::{Encoding, Format};
+use coppice_trace::disk::path_to;
 use coppice_trace::merge::Target;
 use coppice_trace::{Meta, OsText, disk};
 use rustix::fs::{self, AtFlags, Mode, Stat};
@@ -71,7 +72,7 @@ pub fn sync_all(files: impl ExactSizeIterator<Item = rustix::io::Result<OwnedFd>
 }
 
 fn path_of(folder: &OwnedFd) -> PathBuf {
-    format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
+    path_to(folder).into()
 }
 
 impl Intent {

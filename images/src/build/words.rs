@@ -53,7 +53,11 @@ type Text<'a> = Peekable<Chars<'a>>;
 
 impl Scope {
     pub fn expand(&self, word: &str) -> Result<String> {
-        let (value, _) = self.until(&mut word.chars().peekable(), &[], Quoting::None, 0)?;
+        self.value_of(word, Quoting::None)
+    }
+
+    fn value_of(&self, text: &str, quoting: Quoting) -> Result<String> {
+        let (value, _) = self.until(&mut text.chars().peekable(), &[], quoting, 0)?;
         ensure!(value.len() <= MAX_VALUE_BYTES, "a value is longer than {} KiB", MAX_VALUE_BYTES >> 10);
         Ok(value)
     }
@@ -63,9 +67,7 @@ impl Scope {
     }
 
     pub fn interpolate(&self, text: &str) -> Result<String> {
-        let (value, _) = self.until(&mut text.chars().peekable(), &[], Quoting::Compose, 0)?;
-        ensure!(value.len() <= MAX_VALUE_BYTES, "a value is longer than {} KiB", MAX_VALUE_BYTES >> 10);
-        Ok(value)
+        self.value_of(text, Quoting::Compose)
     }
 
     pub fn words(&self, text: &str) -> Result<Vec<String>> {

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use anyhow::Result;
+use coppice_trace::disk::path_to;
 use coppice_trace::{Event, LogFailure, OsText};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
@@ -38,7 +39,7 @@ impl Openings {
             let found = openat2(&root, file.path(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?;
             // A link or an unlink changes its attributes.
             let events = WatchFlags::OPEN | WatchFlags::ATTRIB | WatchFlags::MOVE_SELF | WatchFlags::ONESHOT;
-            Ok(inotify::add_watch(inotify, format!("/proc/self/fd/{}", found.as_raw_fd()), events)?)
+            Ok(inotify::add_watch(inotify, path_to(&found), events)?)
         };
         for (file, its_watch) in &mut self.unopened {
             watch(file).map(|watch| *its_watch = Some(watch)).or_debug("watch a traced file");

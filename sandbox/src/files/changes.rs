@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use coppice_trace::{Error, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Result, Writer, directory, disk};
 use rustix::fs::{CWD, FileType, Stat};
@@ -346,7 +346,7 @@ impl Pass<'_, '_> {
                 self.read.insert(inode, node.clone());
             }
         }
-        let changed = UNIX_EPOCH + Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32);
+        let changed = disk::changed_at(stat);
         if changed.elapsed().is_ok_and(|age| age > CLOCK_TICK) {
             let was_mapped = is_among(&self.changes.suspects.mapped);
             self.changes.known.insert(inode, Known { stamp, node: node.clone(), was_mapped });

@@ -6,11 +6,12 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use coppice_trace::disk::path_to;
 use coppice_trace::{LogFailure, OsText};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -87,7 +88,7 @@ impl Watcher {
     fn add_watch(&self, folder: BorrowedFd) -> rustix::io::Result<i32> {
         use WatchFlags as W;
         let events = W::MODIFY | W::ATTRIB | W::CLOSE_WRITE | W::MOVE | W::CREATE | W::DELETE;
-        inotify::add_watch(&self.inotify, format!("/proc/self/fd/{}", folder.as_raw_fd()), events)
+        inotify::add_watch(&self.inotify, path_to(&folder), events)
     }
 
     /// Takes what was noted for the watches that `is_ours`, and tells how often the queue has overflowed so far.

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::index;
 use super::pack::{self, HEADER, Location, RECORD_HEAD};
 use super::read::Record;
+use crate::disk::path_to;
 use crate::{BranchRef, Commit, Error, Event, Id, Receipt, Refs, Result, Terms, codec};
 
 /// Where no record is known to start, random bytes would otherwise often pass for the head of a huge one.
@@ -20,7 +20,7 @@ const REASON: &str = "the store's index was rebuilt, and with it the branch from
 fn scan(file: &File, pack: u32, mut found: impl FnMut(Id, Location, Record) -> Result<()>) -> Result<()> {
     let (length, mut reader, mut start) = (file.metadata()?.len(), BufReader::new(file), HEADER.len() as u64);
     let (mut head, mut expected) = ([0; RECORD_HEAD as usize], start);
-    let holes = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let holes = File::open(path_to(file))?;
     reader.seek(SeekFrom::Start(start))?;
     while start + RECORD_HEAD <= length {
         reader.read_exact(&mut head)?;

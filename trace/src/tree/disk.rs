@@ -2,7 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -13,7 +14,17 @@ use crate::{
 };
 
 /// The kernel's limit for one attribute's value, and for the list of names.
-const XATTR_MAX: usize = 64 << 10;
+pub const XATTR_MAX: usize = 64 << 10;
+
+/// When the inode last changed. A filesystem may claim a time before 1970.
+pub fn changed_at(stat: &Stat) -> SystemTime {
+    UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32)
+}
+
+/// A path to what a descriptor has open, for the calls that take no descriptor.
+pub fn path_to(fd: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
 
 pub fn open_directory(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
     fs::openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())

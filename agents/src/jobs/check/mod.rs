@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use verifier::Verifier;
 
-use crate::common::calls::{invalid, scrap};
+use crate::common::calls::scrap;
 use crate::common::excerpts::{brief, last_words};
 use crate::common::text::quoted;
 use crate::jobs::job::Job;
@@ -99,7 +99,8 @@ impl Check {
             _ if self.timeout_ms == Some(0) => "the check's timeout is 0".to_owned(),
             Some(files) if files.path().is_relative() => format!("the check's files, {files}, have no absolute path"),
             Some(files) if !self.command.contains("CHECKS") => {
-                let error = invalid(format!("the check doesn't use its files, {files}, which are hidden at that path"));
+                let error =
+                    Error::invalid(format!("the check doesn't use its files, {files}, which are hidden at that path"));
                 return Err(error.hint(
                     "they are in the folder $CHECKS, as in 'pytest $CHECKS'; keep your shell from expanding that",
                 ));
@@ -112,7 +113,7 @@ impl Check {
                 Err(error) => format!("cannot read the check's files: {error}"),
             },
         };
-        Err(invalid(fault))
+        Err(Error::invalid(fault))
     }
 }
 

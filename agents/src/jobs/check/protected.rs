@@ -12,7 +12,6 @@ use regex::Regex;
 
 use super::runners::{self, Runner};
 use super::{Check, archive};
-use crate::common::calls::invalid;
 use crate::jobs::job::Job;
 
 /// Of a script or a runner's settings. A larger one counts as changed.
@@ -49,14 +48,14 @@ pub fn matcher(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Gi
     builder.allow_unclosed_class(false);
     for pattern in patterns {
         let pattern = pattern.as_ref();
-        let fault = |cause: &dyn std::fmt::Display| invalid(format!("cannot protect {pattern:?}: {cause}"));
+        let fault = |cause: &dyn std::fmt::Display| Error::invalid(format!("cannot protect {pattern:?}: {cause}"));
         if pattern.trim().is_empty() || pattern.starts_with('#') || pattern.split('/').any(|part| part == "..") {
             return Err(fault(&"it names nothing in the task's folder"));
         }
         let anchored = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/'));
         builder.add_line(None, anchored.unwrap_or(pattern)).map_err(|error| fault(&error))?;
     }
-    builder.build().map_err(|error| invalid(error.to_string()))
+    builder.build().map_err(|error| Error::invalid(error.to_string()))
 }
 
 /// A file of a step. None if it is missing, too large or no regular file.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use trial::TrialBase;
 
-use crate::common::calls::{invalid, within};
+use crate::common::calls::within;
 use crate::common::excerpts::brief;
 use crate::jobs::advisor::{Advisor, MetaModel};
 use crate::jobs::agent::Agent;
@@ -118,7 +118,9 @@ fn contenders(harness: &Harness, candidate: &Candidate) -> Result<(Contents, Opt
     let now = harness.read()?;
     Ok(match candidate {
         Candidate::Proposed => (now, None),
-        Candidate::Folder(path) if !path.path().is_dir() => return Err(invalid(format!("{path} is no folder")).into()),
+        Candidate::Folder(path) if !path.path().is_dir() => {
+            return Err(Error::invalid(format!("{path} is no folder")).into());
+        }
         Candidate::Folder(path) => (now, Some((Harness::at(path.path()).read()?, format!("Took the files of {path}")))),
         Candidate::Refinement(id) => {
             let refinement = harness.refinement(*id)?;
@@ -153,24 +155,28 @@ pub fn evolve(client: &Client, request: &Evolve, listener: Listener) -> Result<E
     setup.check()?;
     check_alone(controls, "evolve")?;
     if !(*alpha > 0.0 && *alpha < 1.0) {
-        return Err(invalid(format!("alpha must be between 0 and 1, and is {alpha}")));
+        return Err(Error::invalid(format!("alpha must be between 0 and 1, and is {alpha}")));
     }
-    let harness = Harness::at(setup.harness.as_ref().ok_or_else(|| invalid("no harness is named"))?.path());
+    let harness = Harness::at(setup.harness.as_ref().ok_or_else(|| Error::invalid("no harness is named"))?.path());
     let ((base, given), suite) = (contenders(&harness, candidate)?, Suite::load(tasks)?);
     let (held_out, needed) = (suite.tasks.iter().filter(|task| task.held_out).count(), (-alpha.log2()).ceil() as usize);
     match &given {
         _ if held_out == 0 => {
-            return Err(invalid("no task is held out, so no gain could be shown").hint("give some `held_out = true`"));
+            return Err(
+                Error::invalid("no task is held out, so no gain could be shown").hint("give some `held_out = true`")
+            );
         }
         _ if held_out * repeats < needed => {
-            let error =
-                invalid(format!("{} held-out pairs can't show a gain at an alpha of {alpha}", held_out * repeats));
+            let error = Error::invalid(format!(
+                "{} held-out pairs can't show a gain at an alpha of {alpha}",
+                held_out * repeats
+            ));
             return Err(error.hint(format!("it takes at least {needed}: raise --repeats, or hold more tasks out")));
         }
         None if held_out == suite.tasks.len() => {
-            return Err(invalid("every task is held out, which leaves none to learn from"));
+            return Err(Error::invalid("every task is held out, which leaves none to learn from"));
         }
-        Some((given, _)) if *given == base => return Err(invalid("the candidate is the same as the harness")),
+        Some((given, _)) if *given == base => return Err(Error::invalid("the candidate is the same as the harness")),
         _ => {}
     }
     let agent = Agent {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Job;
 use super::slots::{Slot, SlotRequest, Slots};
-use crate::common::calls::{invalid, within};
+use crate::common::calls::within;
 
 const HOME: usize = 0;
 /// Each is a thread of this process.
@@ -116,7 +116,7 @@ pub fn check_alone(controls: &super::Controls, kind: &str) -> Result<(), Error> 
     controls
         .cluster
         .as_ref()
-        .map_or(Ok(()), |_| Err(invalid(format!("{kind} runs on one machine, and takes no cluster"))))
+        .map_or(Ok(()), |_| Err(Error::invalid(format!("{kind} runs on one machine, and takes no cluster"))))
 }
 
 impl<'a> Job<'a> {
@@ -245,7 +245,7 @@ impl<'a> Job<'a> {
         let (shown, mut permissions) = (self.client.call(&show)?, api::Permissions::default());
         // The job puts its own on each node.
         if let Some(handler) = shown.handlers.iter().find(|handler| **handler != self.ledger.name) {
-            bail!(invalid(format!("{rev} has the handler {handler}, which can't follow it to other nodes")));
+            bail!(Error::invalid(format!("{rev} has the handler {handler}, which can't follow it to other nodes")));
         }
         let policy = shown.policy;
         // Named again, since a node shows unasked only what its own `PATH` leads to.

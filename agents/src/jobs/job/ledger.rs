@@ -11,7 +11,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Controls;
-use crate::common::calls::invalid;
 use crate::common::cost::Cost;
 
 const VERSION: u32 = 1;
@@ -96,7 +95,7 @@ fn check_name(name: &str) -> Result<(), Error> {
     if is_plain && name.len() <= MAX_NAME_BYTES {
         return Ok(());
     }
-    Err(invalid(format!("{name:?} can't be a job's name"))
+    Err(Error::invalid(format!("{name:?} can't be a job's name"))
         .hint(format!("use up to {MAX_NAME_BYTES} bytes of letters, digits, '-' and '_'")))
 }
 

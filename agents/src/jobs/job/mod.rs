@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use slots::SlotRequest;
 
-use crate::common::calls::{invalid, pause, reworded, within};
+use crate::common::calls::{pause, reworded, within};
 use crate::common::cost::Cost;
 use crate::common::excerpts::brief;
 use crate::jobs::check::{Score, matcher};
@@ -171,7 +171,7 @@ pub fn perform<T>(
     if let Some((name, _)) =
         controls.check_env.iter().find(|(name, value)| [name, value].iter().any(|text| text.contains('\0')))
     {
-        return Err(invalid(format!("the check's variable {name:?} has a NUL byte")));
+        return Err(Error::invalid(format!("the check's variable {name:?} has a NUL byte")));
     }
     let budget = controls.budget.or(USUAL_BUDGET);
     identity["budget"] = serde_json::json!(budget);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 pub use workflow::Workflow;
 
-use crate::common::calls::{invalid, scrap, within};
+use crate::common::calls::{scrap, within};
 use crate::jobs::advisor::{Advisor, MetaModel};
 use crate::jobs::agent::Agent;
 use crate::jobs::job::{Controls, Job, Listener, Placeholder, SERVERS, Standing, perform};
@@ -118,14 +118,14 @@ struct Optimizer<'a> {
 pub fn optimize(client: &Client, request: &Optimize, listener: Listener) -> Result<Optimized, Error> {
     let Optimize { workflow: path, tasks, agent, meta, rounds, masks, full_reruns, out, controls } = request;
     within("the number of rounds", *rounds, 0..=1000)?;
-    let workflow =
-        Workflow::read(path.path()).map_err(|error| invalid(format!("cannot read the workflow {path}: {error}")))?;
+    let workflow = Workflow::read(path.path())
+        .map_err(|error| Error::invalid(format!("cannot read the workflow {path}: {error}")))?;
     let (suite, advisor) = (Suite::load(tasks)?, Advisor::new(meta, agent)?);
     if suite.tasks.iter().all(|task| task.held_out) {
-        return Err(invalid("every task is held out, which leaves none to learn from"));
+        return Err(Error::invalid("every task is held out, which leaves none to learn from"));
     }
     if let Some(out) = out.as_ref().filter(|out| out.path().exists() && !out.path().is_dir()) {
-        return Err(invalid(format!("cannot write the winner to {out}: it is no folder")));
+        return Err(Error::invalid(format!("cannot write the winner to {out}: it is no folder")));
     }
     let identity = json!({
         "workflow": workflow.digest()?,

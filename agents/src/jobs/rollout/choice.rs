@@ -1,13 +1,12 @@
 //! Chooses the turn at which a root is forked.
 
 use anyhow::{Result, bail};
-use coppice_runtime::Id;
+use coppice_runtime::{Error, Id};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::ForkAt;
 use super::tree::{Run, Tree};
-use crate::common::calls::invalid;
 use crate::common::excerpts;
 
 /// About how much of a run its meta-agent is shown.
@@ -45,7 +44,7 @@ impl Tree<'_> {
                 let rated = open.iter().rev().filter_map(|(_, turn)| Some((turn.entropy?, turn.step)));
                 let Some((_, step)) = rated.max_by(|a, b| a.0.total_cmp(&b.0)) else {
                     bail!(
-                        invalid("the model's server gave no logprobs to choose a turn by")
+                        Error::invalid("the model's server gave no logprobs to choose a turn by")
                             .hint("pass --fork-at uniform")
                     );
                 };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use coppice_runtime::model::{Order, Protocol};
-use coppice_runtime::{Id, api};
+use coppice_runtime::{Error, Id, api};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::{Value, json};
 
@@ -12,7 +12,6 @@ use super::policy::Policy;
 use super::tree::{Run, Tree};
 use super::versions::WEIGHTS_HEADER;
 use super::{ForkAt, Rollout};
-use crate::common::calls::invalid;
 use crate::common::cost::Cost;
 use crate::jobs::check::Sees;
 use crate::jobs::episode::{Cleanup, Episode, Ran, milliseconds, own};
@@ -108,7 +107,7 @@ impl Tree<'_> {
         let can_have_it = job.node == 0 || harness.entries()?.is_empty();
         ensure!(
             can_have_it,
-            invalid("the project has a harness, which can't follow the built-in agent to other nodes")
+            Error::invalid("the project has a harness, which can't follow the built-in agent to other nodes")
         );
         let from = fork.map_or(self.stage.start.id, |fork| fork.rev);
         job.bring(from)?;

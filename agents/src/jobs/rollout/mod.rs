@@ -21,7 +21,7 @@ use serde_json::json;
 pub use trail::is_whole;
 use tree::{Family, Tree};
 
-use crate::common::calls::{invalid, scrap, within};
+use crate::common::calls::{scrap, within};
 use crate::common::server::Server;
 use crate::jobs::advisor::{Advisor, MetaModel};
 use crate::jobs::agent::Agent;
@@ -88,15 +88,14 @@ impl Rollout {
     fn check(&self) -> Result<(), Error> {
         within("the number of roots", self.roots, 1..=MAX_GROUP)?;
         within("the number of siblings", self.siblings, 0..=MAX_GROUP)?;
-        coppice_protocols::check_headers(&self.headers("")).map_err(|error| invalid(error.to_string()))?;
+        coppice_protocols::check_headers(&self.headers("")).map_err(|error| Error::invalid(error.to_string()))?;
         if self.weights.as_ref().is_some_and(|label| label.trim().is_empty()) {
-            return Err(invalid("the label of the weights is empty"));
+            return Err(Error::invalid("the label of the weights is empty"));
         }
         self.agent.identity_of_any()?;
         match (self.agent.is_built_in(), &self.agent.model) {
-            (true, None) => {
-                Err(invalid("there is no agent").hint("put a program after --, or name the built-in agent's --model"))
-            }
+            (true, None) => Err(Error::invalid("there is no agent")
+                .hint("put a program after --, or name the built-in agent's --model")),
             (true, Some(_)) => self.setup("").check(),
             (false, _) => Ok(()),
         }
@@ -210,7 +209,7 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
     if let (Tasks::File(file), Some(out)) = (tasks, &request.out)
         && out.path().canonicalize().is_ok_and(|out| file.path().canonicalize().is_ok_and(|file| file == out))
     {
-        return Err(invalid(format!("the rows would replace the tasks in {out}")));
+        return Err(Error::invalid(format!("the rows would replace the tasks in {out}")));
     }
     let draft_of = |out: &Path| {
         let folder = out.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
@@ -221,7 +220,7 @@ pub fn rollout(client: &Client, request: &Rollout, listener: Listener) -> Result
         let is_replaceable = out.metadata().map_or(true, |found| found.is_file());
         draft
             .and_then(|draft| is_replaceable.then_some(draft).ok_or("it is no regular file".to_owned()))
-            .map_err(|cause| invalid(format!("cannot write {}: {cause}", out.display())))
+            .map_err(|cause| Error::invalid(format!("cannot write {}: {cause}", out.display())))
     };
     draft_of(request.out.as_ref().map_or(Path::new("rows"), OsText::path))?;
     let (done, job) = perform((client, listener), ("rollout", identity), controls, |job| {

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::tree::Tree;
 use super::{RolledOut, Rollout, rows};
-use crate::common::calls::{POLL_INTERVAL, invalid, within};
+use crate::common::calls::{POLL_INTERVAL, within};
 use crate::jobs::advisor::Advisor;
 use crate::jobs::episode::Episode;
 use crate::jobs::job::{Controls, Job, Listener, Standing, list_jobs, perform, remove_job};
@@ -158,8 +158,10 @@ impl<'a> Server<'a> {
 
     fn group<'s>(&'s self, scope: &'s Scope<'s, '_>, wanted: &Wanted, is_held: &Arc<AtomicBool>) -> Result<PoolNews> {
         let number = wanted.number;
-        let place =
-            self.places.get(&*wanted.task).ok_or_else(|| invalid(format!("there is no task {:?}", wanted.task)))?;
+        let place = self
+            .places
+            .get(&*wanted.task)
+            .ok_or_else(|| Error::invalid(format!("there is no task {:?}", wanted.task)))?;
         let request = self.request_for(wanted)?;
         if let Some(reason) = self.job.obstacle() {
             return Err(Error::conflict(format!("the pool starts no more work: {reason}")).into());

@@ -6,13 +6,12 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use coppice_runtime::api::{self, Step};
 use coppice_runtime::model::{ModelCall, Order, Sampled, Source, StopReason};
-use coppice_runtime::{Event, Id, LogFailure};
+use coppice_runtime::{Error, Event, Id, LogFailure};
 use serde::{Deserialize, Serialize};
 
 use super::policy::Policy;
 use super::tree::Tree;
 use super::versions::{TELLS_VERSIONS, WEIGHTS_HEADER};
-use crate::common::calls::invalid;
 use crate::common::cost::events;
 use crate::jobs::blame::is_answer;
 use crate::jobs::episode::Ran;
@@ -202,7 +201,7 @@ impl Tree<'_> {
         }
         if self.server.is_some() && !has_ids && !trail.turns.is_empty() && ledger.get::<bool>(HAS_IDS).is_none() {
             let hint = "they need Chat Completions on vLLM, SGLang or llama-server; --no-token-ids exports each turn's advantage alone";
-            bail!(invalid("the model's server gave no token ids with their logprobs").hint(hint));
+            bail!(Error::invalid("the model's server gave no token ids with their logprobs").hint(hint));
         }
         Ok(trail)
     }

@@ -5,8 +5,6 @@ use std::path::{Path, PathBuf};
 
 use coppice_runtime::{Error, OsText};
 
-use crate::common::calls::invalid;
-
 /// Each is a mount in every fork. With more, a folder that holds nothing else is hidden in their place.
 const FEW: usize = 64;
 const MOST: usize = 512;
@@ -42,7 +40,7 @@ pub fn beyond(paths: BTreeSet<PathBuf>, listed: &[OsText], project: &Path) -> Re
     let is_left = |path: &&PathBuf| !is_covered(path, &paths) && !is_covered(path, &listed);
     let left = Vec::from_iter(paths.iter().filter(is_left).cloned().map(OsText::from));
     if left.len() > MOST {
-        let error = invalid(format!("the checks' files lie in {} places, and {MOST} can be hidden", left.len()));
+        let error = Error::invalid(format!("the checks' files lie in {} places, and {MOST} can be hidden", left.len()));
         return Err(error.hint("put them under one folder that holds nothing else, or that you pass to --hide"));
     }
     Ok(left)

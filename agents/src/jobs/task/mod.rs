@@ -14,7 +14,7 @@ use coppice_runtime::{Error, Event, HostRule, Id, OsText, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::common::calls::{invalid, reworded, scrap};
+use crate::common::calls::{reworded, scrap};
 use crate::common::text::quoted;
 use crate::jobs::agent::Agent;
 use crate::jobs::check::verifier::{ROOT, Verifier};
@@ -135,7 +135,7 @@ impl Suite {
     pub fn complaint(&self, given: &Tasks) -> Error {
         let place = if let Tasks::File(path) = given { format!(" in {path}") } else { String::new() };
         let faults = Vec::from_iter(self.unfit.iter().map(|(task, cause)| format!("the task {task}: {cause}")));
-        invalid(format!("cannot read the tasks{place}: {}", faults.join("; ")))
+        Error::invalid(format!("cannot read the tasks{place}: {}", faults.join("; ")))
     }
 
     /// Of Harbor's tasks, those that can't run are set aside. There may be no others.
@@ -145,7 +145,8 @@ impl Suite {
             Tasks::File(path) => {
                 let of_file = || file::read(path.path()).map(|tasks| (tasks, Unfit::new()));
                 let tasks = harbor::folder_of(path.path()).map_or_else(of_file, harbor::read);
-                let tasks = tasks.map_err(|error| invalid(format!("cannot read the tasks in {path}: {error:#}")));
+                let tasks =
+                    tasks.map_err(|error| Error::invalid(format!("cannot read the tasks in {path}: {error:#}")));
                 // A pipe has no path to hide.
                 (tasks?, BTreeSet::from_iter(path.path().canonicalize()))
             }
@@ -182,13 +183,13 @@ impl Suite {
                 },
             };
             if task.extras.is_none() {
-                return Err(about(invalid(fault)));
+                return Err(about(Error::invalid(fault)));
             }
             unfit.push((std::mem::take(&mut task.name), fault));
         }
         tasks.retain(|task| !task.name.is_empty());
         if tasks.len() + unfit.len() == 0 {
-            return Err(invalid("there are no tasks"));
+            return Err(Error::invalid("there are no tasks"));
         }
         hidden.extend(tasks.iter().filter_map(|task| task.check.files.as_ref()?.path().canonicalize().ok()));
         Ok(Self { tasks, unfit, identity: identity.into(), hidden: hidden::gathered(hidden), may_widen: false })
@@ -323,7 +324,7 @@ impl Suite {
         create.image = task.image.clone().or(create.image);
         create.env.extend(task.env.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
         match &mut create.image {
-            None if task.dir.is_empty() => bail!(invalid("it has neither a folder nor an image")),
+            None if task.dir.is_empty() => bail!(Error::invalid("it has neither a folder nor an image")),
             // The agent must work where its check looks.
             Some(image) if !task.dir.is_empty() => _ = image.workdir.get_or_insert(task.dir.clone()),
             _ => {}

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use coppice_trace::codec;
+use coppice_trace::disk::path_to;
 use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use super::messages::Message;
 use super::names::Name;
 use super::peers::{Peer, Peers, Request, Witness};
 use super::{Collector, Group, Made, queue};
-use crate::files::{named, path_to};
+use crate::files::named;
 use crate::restore::RestoreHost;
 use crate::{obstacle, sys};
 

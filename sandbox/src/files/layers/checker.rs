@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use coppice_trace::{Kind, Objects, OsText, disk};
@@ -45,7 +45,7 @@ impl<O: Objects> LayerChecker<'_, O> {
             let path = path.join(name);
             (self.step)();
             let Some(stat) = disk::stat(folder, name)? else { return Ok(Some(path)) };
-            let changed = UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32);
+            let changed = disk::changed_at(&stat);
             let is_right = disk::file_type(&stat) == FileType::from_raw_mode(node.st_mode())
                 && match &node.kind {
                     Kind::File { content, link } => {

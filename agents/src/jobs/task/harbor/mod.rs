@@ -13,7 +13,6 @@ use settings::{Environment, Healthcheck, Settings, milliseconds, plain};
 
 use super::container::Container;
 use super::{Extras, Task, Unfit, fits_a_name, image_in, quoted};
-use crate::common::calls::invalid;
 use crate::common::text::typed_file;
 use crate::jobs::check::verifier::Verifier;
 use crate::jobs::check::{Check, Sees, archive};
@@ -49,7 +48,7 @@ fn variable_in(value: &str) -> Option<(&str, Option<&str>)> {
 }
 
 fn missing(name: &str, option: &str) -> Error {
-    invalid(format!("the task needs the variable {name}")).hint(format!("pass it on with {option} {name}"))
+    Error::invalid(format!("the task needs the variable {name}")).hint(format!("pass it on with {option} {name}"))
 }
 
 /// Harbor fills `${NAME}` in from the host, where a task could ask for your keys. Here it must have been passed on.
