@@ -77,7 +77,7 @@ pub enum Command {
     /// Copy an agent's transcripts to your home folder, so that it can resume them there
     Transcript {
         rev: Option<String>,
-        /// Also replace one that has gone another way there
+        /// Also replace a transcript on the host that has diverged from the branch's
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -95,7 +95,9 @@ pub enum Command {
     /// Run a history again on its recorded answers; status 1 if it goes differently
     #[command(override_usage = "coppice replay [OPTIONS] [REV] NAME")]
     Replay {
+        /// The end of the history to run again
         rev: String,
+        /// The new branch that runs it
         name: Option<String>,
         /// Ignore differences in `dates`, in `durations`, or in what a regular expression matches
         #[arg(long, value_name = "PATTERN")]
@@ -112,7 +114,9 @@ pub enum Command {
     /// Start a branch from any step, with that step's files and processes
     #[command(override_usage = "coppice fork [OPTIONS] [REV] NAME")]
     Fork {
+        /// A step, such as main@3, or a branch as it is now
         rev: String,
+        /// The new branch
         name: Option<String>,
         /// Make NAME-1 to NAME-N
         #[arg(short = 'n', value_name = "N")]

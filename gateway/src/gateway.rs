@@ -272,6 +272,9 @@ impl Gateway {
             if has_calls || self.steering.has_open_calls && mentions(&request.body, "tools") {
                 self.steering.has_open_calls = has_calls;
             }
+            if !outcome.progress.is_success() {
+                self.steering.note_failure(outcome.call);
+            }
         }
         self.note(entry);
     }

@@ -29,6 +29,7 @@ pub struct TeamArguments {
     /// Read the goal from this file
     #[arg(long, value_name = "FILE", conflicts_with = "goal", requires = "scorer")]
     goal_file: Option<PathBuf>,
+    /// How many agents work at once
     #[arg(long, short = 'n', value_name = "N", default_value_t = 4)]
     workers: usize,
     /// Run this once in the project, such as a build; every worker is a fork of what it leaves

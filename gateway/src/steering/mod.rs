@@ -125,6 +125,13 @@ impl Steering {
         if may_adapt { Clearance::IfNotRejected } else { Clearance::Unknown }
     }
 
+    /// No model has answered this request, and the agent may rewrite its history before it asks again.
+    pub fn note_failure(&mut self, call: u64) {
+        for splice in self.splices.iter_mut().filter(|splice| splice.carried_by == Some(call)) {
+            splice.may_be_unread = true;
+        }
+    }
+
     /// Whether the next request is answered without asking.
     pub fn has_answer(&self) -> bool {
         self.waiting.iter().any(|order| matches!(order, Order::Answer(_)))
@@ -156,13 +163,14 @@ impl Steering {
     /// Takes the orders that a request can carry out, and returns the answer if one gives it.
     fn take_orders(&mut self, request: &Layout, call: u64, has_tools: bool) -> Option<Reply> {
         let (position, mut supplied) = (self.stored.position(request), None);
-        // A message that only a side request has had, such as for a title, is said again.
-        for splice in self.splices.iter_mut().filter(|splice| has_tools && splice.may_be_aside) {
+        // A message that only a side request has had, such as for a title, or only one that failed, is said again.
+        for splice in self.splices.iter_mut().filter(|splice| has_tools && splice.may_be_unread) {
             let order = Order::Say { text: splice.text.clone() };
-            if !splice.reaches(request, &position) && !self.waiting.contains(&order) {
+            splice.carried_by = splice.reaches(request, &position).then_some(call);
+            if splice.carried_by.is_none() && !self.waiting.contains(&order) {
                 self.waiting.push(order);
             }
-            splice.may_be_aside = false;
+            splice.may_be_unread = false;
         }
         let takes_message = |splices: &[Splice]| {
             let spliced = request.edited(splice::edits(splices, request, &position, call));
@@ -175,7 +183,7 @@ impl Steering {
                     if takes_message(&self.splices)
                         && let Some(splice) = Splice::at_end(request, position.clone(), call, &text) =>
                 {
-                    self.splices.push_mut(splice).may_be_aside = !has_tools
+                    self.splices.push_mut(splice).may_be_unread = !has_tools
                 }
                 Order::Model { name } if let Some(model) = request.model() => {
                     self.early_model = (!self.has_offered_tools).then(|| name.clone());
@@ -219,7 +227,7 @@ impl Steering {
         if let Some(name) = self.early_model.take_if(|_| has_tools) {
             self.waiting.insert(0, Order::Model { name });
         }
-        let has_orders = !self.waiting.is_empty() || self.splices.iter().any(|splice| splice.may_be_aside);
+        let has_orders = !self.waiting.is_empty() || self.splices.iter().any(|splice| splice.may_be_unread);
         let takes_orders = has_orders && (is_fork_point || has_tools || !self.has_offered_tools);
         // Only Anthropic's protocol has marks, and this spares the others a parse.
         let lacks_marks =

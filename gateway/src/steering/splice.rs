@@ -32,9 +32,13 @@ pub struct Splice {
     /// Whether the server has its request's own messages already, so that it takes their place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     replaces_request: bool,
-    /// Whether it went into a request without tools, which may have been a side request, and none with tools has come since.
+    /// Whether it went into a request that failed, or into one without tools, which may have been a side request. The next
+    /// request with tools settles that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub may_be_aside: bool,
+    pub may_be_unread: bool,
+    /// The request whose failure would leave a user's message unread.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub carried_by: Option<u64>,
     /// The top-level fields that its request needs with it.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub fields: Map<String, Value>,
@@ -86,7 +90,8 @@ impl<'a> Messages<'a> {
 impl Splice {
     /// A user's message. None if the request has no message to put it after.
     pub fn at_end(layout: &Layout, position: Option<String>, call: u64, text: &str) -> Option<Self> {
-        Some(Self::new(layout, position, call, text)).filter(|splice| splice.place > 0)
+        Some(Self { carried_by: Some(call), ..Self::new(layout, position, call, text) })
+            .filter(|splice| splice.place > 0)
     }
 
     fn new(layout: &Layout, position: Option<String>, call: u64, text: &str) -> Self {
@@ -104,7 +109,8 @@ impl Splice {
             opening: messages.opening(messages.turns().next().unwrap_or(place)),
             position,
             replaces_request: false,
-            may_be_aside: false,
+            may_be_unread: false,
+            carried_by: None,
             fields: Map::new(),
         }
     }

@@ -125,6 +125,23 @@ fn a_message_that_a_first_request_for_a_title_took_reaches_the_work_too() {
 }
 
 #[test]
+fn a_message_that_only_failed_requests_had_is_said_again_if_the_agent_starts_afresh() {
+    let counts = |requests: &[(&str, bool)]| {
+        let mut steering = told("HINT");
+        Vec::from_iter(requests.iter().zip(1..).map(|((words, fails), call)| {
+            let body = [br#"{"tools":[],"#, &chat(words)[1..]].concat();
+            let edits = steering.steer(&Protocol::Chat.into(), &body, call, false).edits;
+            if *fails {
+                steering.note_failure(call);
+            }
+            String::from_utf8_lossy(&edits.body.unwrap_or_default()).matches("HINT").count()
+        }))
+    };
+    assert_eq!(counts(&[("u1", true), ("u1", true), ("u:new", false), ("u:new a1 t1", false)]), [1, 1, 1, 1]);
+    assert_eq!(counts(&[("u1", true), ("u1", false), ("u1 a1 t1", true), ("u:new", false)]), [1, 1, 1, 0]);
+}
+
+#[test]
 fn cache_marks_go_only_where_they_may_and_only_if_there_are_none() {
     let mut steering = Steering::default();
     steering.adds_cache_marks = true;
