@@ -132,8 +132,9 @@ fn limits_timers_and_clocks_carry_on(rig: &Rig) {
 fn private_memory_stays_private_and_shared_memory_shared(rig: &Rig) {
     rig.python_survives(
         "
-        private, shared = mmap.mmap(-1, 8192, mmap.MAP_PRIVATE), mmap.mmap(-1, 8192)
-        private[:] = shared[:] = b'a' * 8192
+        page = mmap.PAGESIZE
+        private, shared = mmap.mmap(-1, 2 * page, mmap.MAP_PRIVATE), mmap.mmap(-1, 2 * page)
+        private[:] = shared[:] = b'a' * 2 * page
         r, w = os.pipe()
         def scribble():
             os.read(r, 1); private[0] = shared[0] = ord('b')
@@ -141,8 +142,8 @@ fn private_memory_stays_private_and_shared_memory_shared(rig: &Rig) {
         r"
         os.write(w, b'.'); os.waitpid(scribbler, 0)
         same((private[:2], shared[:2]), (b'aa', b'ba'))
-        private.madvise(mmap.MADV_DONTNEED, 0, 4096)
-        same(private[4095:4097], b'\0a')",
+        private.madvise(mmap.MADV_DONTNEED, 0, page)
+        same(private[page - 1 : page + 1], b'\0a')",
     );
 }
 
