@@ -59,15 +59,20 @@ fn prepare(task: &mut Task, pass: u64) -> Result<u64> {
         && maps.0.iter().any(|mapping| mapping.range.contains(&before_site) && !mapping.is_shared);
     let patchable = tracee.read(before_site).ok().filter(|bytes| may_patch && stub::is_patchable(*bytes));
 
-    let will_do = |header: Header| {
-        header.signature == STUB_PASS
-            && restorer.is_none_or(|restorer| restorer == header.restorer)
+    let will_do = |header: &Header| {
+        restorer.is_none_or(|restorer| restorer == header.restorer)
             && (patchable.is_none() && stub::SERVES_ANY_SITE || header.site == site)
     };
-    let paddings = maps.0.iter().filter(|mapping| mapping.is_libc_code()).map(in_place::place_in);
-    let stub = match paddings.chain(pages::candidates(&maps)).find(|place| tracee.read(*place).is_ok_and(will_do)) {
-        Some(known) => known,
+    let stubs = || {
+        let paddings = maps.0.iter().filter(|mapping| mapping.is_libc_code()).map(in_place::place_in);
+        let headers = paddings.chain(pages::candidates(&maps)).map(|place| (place, tracee.read::<Header>(place).ok()));
+        headers.filter_map(|(place, header)| Some((place, header.filter(|it| it.signature == STUB_PASS)?)))
+    };
+    let stub = match stubs().find(|(_, header)| will_do(header)) {
+        Some((known, _)) => known,
         None => {
+            // A call that only asks needs one too, for an action that `SA_RESETHAND` has parted from its own stub.
+            let restorer = restorer.or_else(|| stubs().map(|(_, header)| header.restorer).find(|it| *it != 0));
             let header = Header { signature: STUB_PASS, site, restorer: restorer.unwrap_or(0) };
             let page = pages::map(task, stub::place_near(&maps, site), pass)?;
             pages::write(tracee, page, &stub::code(header, page).context("it has no room near its code")?)?;
