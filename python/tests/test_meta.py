@@ -28,7 +28,8 @@ class MetaAgents(Case):
         self.assertEqual((supervised.job.retried_runs, supervised.job.retried_checks), (0, 0))
         run = coppice.branch(supervised.workers[0].branch)
         found = meta.bisect(run, check)
-        self.assertEqual(run.at(found.last_good + 1).show().notes, [])
+        (note,) = run.at(found.last_good + 1).show().notes
+        self.assertEqual((note.type, note.by, note.action), ("decided", "bisect", "blame"))
         explored = meta.explore(run.at(found.last_good), check, [meta.Strategy(), meta.Strategy(say="HINT")])
         self.assertEqual(
             [(trial.strategy, trial.reward) for trial in explored.trials],

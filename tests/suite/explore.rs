@@ -85,7 +85,12 @@ fn bisect_searches_any_history(rig: &Rig) {
     bisect("--check", "./typo").complains(1, &["all 6 checks failed", "status 127", "./typo: No such file"]);
     bisect("--good 5 --check", "grep 1 n").fails(1, &["fails at step 5 too"]);
     assert_eq!(column(&rig.json("ls"), "name"), ["main"]);
-    assert!(rig.json("log main").iter().all(|step| step["notes"].is_null()), "a probe is no reward");
+    let noted = Vec::from_iter(
+        rig.json("log main")
+            .into_iter()
+            .filter_map(|step| Some(json!([step["step"], column(step["notes"].as_array()?, "action")]))),
+    );
+    assert_eq!(json!(noted), json!([[3, ["blame"]], [5, ["blame"]], [7, ["blame"]]]), "a probe is no reward");
 }
 
 #[apply(rootless_scenario)]

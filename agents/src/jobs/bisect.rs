@@ -97,7 +97,8 @@ pub fn bisect(client: &Client, request: &Bisect, listener: Listener) -> Result<B
     let (first_bad, last_good, probes): (Step, _, _) = found?;
     let action = Action::Blame { check: check.command.clone() };
     let blame = Event::Decided { by: "bisect".to_owned(), about: last.commit.branch.clone(), action };
-    if !first_bad.notes.contains(&blame) {
+    // Where checks gave no verdict, an earlier step may be the culprit.
+    if last_good + 1 == first_bad.commit.step && !first_bad.notes.contains(&blame) {
         client.call(&api::Note::new(first_bad.id.to_string(), blame))?;
     }
     Ok(Bisected { first_bad, last_good, probes, job })
