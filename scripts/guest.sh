@@ -30,7 +30,7 @@ make_root() {
     fi
     cp -a "$kept" "$root"
     mkdir -p "$root"/{etc/ssl/certs,home,mnt,opt}
-    find "$root/usr/share" -path '*/ca-certificates/*.crt' -exec cat {} + >"$root/etc/ssl/certs/ca-certificates.crt"
+    find "$root/usr/share" -path '*/ca-certificates/mozilla/*.crt' -exec cat {} + >"$root/etc/ssl/certs/ca-certificates.crt"
 }
 
 # debian_kernel PACKAGE: gives the file of the arm64 kernel that a package such as linux-image-cloud-arm64 stands for.
