@@ -9,7 +9,7 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
 mod native;
 
-pub use native::code::{CODE_BYTES, code, enter, has_finished};
+pub use native::code::{CODE_BYTES, enter, has_finished};
 pub use native::detour::{DetourFrame, Prelude, detour_for};
 pub use native::thread::{Kept, confirm_call, extended_registers, put_back, set_extended_registers, take_over};
 pub use native::{EpollEvent, GUARDED_CODE, INVENTORY, Registers, address_space_end, calls, stub};
@@ -17,6 +17,16 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(not(all(target_os = "linux", target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("coppice needs Linux on x86-64 or arm64");
+
+// SAFETY: each processor's `code.rs` defines this symbol as exactly that many read-only bytes.
+unsafe extern "C" {
+    safe static coppice_foreign_code: [u8; CODE_BYTES];
+}
+
+/// The code that is copied into other processes.
+pub fn code() -> &'static [u8; CODE_BYTES] {
+    &coppice_foreign_code
+}
 
 /// When a call follows its prelude. Otherwise the prelude's result is its own.
 pub enum FollowUp {

@@ -57,15 +57,6 @@ std::arch::global_asm!(
     tkill = const libc::SYS_tkill,
 );
 
-// SAFETY: the assembly above defines this symbol as exactly that many read-only bytes.
-unsafe extern "C" {
-    safe static coppice_foreign_code: [u8; CODE_BYTES];
-}
-
-pub fn code() -> &'static [u8; CODE_BYTES] {
-    &coppice_foreign_code
-}
-
 /// Whether a thread has just sent itself the signal that ends a batch.
 pub fn has_finished(registers: &Registers, code: u64) -> bool {
     const END: u64 = 32 * super::INSTRUCTION_BYTES;
@@ -75,7 +66,7 @@ pub fn has_finished(registers: &Registers, code: u64) -> bool {
 /// Leaves this program for good, to run the calls at `calls`.
 ///
 /// # Safety
-/// `code` must be an executable copy of [`code`], and the other two must be arrays of calls.
+/// `code` must be an executable copy of [`crate::arch::code`], and the other two must be arrays of calls.
 pub unsafe fn enter(code: u64, calls: u64, on_failure: u64) -> ! {
     // SAFETY: the caller vouches for the addresses. x19 can be overwritten because nothing returns.
     unsafe {
