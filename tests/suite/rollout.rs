@@ -206,6 +206,21 @@ fn a_helpers_title_is_no_turn_and_leaves_the_policy_its_model(rig: &Rig) {
 }
 
 #[apply(rootless_scenario)]
+fn calls_that_could_be_titles_make_no_rows_until_they_are_declared_turns(rig: &Rig) {
+    let model = Model::start(|asked, line| {
+        line.respond(200, "", &with_ids(asked, json!({ "role": "assistant", "content": "a" }), json!({})))
+    });
+    rig.add_program("agent.py");
+    rig.write("main.py", "from agent import *\npost([user('A title?')]).read()\npost([user('go')]).read()");
+    rig.write("../tasks.toml", "[[task]]\nname = 't'\ndir = 'project'\nprompt = 'go'\ncheck = 'true'");
+    let line = format!("rollout ../tasks.toml -G 1 -K 0 -o ../rows --upstream {}", model.url);
+    rig.try_run(&format!("{line} -- python3 -B main.py")).fails(2, &["side call", "--no-side-calls"]);
+    assert_eq!(rig.project.join("../rows").metadata().map_or(0, |rows| rows.len()), 0);
+    let done = rig.try_run(&format!("{line} --json --no-side-calls -- python3 -B main.py")).object();
+    assert_eq!((&done["side_calls"], &done["turns"]), (&json!(0), &json!(2)));
+}
+
+#[apply(rootless_scenario)]
 fn a_job_that_goes_on_mixes_no_weights_unless_it_is_asked_to(rig: &Rig) {
     let model = Model::start(|asked, line| {
         line.respond(200, "", &with_ids(asked, json!({ "role": "assistant", "content": "a" }), json!({})))

@@ -27,14 +27,16 @@ pub struct Agent {
     pub settings: BTreeMap<String, Value>,
     /// A command that installs it, once for each task, as on an image that lacks it.
     pub install: Option<String>,
+    /// Each of its calls to the policy's model is a turn, and none is for a title or the like. Only a rollout needs to know.
+    pub no_side_calls: bool,
     /// The environment, image and permissions of its branches. The name and the folder don't count.
     pub sandbox: api::Create,
 }
 
 impl Default for Agent {
     fn default() -> Self {
-        let (program, upstream, model, settings, install) = Default::default();
-        Self { program, upstream, model, settings, install, sandbox: api::Create::new("", ".") }
+        let (program, upstream, model, settings, install, no_side_calls) = Default::default();
+        Self { program, upstream, model, settings, install, no_side_calls, sandbox: api::Create::new("", ".") }
     }
 }
 

@@ -178,6 +178,9 @@ pub enum MetaCommand {
         /// Write each turn's advantage alone, for a server that gives no token ids
         #[arg(long)]
         no_token_ids: bool,
+        /// Count each of the agent's calls to the policy's model as a turn
+        #[arg(long)]
+        no_side_calls: bool,
         /// Keep each run as a branch that can be forked at any step
         #[arg(long)]
         keep: bool,

@@ -143,6 +143,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             fork_at,
             seed,
             no_token_ids,
+            no_side_calls,
             keep,
             weights,
             mix_weights,
@@ -158,7 +159,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             (request.agent, request.meta, request.controls) = (agent.read()?, meta.into(), job.into());
             (request.tasks, request.roots, request.siblings) = (tasks.read(&request.agent, check)?, roots, siblings);
             (request.fork_at, request.seed, request.no_token_ids) = (fork_at.into(), seed, no_token_ids);
-            (request.keep, request.out) = (keep, out.map(Into::into));
+            (request.keep, request.out, request.agent.no_side_calls) = (keep, out.map(Into::into), no_side_calls);
             (request.weights, request.mix_weights, request.tree_header) = (weights, mix_weights, tree_header);
             let done = showing(|listener| agents::rollout(client, &request, listener))?;
             print(format, &[&done], |out, _| jobs::rolled_out(out, &done))?;

@@ -111,6 +111,8 @@ class Agent:
     """A command that installs it, once for each task."""
     profile: str | Literal[False] | None = None
     """By default the one that names its program. False is none."""
+    side_calls: bool = True
+    """False tells a rollout or a pool that each of its calls to the policy's model is a turn."""
 
 
 def agent_request(agent: Agent, only_dir: bool = True) -> Json:
@@ -125,6 +127,7 @@ def agent_request(agent: Agent, only_dir: bool = True) -> Json:
         "settings": dict(agent.settings),
         "sandbox": _create("", ".", agent.env, agent.policy, agent.image, only_dir) | _profile(agent.profile),
         "install": agent.install,
+        "no_side_calls": not agent.side_calls,
     }
 
 

@@ -26,16 +26,25 @@ impl Policy {
         let (has_tools, held) = (calls.iter().any(|call| call.has_tools), conversations(calls));
         let conversing = calls.iter().filter(|call| call.opening.is_some_and(|it| held.contains(&it))).count();
         let conversations = (!has_tools && 2 * conversing > calls.len()).then_some(held);
-        let shape = Self { model: None, has_tools, conversations };
+        Self { model: None, has_tools, conversations }.with_model(calls, named)
+    }
+
+    /// For an agent that makes no side call to the policy's model.
+    pub fn of_every_call(calls: &[ModelCall], named: Option<&str>) -> Self {
+        Self::default().with_model(calls, named)
+    }
+
+    /// Takes the model that is named, or else the one that is asked most.
+    fn with_model(self, calls: &[ModelCall], named: Option<&str>) -> Self {
         let mut weights = BTreeMap::<_, (bool, usize, u64)>::new();
-        for call in calls.iter().filter(|call| shape.fits(call)) {
+        for call in calls.iter().filter(|call| self.fits(call)) {
             let (is_named, count, tokens) = weights.entry(&call.model).or_default();
             *is_named = named.is_some() && call.model.as_deref() == named;
             *count += 1;
             *tokens += call.response.as_ref().and_then(|it| it.usage).map_or(0, |usage| usage.total_tokens());
         }
         let model = weights.into_iter().max_by_key(|(_, weight)| *weight).and_then(|(model, _)| model.clone());
-        Self { model, ..shape }
+        Self { model, ..self }
     }
 
     /// Whether a run's turns have any that nothing tells from a side call.

@@ -128,12 +128,16 @@ impl Tree<'_> {
         (transcript.after_step, transcript.with_tokens) = (after_step, true);
         let mut calls = answers_among(job, log, job.call(&transcript)?)?;
         let (answers, labels) = (calls.len(), labels_in(log));
-        trail.policy.get_or_insert_with(|| Policy::of(&calls, named)).keep_turns(&mut calls, named);
+        let no_side_calls = self.request.agent.no_side_calls;
+        let find_policy = if no_side_calls { Policy::of_every_call } else { Policy::of };
+        trail.policy.get_or_insert_with(|| find_policy(&calls, named)).keep_turns(&mut calls, named);
         trail.side_calls = answers - calls.len();
-        if Policy::may_have_side_calls(&calls) {
-            let message = "the agent's calls offer no tools and start several conversations, so any side call among them, \
-                as for a title, counts as a turn; one to another model wouldn't";
-            self.stage.job.warn(message.to_owned());
+        if !no_side_calls && Policy::may_have_side_calls(&calls) {
+            let message = "the agent's calls offer no tools and start several conversations, so its turns can't be told \
+                from a side call, as for a title";
+            let hint = "if each call is a turn, pass --no-side-calls, or Agent(side_calls=False) in Python; \
+                otherwise send the side calls to another model, and name the policy's with --model";
+            bail!(Error::invalid(message).hint(hint));
         }
         let mut all = Vec::new();
         for ModelCall { step, answered_in, model, response, sampled, request, .. } in calls {
