@@ -291,6 +291,9 @@ pub enum Command {
         /// The image of the template `base` [default: this machine's programs]
         #[arg(long, value_name = "SOURCE")]
         image: Option<String>,
+        /// The user of each template that is built on an image [default: the template's own]
+        #[arg(long, value_name = "NAME")]
+        user: Option<String>,
         #[command(flatten)]
         permissions: Permissions,
     },

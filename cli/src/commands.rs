@@ -160,9 +160,13 @@ pub fn run(command: Command) -> Result<u8> {
         }
         Command::Release { handler } => call(&client, &api::Release::new(handler)).map(|_| 0),
         Command::Mcp { options } => crate::mcp::serve(client, options.create(String::new())?).map(|()| 0),
-        Command::Serve { api: crate::arguments::ServedApi::E2b, port, image, permissions } => {
-            let settings =
-                crate::e2b::Settings { port: port.unwrap_or(0), image, permissions: permissions.read_paths(true)? };
+        Command::Serve { api: crate::arguments::ServedApi::E2b, port, image, user, permissions } => {
+            let settings = crate::e2b::Settings {
+                port: port.unwrap_or(0),
+                image,
+                user,
+                permissions: permissions.read_paths(true)?,
+            };
             crate::e2b::serve(client, settings).map(|()| 0)
         }
         Command::Schema { of } => {

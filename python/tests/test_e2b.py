@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import http.client
 import io
 import json
@@ -17,6 +18,9 @@ from e2b_server import DEBIAN, Served
 from support import cli, eventually, write
 
 import coppice
+
+# An ordinary user has no subordinate ids in the namespace that this runs in.
+HAS_ONE_USER = os.getuid() != 0
 
 
 def ask(method, path, body=None, host=None, **headers):
@@ -245,22 +249,27 @@ class OnAnImage(Served):
 
     def test_it_has_e2bs_user_and_root(self):
         box = Sandbox.create()
-        # An ordinary user has no subordinate ids in the namespace that this runs in.
-        root = "user" if os.getuid() else "root"
-        users = [box.commands.run("echo $(whoami) ~", user=user).stdout for user in (None, "root")]
-        self.assertEqual(users, ["user /home/user\n", f"{root} /root\n"])
+        self.assertEqual(box.commands.run("echo $(whoami) ~").stdout, "user /home/user\n")
         box.files.write("/etc/new/file", "")
         owners = box.commands.run("stat -c %U /etc /etc/new /etc/new/file").stdout.split()
-        self.assertEqual(owners, [root, "user", "user"])
-        made = box.files.get_info(box.files.write("../root/new", "", user="root").path)
-        self.assertEqual((made.path, made.mode, made.owner), ("/root/new", 0o644, root))
+        self.assertEqual(owners, ["user" if HAS_ONE_USER else "root", "user", "user"])
         watch, seen = box.files.watch_dir(".", include_entry=True), []
         box.files.write("a", "x")
         eventually(lambda: seen.extend(watch.get_new_events()) or seen and seen[-1].type.value == "write")
         self.assertEqual(
             [(it.type.value, it.entry.name) for it in seen], [(it, "a") for it in ("create", "chmod", "write")]
         )
-        self.assertRaises(e2b.AuthenticationException, box.commands.run, "true", user="bob")
+        if HAS_ONE_USER:
+            for call in box.commands.run, box.files.make_dir, functools.partial(box.files.write, data=""):
+                self.assertRaisesRegex(e2b.SandboxException, "--user root", call, "true", user="root")
+            self.assertFalse(box.files.exists("/root/true", user="root"))
+            self.restart("--user", "root")
+            box = Sandbox.create()
+        else:
+            self.assertRaises(e2b.AuthenticationException, box.commands.run, "true", user="bob")
+        self.assertEqual(box.commands.run("echo $(whoami) ~", user="root").stdout, "root /root\n")
+        made = box.files.get_info(box.files.write("../root/new", "", user="root").path)
+        self.assertEqual((made.path, made.mode, made.owner), ("/root/new", 0o644, "root"))
 
     def test_a_gate_and_a_review_hold(self):
         self.restart("--gate", "! grep -q FORBID", "--review", """! grep -q '["/]bad"' """)
@@ -304,6 +313,8 @@ class OnAnImage(Served):
             self.assertRaisesRegex(e2b.BuildException, words, Template.build, broken, "broken")
 
     def test_harbors_e2b_environment(self):
+        if HAS_ONE_USER:
+            self.restart("--user", "root")
         write("task/task.toml", "")
         write("task/instruction.md", "Answer, and leave a server running.")
         write("task/environment/seed", "seed")

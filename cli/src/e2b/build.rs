@@ -181,6 +181,7 @@ impl Builder<'_> {
             };
             lines.0.extend([format!("USER {}", word(&actor, false)?), line].map(|line| (self.step.clone(), line)));
         }
+        let user = self.server.settings.user.clone().unwrap_or(user);
         lines.0.push((self.step.clone(), format!("USER {}", word(&user, false)?)));
         sources.0.extend(lines.0);
         std::fs::write(

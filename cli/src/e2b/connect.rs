@@ -10,7 +10,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
-use coppice_runtime::api::{Operation, Update};
+use coppice_runtime::api::{self, Operation, Update};
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -85,6 +85,16 @@ impl Call {
 
     pub fn branch(&self) -> &str {
         &self.visit.sandbox.id
+    }
+
+    /// Fails if the call names a second user where an image has only one, who would act in that user's place.
+    pub fn check_user(&self) -> Reply<()> {
+        let Some(named) = &self.visit.actor.user else { return Ok(()) };
+        let Some(lack) = self.ask(&api::Status::new())?.lack_of_users else { return Ok(()) };
+        let own = &self.visit.sandbox.defaults.user;
+        Err(Failure::unsupported(format!(
+            "the user {named} beside {own} without subordinate ids ({lack}); see `coppice doctor`, or serve with --user {named}"
+        )))
     }
 
     /// It is given up if the client leaves.

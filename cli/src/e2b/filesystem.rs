@@ -130,6 +130,7 @@ fn list(call: &Call, Asked { path, depth, .. }: Asked) -> Reply<Value> {
 }
 
 fn make_folder(call: &Call, Asked { path, .. }: Asked) -> Reply<Value> {
+    call.check_user()?;
     if stat(call, &path).is_ok_and(|found| found.kind == FileKind::Folder) {
         return Err(Failure::new(StatusCode::CONFLICT, format!("directory already exists: {path}")));
     }

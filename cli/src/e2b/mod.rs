@@ -49,6 +49,8 @@ pub struct Settings {
     pub port: u16,
     /// Of the template `base`, which otherwise has the host's files.
     pub image: Option<String>,
+    /// Takes the place of the user that a template on an image ends with.
+    pub user: Option<String>,
     /// For every template. No sandbox gets other hosts than these.
     pub permissions: api::Permissions,
 }

@@ -150,6 +150,7 @@ fn relay(call: &Call, request: &impl Operation<Reply = Joined>) -> Reply<()> {
 fn start(call: &Call, input: &mut Incoming) -> Reply<()> {
     let (Start { process: Config { cmd, args, envs, cwd }, pty, tag, stdin }, sandbox) =
         (only_message(input)?, &call.visit.sandbox);
+    call.check_user()?;
     let own = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &sandbox.id), ("E2B_TEMPLATE_ID", &sandbox.template_id)];
     let env =
         own.map(|(name, value)| (name.to_owned(), value.to_owned())).into_iter().chain(sandbox.defaults.env.clone());

@@ -91,6 +91,7 @@ async fn download(State(server): State<Arc<Server>>, Extension(visit): Extension
 }
 
 fn write(call: &Call, path: &str, metadata: BTreeMap<String, String>, input: Box<dyn Read + Send>) -> Reply<Value> {
+    call.check_user()?;
     // A watch sees one change of a new file's attributes, as under `envd`: its owner, or else its mode.
     let owner = call.visit.owner();
     let mode = (owner.is_none() && filesystem::stat(call, path).is_err()).then_some(NEW_MODE);
