@@ -26,6 +26,11 @@ pub trait Caller: Sync {
     /// Asks for a command's input, and returns a pipe that it will come through.
     fn open_input(&self) -> Result<OwnedFd>;
 
+    /// Tells output without the cost of encoding it. No other thread may tell anything meanwhile.
+    fn tell_raw(&self, data: Vec<u8>) {
+        self.tell(Update::Stdout { data });
+    }
+
     fn keys(&self) -> Keys {
         Keys::default()
     }

@@ -1,6 +1,5 @@
 """A running branch's files, as one of its programs sees them."""
 
-import base64
 import contextlib
 import errno
 import os
@@ -73,7 +72,7 @@ class Files:
     def _chunks(self, path: PathLike) -> Generator[bytes, None, None]:
         request = self._request(path=os_text(path))
         with _as_os_errors(), contextlib.closing(self._wire.lines("read-file", request)) as lines:
-            yield from (base64.b64decode(line["data"]) for line in lines if line["type"] == "stdout")
+            yield from (line["data"] for line in lines if line["type"] == "raw")
 
     def _list(self, path: PathLike, depth: int) -> list[FileEntry]:
         with _as_os_errors():

@@ -275,6 +275,8 @@ class Wire:
                         elif line["type"] == "input":
                             has_input, arguments = True, (line["token"], data, connection, failures)
                             threading.Thread(target=self._feed, args=arguments, daemon=True).start()
+                        elif line["type"] == "raw":
+                            yield line | {"data": response.read(line["size"])}
                         elif line["type"] == "warning":
                             log.warning("%s", line["message"])
                         elif line["type"] == "remark":

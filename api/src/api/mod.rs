@@ -182,6 +182,10 @@ pub enum Line<T> {
     Input {
         token: u64,
     },
+    /// So many bytes of output follow this line as they are, and then the next line.
+    Raw {
+        size: usize,
+    },
     #[serde(untagged)]
     Update(Update),
 }

@@ -101,7 +101,7 @@ pub struct Actor {
 }
 
 request! {
-    /// Sends a file of a running branch as its output, after an [`Update::Opened`].
+    /// Sends a file of a running branch as its output, after an [`Update::Opened`]. Each part follows a line of the type `raw`.
     ReadFile { branch: String, path: OsText, .. actor: Actor, }
 }
 

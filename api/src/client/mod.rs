@@ -256,11 +256,18 @@ impl Client {
             .header(api::VARIABLES_HEADER, BASE64_STANDARD.encode(serde_json::to_vec(&self.variables())?));
         let conversation = async {
             let response = send(sender, head, body).await.map_err(|_| self.lost("before it answered"))?;
-            let (mut body, mut pending) = (response.into_body(), Vec::new());
+            let (mut body, mut pending, mut raw_left) = (response.into_body(), Vec::new(), 0);
             while let Some(Ok(frame)) = body.frame().await {
-                for part in frame.data_ref().into_iter().flat_map(|data| data.split_inclusive(|byte| *byte == b'\n')) {
-                    pending.extend_from_slice(part);
-                    if !part.ends_with(b"\n") {
+                let mut rest = frame.data_ref().map_or(&[][..], |data| data);
+                while !rest.is_empty() {
+                    if raw_left > 0 {
+                        let (data, after) = rest.split_at(rest.len().min(raw_left));
+                        (raw_left, rest) = (raw_left - data.len(), after);
+                        on_update(Update::Stdout { data: data.to_vec() })?;
+                        continue;
+                    }
+                    rest.read_until(b'\n', &mut pending)?;
+                    if !pending.ends_with(b"\n") {
                         continue;
                     }
                     let line = std::mem::take(&mut pending);
@@ -268,6 +275,7 @@ impl Client {
                         Line::Done { result: IgnoredAny } => return Ok(line),
                         Line::Error(error) => return Err(error.into()),
                         Line::Update(update) => on_update(update)?,
+                        Line::Raw { size } => raw_left = size,
                         Line::Input { token } => {
                             let (stream, input) =
                                 (self.try_connect()?, input.take().unwrap_or_else(|| Box::new(io::empty())));

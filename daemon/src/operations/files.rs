@@ -1,7 +1,7 @@
 //! Reads, lists and edits the files of a running branch, as one of its programs would.
 
 use std::fs::File;
-use std::io::{self, BufReader, Seek};
+use std::io::{self, Seek};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -14,13 +14,12 @@ use coppice_trace::spawned::Edit;
 use coppice_trace::{Event, OsText};
 
 use super::gate::{self, Passage};
-use super::read::ToCaller;
 use crate::branch::Beside;
 use crate::daemon::Daemon;
 use crate::history::services::place_of;
 
 const MAX_EDITS: usize = 100_000;
-const BUFFER_BYTES: usize = 1 << 20;
+const PART_BYTES: usize = 256 << 10;
 
 /// Has a job done in the branch. `job` is given the folder at which relative paths start.
 pub(super) fn perform(
@@ -64,8 +63,15 @@ pub fn read_file(daemon: &Daemon, ReadFile { branch, path, actor }: ReadFile, ca
     let (_, file) = look(daemon, (&branch, &actor), |workdir| FileJob::Open(whole(workdir, &path)), caller)?;
     let file = File::from(file.context("the daemon has run out of descriptors")?);
     caller.tell(Update::Opened { size: file.metadata()?.len() });
-    let mut output = ToCaller(caller, |data| Update::Stdout { data });
-    Ok(io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, file), &mut output).map(drop)?)
+    loop {
+        caller.await_room();
+        ensure!(!caller.hung_up().is_set(), "the client has left");
+        let mut part = Vec::with_capacity(PART_BYTES);
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut part)).map_err(io::Error::from)? == 0 {
+            return Ok(());
+        }
+        caller.tell_raw(part);
+    }
 }
 
 pub fn list_files(daemon: &Daemon, request: ListFiles, caller: &dyn Caller) -> Result<Vec<FileEntry>> {

@@ -80,6 +80,11 @@ impl Caller for Connection {
         self.outbox.send((StatusCode::OK, encode(&Line::<()>::Update(update))));
     }
 
+    fn tell_raw(&self, data: Vec<u8>) {
+        self.outbox.send((StatusCode::OK, encode(&Line::<()>::Raw { size: data.len() })));
+        self.outbox.send((StatusCode::OK, data.into()));
+    }
+
     fn hung_up(&self) -> &Arc<Wakeup> {
         &self.hung_up
     }
