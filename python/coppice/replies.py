@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from ._records import Record, Text
-from .events import Change, Usage, _AnyEvent
+from .events import Change, Outcome, Usage, _AnyEvent
 
 __all__ = [
     "Executed",
@@ -95,7 +95,8 @@ class Executed(Record):
 
     @property
     def timed_out(self) -> bool:
-        return any(getattr(event, "timed_out", False) for event in self.step.events)
+        # The step also has the exits of the commands that ran beside this one.
+        return any(isinstance(event, Outcome) and event.timed_out for event in self.step.events)
 
 
 class Finished(Record):

@@ -71,6 +71,15 @@ class Spawned(Case):
         self.assertEqual((late.returncode, kinds.count("exited"), kinds.count("edited")), (124, 20, 1))
         self.assertEqual(replays(main.name).exec("cat last; ls never").stdout, "word")
 
+    def test_its_timeout_is_not_that_of_the_exec_beside_it(self):
+        main = coppice.new()
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(main.exec, "touch begun; until [ -e last ]; do sleep .01; done")
+            eventually(lambda: main.files.exists("begun"))
+            beside = main.run("sleep 600", timeout=0.1)
+            main.files.write("last", "")
+        self.assertEqual((beside.timed_out, long.result().timed_out), (True, False))
+
     def test_one_is_left_and_joined_again_in_each_copy(self):
         main = coppice.new()
         counter = main.spawn(COUNTER, stdin=True, tag="counter")
