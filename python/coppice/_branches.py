@@ -150,7 +150,7 @@ class Revision:
     ) -> str:
         """Makes a git branch of its commits, and one more for the rest. Returns git's id of the last."""
         request = {"rev": self.rev, "name": name, "message": message, "dir": _folder(dir), "env": _git_variables()}
-        return str(self._wire.call("git-branch", request | {"take": [os_text(path) for path in take]})["commit"])
+        return str(self._wire.call("git-branch", request | {"take": _paths(take)})["commit"])
 
     def checkout(self, dir: PathLike) -> None:
         """Writes its project to a new or empty folder."""

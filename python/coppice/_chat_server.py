@@ -99,7 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self) -> None:
-        if not secrets.compare_digest(self.path.partition("?")[0], f"{self.server.root}/chat/completions"):
+        path, served = self.path.partition("?")[0], f"{self.server.root}/chat/completions"
+        if not secrets.compare_digest(path.encode(), served.encode()):
             return self._fail(404, "only Chat Completions are served here")
         try:
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))

@@ -138,7 +138,9 @@ def evolve(
     """
     if candidate is not None and refinement is not None:
         raise TypeError("give a candidate or a refinement, and not both")
-    given = {"folder": absolute(candidate)} if candidate else {"refinement": refinement} if refinement else "proposed"
+    given: Json | str = {"folder": absolute(candidate)} if candidate else "proposed"
+    if refinement is not None:
+        given = {"refinement": refinement}
     done = _perform(
         "evolve",
         job,
