@@ -18,6 +18,7 @@ NAMED = {"OsText": "Text", "Usage": "Usage"}
 SIMPLE = {"boolean": "bool", "integer": "int", "null": "None", "number": "float", "string": "str"}
 # `from` is a keyword in Python.
 NAMES_FOR_FROM = {"observation": "sender"}
+WIDTH_IN_CLASS = 116
 HEAD = '''"""A class for each type of event. `scripts/generate_events.py` writes this file from the schema."""
 
 from typing import Any, Literal
@@ -74,8 +75,11 @@ def types_of(schema: Schema) -> Iterator[str]:
 
 
 def annotation(schemas: list[Schema]) -> str:
+    """A choice of words also takes any other string, since a later daemon may add to it. A lone word is a tag."""
     members = dict.fromkeys(member for schema in schemas for member in types_of(schema))
     literals = [member for member in members if member.startswith('"')]
+    if len(literals) > 1:
+        members["str"] = None
     others = sorted((member for member in members if member not in literals), key=lambda member: member == "None")
     return " | ".join(([f"Literal[{', '.join(literals)}]"] if literals else []) + others)
 
@@ -86,6 +90,15 @@ def docstring(schema: Schema) -> list[str]:
         lines[0] = f'"""{lines[0]}'
         lines[-1] += '"""'
     return lines
+
+
+def declaration(name: str, typed: str, assignment: str) -> list[str]:
+    """An attribute's lines, broken as `ruff format` would."""
+    if len(line := f"{name}: {typed}{assignment}") <= WIDTH_IN_CLASS:
+        return [line]
+    inner = f"    {typed}"
+    parts = [inner] if len(inner) <= WIDTH_IN_CLASS else inner.replace(" | ", "\n    | ").splitlines()
+    return [f"{name}: (", *parts, f"){assignment}"]
 
 
 def field(name: str, attribute: Attribute, kind: str) -> list[str]:
@@ -100,7 +113,7 @@ def field(name: str, attribute: Attribute, kind: str) -> list[str]:
     if name == "from":
         name = NAMES_FOR_FROM.get(kind, "source")
         default = f'Field(default={default}, alias="from")' if default else 'Field(alias="from")'
-    return [f"{name}: {typed}" + (f" = {default}" if default else ""), *docstring(attribute.schemas[0])]
+    return [*declaration(name, typed, f" = {default}" if default else ""), *docstring(attribute.schemas[0])]
 
 
 def class_for(name: str, base: str, schema: Schema, kind: str = "") -> str:

@@ -129,7 +129,7 @@ class Merged(Event):
     no_git: bool = False
     of_folder: bool = False
     """Whether `from` has the user's edits, from a sync or a checkout. The step then keeps that, and its base."""
-    on_conflict: Literal["refuse", "keep", "take", "markers"]
+    on_conflict: Literal["refuse", "keep", "take", "markers"] | str
     only: list[Text] = []
     """The paths that it was limited to."""
     project_only: bool
@@ -364,7 +364,7 @@ class ModelRequest(Event):
     path: str | None = None
     """Where the agent sent it, unless that is the protocol's one usual path. Gemini's names the model."""
     prefix_break: dict[str, Any] | None = None
-    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"]
+    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"] | str
     retry_of: int | None = None
     """The earlier call that had the same conversation."""
 
@@ -387,9 +387,9 @@ class ModelResponse(Marked):
     """The request as it went upstream, if that isn't as the agent sent it."""
     sent_to: str | None = None
     """The request's path, if that was changed to name another model."""
-    source: Literal["upstream", "replayed", "supplied"]
+    source: Literal["upstream", "replayed", "supplied"] | str
     status: int | None = None
-    stop_reason: Literal["finished", "cut_off", "refused", "overflow", "failed"] | None = None
+    stop_reason: Literal["finished", "cut_off", "refused", "overflow", "failed"] | str | None = None
     """None if the server didn't say."""
     text: str
     """What the model wrote, apart from its tool calls."""
@@ -397,7 +397,7 @@ class ModelResponse(Marked):
     """By the server's own count."""
     withheld: bool = False
     """A supervisor refused or answered one of its tool calls, so the agent never saw it."""
-    ending: Literal["complete", "failed", "abandoned"]
+    ending: Literal["complete", "failed", "abandoned"] | str
     cause: str | None = None
     undo: dict[str, Any] | None = None
 
@@ -438,7 +438,7 @@ class ApiCall(Marked):
     status: int | None = None
     usage: Usage | None = None
     """Of a model's response that was made in the background, when this call was the first to fetch it."""
-    ending: Literal["complete", "failed", "abandoned"]
+    ending: Literal["complete", "failed", "abandoned"] | str
     cause: str | None = None
     undo: dict[str, Any] | None = None
 
@@ -447,7 +447,10 @@ class Steered(Event):
     """A change to how a run goes on."""
 
     type: Literal["steered"]
-    order: Literal["say", "model", "answer", "upstream", "budget", "settings", "headers", "files_only_steps", "recall"]
+    order: (
+        Literal["say", "model", "answer", "upstream", "budget", "settings", "headers", "files_only_steps", "recall"]
+        | str
+    )
     text: str | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] = []
@@ -457,7 +460,9 @@ class Steered(Event):
     time_ms: int | None = None
     tokens: int | None = None
     fields: dict[str, Any] | None = None
-    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"] | None = None
+    protocol: (
+        Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"] | str | None
+    ) = None
     """Only in requests of this protocol."""
     headers: dict[str, Any] | None = None
     after_step: int | None = None
@@ -523,7 +528,7 @@ class Observation(Event):
     """One thing that the model is told."""
 
     type: Literal["observation"]
-    sender: Literal["user", "cell", "agent", "prompt", "notice"] = Field(alias="from")
+    sender: Literal["user", "cell", "agent", "prompt", "notice"] | str = Field(alias="from")
     id: str | None = None
     """That of the tool call, or of a message that waited in the inbox."""
     is_error: bool = False
@@ -542,7 +547,7 @@ class Action(Event):
     native: Any | None = None
     """The message or the list of items as the server wrote it, where that holds more, such as thoughts that must go
     back unchanged."""
-    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"]
+    protocol: Literal["openai_chat", "openai_responses", "anthropic_messages", "gemini_generate_content"] | str
     sample: dict[str, Any] | None = None
     """Only in a session that is sampled for training."""
     text: str
@@ -556,7 +561,7 @@ class StateUpdate(Event):
     type: Literal["state_update"]
     depth: int | None = None
     system: str | None = None
-    update: Literal["started", "compacted", "harness", "refined", "spawned", "goal", "failed"]
+    update: Literal["started", "compacted", "harness", "refined", "spawned", "goal", "failed"] | str
     tokens_before: int | None = None
     usage: Usage | None = None
     entries: dict[str, Any] | None = None
@@ -565,7 +570,7 @@ class StateUpdate(Event):
     name: str | None = None
     session: str | None = None
     budget_tokens: int | None = None
-    state: Literal["active", "complete", "dropped", "claimed"] | None = None
+    state: Literal["active", "complete", "dropped", "claimed"] | str | None = None
     text: str | None = None
 
 
@@ -594,7 +599,7 @@ class Decided(Event):
     type: Literal["decided"]
     about: str
     by: str
-    action: Literal["nothing", "say", "hand_off", "discard", "blame"]
+    action: Literal["nothing", "say", "hand_off", "discard", "blame"] | str
     reason: str | None = None
     text: str | None = None
     source: str | None = Field(default=None, alias="from")

@@ -10,7 +10,7 @@ Text = Annotated[str, BeforeValidator(lambda text: os.fsdecode(bytes(text)) if i
 
 
 class Record(BaseModel):
-    """Fields that a later daemon adds are kept."""
+    """Fields that a later daemon adds are kept, and so are new words in a field that has a choice of them."""
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
@@ -28,4 +28,4 @@ class Event(Record):
 class Marked(Event):
     """An effect, with whether a rollback takes it back."""
 
-    reversibility: Literal["reversible", "compensable", "irreversible"]
+    reversibility: Literal["reversible", "compensable", "irreversible"] | str

@@ -19,7 +19,7 @@ class Change(Record):
     old_mode: int | None
     new_mode: int | None
     patch: dict[str, Any] | None = Field(default=None, repr=False)
-    left_out: Literal["git", "ignored", "outside"] | None = None
+    left_out: Literal["git", "ignored", "outside"] | str | None = None
     """Why it is no part of the work, and so isn't in what `coppice diff` prints."""
 
     @model_validator(mode="before")

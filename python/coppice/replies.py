@@ -54,7 +54,7 @@ class Status(Record):
     id: str
     step: int
     complete: bool
-    state: Literal["stored", "running", "exited", "busy", "paused"]
+    state: Literal["stored", "running", "exited", "busy", "paused"] | str
     project: Text
     has_agent: bool
     awaits_user: bool = False
@@ -67,7 +67,7 @@ class SessionStatus(Record):
     name: str
     parent: str | None
     title: str
-    status: Literal["running", "idle", "inactive"]
+    status: Literal["running", "idle", "inactive"] | str
     has_work: bool
     stop: dict[str, str] | None
     """The `cause` and `reason`, if it stands still though it may have more to do."""

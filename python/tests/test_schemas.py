@@ -77,6 +77,12 @@ class Schemas(Case):
         for wrong in {"type": "command"}, {"type": "nonsense"}, {"type": "agent_exited", "status": "0"}:
             self.assertFalse(Draft202012Validator(EVENTS).is_valid(wrong))
 
+    def test_a_later_daemons_types_and_words_are_read(self):
+        later = [{"type": "later"}, {"type": "steered", "order": "later"}]
+        step = events.StepIntent.model_validate({"branch": "b", "id": "0", "events": later, "changes": []})
+        self.assertEqual([type(event) for event in step.events], [events.Event, events.Steered])
+        self.assertEqual(step.events[1].order, "later")
+
     def test_the_event_classes_are_current(self):
         made = subprocess.check_output([sys.executable, FOLDER.parent / "scripts/generate_events.py"], text=True)
         self.assertTrue(made == Path(_event_models.__file__).read_text(), "run scripts/generate_events.py, as it says")

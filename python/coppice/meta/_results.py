@@ -37,7 +37,7 @@ class Standing(Record):
 
 
 class Ending(Record):
-    type: Literal["exited", "stopped"]
+    type: Literal["exited", "stopped"] | str
     status: int | None = None
     reason: str | None = None
 
@@ -247,13 +247,13 @@ class Group(Record):
 
 class TeamWorker(Record):
     name: str
-    state: Literal["working", "waiting", "idle", "done"]
+    state: Literal["working", "waiting", "idle", "done"] | str
     turns: int
     cost: Cost
 
 
 class Verdict(Record):
-    type: Literal["merged", "returned"]
+    type: Literal["merged", "returned"] | str
     rev: str | None = None
     files: list[str] = []
     reason: str | None = None
