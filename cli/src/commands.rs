@@ -1,7 +1,6 @@
 //! Turns each command into a request, and its reply into output.
 
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use coppice_agents::host_sessions;
@@ -14,7 +13,7 @@ use crate::implied::{self, Fit};
 use crate::options::Upstream;
 use crate::output::{failure_if, print};
 use crate::session::if_known;
-use crate::updates::{Updates, call};
+use crate::updates::{Updates, call, output_of};
 use crate::{render, session, terminal};
 
 /// Returns the exit status.
@@ -121,13 +120,7 @@ pub fn run(command: Command) -> Result<u8> {
             if !format.json {
                 return call(&client, &api::Cat::new(rev, path)).map(|()| 0);
             }
-            let mut bytes = Vec::new();
-            client.call_with(&api::Cat::new(rev, &*path), |update| {
-                if let Update::Stdout { data } = update {
-                    bytes.extend(data);
-                }
-                Ok(())
-            })?;
+            let (_, bytes) = output_of(&client, &api::Cat::new(rev, &*path))?;
             let file = serde_json::json!({ "path": OsText::from(path), "size": bytes.len(), "content": OsText::from_bytes(bytes) });
             print(format, &[file], |_, _| Ok(()))
         }

@@ -7,8 +7,8 @@ use coppice_runtime::api::{Operation, Update};
 use coppice_runtime::{Client, Error};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
+use crate::render;
 use crate::render::style::WARNING;
-use crate::render::{self};
 
 /// How often progress is printed where it can't be redrawn.
 const LINE_INTERVAL: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Updates {
     /// For `exec`, whose standard error is the command's own.
-    pub is_quiet_in_pipes: bool,
+    is_quiet_in_pipes: bool,
     bar: Option<(String, ProgressBar)>,
     last_line: Option<(String, Instant)>,
     /// The failure that made us hang up.
@@ -29,6 +29,18 @@ pub fn is_broken_pipe(error: &io::Error) -> bool {
 
 pub fn call<O: Operation>(client: &Client, request: &O) -> anyhow::Result<O::Reply> {
     Updates::default().during(|show| client.call_with(request, show))
+}
+
+/// A request's reply, with all that it printed on either stream. Other updates are ignored.
+pub fn output_of<O: Operation>(client: &Client, request: &O) -> Result<(O::Reply, Vec<u8>), Error> {
+    let mut output = Vec::new();
+    let reply = client.call_with(request, |update| {
+        if let Update::Stdout { data } | Update::Stderr { data } = update {
+            output.extend(data);
+        }
+        Ok(())
+    })?;
+    Ok((reply, output))
 }
 
 impl Updates {

@@ -6,12 +6,12 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use coppice_runtime::api::{self, Update};
 use coppice_runtime::model::Order;
-use coppice_runtime::{Client, Event};
+use coppice_runtime::{Client, Event, api};
 
 use crate::render::Out;
 use crate::render::style::{BAD, GOOD, HEADING, ID};
+use crate::updates::output_of;
 
 const HINT: &str = "The orders are only in memory. Don't restart the server.";
 
@@ -27,13 +27,7 @@ pub fn tell_the_story(client: &Client, project: &Path, out: &mut Out) -> Result<
 
 /// Waits for a branch's agent, lists its calls from a step on, and gives its last words.
 fn follow(client: &Client, branch: &str, first: usize, out: &mut Out) -> Result<String> {
-    let mut printed = Vec::new();
-    let ended = client.call_with(&api::Attach::new(branch), |update| {
-        if let Update::Stdout { data } | Update::Stderr { data } = update {
-            printed.extend(data);
-        }
-        Ok(())
-    })?;
+    let (ended, printed) = output_of(client, &api::Attach::new(branch))?;
     let printed = String::from_utf8_lossy(&printed).trim().to_owned();
     ensure!(ended.status == Some(0), "the agent failed: {printed}");
     for step in &client.call(&api::Log::new(branch))?[first + 1..] {

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anstyle::Style;
 use anyhow::{Context, Result, ensure};
-use coppice_runtime::Client;
-use coppice_runtime::api::{self, Update};
+use coppice_runtime::{Client, api};
 
 use crate::render::Out;
 use crate::render::style::{BAD, GOOD, HEADING, ID};
+use crate::updates::output_of;
 
 const MISTAKE: &str = "sed -i s/tea/chai/ prices.json; kill %1; wait; serve";
 const FIXES: [&str; 3] = [
@@ -21,14 +21,9 @@ const FIXES: [&str; 3] = [
 
 /// The command's last line of output, and the time until its step was durable.
 fn exec(client: &Client, branch: &str, command: &str) -> Result<(String, Duration)> {
-    let (mut request, mut output, start) = (api::Exec::new(branch, command), Vec::new(), Instant::now());
+    let (mut request, start) = (api::Exec::new(branch, command), Instant::now());
     request.timeout_ms = Some(60_000);
-    let executed = client.call_with(&request, |update| {
-        if let Update::Stdout { data } | Update::Stderr { data } = update {
-            output.extend(data);
-        }
-        Ok(())
-    })?;
+    let (executed, output) = output_of(client, &request)?;
     let output = String::from_utf8_lossy(&output);
     ensure!(
         executed.status == 0,

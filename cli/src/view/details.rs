@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coppice_protocols::reply::{thinking_in, values_in};
-use coppice_runtime::api::{self, Shown, Update};
+use coppice_runtime::api::{self, Shown};
 use coppice_runtime::effect::Effect;
 use coppice_runtime::model::{Message, ModelResponse, Order, Source, ToolCall};
 use coppice_runtime::session::{Sender, StateUpdate};
@@ -14,6 +14,7 @@ use super::calls::{Readable, readable};
 use super::files::{Files, files};
 use super::text::clipped;
 use crate::render::{self, one_line};
+use crate::updates::output_of;
 
 const MOST_BLOCKS: usize = 500;
 
@@ -80,16 +81,9 @@ fn response(client: &Client, step: Id, answer: &ModelResponse) -> Result<Vec<Blo
         _ if has_failed => block(Kind::Unread, "Added to a request that failed", text),
         _ => block(Kind::Prompt, "Said", text),
     };
-    let (mut request, mut body) = (api::Body::new(step.to_string()), Vec::new());
+    let mut request = api::Body::new(step.to_string());
     (request.of_response, request.call) = (true, Some(answer.call));
-    if answer.source != Source::Supplied {
-        client.call_with(&request, |update| {
-            if let Update::Stdout { data } = update {
-                body.extend(data);
-            }
-            Ok(())
-        })?;
-    }
+    let body = if answer.source == Source::Supplied { Vec::new() } else { output_of(client, &request)?.1 };
     let own = match render::describe_whole(&Event::ModelResponse(answer.clone())).filter(|_| has_failed) {
         Some(failure) => block(Kind::Failure, "", &failure),
         None => block(Kind::Reply, &render::response_heading(answer), &answer.text),
