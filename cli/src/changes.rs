@@ -10,7 +10,7 @@ use coppice_runtime::{Client, OnConflict, OsText};
 
 use crate::arguments::Format;
 use crate::implied::{self, Fit};
-use crate::output::{failure_if, print};
+use crate::output::{check_not_refused, print};
 use crate::render::{self, counted, one_line};
 use crate::updates::call;
 
@@ -20,10 +20,6 @@ fn texts(paths: Vec<PathBuf>) -> Vec<OsText> {
 
 fn absolute(dir: Option<PathBuf>) -> io::Result<Option<OsText>> {
     dir.map(|dir| std::path::absolute(dir).map(Into::into)).transpose()
-}
-
-fn check_not_refused(merged: &api::Merged) -> Result<()> {
-    merged.refusal.iter().try_for_each(|refusal| failure_if(true, render::refusal(refusal), None).map(drop))
 }
 
 #[derive(Args)]
@@ -83,7 +79,6 @@ enum Side {
 }
 
 #[derive(Args)]
-
 struct Settling {
     /// Settle each conflict in this way
     #[arg(long, value_name = "HOW")]
@@ -134,7 +129,7 @@ impl Merge {
         request.project_only = self.project_only;
         (request.on_conflict, request.keep, request.take, request.no_git, request.dry_run) = self.settling.fields();
         let merged = call(client, &request)?;
-        check_not_refused(&merged)?;
+        check_not_refused(merged.refusal.as_ref())?;
         print(self.format, &[&merged], |out, _| render::merged(out, &request, &merged))
     }
 }
@@ -204,7 +199,7 @@ impl Sync {
         request.dir = absolute(self.dir)?;
         (request.on_conflict, request.keep, request.take, request.no_git, request.dry_run) = self.settling.fields();
         let merged = call(client, &request)?;
-        check_not_refused(&merged)?;
+        check_not_refused(merged.refusal.as_ref())?;
         print(self.format, &[&merged], |out, _| render::synced(out, &request, &merged))
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use coppice_runtime::api::{self, Operation, Update};
 use coppice_runtime::{Client, Error, Event, OnConflict, OsText};
 use rmcp::model::{Tool, ToolAnnotations};
@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::options::milliseconds;
+use crate::output::check_not_refused;
 use crate::render::{self, Out};
 
 /// Of a longer result, this much of the start and of the end is kept.
@@ -155,9 +156,7 @@ impl Arguments for Exec {
             Duration::try_from_secs_f64(self.timeout.unwrap_or(TIMEOUT_SECONDS)).ok().filter(|time| !time.is_zero());
         request.timeout_ms = Some(milliseconds(timeout.context("the timeout must be above 0")?));
         let executed = shop.call(&request)?;
-        if let Some(refusal) = &executed.refusal {
-            bail!(render::refusal(refusal));
-        }
+        check_not_refused(executed.refusal.as_ref())?;
         let timed_out =
             executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
         let how = if timed_out { "timed out, " } else { "" };
@@ -232,9 +231,7 @@ impl Arguments for Merge {
         (request.project_only, request.on_conflict) = (self.project_only, self.on_conflict);
         (request.keep, request.take) = (paths(self.keep), paths(self.take));
         let merged = shop.call(&request)?;
-        if let Some(refusal) = &merged.refusal {
-            bail!(render::refusal(refusal));
-        }
+        check_not_refused(merged.refusal.as_ref())?;
         Ok(render::merged(&mut Out::plain(&mut shop.printed), &request, &merged)?)
     }
 }
@@ -258,9 +255,7 @@ impl Arguments for Sync {
         let mut request = api::SyncFolder::new(self.branch);
         request.on_conflict = self.on_conflict;
         let merged = shop.call(&request)?;
-        if let Some(refusal) = &merged.refusal {
-            bail!(render::refusal(refusal));
-        }
+        check_not_refused(merged.refusal.as_ref())?;
         Ok(render::synced(&mut Out::plain(&mut shop.printed), &request, &merged)?)
     }
 }

@@ -5,11 +5,10 @@ pub mod interruption;
 mod perform;
 mod team;
 
-use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub use arguments::MetaCommand;
 use arguments::absolute;
 use coppice_agents::{self as agents, Listener, News, Standing, Strategy};
@@ -17,7 +16,7 @@ use coppice_runtime::api::Update;
 use coppice_runtime::{Client, Error};
 
 use crate::options::milliseconds;
-use crate::output::{failure_if, print};
+use crate::output::{failure_if, print, save_or_print};
 use crate::render::{jobs, printable, printable_json};
 use crate::updates::Updates;
 
@@ -47,6 +46,11 @@ fn status_of(job: &Standing) -> Result<u8> {
     failure_if(!job.is_finished(), format!("{} is unfinished: {causes}", job.name), Some(hint))
 }
 
+/// Whether a check says what passes. A `--score` without `--pass-at` doesn't.
+fn has_target(check: &agents::Check) -> bool {
+    !check.prints_reward || check.pass_at.is_some()
+}
+
 pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
     let is_interrupted = interruption::flag()?;
     let flag = is_interrupted.clone();
@@ -62,9 +66,8 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             print(format, &[&done], |out, _| jobs::supervised(out, &done))?;
             status_of(&done.job)?;
             // A score with no target falls short only by earning nothing.
-            let has_target = !request.check.prints_reward || request.check.pass_at.is_some();
             let is_good = done.score.is_some_and(|it| {
-                it.passed || !has_target && it.status == 0 && it.reward != request.check.least_reward()
+                it.passed || !has_target(&request.check) && it.status == 0 && it.reward != request.check.least_reward()
             });
             let fault =
                 if done.conflicts.is_empty() { "its check doesn't pass" } else { "its workers' files conflict" };
@@ -178,13 +181,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
         MetaCommand::Export { rev, out, json } => {
             let trajectory = agents::export(client, &rev)?;
             let text = printable_json(&if json { format!("{trajectory}\n") } else { format!("{trajectory:#}\n") });
-            match out {
-                Some(path) => {
-                    std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?
-                }
-                None => std::io::stdout().write_all(text.as_bytes())?,
-            }
-            Ok(0)
+            save_or_print(out.as_deref(), &text).map(|()| 0)
         }
         MetaCommand::Jobs { remove, format } if remove.is_empty() => {
             print(format, &agents::list_jobs(client)?, jobs::list)

@@ -11,7 +11,7 @@ use coppice_agents::{self as agents, Team, typed_text};
 use coppice_runtime::{Client, parse_duration};
 
 use super::arguments::{BudgetedJob, CheckOptions};
-use super::{showing, status_of};
+use super::{has_target, showing, status_of};
 use crate::arguments::Format;
 use crate::options::{Options, Profile, milliseconds};
 use crate::output::{failure_if, print};
@@ -150,9 +150,8 @@ pub fn run(client: &Client, given: TeamArguments) -> Result<u8> {
         render::status(out, &done.status).and_then(|()| crate::render::jobs::retries(out, &done.job))
     })?;
     status_of(&done.job)?;
-    let has_target = !request.check.prints_reward || request.check.pass_at.is_some();
     failure_if(
-        has_target && !done.status.score.passed,
+        has_target(&request.check) && !done.status.score.passed,
         format!("{} has ended, and its check doesn't pass", done.job.name),
         None,
     )

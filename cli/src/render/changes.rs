@@ -98,7 +98,12 @@ fn write_hunks(out: &mut Out, hunks: &[u8]) -> io::Result<()> {
     if !out.is_terminal {
         return out.write_all(hunks);
     }
-    String::from_utf8_lossy(hunks).lines().try_for_each(|line| {
+    unified(out, &String::from_utf8_lossy(hunks))
+}
+
+/// The lines of a unified diff, in colour.
+pub(super) fn unified(out: &mut Out, diff: &str) -> io::Result<()> {
+    diff.lines().try_for_each(|line| {
         let styles = [('+', GOOD), ('-', BAD), ('@', HUNK)];
         out.line(
             styles.iter().find(|(start, _)| line.starts_with(*start)).map_or(Style::new(), |(_, style)| *style),

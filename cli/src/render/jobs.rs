@@ -181,7 +181,7 @@ pub fn evolved(out: &mut Out, whose: &str, done: &Evolved) -> io::Result<()> {
             HEADING,
             format!("\nOf {pairs}, variant {finalist} won {won} and lost {lost}: {verdict} (p = {chance:.4})"),
         )?;
-        super::sessions::unified(out, &done.diff)?;
+        super::changes::unified(out, &done.diff)?;
     }
     match done.refinement {
         Some(id) => writeln!(out, "\n{whose} has changed by refinement {id}"),
@@ -217,7 +217,7 @@ fn verdict(fault: &str) -> String {
 }
 
 pub fn vetted(out: &mut Out, done: &Vetted) -> io::Result<()> {
-    let shown = |score: Option<f64>| score.map_or("-".to_owned(), |score| reward(score).to_string());
+    let shown = |score: Option<f64>| score.map_or("-".to_owned(), reward);
     let rows = done.tasks.iter().map(|it| {
         [
             it.task.clone(),

@@ -169,7 +169,7 @@ pub fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
 pub fn replayed(out: &mut Out, Replayed { branch, divergences, .. }: &Replayed) -> io::Result<()> {
     for divergence in divergences {
         out.line(HEADING, format!("Step {} differs in {}:", divergence.step, divergence.place))?;
-        super::sessions::unified(out, &divergence.diff)?;
+        super::changes::unified(out, &divergence.diff)?;
     }
     let (name, step) = (&branch.name, branch.step);
     let verdict = if divergences.is_empty() { ", with no difference" } else { "" };

@@ -7,9 +7,10 @@ use coppice_runtime::Event;
 use coppice_runtime::session::{Evaluation, GoalState, Sender, StateUpdate};
 use indicatif::HumanCount;
 
+use super::changes::unified;
 use super::runs::{brief, tokens};
 use super::status::since;
-use super::style::{BAD, GOOD, HEADING, HUNK};
+use super::style::HEADING;
 use super::{Out, counted, one_line};
 
 pub fn update(update: &StateUpdate) -> Option<String> {
@@ -115,12 +116,5 @@ pub fn refinement(out: &mut Out, refinements: &[Refinement]) -> io::Result<()> {
     refinements.iter().try_for_each(|Refinement { id, by, reason, diff, .. }| {
         out.line(HEADING, one_line(&format!("Refinement {id}, by {by}: {reason}")))?;
         unified(out, diff)
-    })
-}
-
-pub fn unified(out: &mut Out, diff: &str) -> io::Result<()> {
-    diff.lines().try_for_each(|line| {
-        let style = [('-', BAD), ('+', GOOD), ('@', HUNK)].into_iter().find(|(sign, _)| line.starts_with(*sign));
-        out.line(style.map(|(_, style)| style).unwrap_or_default(), line)
     })
 }

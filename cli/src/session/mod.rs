@@ -17,7 +17,7 @@ pub use plain::wait;
 
 use crate::arguments::Format;
 use crate::options::milliseconds;
-use crate::output::print;
+use crate::output::{print, save_or_print};
 use crate::render::{printable, printable_json, sessions};
 use crate::updates::call;
 
@@ -31,7 +31,7 @@ pub fn if_known<T>(outcome: Result<T>) -> Result<Option<T>> {
     }
 }
 
-pub fn find(client: &Client, name: &str) -> Result<Session> {
+fn find(client: &Client, name: &str) -> Result<Session> {
     let found = client.call(&ListSessions::new())?.into_iter().find(|session| session.name == name);
     let unknown = || Error::new(ErrorKind::NotFound, format!("there is no session {name:?}"));
     Ok(found.ok_or_else(|| unknown().hint("`coppice sessions` lists them"))?)
@@ -117,10 +117,7 @@ fn agent(client: &Client, arguments: AgentArguments) -> Result<u8> {
 
 fn export(client: &Client, rev: &str, out: Option<&Path>) -> Result<()> {
     let text: String = export_session(client, rev)?.iter().map(|line| printable_json(&format!("{line}\n"))).collect();
-    match out {
-        Some(path) => std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display())),
-        None => Ok(io::stdout().write_all(text.as_bytes())?),
-    }
+    save_or_print(out, &text)
 }
 
 fn give_feedback(client: &Client, rev: String, text: String, score: Option<f64>) -> Result<()> {

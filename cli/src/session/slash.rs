@@ -12,9 +12,10 @@ use serde::Serialize;
 use super::{export, give_feedback, harness_of};
 use crate::arguments::Format;
 use crate::options::milliseconds;
+use crate::output::write_items;
 use crate::render::{self, Out, sessions};
 
-pub const HELP: &str = "\
+const HELP: &str = "\
 /tree                    every step, fork and abandoned line
 /rollback STEP           back to a step: conversation, kernel and files
 /fork [STEP] [NAME]      a new session from a step, by default the last
@@ -126,13 +127,7 @@ fn shown<T: Serialize>(
     for_people: impl FnOnce(&mut Out, &[T]) -> io::Result<()>,
 ) -> Result<String> {
     let mut bytes = Vec::new();
-    if format.json {
-        items
-            .iter()
-            .try_for_each(|item| writeln!(bytes, "{}", render::printable_json(&serde_json::json!(item).to_string())))?;
-    } else {
-        for_people(&mut Out::plain(&mut bytes), items)?;
-    }
+    write_items(&mut Out::plain(&mut bytes), format, items, for_people)?;
     Ok(render::printable(&String::from_utf8_lossy(&bytes)))
 }
 
