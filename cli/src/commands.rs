@@ -87,6 +87,7 @@ pub fn run(command: Command) -> Result<u8> {
         Command::Rollback(rollback) => rollback.run(&client),
         Command::View { rev, port, format } => crate::view::serve(client, rev, port.unwrap_or(0), format).map(|()| 0),
         Command::Log { rev, limit, graph: true, discarded, format, .. } => {
+            let rev = rev.map(|rev| rev_or_sole(Some(rev))).transpose()?;
             crate::graph::log(&client, rev, discarded, limit, format)
         }
         Command::Log { rev, limit, oneline, prompts, grep, format, .. } => {
