@@ -36,7 +36,7 @@ pub struct Run {
     /// Leave it running in the background
     #[arg(long, short)]
     detach: bool,
-    /// Give it a terminal even if you have none, or detach
+    /// Give it a terminal, even with --detach or if you have none
     #[arg(long, short)]
     terminal: bool,
     /// Don't sum the branch up when the agent exits

@@ -13,7 +13,7 @@ use coppice_runtime::{Client, Home, api};
 use crate::arguments::Arguments;
 use crate::render::style::HEADING;
 
-/// A shell's completion sets it when it calls back.
+/// The variable that a shell's completion script sets when it calls coppice.
 const VARIABLE: &str = "COPPICE_COMPLETE";
 
 const GROUPS: [(&str, &str); 8] = [
@@ -83,9 +83,9 @@ fn with_examples(command: Command) -> Command {
     command.after_help(format!("{0}Examples:{0:#}{examples}", HEADING.underline()))
 }
 
-/// Exits if they are wrong.
+/// Parses the command line, and exits if it is wrong.
 pub fn parse() -> Arguments {
-    // Every run pays for what is built here, so the other commands get nothing.
+    // Only the named command gets its examples, since every run pays for what is built here.
     let is_named = |command: &Command| {
         let mut names = command.get_all_aliases().chain([command.get_name()]);
         names.any(|name| std::env::args_os().take(3).any(|word| word == name))
@@ -109,7 +109,7 @@ pub fn parse() -> Arguments {
     })
 }
 
-/// A press of Tab makes no store, and has nowhere to complain.
+/// The names to complete. A press of Tab must make no store, and has nowhere to report an error.
 fn branch_names() -> Vec<CompletionCandidate> {
     let list = || {
         let home = Home::from_env().ok().filter(|home| home.path().is_dir())?;

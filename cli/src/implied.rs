@@ -12,9 +12,9 @@ const MAX_NAMED: usize = 8;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fit {
     Any,
-    /// Any, but it writes or reads the real folder, so it is never taken to mean another project's.
+    /// Any branch of this project. The command reads or writes the real folder, so another project's is never implied.
     OfThisProject,
-    /// Any, but an agent that took the latest step is what the user is working with.
+    /// Any branch. Of several, it is the only one with an agent, if that also took the latest step.
     InUse,
     WithAgent,
     Paused,
@@ -49,7 +49,7 @@ pub fn branch(client: &Client, given: Option<String>, fit: Fit) -> Result<String
     given.map_or_else(|| choose(call(client, &ListBranches::new())?, fit), Ok)
 }
 
-/// `@N` and `@/WORDS` lack the branch's name too.
+/// The given revision, or the implied branch. `@N` and `@/WORDS` get the implied branch's name.
 pub fn rev(client: &Client, given: Option<String>, fit: Fit) -> Result<String> {
     match given {
         Some(step) if step.starts_with('@') => Ok(branch(client, None, fit)? + &step),
@@ -57,7 +57,7 @@ pub fn rev(client: &Client, given: Option<String>, fit: Fit) -> Result<String> {
     }
 }
 
-/// Reads `[REV] WORD`, where `what` says what the word is. A lone word that names a branch lacks the second.
+/// Reads `[REV] WORD`, where `what` says what the word is. A lone word that names a branch is an error.
 pub fn pair<T: From<String>>(
     client: &Client,
     (first, second): (String, Option<T>),

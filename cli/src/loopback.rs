@@ -3,7 +3,7 @@
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
 
-/// A request's `Host`, since another site can point its own name at loopback. The port may be that of a tunnel.
+/// A request's `Host`, if that names loopback. Another site can point its own name at loopback. The port may be that of a tunnel.
 pub fn host(headers: &HeaderMap) -> Result<Authority, &'static str> {
     let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     host.filter(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.host()) && !host.as_str().contains('@'))

@@ -14,7 +14,6 @@ use coppice_runtime::model::{Budget, Order, Reply, ToolCall};
 use coppice_runtime::{Error, HostRule, OsText, api, parse_duration, parse_size};
 use serde_json::Value;
 
-/// A larger one is no policy.
 const MAX_POLICY_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
@@ -132,7 +131,7 @@ impl Permissions {
         self.read_paths(false)
     }
 
-    /// Where the project isn't the host's, the current folder means nothing.
+    /// With `starts_at_project`, relative paths stay as they are: the current folder means nothing to a project in an image.
     pub fn read_paths(self, starts_at_project: bool) -> Result<api::Permissions> {
         let place = |path: PathBuf| if starts_at_project { Ok(path) } else { std::path::absolute(path) };
         let place_all =
@@ -166,7 +165,7 @@ pub fn milliseconds(time: Duration) -> u64 {
     u64::try_from(time.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// It is to run in the current folder.
+/// A host command that is to run in the current folder.
 pub fn hook(command: String, timeout: Option<Duration>) -> Result<Hook> {
     let mut hook = Hook::new(command, std::env::current_dir()?);
     hook.timeout_ms = timeout.map(milliseconds);
@@ -267,7 +266,7 @@ impl Settings {
     }
 }
 
-/// A bare word needs no quotes.
+/// Parses `FIELD=JSON`, in which a bare word needs no quotes.
 fn setting(text: &str) -> Result<(String, Value), String> {
     let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected FIELD=JSON")?;
     let is_word = value.starts_with(char::is_alphabetic);
@@ -275,7 +274,7 @@ fn setting(text: &str) -> Result<(String, Value), String> {
     Ok((name.to_owned(), value.map_err(|error| format!("the value is no JSON: {error}"))?))
 }
 
-/// A free-form tool takes any text, but what starts like JSON is meant to be that.
+/// Parses `TOOL=ARGUMENTS`. A free-form tool takes any text, but arguments that start like JSON must be JSON.
 fn tool_call(text: &str) -> Result<ToolCall, String> {
     let (name, arguments) =
         text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected TOOL=ARGUMENTS")?;

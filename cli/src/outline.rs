@@ -29,9 +29,9 @@ pub struct Node {
     pub failure: Option<String>,
     pub complete: bool,
     pub refusals: usize,
-    /// The latest.
+    /// The latest reward.
     pub reward: Option<f64>,
-    /// Each job's latest.
+    /// Each job's latest score.
     scores: Vec<Score>,
     pub notes: usize,
     /// Whether a bisect has found it.
@@ -62,9 +62,9 @@ struct Score {
 /// What a step adds to the knowledge of which model its run asks.
 #[derive(Default, PartialEq, Serialize)]
 struct Models {
-    /// In its last request, or by a session's reply.
+    /// The model that its last request names, or a session's reply.
     named: Option<String>,
-    /// From here on it is asked in place of the one that the next request to be answered names.
+    /// The model that from here on is asked in place of the one that the next request to be answered names.
     substitute: Option<String>,
     /// Whether it answers the request of the step before.
     has_response: bool,
@@ -106,7 +106,7 @@ impl From<&Step> for Node {
                 _ => {}
             }
         }
-        // Another may be asked in its place.
+        // The subject names no model, since a substitute may be asked in place of the one in the request.
         if let Some(named) = models.named.as_ref().filter(|_| subject.starts_with("Request ")) {
             subject = subject.replacen(&format!(" to {named}"), "", 1);
         }
@@ -165,7 +165,7 @@ impl Outline {
         self.places.get(&id).copied()
     }
 
-    /// Its place, unless it was there already just so.
+    /// Adds or updates a step's node, and gives its place unless nothing has changed.
     pub fn add(&mut self, step: &Step) -> Option<usize> {
         let (node, place) = (Node::from(step), *self.places.entry(step.id).or_insert(self.nodes.len()));
         match self.nodes.get_mut(place) {

@@ -59,7 +59,7 @@ fn size() -> Size {
     size.ok().filter(|size| size.rows > 0).unwrap_or(Size::USUAL)
 }
 
-/// Neither a terminal nor /dev/null is.
+/// Whether standard input is a pipe, a socket or a file. A terminal or /dev/null is none of those.
 pub fn is_input_piped() -> bool {
     let stdin = rustix::fs::fstat(io::stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
     matches!(stdin, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
@@ -88,7 +88,7 @@ fn follow_size(client: &Client, branch: &str) -> impl Sized + use<> {
     until_done
 }
 
-/// The terminal is raw from the update that `starts`, so that until then Ctrl-C ends the wait.
+/// Makes a request that takes the user's input. The terminal is raw from the update that `starts`, so that until then Ctrl-C ends the wait.
 fn converse<O: Operation>(
     client: &Client,
     branch: &Name,

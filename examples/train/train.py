@@ -69,13 +69,13 @@ def main() -> None:
     parser.add_argument("--tasks-per-step", type=int, default=4)
     parser.add_argument("--layers", type=int, default=16, help="how many of the last layers are trained")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
-    parser.add_argument("--held-out", type=int, default=16, help="how many tasks are")
+    parser.add_argument("--held-out", type=int, default=16, help="how many tasks are held out")
     parser.add_argument("--vllm", metavar="URL", help="sample on this server, and send it each step's weights")
     parser.add_argument("--curve", type=Path, help="add the held-out rewards to this file, as a line of JSON")
     given = parser.parse_args()
 
     is_on_cpu = not torch.cuda.is_available()
-    # A processor without instructions for it is much slower with it.
+    # On a processor without instructions for it, bfloat16 is much slower than float32.
     has_bf16 = not is_on_cpu or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     # The sandboxes need cores too.
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))

@@ -60,7 +60,7 @@ def _kinds_of(decide: Decide) -> list[str]:
     if first.annotation is first.empty:
         return list(_KINDS)
     annotation = first.annotation
-    # The others may name what exists only for a type checker.
+    # Only this annotation is evaluated, since the others may name what exists only for a type checker.
     if isinstance(annotation, str):
         annotation = eval(annotation, {**vars(events), **getattr(inspect.unwrap(decide), "__globals__", {})})
     named = typing.get_args(annotation) or (annotation,)

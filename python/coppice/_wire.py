@@ -135,7 +135,7 @@ def _keys_header(variables: tuple[tuple[str, str], ...]) -> str:
 
 
 def _variables_header() -> str:
-    """Those that a profile could name, as far as a request's head has room. Keys go apart from them."""
+    """The variables that a profile could name, as far as a request's head has room. Keys have their own header."""
     variables, room = {}, _MAX_VARIABLES_BYTES
     for name, value in os.environ.copy().items():
         with contextlib.suppress(UnicodeEncodeError):
@@ -200,7 +200,7 @@ class Wire:
         with contextlib.suppress(OSError):
             if _daemon_version(home) >= VERSION:
                 return self._connect(home)
-        # That also replaces an older one, or says why not.
+        # `daemon start` also replaces an older daemon, or says why it can't.
         command = [self._executable or _default_executable(), "daemon", "start"]
         env = {**os.environ, "COPPICE_HOME": home}
         started = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")

@@ -86,9 +86,8 @@ class CoppiceAgentLoop(AgentLoopBase):
         """The model's own tokens are kept as it made them, wherever a request goes on from an earlier one."""
         for place, (asked, ids) in enumerate(run.conversations):
             seen = len(asked) + 1
-            if messages[: len(asked)] == asked and [it["role"] == "assistant" for it in messages[len(asked) :]] == [
-                True
-            ] + [False] * max(1, len(messages) - seen):
+            is_reply = [it["role"] == "assistant" for it in messages[len(asked) :]]
+            if messages[: len(asked)] == asked and is_reply == [True] + [False] * max(1, len(messages) - seen):
                 del run.conversations[place]
                 merged, *_ = await self.ct_merge_context_msg(
                     messages[:seen], messages, ids, [1] * len(ids), tools=tools

@@ -43,7 +43,7 @@ impl Write for Excerpt {
     }
 }
 
-/// For one call of a tool.
+/// What one call of a tool works with, and what it has printed.
 pub struct ToolContext {
     client: Client,
     template: Arc<api::Create>,
@@ -95,7 +95,7 @@ impl ToolContext {
 }
 
 trait Arguments: DeserializeOwned + JsonSchema {
-    fn perform(self, shop: &mut ToolContext) -> Result<()>;
+    fn perform(self, context: &mut ToolContext) -> Result<()>;
 }
 
 /// Its description is that of its arguments' type.
@@ -104,7 +104,7 @@ fn tool<A: Arguments>(name: &'static str, is_read_only: bool) -> (Tool, Perform)
     schema.remove("title");
     let about = schema.remove("description").and_then(|about| about.as_str().map(str::to_owned)).unwrap_or_default();
     let perform: Perform =
-        |shop, arguments| serde_json::from_value::<A>(arguments).context("wrong arguments")?.perform(shop);
+        |context, arguments| serde_json::from_value::<A>(arguments).context("wrong arguments")?.perform(context);
     (Tool::new(name, about, schema).with_annotations(ToolAnnotations::new().read_only(is_read_only)), perform)
 }
 
@@ -132,10 +132,10 @@ struct New {
 }
 
 impl Arguments for New {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
-        let mut request = api::Create::clone(&shop.template);
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
+        let mut request = api::Create::clone(&context.template);
         request.name = self.name;
-        shop.show(&request, render::created)
+        context.show(&request, render::created)
     }
 }
 
@@ -150,17 +150,21 @@ struct Exec {
 }
 
 impl Arguments for Exec {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Exec::new(&self.branch, self.command);
         let timeout =
             Duration::try_from_secs_f64(self.timeout.unwrap_or(TIMEOUT_SECONDS)).ok().filter(|time| !time.is_zero());
         request.timeout_ms = Some(milliseconds(timeout.context("the timeout must be above 0")?));
-        let executed = shop.call(&request)?;
+        let executed = context.call(&request)?;
         check_not_refused(executed.refusal.as_ref())?;
         let timed_out =
             executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
         let how = if timed_out { "timed out, " } else { "" };
-        Ok(write!(shop.printed, "\n[{how}status {}; {}@{}]", executed.status, self.branch, executed.step.commit.step)?)
+        Ok(write!(
+            context.printed,
+            "\n[{how}status {}; {}@{}]",
+            executed.status, self.branch, executed.step.commit.step
+        )?)
     }
 }
 
@@ -179,10 +183,10 @@ struct Fork {
 }
 
 impl Arguments for Fork {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Fork::new(self.rev, self.name);
         (request.count, request.files_only) = (self.count, self.files_only);
-        shop.show(&request, |out, forks| render::forked(out, forks))
+        context.show(&request, |out, forks| render::forked(out, forks))
     }
 }
 
@@ -199,10 +203,10 @@ struct Rollback {
 }
 
 impl Arguments for Rollback {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Rollback::new(self.branch, self.rev);
         request.files_only = self.files_only;
-        shop.show(&request, render::rolled_back)
+        context.show(&request, render::rolled_back)
     }
 }
 
@@ -226,13 +230,13 @@ struct Merge {
 }
 
 impl Arguments for Merge {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Merge::new(self.from, self.into);
         (request.project_only, request.on_conflict) = (self.project_only, self.on_conflict);
         (request.keep, request.take) = (paths(self.keep), paths(self.take));
-        let merged = shop.call(&request)?;
+        let merged = context.call(&request)?;
         check_not_refused(merged.refusal.as_ref())?;
-        Ok(render::merged(&mut Out::plain(&mut shop.printed), &request, &merged)?)
+        Ok(render::merged(&mut Out::plain(&mut context.printed), &request, &merged)?)
     }
 }
 
@@ -251,12 +255,12 @@ struct Sync {
 }
 
 impl Arguments for Sync {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::SyncFolder::new(self.branch);
         request.on_conflict = self.on_conflict;
-        let merged = shop.call(&request)?;
+        let merged = context.call(&request)?;
         check_not_refused(merged.refusal.as_ref())?;
-        Ok(render::synced(&mut Out::plain(&mut shop.printed), &request, &merged)?)
+        Ok(render::synced(&mut Out::plain(&mut context.printed), &request, &merged)?)
     }
 }
 
@@ -268,8 +272,9 @@ struct Discard {
 }
 
 impl Arguments for Discard {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
-        shop.show(&api::Discard::new(self.branch), |out, branch| render::discarded(out, std::slice::from_ref(branch)))
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
+        context
+            .show(&api::Discard::new(self.branch), |out, branch| render::discarded(out, std::slice::from_ref(branch)))
     }
 }
 
@@ -279,8 +284,8 @@ impl Arguments for Discard {
 struct Ls {}
 
 impl Arguments for Ls {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
-        shop.show(&api::ListBranches::new(), |out, branches| render::branches(out, branches))
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
+        context.show(&api::ListBranches::new(), |out, branches| render::branches(out, branches))
     }
 }
 
@@ -294,10 +299,10 @@ struct Log {
 }
 
 impl Arguments for Log {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Log::new(self.rev);
         request.limit = self.limit;
-        shop.show(&request, |out, steps| render::log_in_brief(out, steps))
+        context.show(&request, |out, steps| render::log_in_brief(out, steps))
     }
 }
 
@@ -314,11 +319,11 @@ struct Diff {
 }
 
 impl Arguments for Diff {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
         let mut request = api::Diff::new(self.to);
         (request.from, request.paths) = (self.from, paths(self.paths));
         (request.with_patches, request.work_only) = (true, true);
-        shop.show(&request, |out, changes| {
+        context.show(&request, |out, changes| {
             if changes.is_empty() { writeln!(out, "No file differs") } else { render::work(out, changes) }
         })
     }
@@ -329,12 +334,12 @@ impl Arguments for Diff {
 #[serde(deny_unknown_fields)]
 struct Cat {
     rev: String,
-    /// Absolute, or relative to the project.
+    /// Absolute, or relative to the folder that the branch was started in, or else to the project.
     path: String,
 }
 
 impl Arguments for Cat {
-    fn perform(self, shop: &mut ToolContext) -> Result<()> {
-        shop.call(&api::Cat::new(self.rev, self.path))
+    fn perform(self, context: &mut ToolContext) -> Result<()> {
+        context.call(&api::Cat::new(self.rev, self.path))
     }
 }

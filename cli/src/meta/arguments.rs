@@ -172,7 +172,7 @@ pub enum MetaCommand {
         /// How to choose the turn to fork
         #[arg(long, value_name = "HOW", default_value = "uniform")]
         fork_at: Choice,
-        /// Of the uniform choice
+        /// The seed of the uniform choice
         #[arg(long, value_name = "N")]
         seed: Option<u64>,
         /// Write each turn's advantage alone, for a server that gives no token ids

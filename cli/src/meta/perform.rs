@@ -27,7 +27,7 @@ enum Request {
     Export(String),
 }
 
-/// A reader that has left has closed the input too, which ends the job.
+/// Prints a line of news. A failure is ignored: a reader that has left has closed the input too, which ends the job.
 fn tell(news: &impl Serialize) {
     if let Ok(line) = serde_json::to_string(news) {
         let _ = writeln!(io::stdout(), "{line}");

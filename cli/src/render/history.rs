@@ -95,7 +95,7 @@ pub fn log(out: &mut Out, steps: &[Step]) -> io::Result<()> {
     write_totals(out, steps)
 }
 
-/// For each branch that the steps were taken on.
+/// The total tokens of each branch that the steps were taken on.
 fn write_totals(out: &mut Out, steps: &[Step]) -> io::Result<()> {
     let lasts = steps.chunk_by(|a, b| a.commit.branch == b.commit.branch).filter_map(<[_]>::last);
     for (index, (step, total)) in lasts.rev().filter_map(|step| Some((step, step.branch_tokens?))).enumerate() {

@@ -45,7 +45,7 @@ pub(super) fn reward(reward: f64) -> String {
     ((reward * 1e3).round() / 1e3).to_string()
 }
 
-/// To follow a reward.
+/// A reward's parts in brackets, to be written after it.
 pub(super) fn parts(parts: &BTreeMap<String, f64>) -> String {
     let all = Vec::from_iter(parts.iter().map(|(name, value)| format!("{} {}", one_line(name), reward(*value))));
     if all.is_empty() { String::new() } else { format!(" ({})", all.join(", ")) }

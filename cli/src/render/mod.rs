@@ -39,7 +39,7 @@ pub mod style {
     pub const BAD: Style = AnsiColor::Red.on_default();
 }
 
-/// Standard output. Whatever is formatted into it is made [`printable`]; only bytes pass as they are.
+/// Output for people. Whatever is formatted into it is made [`printable`]; only bytes pass as they are.
 pub struct Out<'a> {
     writer: Box<dyn Write + 'a>,
     is_terminal: bool,
@@ -108,12 +108,12 @@ fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     })
 }
 
-/// What a branch wrote must stay text.
+/// Escapes each character that would act on a terminal, since a branch may have written the text.
 pub fn printable(text: &str) -> String {
     escaped(text, |c| c.escape_default().to_string())
 }
 
-/// JSON itself escapes only the first 32 of the control characters.
+/// As [`printable`], for JSON, which itself escapes only the first 32 of the control characters.
 pub fn printable_json(json: &str) -> String {
     escaped(json, |c| format!("\\u{:04x}", u32::from(c)))
 }

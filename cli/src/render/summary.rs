@@ -31,7 +31,7 @@ fn doing(Inspected { branch, agent, at_work_on, awaits_model, .. }: &Inspected) 
     }
 }
 
-/// Each with what it is for.
+/// The commands that are likely to come next, each with what it is for.
 fn next_commands(inspected: &Inspected) -> Vec<(String, &'static str)> {
     let Inspected { branch: Branch { name, state, has_agent, .. }, changes, is_applied, .. } = inspected;
     let (has_changes, has_exited) = (!changes.is_empty(), !has_agent && inspected.agent.is_some());

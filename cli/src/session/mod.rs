@@ -37,7 +37,7 @@ fn find(client: &Client, name: &str) -> Result<Session> {
     Ok(found.ok_or_else(|| unknown().hint("`coppice sessions` lists them"))?)
 }
 
-/// To a session, or else to a branch's recorded agent.
+/// Sends a message to a session, or else to a branch's recorded agent.
 pub fn say(client: &Client, name: String, text: String) -> Result<()> {
     let to_session = Instruct::new(&name, Instruction::Say { text: text.clone() });
     if_known(call(client, &to_session))?.map_or_else(|| call(client, &api::Say::new(name, text)).map(drop), |_| Ok(()))

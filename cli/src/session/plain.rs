@@ -24,14 +24,14 @@ fn status_of(Session { name, stop, .. }: &Session) -> Result<u8> {
     bail!(error.hint(format!("nothing is lost; `coppice agent --name {name} /resume` goes on")))
 }
 
-/// Its status is the session's, as it is a run's for a branch.
+/// Waits until a session has settled. The exit status is 1 if it stopped short.
 pub fn wait(client: &Client, name: &str) -> Result<u8> {
     let ended = Follow::until_settled(name).call(client, |_| Ok(()))?;
     ended.stop.iter().for_each(|stop| eprintln!("{name} has stopped: {}", printable(&stop.reason)));
     Ok(ended.stop.is_some().into())
 }
 
-/// Until it has settled, showing what comes from that step on. Ctrl-C interrupts it and its children.
+/// Follows a session until it has settled, and shows what comes from `first_step` on. Ctrl-C interrupts it and its children.
 pub fn follow(client: &Client, name: &str, output: Output, first_step: u64) -> Result<u8> {
     let is_interrupted = crate::meta::interruption::flag()?;
     let (hasty, mut entries) =

@@ -117,7 +117,7 @@ pub fn roll_back(client: &Client, Rollback { id, branch, files_only }: Rollback)
     request.files_only = files_only;
     let told = perform(client, &request, |out, mut done| {
         back = (done.abandoned != done.branch.id).then(|| undo(done.abandoned, !done.abandoned_complete));
-        // Or it would name a command for that.
+        // This keeps "To undo this" out of the text, since the page has a button for that.
         done.abandoned = done.branch.id;
         render::rolled_back(out, &done)
     })?;

@@ -49,7 +49,7 @@ struct Content {
     notes: usize,
 }
 
-/// With the bytes that they take.
+/// The steps that have been read, with the bytes that their texts take.
 #[derive(Default)]
 pub struct Contents(Mutex<(HashMap<Id, Arc<Content>>, usize)>);
 
@@ -78,7 +78,7 @@ impl From<Shown> for Content {
         for change in &changes {
             texts.push(change.path.clone());
             if let Some(Patch::Text { hunks, .. }) = &change.patch {
-                // Or a word would be found in each step that changed a line near it.
+                // Lines of context are left out, or a word would be found in each step that changed a line near it.
                 texts.extend(hunks.to_string().lines().filter_map(|it| it.strip_prefix(['+', '-'])).map(str::to_owned));
             }
         }
@@ -92,7 +92,7 @@ impl From<Shown> for Content {
 }
 
 impl Contents {
-    /// One that was read with fewer notes than that is read again.
+    /// A step's content. It is read again if it was cached with fewer than `notes` notes.
     fn of(&self, client: &Client, id: Id, notes: usize) -> Result<Arc<Content>> {
         if let Some(known) = self.0.lock().0.get(&id).filter(|known| known.notes >= notes) {
             return Ok(known.clone());
@@ -124,7 +124,7 @@ impl Contents {
         Ok(Found { hits, next: None })
     }
 
-    /// For as many of these as there is time for, and at least one.
+    /// The files that these steps changed, for as many of them as there is time for.
     pub fn changed(&self, client: &Client, steps: Vec<Id>) -> Result<Vec<(Id, Changed)>> {
         let start = Instant::now();
         let in_time = steps.into_iter().take_while(|_| start.elapsed() < TIME_FOR_A_CALL);

@@ -73,7 +73,7 @@ fn thinking(text: &str) -> Option<Block> {
     (!text.is_empty()).then(|| block(Kind::Thinking, "Thinking", text))
 }
 
-/// With the messages that were added to its request, and what the model thought.
+/// A response's blocks, after the messages that were added to its request and what the model thought.
 fn response(client: &Client, step: Id, answer: &ModelResponse) -> Result<Vec<Block>> {
     let has_failed = !answer.response.is_success() || answer.response.error.is_some();
     let said = |text: &String| match answer.source {
@@ -143,7 +143,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
                     all.extend(new_messages(client, shown)?.iter().flat_map(message));
                 }
                 let kind = if request.prefix_break.is_some() { Kind::Failure } else { Kind::Event };
-                // Another may be asked in its place. The page knows which.
+                // The model is left out, since a substitute may be asked in its place. The page shows which one is.
                 let mut request = request.clone();
                 request.model = None;
                 all.extend(render::describe_whole(&Event::ModelRequest(request)).map(|text| block(kind, "", &text)));

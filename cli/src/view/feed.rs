@@ -62,7 +62,7 @@ pub struct Feed {
     tips: Vec<Tip>,
     listed: Instant,
     cursor: u64,
-    /// As a watch gave it when all was read.
+    /// When steps were last removed or thinned, as a watch gave it when all was read.
     rewritten: Timestamp,
     /// It has missed something, as when `gc` removed the events after its cursor, and must read all again.
     is_behind: bool,
@@ -104,12 +104,12 @@ impl Feed {
         Ok(feed)
     }
 
-    /// Those from a place on, each with the number of its notes.
+    /// The steps from a place on, each with the number of its notes.
     pub fn steps_from(&self, place: usize) -> Vec<(Id, usize)> {
         self.outline.nodes().iter().skip(place).map(|node| (node.id, node.notes)).collect()
     }
 
-    /// Whether it is news.
+    /// Adds a step to the outline, and tells whether that has changed.
     fn add(&mut self, step: &api::Step, version: u64) -> bool {
         let Some(place) = self.outline.add(step) else { return false };
         self.versions.resize(self.outline.nodes().len(), version);
@@ -117,7 +117,7 @@ impl Feed {
         true
     }
 
-    /// Whether any has changed.
+    /// Lists the branches again, and tells whether any has changed.
     fn list_branches(&mut self, client: &Client) -> Result<bool> {
         let sessions =
             HashMap::<_, _>::from_iter(client.call(&ListSessions::new())?.into_iter().map(|it| (it.name.clone(), it)));

@@ -4,10 +4,10 @@ use indicatif::HumanBytes;
 
 use crate::render::printable;
 
-/// Of one text, and of one file's patch.
+/// How much is shown of one text, or of one file's patch.
 const MOST_BYTES: usize = 64 << 10;
 
-/// With both its ends, which is where a long output says most.
+/// A printable text of a bounded length. It keeps both ends, which is where a long output says most.
 pub fn clipped(text: &str) -> String {
     let text = text.trim_end_matches(['\r', '\n']);
     let shown = |part: &str| printable(&part.replace("\r\n", "\n"));

@@ -51,7 +51,7 @@ def _is_there(path: Path, project: Path, rev: str | None, client: Client) -> boo
     try:
         client.call("cat", rev=rev, path=os.fspath(path))
     except (NotFound, Conflict) as error:
-        # The second is for a folder.
+        # `cat` of a folder is a conflict.
         return isinstance(error, Conflict)
     return True
 

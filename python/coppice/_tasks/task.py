@@ -140,7 +140,7 @@ class _Call:
 
 
 def _python() -> str:
-    """One that a branch sees, which has its own /tmp."""
+    """This interpreter, unless it is in /tmp, which a branch has its own of."""
     own = Path(sys.executable).resolve()
     return "python3" if own.is_relative_to("/tmp") else os.fspath(own)
 
@@ -199,8 +199,8 @@ class Task(Generic[P, T]):
         policy, timeout, rev = call.policy(), options.get("handler_timeout"), call.project.rev
         image = None if rev else options.get("image")
         is_on_image = image or rev and call.client.call("policy", rev=rev).get("image")
-        # Not half of it: the wait that follows sees to a cancellation. The user's handlers come first, so that they can
-        # refuse a call before it is answered.
+        # The start can't be cancelled half-way, and the wait that follows sees to a cancellation. The user's handlers
+        # come first, so that they can refuse a call before it is answered.
         with under(None), call.client._upcoming(run.name, options.get("handlers", ()), timeout) as run.handlers:
             run._serve(upcoming=True)
             try:

@@ -11,7 +11,7 @@ use ratatui::text::Line;
 
 use crate::render::{arguments_of, printable, sessions};
 
-/// Of a running cell's output, while it is folded.
+/// How many lines of a running cell's output are shown while it is folded.
 const DRAFT_LINES: usize = 5;
 
 /// The index of a reply among the entries, and of a cell among its calls.
@@ -83,7 +83,7 @@ impl Chat {
         self.scrolled *= usize::from(self.is_seeking);
     }
 
-    /// The selected cell, or else all.
+    /// Folds or unfolds the selected cell, or else all cells.
     pub fn fold(&mut self) {
         match self.selected {
             Some(cell) => self.is_seeking = self.toggled.remove(&cell) || self.toggled.insert(cell),

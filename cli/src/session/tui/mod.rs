@@ -58,7 +58,7 @@ struct App {
     /// The follower's number, and what ends it.
     follower: (u64, Arc<AtomicBool>),
     arrivals: Sender<Arrival>,
-    /// They are done in order, off this thread.
+    /// Calls of the daemon, which another thread makes in order.
     errands: Sender<Job>,
     is_over: bool,
 }
