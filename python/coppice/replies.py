@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from ._records import Record, Text
-from .events import Change, Usage, _AnyEvent
+from .events import Change, Outcome, Usage, _AnyEvent
 
 __all__ = [
     "Executed",
@@ -54,7 +54,7 @@ class Status(Record):
     id: str
     step: int
     complete: bool
-    state: Literal["stored", "running", "exited", "busy", "paused"]
+    state: Literal["stored", "running", "exited", "busy", "paused"] | str
     project: Text
     has_agent: bool
     awaits_user: bool = False
@@ -67,7 +67,7 @@ class SessionStatus(Record):
     name: str
     parent: str | None
     title: str
-    status: Literal["running", "idle", "inactive"]
+    status: Literal["running", "idle", "inactive"] | str
     has_work: bool
     stop: dict[str, str] | None
     """The `cause` and `reason`, if it stands still though it may have more to do."""
@@ -95,7 +95,8 @@ class Executed(Record):
 
     @property
     def timed_out(self) -> bool:
-        return any(getattr(event, "timed_out", False) for event in self.step.events)
+        # The step also has the exits of the commands that ran beside this one.
+        return any(isinstance(event, Outcome) and event.timed_out for event in self.step.events)
 
 
 class Finished(Record):

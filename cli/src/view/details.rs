@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coppice_protocols::reply::{thinking_in, values_in};
-use coppice_runtime::api::{self, Shown, Update};
+use coppice_runtime::api::{self, Shown};
 use coppice_runtime::effect::Effect;
 use coppice_runtime::model::{Message, ModelResponse, Order, Source, ToolCall};
 use coppice_runtime::session::{Sender, StateUpdate};
@@ -14,6 +14,7 @@ use super::calls::{Readable, readable};
 use super::files::{Files, files};
 use super::text::clipped;
 use crate::render::{self, one_line};
+use crate::updates::output_of;
 
 const MOST_BLOCKS: usize = 500;
 
@@ -72,7 +73,7 @@ fn thinking(text: &str) -> Option<Block> {
     (!text.is_empty()).then(|| block(Kind::Thinking, "Thinking", text))
 }
 
-/// With the messages that were added to its request, and what the model thought.
+/// A response's blocks, after the messages that were added to its request and what the model thought.
 fn response(client: &Client, step: Id, answer: &ModelResponse) -> Result<Vec<Block>> {
     let has_failed = !answer.response.is_success() || answer.response.error.is_some();
     let said = |text: &String| match answer.source {
@@ -80,16 +81,9 @@ fn response(client: &Client, step: Id, answer: &ModelResponse) -> Result<Vec<Blo
         _ if has_failed => block(Kind::Unread, "Added to a request that failed", text),
         _ => block(Kind::Prompt, "Said", text),
     };
-    let (mut request, mut body) = (api::Body::new(step.to_string()), Vec::new());
+    let mut request = api::Body::new(step.to_string());
     (request.of_response, request.call) = (true, Some(answer.call));
-    if answer.source != Source::Supplied {
-        client.call_with(&request, |update| {
-            if let Update::Stdout { data } = update {
-                body.extend(data);
-            }
-            Ok(())
-        })?;
-    }
+    let body = if answer.source == Source::Supplied { Vec::new() } else { output_of(client, &request)?.1 };
     let own = match render::describe_whole(&Event::ModelResponse(answer.clone())).filter(|_| has_failed) {
         Some(failure) => block(Kind::Failure, "", &failure),
         None => block(Kind::Reply, &render::response_heading(answer), &answer.text),
@@ -149,7 +143,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
                     all.extend(new_messages(client, shown)?.iter().flat_map(message));
                 }
                 let kind = if request.prefix_break.is_some() { Kind::Failure } else { Kind::Event };
-                // Another may be asked in its place. The page knows which.
+                // The model is left out, since a substitute may be asked in its place. The page shows which one is.
                 let mut request = request.clone();
                 request.model = None;
                 all.extend(render::describe_whole(&Event::ModelRequest(request)).map(|text| block(kind, "", &text)));
