@@ -24,7 +24,7 @@ const OTHER_PARTS: &[&str] = &[
     "plugins",
     "pyvenv.cfg",
     "resources",
-    "daemon",
+    "runtime",
     "sbin",
     "share",
     "toolchains",
