@@ -294,7 +294,7 @@ fn git_path(git: &Git, name: &str) -> Result<PathBuf> {
 pub fn head_in(files: Stored, top: &Path, scratch: &Path) -> Result<Option<(Scratch, Option<String>)>> {
     let Some(git_folder) = git_folder_of(&files, top)? else { return Ok(None) };
     let common = common_folder(&files, &git_folder)?;
-    let hash = Hash::in_settings(&files.read(&common.join("config"))?.unwrap_or_default());
+    let hash = Hash::of(&files, &common)?;
     let copy = Scratch::of(scratch, &files, &common, hash)?;
     let head = copy.heads.get(git_folder.strip_prefix(&common)?).and_then(|head| head.commit(&copy.refs)).cloned();
     Ok(Some((copy, head)))

@@ -32,6 +32,12 @@ pub fn common_folder(files: &dyn Files, git_folder: &Path) -> Result<PathBuf> {
     Ok(files.read(&git_folder.join("commondir"))?.map_or(git_folder.to_owned(), |name| named_from(git_folder, &name)))
 }
 
+/// The folder of each of a repository's work trees, from the repository's. The main one's is empty, and comes last.
+pub fn worktrees_of(files: &dyn Files, repository: &Path) -> Result<Vec<PathBuf>> {
+    let linked = files.names(&repository.join("worktrees"))?.into_iter().map(|name| Path::new("worktrees").join(name));
+    Ok(linked.chain([PathBuf::new()]).collect())
+}
+
 pub fn is_repository(files: &dyn Files, folder: &Path) -> Result<bool> {
     Ok(files.has(&folder.join("HEAD"))?
         && files.has_folder(&folder.join("objects"))?

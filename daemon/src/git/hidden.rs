@@ -16,7 +16,7 @@ use coppice_trace::merge::{Edit, Tree};
 use coppice_trace::{Meta, Node, OsText, disk};
 
 use super::command::{records, split_at};
-use super::folders::{common_folder, git_folder_of, is_repository, named_from};
+use super::folders::{common_folder, git_folder_of, is_repository, named_from, worktrees_of};
 use super::index::Hash;
 use super::prepare::appended;
 use super::scratch::{Scratch, Write};
@@ -127,7 +127,7 @@ impl<'a> Hider<'a> {
     /// A copy of a work tree's index, with no refs and no objects, and the folder that has those.
     fn index_of(&self, files: Stored, git_folder: &Path) -> Result<(Scratch, PathBuf)> {
         let common = common_folder(&files, git_folder)?;
-        let hash = Hash::in_settings(&files.read(&common.join("config"))?.unwrap_or_default());
+        let hash = Hash::of(&files, &common)?;
         let mut copy = Scratch::empty(self.scratch, git_folder, hash, false)?;
         copy.copy_index(&files, "".as_ref())?;
         Ok((copy, common))
@@ -161,9 +161,8 @@ impl<'a> Hider<'a> {
 
     /// The entries of the index of each of a repository's work trees. `own` is the folder of the project's in `common`.
     fn indexed(&self, files: Stored, common: &Path, own: &Path) -> Result<Vec<Indexed>> {
-        let linked = files.names(&common.join("worktrees"))?.into_iter().map(|name| Path::new("worktrees").join(name));
         let mut all = Vec::new();
-        for worktree in linked.chain([PathBuf::new()]) {
+        for worktree in worktrees_of(&files, common)? {
             let (copy, _) = self.index_of(files, &common.join(&worktree))?;
             for record in records(&copy.git("").run(&["ls-files", "-z", "--stage"], &[])?, 0) {
                 let (about, path) = split_at(record, b'\t');

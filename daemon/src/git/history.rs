@@ -37,8 +37,8 @@ pub fn under_way(files: &dyn Files, git_folder: &Path) -> Result<Option<&'static
 
 impl Joiner<'_> {
     pub(super) fn join_history(&self, folder: &Path, plan: &mut Plan) -> Result<()> {
-        let mut ours = Scratch::of(self.scratch, self.ours, folder, self.hash_of(folder)?)?;
-        let hash = ours.hash;
+        let hash = Hash::of(self.ours, folder)?;
+        let mut ours = Scratch::of(self.scratch, self.ours, folder, hash)?;
         let read = |files: &Stored| match is_repository(files, folder)? {
             true => Scratch::of(self.scratch, files, folder, hash),
             false => Scratch::empty(self.scratch, folder, hash, false),
@@ -94,10 +94,6 @@ impl Joiner<'_> {
         plan.writes.extend(ours.writes(self.ours)?);
         plan.scratches.push(ours);
         Ok(())
-    }
-
-    fn hash_of(&self, folder: &Path) -> Result<Hash> {
-        Ok(Hash::in_settings(&self.ours.read(&folder.join("config"))?.unwrap_or_default()))
     }
 
     /// The folder that has a work tree's files.

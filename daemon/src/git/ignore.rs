@@ -131,8 +131,8 @@ impl<'a> Ignores<'a> {
     }
 
     fn read_index(&self, git_folder: &Path) -> Result<Vec<Vec<u8>>> {
-        let settings = self.files.read(&common_folder(&self.files, git_folder)?.join("config"))?;
-        let (hash, mut paths) = (Hash::in_settings(&settings.unwrap_or_default()), Vec::new());
+        let hash = Hash::of(&self.files, &common_folder(&self.files, git_folder)?)?;
+        let mut paths = Vec::new();
         for name in self.files.names(git_folder)?.iter().filter(|name| index::is_index(name)) {
             let bytes = self.files.read(&git_folder.join(name))?.unwrap_or_default();
             paths.extend(index::entries(&bytes, hash).into_iter().flatten().map(|entry| entry.path));

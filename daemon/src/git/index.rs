@@ -1,6 +1,11 @@
 //! The entries of git's index, as gitformat-index(5) has them. Only their `stat` fields are ever changed here, in place.
 
+use std::path::Path;
+
+use anyhow::Result;
 use ring::digest;
+
+use super::Files;
 
 const HEADER: usize = 12;
 /// The fields from `ctime` to the size, of four bytes each.
@@ -22,11 +27,12 @@ pub enum Hash {
 }
 
 impl Hash {
-    /// Of the repository that has these settings.
-    pub fn in_settings(text: &[u8]) -> Self {
-        let text = String::from_utf8_lossy(text).to_lowercase();
+    /// The hash that a repository's settings name. `repository` is the git folder that has its objects.
+    pub fn of(files: &dyn Files, repository: &Path) -> Result<Self> {
+        let settings = files.read(&repository.join("config"))?.unwrap_or_default();
+        let text = String::from_utf8_lossy(&settings).to_lowercase();
         let is_named = |line: &str| line.trim_start().starts_with("objectformat") && line.contains("sha256");
-        if text.lines().any(is_named) { Self::Sha256 } else { Self::Sha1 }
+        Ok(if text.lines().any(is_named) { Self::Sha256 } else { Self::Sha1 })
     }
 
     pub fn algorithm(self) -> &'static digest::Algorithm {

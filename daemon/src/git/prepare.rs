@@ -39,7 +39,7 @@ pub fn without_signing(files: &dyn Files, top: &Path, home: Option<&Path>) -> Re
 /// So each entry that is current for the host's file gets those of the layer's.
 pub fn with_stats_of(layers: &Stack, files: &dyn Files, top: &Path, policy: &Policy) -> Result<Option<Write>> {
     let Some(git_folder) = git_folder_of(files, top)? else { return Ok(None) };
-    let hash = Hash::in_settings(&files.read(&common_folder(files, &git_folder)?.join("config"))?.unwrap_or_default());
+    let hash = Hash::of(files, &common_folder(files, &git_folder)?)?;
     let path = git_folder.join("index");
     let Some(old) = files.read(&path)? else { return Ok(None) };
     let Some(entries) = index::entries(&old, hash) else { return Ok(None) };

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::{LogFailure, OsText};
 
 use super::command::{records, split_at};
+use super::folders::worktrees_of;
 use super::index::{self, Hash};
 use super::{Files, Git};
 
@@ -108,9 +109,7 @@ impl Scratch {
         for name in REF_STORES.iter().chain(&["shallow"]) {
             scratch.copy(files, name.as_ref())?;
         }
-        let linked =
-            files.names(&original.join("worktrees"))?.into_iter().map(|name| Path::new("worktrees").join(name));
-        for worktree in linked.chain([PathBuf::new()]) {
+        for worktree in worktrees_of(files, original)? {
             if files.has(&original.join(&worktree).join("HEAD"))? {
                 if worktree != Path::new("") {
                     scratch.add_worktree(files, &worktree)?;

@@ -12,7 +12,7 @@ use coppice_trace::{Commit, Id, Kind, Node, Objects, OsText, Store, diff, direct
 
 use super::patch;
 use crate::git;
-use crate::git::{Class, Classifier, Files, Hash, Stored};
+use crate::git::{Class, Classifier, Hash, Stored};
 use crate::history::policies::policy_of;
 
 /// `asked` has the options. Its revisions don't count.
@@ -63,9 +63,8 @@ pub fn changes_since(store: &Store, from: Id, (id, to): (Id, &Commit), asked: &D
 
 /// That of the project's repository, by which git names a binary file's versions.
 fn hash_in(files: Stored, project: &Path) -> Result<Hash> {
-    let common = git::git_folder_of(&files, project)?.map(|own| git::common_folder(&files, &own)).transpose()?;
-    let settings = common.map(|common| files.read(&common.join("config"))).transpose()?.flatten();
-    Ok(Hash::in_settings(&settings.unwrap_or_default()))
+    let Some(own) = git::git_folder_of(&files, project)? else { return Ok(Hash::Sha1) };
+    Hash::of(&files, &git::common_folder(&files, &own)?)
 }
 
 pub struct Comparison<'a, O> {
