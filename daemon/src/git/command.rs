@@ -99,6 +99,11 @@ impl Git {
         if output.status.code() == Some(1) { Ok(None) } else { self.checked(words, output).map(Some) }
     }
 
+    /// Like [`Git::ask`], for an answer such as an id.
+    pub fn ask_line(&self, words: &[impl AsRef<OsStr>]) -> Result<Option<String>> {
+        Ok(self.ask(words)?.map(|answer| String::from_utf8_lossy(answer.trim_ascii()).into_owned()))
+    }
+
     fn checked(&self, words: &[impl AsRef<OsStr>], output: Output) -> Result<Vec<u8>> {
         if output.status.success() {
             return Ok(output.stdout);

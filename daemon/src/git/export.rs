@@ -89,8 +89,7 @@ impl<'a> Exporter<'a> {
 
     /// The user's own.
     pub fn head(&self) -> Result<Option<String>> {
-        let found = self.git.ask(&["rev-parse", "-q", "--verify", "HEAD"])?;
-        Ok(found.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned()))
+        self.git.ask_line(&["rev-parse", "-q", "--verify", "HEAD"])
     }
 
     /// Gives the user's repository the commits up to the branch's `HEAD`, and returns that. `hidden` may be in none of them.
@@ -132,8 +131,7 @@ impl<'a> Exporter<'a> {
     /// The files that a commit changes from where it left the user's `HEAD`, and has otherwise than that.
     pub fn brought_by(&self, tip: &str) -> Result<Vec<PathBuf>> {
         let (head, tip) = (self.head()?, tip.to_owned());
-        let base = head.as_ref().map(|head| self.git.ask(&["merge-base", head, &tip])).transpose()?.flatten();
-        let base = base.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned());
+        let base = head.as_ref().map(|head| self.git.ask_line(&["merge-base", head, &tip])).transpose()?.flatten();
         let differing = BTreeSet::from_iter(self.changed_between([head.as_ref(), Some(&tip)])?);
         let mut changed = self.changed_between([base.as_ref(), Some(&tip)])?;
         changed.retain(|path| differing.contains(path));
@@ -190,10 +188,9 @@ impl<'a> Exporter<'a> {
         let mut second = None;
         if let (Some(first), Some(synced)) = (&parent, &new.synced)
             && git.ask(&["rev-parse", "-q", "--verify", &format!("{}^{{commit}}", synced)])?.is_some()
-            && let Some(base) = git.ask(&["merge-base", first, synced])?
-            && base.trim_ascii() != synced.as_bytes()
+            && let Some(base) = git.ask_line(&["merge-base", first, synced])?
+            && base != *synced
         {
-            let base = String::from_utf8_lossy(base.trim_ascii()).into_owned();
             let mut changed = staging::differences(&git, [Some(&base), Some(synced)])?;
             changed.retain(|it| {
                 it.new.mode == SUBMODULE || !new.paths.contains(&self.top.join(OsText::from_bytes(&*it.path)))

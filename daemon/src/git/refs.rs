@@ -157,9 +157,8 @@ impl Sides<'_> {
         let others = String::from_iter((self.users_tips)()?.iter().chain([theirs]).map(|id| format!("^{id}\n")));
         let words = ["rev-list", "--first-parent", "--count", "--ignore-missing", "--stdin"];
         let own = self.ours.git("").line(&words, format!("{others}{ours}\n").as_bytes())?;
-        let last = self.ours.git("").ask(&["rev-parse", "-q", "--verify", &format!("{ours}~{own}")])?;
-        let last = last.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned()).filter(|last| last != ours);
-        Ok(match last {
+        let last = self.ours.git("").ask_line(&["rev-parse", "-q", "--verify", &format!("{ours}~{own}")])?;
+        Ok(match last.filter(|last| last != ours) {
             Some(last) if self.drops_none_of_the_users(ours, &last)? => Some(last),
             _ => None,
         })
