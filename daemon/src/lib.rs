@@ -10,6 +10,7 @@ mod attributes;
 mod filesystem;
 mod log;
 mod reserve;
+mod wording;
 
 mod doctor;
 mod git;

@@ -16,6 +16,8 @@ use rustix::fs::{CWD, Stat};
 pub use stamps::{LastImport, Stamps};
 use stamps::{is_settled, stamp_of};
 
+use crate::wording::first_few;
+
 /// What is taken of a repository outside the project. A bare one may have its work trees inside.
 const GIT_ENTRIES: [&str; 15] = [
     "HEAD",
@@ -122,12 +124,9 @@ impl Import<'_> {
             let node = Node { meta: node.meta.owned_by(self.policy.user()), ..node };
             importer.imported.tree = directory::graft(importer.writer, importer.imported.tree, root, node, meta_of)?;
         }
-        if let count @ 1.. = importer.unreadable.len() {
-            let more = count
-                .checked_sub(MAX_UNREADABLE_NAMED + 1)
-                .map_or(String::new(), |more| format!(" and {} more", more + 1));
-            let named = importer.unreadable[..count.min(MAX_UNREADABLE_NAMED)].join(", ");
-            self.caller.warn(format!("left out what you may not read: {named}{more}"));
+        if !importer.unreadable.is_empty() {
+            let named = first_few(importer.unreadable.iter().cloned(), MAX_UNREADABLE_NAMED);
+            self.caller.warn(format!("left out what you may not read: {named}"));
         }
         Ok(Imported { stamps: Stamps::of(importer.stamps), ..importer.imported })
     }

@@ -18,6 +18,7 @@ use super::transaction::{Record, Work};
 use super::{git_files, transaction};
 use crate::attributes::AttributeCopier;
 use crate::git;
+use crate::wording::first_few;
 
 const MAX_CONFLICTS_NAMED: usize = 200;
 const MAX_NAMED_IN_A_LINE: usize = 8;
@@ -190,12 +191,8 @@ impl<'a> Incoming<'a> {
     pub fn report(&self, plan: &Plan, caller: &dyn Caller) -> Vec<Change> {
         let marked = [("these have conflict markers", &plan.marked)];
         for (why, paths) in self.withheld.iter().map(|(why, paths)| (*why, paths)).chain(marked) {
-            let mut named =
-                Vec::from_iter(paths.iter().take(MAX_NAMED_IN_A_LINE).map(|path| self.shown(path))).join(", ");
-            if paths.len() > MAX_NAMED_IN_A_LINE {
-                named += &format!(" and {} more", paths.len() - MAX_NAMED_IN_A_LINE);
-            }
             if !paths.is_empty() && why != UNTOLD {
+                let named = first_few(paths.iter().map(|path| self.shown(path)), MAX_NAMED_IN_A_LINE);
                 caller.warn(format!("{why}: {named}"));
             }
         }

@@ -20,6 +20,7 @@ use super::git_files;
 use super::intent::{Entry, Intent, Move, sync_all};
 use crate::attributes::AttributeCopier;
 use crate::git;
+use crate::wording::first_few;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -183,9 +184,8 @@ impl Transaction<'_> {
             }
             moves.push(self.describe(edit, top, &name).with_context(|| about(edit))?);
         }
-        if let [first, others @ ..] = &stripped[..] {
-            let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-            let files = format!("{}{others}", self.folder.real_path(first).display());
+        if !stripped.is_empty() {
+            let files = first_few(stripped.iter().map(|path| self.folder.real_path(path).display().to_string()), 1);
             caller.warn(format!("this filesystem has no extended attributes, so those of {files} stay in the branch"));
         }
         // Or after a power cut, a name might lead to a file without its bytes.

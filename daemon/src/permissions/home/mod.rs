@@ -22,6 +22,8 @@ use coppice_sandbox::is_store;
 use coppice_trace::{Content, Id, Kind, Meta, Node, OsText, Writer, directory, disk};
 use scrub::Syntax;
 
+use crate::wording::first_few;
+
 /// The folders of homes, on Linux and under WSL.
 const ALL_HOMES: [&str; 2] = ["/home", "/mnt/c/Users"];
 const FIRST_PERSONS_UID: u32 = 1000;
@@ -176,8 +178,7 @@ fn mounted_elsewhere(folders: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
 }
 
 fn list(paths: &[&PathBuf]) -> String {
-    let named = Vec::from_iter(paths.iter().take(MAX_NAMED).map(|path| path.display().to_string())).join(", ");
-    if paths.len() > MAX_NAMED { format!("{named} and {} more", paths.len() - MAX_NAMED) } else { named }
+    first_few(paths.iter().map(|path| path.display().to_string()), MAX_NAMED)
 }
 
 /// Where a path leads, and each link on the way with its target.
