@@ -100,21 +100,10 @@ pub fn grants_for(store: &Store, policy: &Policy, request: Allow, caller: &dyn C
     let (read_only, writable) = (resolve(read_only, Role::ReadOnly)?, resolve(writable, Role::Writable)?);
     let asked = [read_only.clone(), writable.clone()].concat();
     if !asked.is_empty() {
-        let (home, nowhere) = (policy.home.as_ref().map(OsText::path), Path::new(""));
-        let leads = Hints {
-            project: nowhere,
-            start: nowhere,
-            home,
-            env: &policy.env,
-            store: store.folder(),
-            private: &[],
-            hidden: &policy.hidden,
-            asked: &asked,
-            program: &[],
-            setup: None,
-        };
+        let user = Hints::of_user(policy.home.as_ref().map(OsText::path), &policy.env, store.folder());
+        let hints = Hints { hidden: &policy.hidden, asked: &asked, ..user };
         let is_below = |path: &OsText| asked.iter().any(|shown| path.path() != shown && path.path().starts_with(shown));
-        grants.private = home::survey(leads).view.private.into_iter().filter(is_below).collect();
+        grants.private = home::survey(hints).view.private.into_iter().filter(is_below).collect();
     }
     [grants.read_only, grants.writable] =
         [read_only, writable].map(|paths| paths.into_iter().map(Into::into).collect());

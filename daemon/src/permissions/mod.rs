@@ -328,7 +328,7 @@ pub fn beginning(
     let Asked { mut policy, writable, named } = asked_for(&base, request.permissions, resolve, caller)?;
     keep_private(store.folder(), home.as_deref(), caller);
     let prepared = prepare(store, &policy, None, agent, caller)?;
-    let leads = Hints {
+    let hints = Hints {
         setup: prepared.as_ref().map(|prepared| &prepared.setup),
         project: &project,
         start: &start,
@@ -341,8 +341,8 @@ pub fn beginning(
         program: &request.program,
     };
     let home::Surveyed { view, seeds, repositories, warnings } = match &policy.image {
-        None => home::survey(leads),
-        Some(image) if image.has_folder => home::survey_project(leads),
+        None => home::survey(hints),
+        Some(image) if image.has_folder => home::survey_project(hints),
         Some(_) => Default::default(),
     };
     warnings.into_iter().for_each(|warning| caller.warn(warning));
@@ -380,17 +380,6 @@ pub fn visibility_in(store: &Store, folder: &Path, policy: &Policy) -> Visibilit
         return policy.visibility();
     }
     let (env, home, store) = (&BTreeMap::new(), policy.home.as_ref().map(OsText::path), store.folder());
-    let leads = Hints {
-        project: folder,
-        start: folder,
-        home,
-        env,
-        store,
-        private: &[],
-        hidden: &[],
-        asked: &[],
-        program: &[],
-        setup: None,
-    };
-    home::survey_project(leads).view.visibility()
+    let hints = Hints { project: folder, start: folder, ..Hints::of_user(home, env, store) };
+    home::survey_project(hints).view.visibility()
 }

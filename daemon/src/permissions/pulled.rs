@@ -70,20 +70,8 @@ fn home_in(env: &BTreeMap<String, OsText>) -> Option<PathBuf> {
 /// What a new branch of the puller's would see. The history's own project and variables are another's word, and so
 /// show nothing.
 fn view_for(env: &BTreeMap<String, OsText>, store: &Path, asked: &[PathBuf]) -> View {
-    let (project, home) = ("".as_ref(), home_in(env));
-    home::survey(Hints {
-        project,
-        start: project,
-        home: home.as_deref(),
-        env,
-        store,
-        private: &[],
-        hidden: &[],
-        asked,
-        program: &[],
-        setup: None,
-    })
-    .view
+    let home = home_in(env);
+    home::survey(Hints { asked, ..Hints::of_user(home.as_deref(), env, store) }).view
 }
 
 impl Grant {

@@ -6,7 +6,7 @@ use super::{Survey, entries};
 
 impl Survey<'_> {
     pub(super) fn show_agents_files(&mut self, setup: &Setup) {
-        let (project, asked) = (self.leads.project, self.leads.asked);
+        let (project, asked) = (self.hints.project, self.hints.asked);
         for path in setup.credentials.iter().filter_map(|path| path.canonicalize().ok()) {
             // Settings may hold a key, and then their copy stands in for them.
             let is_copied = setup.files.keys().any(|copied| copied.canonicalize().is_ok_and(|it| it == path));

@@ -99,7 +99,7 @@ impl Survey<'_> {
         for name in places::TOOLCHAINS {
             self.places_of(name).iter().for_each(|folder| self.show_folder(folder));
         }
-        for list in places::NAMING_TOOLS.iter().filter_map(|name| self.leads.env.get(*name)) {
+        for list in places::NAMING_TOOLS.iter().filter_map(|name| self.hints.env.get(*name)) {
             for path in std::env::split_paths(&**list) {
                 match self.is_the_users(&path).then(|| path.canonicalize().ok()).flatten() {
                     Some(venv) if venv.join("pyvenv.cfg").exists() => self.show_install(&venv),
@@ -210,7 +210,7 @@ impl Survey<'_> {
     /// Follows a script to its interpreter, and a wrapper to the program that it hands its arguments to.
     fn follow_script(&mut self, file: &Path) {
         let Some(script) = read_start(file) else { return };
-        let home = self.leads.home.unwrap_or("/".as_ref());
+        let home = self.hints.home.unwrap_or("/".as_ref());
         let last_lines = script.lines().map(str::trim).filter(|line| {
             !line.starts_with('#') && (line.trim_start_matches('\'').starts_with("exec") || line.contains("\"$@\""))
         });

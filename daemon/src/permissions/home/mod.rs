@@ -54,7 +54,13 @@ pub struct Hints<'a> {
     pub setup: Option<&'a Setup>,
 }
 
-impl Hints<'_> {
+impl<'a> Hints<'a> {
+    /// Those of a user alone, with no project, agent or named path.
+    pub fn of_user(home: Option<&'a Path>, env: &'a BTreeMap<String, OsText>, store: &'a Path) -> Self {
+        let (project, start) = (Path::new(""), Path::new(""));
+        Self { project, start, home, env, store, private: &[], hidden: &[], asked: &[], program: &[], setup: None }
+    }
+
     fn hides(&self, path: &Path) -> bool {
         self.hidden.iter().any(|hidden| path.starts_with(hidden))
     }
@@ -94,28 +100,28 @@ impl Seeds {
 }
 
 /// For a branch on the host's files.
-pub fn survey(leads: Hints) -> Surveyed {
-    let mut survey = Survey::new(leads);
+pub fn survey(hints: Hints) -> Surveyed {
+    let mut survey = Survey::new(hints);
     survey.show_toolchains();
     survey.copy_usual_settings();
     survey.path_folders().iter().for_each(|folder| survey.show_path_folder(folder));
     // The second word may be an interpreter's script.
-    for program in survey.leads.program.iter().take(2).filter(|word| word.bytes().contains(&b'/')) {
-        let program = survey.leads.start.join(program);
+    for program in survey.hints.program.iter().take(2).filter(|word| word.bytes().contains(&b'/')) {
+        let program = survey.hints.start.join(program);
         if survey.is_the_users(&program) {
             survey.show_program(&program);
         }
     }
-    survey.leads.setup.into_iter().for_each(|setup| survey.show_agents_files(setup));
-    if survey.leads.project.is_absolute() {
+    survey.hints.setup.into_iter().for_each(|setup| survey.show_agents_files(setup));
+    if survey.hints.project.is_absolute() {
         survey.walk_project();
     }
     survey.finish()
 }
 
 /// For a branch on an image, which gets nothing of the host's but its project.
-pub fn survey_project(leads: Hints) -> Surveyed {
-    let mut survey = Survey::new(leads);
+pub fn survey_project(hints: Hints) -> Surveyed {
+    let mut survey = Survey::new(hints);
     survey.walk_project();
     survey.withheld.clear();
     let mut surveyed = survey.finish();
@@ -188,7 +194,7 @@ struct Trail {
 }
 
 struct Survey<'a> {
-    leads: Hints<'a>,
+    hints: Hints<'a>,
     homes: BTreeSet<PathBuf>,
     /// The view before anything is shown.
     folders: Visibility,
@@ -222,7 +228,7 @@ enum Visit {
 }
 
 impl<'a> Survey<'a> {
-    fn new(leads: Hints<'a>) -> Self {
+    fn new(hints: Hints<'a>) -> Self {
         let is_system = |folder: &Path| {
             places::SYSTEM.iter().any(|system| Path::new(system).starts_with(folder)) || super::is_system(folder)
         };
@@ -234,19 +240,19 @@ impl<'a> Survey<'a> {
                 .filter(|real| folder.is_absolute() && is_open && real.is_dir() && !is_system(real))
         };
         let mut homes: BTreeSet<_> =
-            homes_of_accounts().iter().map(AsRef::as_ref).chain(leads.home).filter_map(real).collect();
+            homes_of_accounts().iter().map(AsRef::as_ref).chain(hints.home).filter_map(real).collect();
         homes.extend(mounted_elsewhere(&homes).iter().filter_map(|alias| real(alias)));
-        let linked = leads.home.iter().flat_map(|home| places::GENERAL.iter().map(|name| home.join(name)));
+        let linked = hints.home.iter().flat_map(|home| places::GENERAL.iter().map(|name| home.join(name)));
         let more = ALL_HOMES.iter().map(PathBuf::from).chain(linked.filter(|folder| folder.is_symlink()));
-        let more = more.chain(leads.private.iter().map(|folder| folder.path().to_owned()));
-        let more = more.chain(leads.setup.iter().flat_map(|setup| setup.folders.clone()));
+        let more = more.chain(hints.private.iter().map(|folder| folder.path().to_owned()));
+        let more = more.chain(hints.setup.iter().flat_map(|setup| setup.folders.clone()));
         let mut folders = Visibility::default();
         more.filter_map(|folder| real(&folder)).chain(homes.clone()).for_each(|folder| folders.make_private(folder));
-        if leads.project.is_absolute() {
-            folders.show(leads.project);
+        if hints.project.is_absolute() {
+            folders.show(hints.project);
         }
         // Whoever works in their home folder means its documents, and not every program's state.
-        if let Some(home) = leads.home.filter(|home| leads.project.is_absolute() && home.starts_with(leads.project)) {
+        if let Some(home) = hints.home.filter(|home| hints.project.is_absolute() && home.starts_with(hints.project)) {
             folders.show(home);
             let is_state = |path: &PathBuf| name_of(path).starts_with('.') && !PROJECTS_OWN.contains(&&*name_of(path));
             entries(home).filter(is_state).for_each(|path| folders.make_private(path));
@@ -254,7 +260,7 @@ impl<'a> Survey<'a> {
         let (credentials, replaced, stores, doubtful, shown, withheld, links, copies, visited, known_links) =
             Default::default();
         let mut survey = Self {
-            leads,
+            hints,
             homes,
             folders,
             credentials,
@@ -269,8 +275,8 @@ impl<'a> Survey<'a> {
             visited,
             known_links,
         };
-        survey.note_credentials(Vec::from_iter(survey.leads.home.map(Path::to_owned)));
-        let named = survey.leads.env.get("HOME").and_then(|home| survey.trail(home.path()));
+        survey.note_credentials(Vec::from_iter(survey.hints.home.map(Path::to_owned)));
+        let named = survey.hints.env.get("HOME").and_then(|home| survey.trail(home.path()));
         survey.links.extend(named.into_iter().flat_map(|trail| trail.links));
         survey
     }
@@ -279,7 +285,7 @@ impl<'a> Survey<'a> {
         let moved = [".cargo/credentials", ".cargo/credentials.toml"].iter().flat_map(|name| self.places_of(name));
         for path in credentials_in(&homes, places::CREDENTIALS).into_iter().chain(Vec::from_iter(moved)) {
             // Someone who works inside such a folder means to show it.
-            if !self.leads.project.starts_with(&path) {
+            if !self.hints.project.starts_with(&path) {
                 self.credentials.make_private(path);
             }
         }
@@ -292,13 +298,13 @@ impl<'a> Survey<'a> {
     /// Where the branch's programs look for what is usually at this path in the home folder.
     fn places_of(&self, name: &str) -> Vec<PathBuf> {
         let moved = places::MOVED_BY.iter().filter_map(|(variable, usual)| {
-            Some(self.leads.env.get(*variable)?.path().join(Path::new(name).strip_prefix(usual).ok()?))
+            Some(self.hints.env.get(*variable)?.path().join(Path::new(name).strip_prefix(usual).ok()?))
         });
-        self.leads.home.map(|home| home.join(name)).into_iter().chain(moved.filter(|path| path.is_absolute())).collect()
+        self.hints.home.map(|home| home.join(name)).into_iter().chain(moved.filter(|path| path.is_absolute())).collect()
     }
 
     fn path_folders(&self) -> Vec<PathBuf> {
-        let folders = self.leads.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&**path));
+        let folders = self.hints.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&**path));
         folders.filter(|folder| folder.is_absolute()).collect()
     }
 
@@ -319,7 +325,7 @@ impl<'a> Survey<'a> {
     }
 
     fn is_in_project(&self, path: &Path) -> bool {
-        self.leads.project.is_absolute() && path.starts_with(self.leads.project) && !self.folders.is_private(path)
+        self.hints.project.is_absolute() && path.starts_with(self.hints.project) && !self.folders.is_private(path)
     }
 
     fn is_shown(&self, path: &Path) -> bool {
@@ -341,7 +347,7 @@ impl<'a> Survey<'a> {
 
     fn finish(mut self) -> Surveyed {
         let mut asked = Vec::new();
-        for path in self.leads.asked {
+        for path in self.hints.asked {
             if let Some(trail) = self.is_the_users(path).then(|| self.trail(path)).flatten() {
                 self.links.extend(trail.links);
                 asked.push(trail.end);
@@ -362,11 +368,11 @@ impl<'a> Survey<'a> {
             None => Vec::new(),
         });
         let mut others: BTreeSet<_> = others.collect();
-        self.leads.home.inspect(|home| _ = others.remove(*home));
+        self.hints.home.inspect(|home| _ = others.remove(*home));
         self.note_credentials(others.into_iter().collect());
-        if let Some(folder) = self.leads.store.parent().filter(|folder| !self.folders.is_private(folder)) {
+        if let Some(folder) = self.hints.store.parent().filter(|folder| !self.folders.is_private(folder)) {
             self.stores
-                .extend(entries(folder).take(MAX_NEIGHBOURS).filter(|path| path != self.leads.store && is_store(path)));
+                .extend(entries(folder).take(MAX_NEIGHBOURS).filter(|path| path != self.hints.store && is_store(path)));
         }
 
         let visibility = self.visibility(&asked);
@@ -392,7 +398,7 @@ impl<'a> Survey<'a> {
 
     fn seeds(&mut self, visibility: &Visibility) -> Seeds {
         let mut links = std::mem::take(&mut self.links);
-        links.retain(|link, _| visibility.is_private(link) && !self.leads.hides(link));
+        links.retain(|link, _| visibility.is_private(link) && !self.hints.hides(link));
         let mut files = BTreeMap::new();
         for (path, text) in std::mem::take(&mut self.copies) {
             // Only the links that the branch has are on the way.
@@ -401,7 +407,7 @@ impl<'a> Survey<'a> {
             };
             let folder = path.parent().and_then(|folder| directory::resolve(folder, link_at).ok());
             let Some(place) = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name)) else { continue };
-            if visibility.is_private(&place) && !self.leads.hides(&place) {
+            if visibility.is_private(&place) && !self.hints.hides(&place) {
                 links.remove(&place);
                 files.insert(place, text);
             }
@@ -412,7 +418,7 @@ impl<'a> Survey<'a> {
     fn warnings(&self, visibility: &Visibility, view: &View) -> Vec<String> {
         let withheld = Vec::from_iter(self.withheld.iter().filter(|path| visibility.is_private(path)));
         let is_left_out = |path: &PathBuf| {
-            self.leads.project.is_absolute() && path.starts_with(self.leads.project) && path.symlink_metadata().is_ok()
+            self.hints.project.is_absolute() && path.starts_with(self.hints.project) && path.symlink_metadata().is_ok()
         };
         let left_out = Vec::from_iter(view.private.iter().map(|path| path.path().to_owned()).filter(is_left_out));
         let warnings = [

@@ -40,7 +40,7 @@ impl Indexes {
 
 impl Survey<'_> {
     pub(super) fn walk_project(&mut self) {
-        let (project, mut indexes, mut scripts) = (self.leads.project, Indexes::default(), 0);
+        let (project, mut indexes, mut scripts) = (self.hints.project, Indexes::default(), 0);
         let mut walk = walkdir::WalkDir::new(project).min_depth(1).into_iter();
         while let Some(entry) = walk.next() {
             let Ok(entry) = entry else { continue };
@@ -49,7 +49,7 @@ impl Survey<'_> {
             if kind.is_dir() && name == ".git" {
                 walk.skip_current_dir();
                 self.note_alternates(path);
-            } else if kind.is_dir() && (self.leads.hides(path) || self.folders.is_private(path)) {
+            } else if kind.is_dir() && (self.hints.hides(path) || self.folders.is_private(path)) {
                 walk.skip_current_dir();
             } else if kind.is_symlink() {
                 targets.push(path.to_owned());
@@ -99,7 +99,7 @@ impl Survey<'_> {
                 || is_python()
         };
         let is_a_package = is_folder
-            && (!target.starts_with(self.leads.project) || target.iter().any(|name| name == "node_modules"))
+            && (!target.starts_with(self.hints.project) || target.iter().any(|name| name == "node_modules"))
             && end
                 .ancestors()
                 .take(3)
@@ -130,7 +130,7 @@ impl Survey<'_> {
         let is_a_submodule = read("config").is_some_and(|config| {
             scrub::values(&config, "worktree").any(|path| dot_git.parent().is_some_and(|top| names(path, top)))
         });
-        if own.starts_with(self.leads.project) {
+        if own.starts_with(self.hints.project) {
             return;
         }
         if !is_a_worktree && !is_a_submodule {
@@ -143,8 +143,8 @@ impl Survey<'_> {
         let is_its_own = common == own || own.parent() == Some(&common.join("worktrees"));
         if !is_its_own
             || self.credentials.is_private(&common)
-            || self.leads.hides(&common)
-            || self.leads.store.starts_with(&common)
+            || self.hints.hides(&common)
+            || self.hints.store.starts_with(&common)
         {
             self.withheld.insert(own);
             return;

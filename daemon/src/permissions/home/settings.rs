@@ -31,10 +31,10 @@ impl Survey<'_> {
         }
         let trail = self.trail(path)?;
         let is_in_home = trail.links.iter().any(|(link, _)| self.folders.is_private(link));
-        if !is_in_home && !self.folders.is_private(&trail.end) || self.leads.hides(&trail.end) {
+        if !is_in_home && !self.folders.is_private(&trail.end) || self.hints.hides(&trail.end) {
             return None;
         }
-        if self.leads.asked.iter().any(|asked| asked.canonicalize().is_ok_and(|asked| asked == trail.end)) {
+        if self.hints.asked.iter().any(|asked| asked.canonicalize().is_ok_and(|asked| asked == trail.end)) {
             self.links.extend(trail.links);
             return None;
         }
@@ -43,7 +43,7 @@ impl Survey<'_> {
         if only_if_changed && text.is_some() && text == original {
             return None;
         }
-        if self.folders.is_private(&trail.end) || !trail.end.starts_with(self.leads.project) {
+        if self.folders.is_private(&trail.end) || !trail.end.starts_with(self.hints.project) {
             self.replaced.insert(trail.end);
         }
         self.copies.insert(path.to_owned(), text.clone()?);
@@ -52,7 +52,7 @@ impl Survey<'_> {
 
     /// Shows the files and folders that the settings name.
     fn follow_settings(&mut self, path: &Path, text: &str, syntax: Syntax) {
-        let home = self.leads.home.unwrap_or("/".as_ref());
+        let home = self.hints.home.unwrap_or("/".as_ref());
         let place = |value: &str| match value.strip_prefix("~/").or(value.strip_prefix("${user.home}/")) {
             Some(rest) => home.join(rest),
             None => path.with_file_name(value),
@@ -81,7 +81,7 @@ impl Survey<'_> {
     /// Agents run commands in login shells, for which `/etc/profile` may set `PATH` anew. The user's own profile would
     /// mend that, but it may export keys. So the branch gets one that only puts the folders back.
     fn write_profile(&mut self) {
-        let Some(home) = self.leads.home.filter(|home| PROFILES.iter().any(|name| home.join(name).exists())) else {
+        let Some(home) = self.hints.home.filter(|home| PROFILES.iter().any(|name| home.join(name).exists())) else {
             return;
         };
         let mut text = "# Made by coppice, in place of the profile that is private.\n".to_owned();
