@@ -105,13 +105,17 @@ impl Branch {
         KeepRunning(self.kept_running.clone())
     }
 
-    /// For the branch as it is, with the keys of the caller for its hooks.
+    /// Keeps those of the caller's keys that the branch lacks, for its hooks.
+    pub(super) fn add_keys_of(&self, caller: &dyn Caller) {
+        let mut keys = self.keys.lock();
+        *keys = keys.or(&caller.keys());
+    }
+
+    /// The supervisor for the branch's present policy. Its hooks get the caller's keys too.
     pub fn supervisor_for(&self, caller: &dyn Caller) -> Result<Supervisor> {
         let store = &self.shared.store;
         let stored = || anyhow::Ok(store.load::<Policy>(revisions::branch(store, &self.name)?.policy)?.into());
-        let mut keys = self.keys.lock();
-        *keys = keys.or(&caller.keys());
-        drop(keys);
+        self.add_keys_of(caller);
         Ok(self.supervisor(self.machine().map_or_else(stored, |machine| Ok(machine.policy))?))
     }
 

@@ -41,9 +41,7 @@ impl BranchGuard {
             self.suspend_if_outdated()?;
         }
         let mut guard = self.keep_awake(caller)?;
-        let mut keys = guard.branch.keys.lock();
-        *keys = keys.or(&caller.keys());
-        drop(keys);
+        guard.branch.add_keys_of(caller);
 
         let (supervisor, effect) = (guard.supervisor()?, Effect::Command { command: request.command.clone() });
         let mut decision = None;

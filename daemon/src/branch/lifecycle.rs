@@ -239,7 +239,7 @@ impl BranchGuard {
     }
 
     /// Like [`BranchGuard::suspend`], with `head` stored in the same transaction.
-    pub(super) fn suspend_as(&mut self, head: &BranchRef) -> Result<()> {
+    fn suspend_as(&mut self, head: &BranchRef) -> Result<()> {
         if self.alive().is_none() {
             self.set_head(head)?;
         } else if let Err(error) = self.save(head, Purpose::Suspend) {

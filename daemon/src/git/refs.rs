@@ -43,7 +43,7 @@ fn is_under(name: &OsText, folder: &str) -> bool {
     name.bytes().starts_with(folder.as_bytes())
 }
 
-pub fn short_name(name: &OsText) -> String {
+fn short_name(name: &OsText) -> String {
     let name = name.to_string_lossy();
     let kinds = ["refs/heads/", "refs/tags/", "refs/remotes/"];
     kinds.iter().find_map(|kind| name.strip_prefix(kind)).unwrap_or(&name).to_owned()

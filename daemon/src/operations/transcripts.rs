@@ -60,7 +60,7 @@ impl Found {
 }
 
 /// That of the last agent that was started up to a step.
-pub fn profile_at(store: &Store, id: Id) -> Result<Option<String>> {
+fn profile_at(store: &Store, id: Id) -> Result<Option<String>> {
     for found in history(store, id) {
         for event in found?.1.events {
             if let Event::AgentStarted { profile, .. } = event {
