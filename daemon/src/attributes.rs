@@ -19,7 +19,7 @@ pub const ARGUMENT: &str = "attributes";
 const ACL: &[u8] = b"system.posix_acl_access";
 const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 
-/// Root needs no helper.
+/// The daemon's channel to that helper. Root needs no helper, and does the work itself.
 pub struct AttributeCopier(Option<Mutex<Channel>>);
 
 impl AttributeCopier {
@@ -35,12 +35,13 @@ impl AttributeCopier {
         Ok(Self(Some(ours.into())))
     }
 
-    /// `model` is the file that `file` replaces, or else the folder that it is new in. Its mode stays.
+    /// Gives `file` the attributes of `model`, which is the file that it replaces or the folder that it is new in.
+    /// `file` keeps its mode.
     pub fn copy(&self, model: BorrowedFd, file: BorrowedFd) -> Result<()> {
         self.ask(&[model, file]).map(drop)
     }
 
-    /// By the host's own numbers.
+    /// A file's owner, by the host's own numbers.
     pub fn owner_of(&self, file: BorrowedFd) -> Result<Owner> {
         self.ask(&[file])
     }

@@ -39,7 +39,7 @@ pub struct Daemon {
     pub collecting: Mutex<()>,
     /// Whether steps have been thinned, or made to expire, since the last `gc`.
     pub has_garbage: AtomicBool,
-    /// The bytes that the last `gc` kept of those that it found, or else those at the start.
+    /// How many of the bytes that the last `gc` found it has kept. Before any `gc`, the store's size at the start.
     pub kept_bytes: AtomicU64,
     /// When stored steps were last removed or thinned, or else the start.
     pub rewritten: Mutex<Timestamp>,

@@ -18,7 +18,7 @@ pub struct Reserve {
     cleaner: Cleaner,
 }
 
-/// Opens a store. One of an older version has to be written to, so on a full disk that gets the reserve.
+/// Opens a store. An older one is converted, which takes space, so on a full disk the reserve is freed for that.
 pub fn open_store(folder: &Path) -> coppice_trace::Result<Store> {
     match Store::open(folder) {
         Err(error)

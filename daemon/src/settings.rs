@@ -29,7 +29,7 @@ pub struct Settings {
 
 pub enum Value<'a> {
     Level(&'a mut Level),
-    /// One that can't be unlimited.
+    /// A size that can't be unlimited.
     Bytes(&'a mut u64),
     Size(&'a mut Option<u64>),
     Time(&'a mut Option<Duration>),

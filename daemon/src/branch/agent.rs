@@ -13,7 +13,7 @@ use coppice_trace::{BranchRef, Commit, Event, LogFailure, Objects};
 use super::refs::options_of_start;
 use super::{Branch, BranchGuard, Trigger};
 
-/// A reason for a run to pause itself that is no limit of its own.
+/// The reason with which a run pauses itself when its step can't be stored.
 pub const UNSTORED: &str = "could not store a step";
 /// How long to wait when there is no thread to be had.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
@@ -47,7 +47,7 @@ impl Branch {
         Ok(())
     }
 
-    /// Shows those who follow it on a terminal what its agent's showed at a commit.
+    /// Draws the agent's screen as it was at a commit, for the clients that follow it on a terminal.
     pub(super) fn redraw(&self, from: StartPoint) -> Result<()> {
         if self.subscribers.have_screen()
             && let Some(screen) = from.agent(&self.shared.store)?.and_then(|agent| agent.screen())

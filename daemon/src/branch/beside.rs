@@ -1,6 +1,7 @@
 //! Work in a running branch that waits for no `exec`: spawned commands, and a client's own reads and edits of files.
 //!
-//! It must not overlap a capture. So it has either the branch's lock, or the word of an `exec` that holds that.
+//! It must not overlap a capture. So it either has the branch's lock, or makes the `exec` that has the lock wait for it
+//! before that takes its step.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,7 +52,7 @@ impl Beside<'_> {
 }
 
 impl BranchGuard {
-    /// For one who holds the lock already. The branch must be running.
+    /// Like [`Branches::beside`], for a caller that holds the lock already. The branch must be running.
     pub fn beside<T>(&mut self, work: impl FnOnce(Beside) -> Result<T>) -> Result<T> {
         let (branch, machine) = (self.branch.clone(), self.machine()?.handle());
         work(Beside { branch: &branch, machine, guard: Some(self) })

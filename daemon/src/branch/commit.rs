@@ -98,7 +98,7 @@ impl BranchGuard {
 }
 
 impl Trigger<'_> {
-    /// For the capture of the next commit after `head`, which leaves the agent unsealed.
+    /// The options for capturing the next commit after `head`. They leave the agent unsealed.
     pub fn options(self, store: &Store, head: &BranchRef) -> Result<CaptureOptions> {
         let next = store.refs(|refs| refs.lineage(head.tip))?.step + 1;
         Ok(CaptureOptions {

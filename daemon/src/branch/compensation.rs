@@ -15,7 +15,7 @@ use crate::history::revisions::history;
 pub struct Compensation<'a> {
     store: &'a Store,
     supervisor: Supervisor,
-    /// Merges can lead to one commit by several ways.
+    /// The commits that have been added. Merges can lead to one commit by several ways.
     seen: HashSet<Id>,
     pub compensated: Vec<PastEffect>,
     pub not_undone: Vec<PastEffect>,
@@ -35,7 +35,7 @@ impl<'a> Compensation<'a> {
         }
     }
 
-    /// Those of the steps that lead to `from` and not to `to`.
+    /// Adds the effects of the steps that lead to `from` and not to `to`.
     pub fn add_steps(&mut self, from: Id, to: Id) -> Result<()> {
         let store = self.store;
         let lineage = |id: Option<Id>| id.map(|id| store.refs(|refs| refs.lineage(id))).transpose();
@@ -69,7 +69,7 @@ impl<'a> Compensation<'a> {
         Ok(())
     }
 
-    /// Those of one stretch between two steps, from the latest. One that was applied counts as the step before it.
+    /// Notes which interim commits between two steps were applied, from the latest. Each counts as the step before it.
     pub fn add_interims(&mut self, mut latest: Option<Id>) -> Result<()> {
         while let Some(id) = latest {
             let commit: Commit = self.store.load(id)?;
@@ -100,7 +100,7 @@ impl<'a> Compensation<'a> {
         Ok(())
     }
 
-    /// Returns whether its undo action ran and succeeded.
+    /// Undoes one event's effect, or notes why it stays. Returns whether its undo action ran and succeeded.
     pub fn add(&mut self, event: &Event, commit: Option<&Commit>) -> bool {
         let owner = commit.map(|commit| &commit.branch).filter(|owner| **owner != self.supervisor.branch);
         let outcome = match (event.mark(), owner) {
@@ -120,7 +120,7 @@ impl<'a> Compensation<'a> {
         outcome.is_ok()
     }
 
-    /// For a step that a review undid. Its model calls go without saying.
+    /// The warnings about what stays of a step that a review undid. Model calls always stay, and are left out.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let mut lines: Vec<_> = self
             .not_undone

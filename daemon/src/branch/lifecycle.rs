@@ -16,7 +16,7 @@ use crate::doctor::blame_the_host;
 use crate::history::policies;
 use crate::merge;
 
-/// `renewal` is what the user has to do on the host.
+/// The error for a run whose login has expired. `renewal` is what the user has to do on the host.
 pub fn login_expired(name: &str, renewal: &str) -> Error {
     Error::conflict(format!("{name} {LOGIN_EXPIRED}, and is paused"))
         .hint(format!("to renew it, {renewal}. Then `coppice attach {name}` or `coppice resume {name}` lets it go on"))

@@ -71,15 +71,15 @@ pub struct Branch {
     status: Mutex<Status>,
     log: Arc<EventLog>,
     pub subscribers: Arc<Subscribers>,
-    /// Those of its spawned commands.
+    /// The clients that follow its spawned commands.
     followers: Arc<Followers>,
     /// Whether the holder of its lock is running a command, and so takes no capture while this is read.
     is_running_exec: RwLock<bool>,
     /// Each client that needs its machine has a copy.
     kept_running: Arc<()>,
-    /// For its agent's model and for its hooks. They are never stored.
+    /// Its clients' API keys, for its agent's model and for its hooks. They are never stored.
     keys: Arc<Mutex<Keys>>,
-    /// Those that its agent's profile has found, which hooks don't get.
+    /// The keys that its agent's profile has found, which hooks don't get.
     agents_keys: Mutex<Keys>,
     /// The refused hosts that its agent's followers have been warned of.
     reported_hosts: Mutex<HashSet<String>>,

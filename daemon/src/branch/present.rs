@@ -45,7 +45,7 @@ impl Source {
 struct Present {
     head: BranchRef,
     files: Id,
-    /// Its machine's, if that is where they came from. No step is committed while this is held.
+    /// The machine's recorder, if the files were read from the machine. No step is committed while this is held.
     recorder: Option<ArcMutexGuard<RawMutex, Recorder>>,
 }
 

@@ -15,7 +15,7 @@ use crate::history::policies::start_events;
 /// Where a rollback leads.
 pub struct Target<'a> {
     pub from: StartPoint<'a>,
-    /// Started from there already, so that a failure leaves the old one running. None for a paused branch.
+    /// The new machine. It is started first, so that a failure leaves the old one running. None for a paused branch.
     pub machine: Option<Machine>,
     pub orders: Vec<Order>,
     /// The commit that has what the rollback replaces.

@@ -224,7 +224,8 @@ impl Branch {
         BranchGuard::new(self, state)
     }
 
-    /// Its lock, if it has no forwarded port, connection, agent at work or command that is timed or followed, and has had no client for `time`.
+    /// Takes the lock of a branch that has had no client for `time`. It gives none while the branch has a forwarded port,
+    /// a connection, an agent at work, or a command that is timed or followed.
     pub fn try_lock_idle(self: &Arc<Self>, time: Duration) -> Option<BranchGuard> {
         let is_idle = |state: &State| match state {
             State::Running(machine) => {

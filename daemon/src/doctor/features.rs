@@ -13,13 +13,13 @@ use crate::filesystem::{check_filesystem, filesystem_of};
 
 pub struct Feature {
     pub name: &'static str,
-    /// Those that its probe can't do without. With [`PID_NAMESPACES`] among them, it runs as the init of one.
+    /// The features that its probe needs. With [`PID_NAMESPACES`] among them, it runs as the init of one.
     pub needs: &'static [&'static str],
     /// Gives what it saw, if that is worth telling.
     pub probe: fn() -> Result<String>,
     pub is_required: bool,
     pub lost: &'static str,
-    /// Unless the surroundings show a better one.
+    /// The advice to give, unless the surroundings show a likelier cause.
     pub fix: &'static str,
 }
 

@@ -20,7 +20,7 @@ const LISTENER: &str = "coppice has inherited a seccomp filter with a listener, 
 const COVERED: &str = "a new /proc or /sys is refused while a mount covers a part of the present one. Unmount that, \
     or remove options such as ProtectKernelTunables= from coppice's systemd unit";
 
-/// One for each cause that may apply, the likeliest first.
+/// A fix for each cause that may apply, the likeliest first.
 pub fn advise(feature: &Feature, lack: &Lack, executable: &Path) -> Vec<String> {
     let is_refused = matches!(lack.errno, Some(libc::EPERM | libc::EACCES));
     // A filter may also pretend that the kernel has no such call.

@@ -18,7 +18,7 @@ pub const ARGUMENT: &str = "probe";
 pub(super) struct Lack {
     pub error: Error,
     pub errno: Option<i32>,
-    /// By a seccomp filter.
+    /// Whether a seccomp filter killed it.
     pub was_killed: bool,
     /// False if the probe itself didn't get to run.
     pub was_tried: bool,

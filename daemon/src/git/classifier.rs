@@ -20,12 +20,12 @@ pub enum Class {
     Outside,
 }
 
-/// For the changes from one tree to another.
+/// Classifies the paths that change from one tree to another.
 pub struct Classifier<'a> {
     trees: [Stored<'a>; 2],
     ignores: [Ignores<'a>; 2],
     policy: &'a Policy,
-    /// Of folders: by path, and by whether the change in question is a deletion.
+    /// The classes of folders: by path, and by whether the change in question is a deletion.
     known: HashMap<(PathBuf, bool), Class>,
 }
 

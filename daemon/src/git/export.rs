@@ -17,15 +17,15 @@ use super::scratch::{Scratch, TempFolder};
 use super::staging::{self, Version};
 use super::{Direction, Files, Git, Stored};
 
-/// The mode of its entry in a tree.
+/// The mode of a submodule's entry in a tree.
 const SUBMODULE: &str = "160000";
 
-/// Of the user's commits that change a git branch's files, so many of the first are asked whether they took it in.
+/// How many of the user's commits that change a git branch's files are checked for having merged it, oldest first.
 const MAX_COMMITS_SEARCHED: usize = 100;
 
 pub struct NewCommit<'a> {
     pub files: Stored<'a>,
-    /// Those that it takes from `files`, or deletes.
+    /// The paths that it takes from `files`, or deletes.
     pub paths: BTreeSet<PathBuf>,
     /// The commit of each submodule that moves.
     pub submodules: Vec<(PathBuf, String)>,
@@ -87,7 +87,7 @@ impl<'a> Exporter<'a> {
         Ok(Self { git, top: top.to_owned(), prefix, reference, former, scratch })
     }
 
-    /// The user's own.
+    /// The commit at the user's `HEAD`.
     pub fn head(&self) -> Result<Option<String>> {
         self.git.ask_line(&["rev-parse", "-q", "--verify", "HEAD"])
     }
@@ -297,7 +297,7 @@ pub fn head_in(files: Stored, top: &Path, scratch: &Path) -> Result<Option<(Scra
     Ok(Some((copy, head)))
 }
 
-/// A file or a link. No folder on the way can be a link, since each is a folder in `files`.
+/// Copies a stored file or link to the disk. No folder on the way can be a link, since each is a folder in `files`.
 fn write_out(files: Stored, path: &Path, copy: &Path) -> Result<()> {
     let node = files.node(path)?.filter(|node| matches!(node.kind, Kind::File { .. } | Kind::Symlink(_)));
     let (Some(node), Some(folder), Some(name)) = (node, copy.parent(), copy.file_name()) else { return Ok(()) };

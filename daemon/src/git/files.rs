@@ -14,7 +14,7 @@ pub const MAX_FILE_BYTES: u64 = 1 << 30;
 /// Paths are those of the branch, and no method follows a symbolic link.
 pub trait Files {
     fn stat(&self, path: &Path) -> Result<Option<(FileType, Meta)>>;
-    /// None unless it is a folder.
+    /// The names in a folder. Empty for anything else.
     fn names(&self, path: &Path) -> Result<Vec<OsText>>;
     /// `None` unless it is a regular file.
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;

@@ -50,7 +50,7 @@ pub fn is_about_passing_over(key: &OsText) -> bool {
 /// Changes a tree's repositories so that a branch of one policy finds nothing hidden in them.
 pub struct Hider<'a> {
     pub policy: &'a Policy,
-    /// They have many of the files on disk, which spares copying those.
+    /// Layers that have many of the files on disk, which spares copying those.
     pub layers: Option<&'a Stack>,
     pub scratch: &'a Path,
 }

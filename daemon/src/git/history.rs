@@ -131,7 +131,7 @@ impl Joiner<'_> {
         Ok(in_play)
     }
 
-    /// Those that are in the middle of a merge or the like on either side, each with that reason.
+    /// The work trees that are in the middle of a merge or the like on either side, each with that reason.
     fn busy_worktrees(&self, folder: &Path, in_play: &BTreeSet<PathBuf>) -> Result<BTreeMap<PathBuf, String>> {
         let mut busy = BTreeMap::new();
         for worktree in in_play {

@@ -44,8 +44,8 @@ impl Hooks {
     }
 }
 
-/// The host's paths of one repository's hooks and settings, with each link on the way to them, whether or not they exist. `git` is at the top of the
-/// work tree.
+/// The host's paths of one repository's hooks and settings, with each link on the way to them, whether or not they
+/// exist. `git` is at the top of the work tree.
 fn hooks_and_settings(git: &Git, top: &Path, home: Option<&Path>) -> Result<BTreeSet<PathBuf>> {
     // Listing runs nothing, so another user's repository is safe to read.
     let words = ["-c", "safe.directory=*", "config", "--list", "-z", "--show-scope", "--show-origin"];

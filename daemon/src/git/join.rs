@@ -64,7 +64,7 @@ pub struct Plan {
     pub writes: Vec<Write>,
     pub remarks: Vec<String>,
     pub warnings: Vec<String>,
-    /// They hold those files.
+    /// The scratch repositories that hold the files of `objects`.
     pub(super) scratches: Vec<Scratch>,
 }
 
@@ -78,7 +78,7 @@ pub struct Joiner<'a> {
     pub ours_stored: Option<(Stored<'a>, &'a Stack)>,
     /// Whether that branch sees the host's own file at a path.
     pub shows_host: &'a dyn Fn(&Path) -> bool,
-    /// Otherwise, where a path of the branch's is on the host.
+    /// Where our side is a real folder: the place on the host of a path of the branch's.
     pub real_path: &'a dyn Fn(&Path) -> PathBuf,
     pub policy: &'a Policy,
     pub direction: Direction,

@@ -133,7 +133,7 @@ impl Sides<'_> {
         Ok(self.count(id, from)? == "0")
     }
 
-    /// Of the commits that lead to `id`, and to none of the others.
+    /// Counts the commits that lead to `id`, and to none of the others.
     fn count<'a>(&self, id: &str, others: impl IntoIterator<Item = &'a String>) -> Result<String> {
         let revisions = String::from_iter(others.into_iter().map(|other| format!("^{other}\n"))) + id + "\n";
         self.ours.git("").line(&["rev-list", "--count", "--ignore-missing", "--stdin"], revisions.as_bytes())
@@ -164,7 +164,7 @@ impl Sides<'_> {
         })
     }
 
-    /// Returns why it can't be moved.
+    /// Moves our ref to their commit, or else returns why it can't be moved.
     fn move_ref(&self, name: &OsText, theirs: &String, outcome: &mut Outcome) -> Result<Option<String>> {
         let (ours, on_it) = (self.ours.refs.get(name), Head::On(name.clone()));
         let users = Vec::from_iter(self.ours.heads.iter().filter(|(_, head)| **head == on_it).map(|(path, _)| path));

@@ -140,7 +140,7 @@ impl Scratch {
         fs::write(&path, bytes).with_context(|| format!("writing {}", path.display()))
     }
 
-    /// A file or a folder. Links and locks are left out.
+    /// Copies a file or a folder of the original. Links and locks are left out.
     pub fn copy(&mut self, files: &dyn Files, name: &Path) -> Result<()> {
         let path = self.original.join(name);
         ensure!(name.iter().count() <= MAX_REF_DEPTH, "{} lies more than {MAX_REF_DEPTH} folders deep", path.display());

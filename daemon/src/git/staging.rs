@@ -13,7 +13,7 @@ use super::command::{records, split_at};
 /// Beyond this many, the whole index is listed.
 const MAX_PATHS_NAMED: usize = 100;
 
-/// As git prints them. A mode of zeros stands for no file.
+/// A file's mode and id, as git prints them. A mode of zeros stands for no file.
 #[derive(Clone, PartialEq)]
 pub struct Version {
     pub mode: String,

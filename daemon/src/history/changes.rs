@@ -61,7 +61,7 @@ pub fn changes_since(store: &Store, from: Id, (id, to): (Id, &Commit), asked: &D
     Ok(changes)
 }
 
-/// That of the project's repository, by which git names a binary file's versions.
+/// The hash of the project's repository, by which git names a binary file's versions.
 fn hash_in(files: Stored, project: &Path) -> Result<Hash> {
     let Some(own) = git::git_folder_of(&files, project)? else { return Ok(Hash::Sha1) };
     Hash::of(&files, &git::common_folder(&files, &own)?)

@@ -14,7 +14,7 @@ use super::reach::{Visitor, Walker};
 pub struct Marked {
     ids: HashSet<Id>,
     sizes: HashMap<Id, u64>,
-    /// Those of each delta.
+    /// The bases of each delta.
     bases: HashMap<Id, Vec<Id>>,
     bytes: u64,
     memory_bytes: u64,

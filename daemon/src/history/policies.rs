@@ -69,7 +69,7 @@ pub fn start_events(store: &Store, from: StartPoint, start: Event) -> Result<Vec
     Ok(events)
 }
 
-/// The step's own, narrowed to that of the branch that `rev` names it by. A bare name has the branch's grants too.
+/// A step's policy, narrowed to that of the branch that `rev` names it by. A bare name has the branch's grants too.
 pub fn policy_at(store: &Store, rev: &str, id: Id) -> Result<Id> {
     let own = policy_of(store, id)?;
     let Some(branch) = branch_in(store, rev)? else { return Ok(own) };
@@ -79,7 +79,7 @@ pub fn policy_at(store: &Store, rev: &str, id: Id) -> Result<Id> {
     Ok(if shared != branch.policy && store.is_pulled(id)? { branch.policy } else { shared })
 }
 
-/// Those of the branch that `rev` names, or else of the one on which the step was taken.
+/// The handlers of the branch that `rev` names, or else of the one on which the step was taken.
 pub fn handlers_at(store: &Store, rev: &str, commit: &Commit) -> Result<Vec<Handler>> {
     let branch = branch_in(store, rev)?.map_or_else(|| commit.branch.clone(), |branch| branch.name);
     Ok(store.refs(|refs| refs.handlers(&branch))?)
@@ -118,7 +118,7 @@ pub fn fork_policy(
     if policy == base { Ok(inherited) } else { keep(store, &policy) }
 }
 
-/// A restore would give such a process an empty file, or its old one back.
+/// Fails if a process holds a path that `policy` newly hides. A restore would give it an empty file, or its old one back.
 pub fn check_nothing_hidden_is_held(store: &Store, commit: &Commit, policy: Id) -> Result<()> {
     let Some(image) = commit.processes.filter(|_| policy != commit.policy) else { return Ok(()) };
     let (image, policy, before) =

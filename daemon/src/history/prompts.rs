@@ -41,7 +41,7 @@ pub fn last_work(store: &Store, tip: Id) -> Result<(Id, u64)> {
     Ok((tip, store.load::<Commit>(tip)?.step))
 }
 
-/// With `words`, that of the last prompt or command which has those. `name` is for messages.
+/// The last turn up to `tip`, or the last whose prompt or command has `words`. `name` is for messages.
 pub fn last_turn(store: &Store, name: &str, tip: Id, words: Option<&str>) -> Result<Turn> {
     let fits = |event: &Event| event.asks_for(words.unwrap_or_default());
     // The number of the step to go back to, once that is known.

@@ -8,7 +8,7 @@ use coppice_machine::AgentRecord;
 use coppice_policy::Policy;
 use coppice_trace::{Commit, Content, Event, Id, Knot, MAX_DEPTH, Objects, Rope, Store, directory};
 
-/// A large folder takes several.
+/// How deeply parts may nest. A large folder's listing takes several levels.
 const MAX_PARTS_DEEP: usize = 2 * MAX_DEPTH;
 
 /// The same bytes can be both a file's and a listing's, so an id alone doesn't say what was walked.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 /// A file changed this recently could change again within the same tick of its filesystem's clock.
 const FINE_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
-/// A write through a map changes no time until the page has been written back, which it has by now.
+/// After this long a page has been written back. Until then, more writes to it through a map change no time.
 const WRITEBACK: Duration = Duration::from_secs(60);
 
 /// For each file, a hash of its inode, its change time and what it then held. They are in order.

@@ -323,7 +323,7 @@ impl<'a> AppliedState<'a> {
         Ok(tree)
     }
 
-    /// Those, and all that was built on what they take back from `id`.
+    /// The `withdrawn` applications, and all others that were built on what those take back from `id`.
     pub fn ended_with(&self, id: Id, withdrawn: &[Application]) -> Result<Vec<Application>> {
         let mut ended = withdrawn.to_vec();
         for other in self.applications.iter().filter(|other| !withdrawn.is_empty() && !withdrawn.contains(other)) {

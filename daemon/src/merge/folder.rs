@@ -18,7 +18,7 @@ use crate::git::{Files, MAX_FILE_BYTES};
 /// The `statfs` types of NFS, SMB and SMB2, which refuse a lease for other reasons than a writer.
 const NETWORK_FILESYSTEMS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
-/// Its size and time, which tell whether someone has changed a file.
+/// A file's size and modification time, which tell whether someone has changed it.
 pub type Mark = (i64, i64, u64);
 
 pub fn mark_of(stat: &Stat) -> Mark {
@@ -29,15 +29,16 @@ pub fn mark_of(stat: &Stat) -> Mark {
 pub struct Folder {
     /// The project's folder, and then its repositories, each with the path that a branch has it at.
     roots: Vec<(PathBuf, OwnedFd)>,
-    /// Of the first.
+    /// Where the first root is on the host.
     pub path: PathBuf,
     /// How each file of a real folder was when it was first looked at. Its user may be editing meanwhile.
     seen: Mutex<HashMap<PathBuf, Mark>>,
-    /// There set-id bits and security attributes are neither written nor compared, and hard links become copies.
+    /// Whether it is a folder of the host's. There set-id bits and security attributes are neither written nor compared,
+    /// and hard links become copies.
     pub is_real: bool,
-    /// Of what is written, in place of the one that it had.
+    /// The owner that written files get, in place of their own.
     pub owner: Option<coppice_trace::Owner>,
-    /// Those of a sandbox. A real folder never gets a subordinate id.
+    /// A sandbox's map of ids. A real folder never gets a subordinate id.
     pub ids: IdMap,
 }
 

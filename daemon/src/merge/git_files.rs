@@ -22,7 +22,7 @@ use crate::git::{Files, Write};
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// That of the nearest folder above, which new files and folders follow.
+/// The metadata of the nearest folder above, which new files and folders follow.
 fn meta_above(folder: &Folder, path: &Path) -> Result<Meta> {
     for above in path.ancestors().skip(1) {
         if let Some((_, meta)) = folder.stat(above)? {

@@ -28,7 +28,7 @@ pub struct Intent {
     /// Git's lock files that it takes. Each is a link to its name, or else has that inside.
     #[serde(default)]
     pub locks: Vec<OsText>,
-    /// Of the staging folders.
+    /// The name of the staging folders.
     pub name: String,
     /// A rename stays on its mount, so each has a staging folder at its top.
     pub tops: Vec<OsText>,
@@ -60,7 +60,7 @@ pub enum Entry<F> {
     Leaf(Mark),
 }
 
-/// Some filesystems can't sync a folder.
+/// Makes some files durable. It passes over those that are gone, and folders on a filesystem that can't sync one.
 pub fn sync_all(files: impl ExactSizeIterator<Item = rustix::io::Result<OwnedFd>>, tops: &[OwnedFd]) -> Result<()> {
     if files.len() > MOST_SYNCED_SINGLY {
         return Ok(tops.iter().try_for_each(fs::syncfs)?);
@@ -84,7 +84,7 @@ impl Intent {
         self.tops.iter().flat_map(|top| folder.folder(top.path())).collect()
     }
 
-    /// Makes the names in every folder that it touches durable. A sandbox's end with the daemon anyway.
+    /// Makes the names in every folder that it touches durable. A sandbox's files end with the daemon anyway.
     pub fn sync_names(&self, folder: &Folder) -> Result<()> {
         if !folder.is_real {
             return Ok(());
@@ -97,7 +97,7 @@ impl Intent {
         sync_all(paths.iter().map(|path| folder.folder(path)), &self.open_tops(folder))
     }
 
-    /// Also lets go of its locks.
+    /// Removes its staging folders and its lock files.
     pub fn remove_stages(&self, folder: &Folder) -> Result<()> {
         let mut unlocked = Vec::new();
         for lock in self.locks.iter().map(OsText::path) {
@@ -118,8 +118,8 @@ impl Intent {
         self.sync_names(folder)
     }
 
-    /// It can be cut short and run again. What someone has changed since stays, and the former version is then kept in a
-    /// folder of its own. Returns the paths of those.
+    /// Takes back its moves. This can be cut short and run again. A file that someone has changed since stays, and its
+    /// former version is kept in a folder of its own. Returns the paths of those versions.
     pub fn undo(&self, folder: &Folder) -> Result<Vec<PathBuf>> {
         let about = |each: &Move| format!("bringing back {}", each.path);
         for each in &self.moves {
@@ -200,7 +200,7 @@ fn look(folder: &Folder, path: &Path) -> Result<Option<(OwnedFd, Stat)>> {
     }
 }
 
-/// First, since a new mode may forbid writing in the folder.
+/// Gives a folder its old mode back. That comes first, since the new mode may forbid writing in it.
 fn restore_mode(folder: &Folder, each: &Move) -> Result<()> {
     let (Entry::Folder(new), Ok(opened)) = (&each.new, folder.folder(each.path.path())) else { return Ok(()) };
     if fs::fstat(&opened)?.st_mode & folder.permissions() == *new {

@@ -89,7 +89,7 @@ fn about(edit: &Edit) -> String {
     format!("writing {}", edit.path.display())
 }
 
-/// As is so of many folders that a virtual machine shares with its host.
+/// Whether a filesystem has no extended attributes, like many that a virtual machine shares with its host.
 fn lacks_attributes(folder: &OwnedFd) -> bool {
     fs::fgetxattr(folder, "user.coppice", &mut [0u8; 0][..]) == Err(Errno::OPNOTSUPP)
 }
@@ -105,7 +105,7 @@ fn check_unchanged(parent: &OwnedFd, name: &OsStr, planned: &Move) -> Result<()>
     Ok(())
 }
 
-/// Returns the number of each edit's.
+/// Adds the top of each edit's mount to the intent. Returns each edit's index into those tops.
 fn choose_tops(folder: &Folder, edits: &[Edit], intent: &mut Intent) -> Result<Vec<usize>> {
     let mut by_parent = HashMap::new();
     let mut top_of = |edit: &'_ Edit| {

@@ -249,7 +249,7 @@ fn agent_state(daemon: &Daemon, name: &str, caller: &dyn Caller) -> Result<Agent
     }
 }
 
-/// For a client that may have come too late to hear them from the gateway.
+/// The gateway's warnings about how a run ended, for a client that may have come too late to hear them.
 fn closing_warnings(store: &Store, name: &str) -> Vec<String> {
     let _in_use = store.in_use();
     let commits =

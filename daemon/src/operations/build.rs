@@ -33,7 +33,7 @@ pub(super) struct Options<'a> {
     pub arguments: BTreeMap<String, String>,
     /// The name that the image is kept under, if not its folder's.
     pub name: Option<String>,
-    /// If not its folder's.
+    /// The Dockerfile, if not its folder's.
     pub dockerfile: Option<std::path::PathBuf>,
     pub ignores_cache: bool,
     /// How many builds wait for this one as their base.
@@ -85,7 +85,7 @@ fn lay_out(daemon: &Daemon, files: Id, lineage: &[Id], caller: &dyn Caller) -> R
 }
 
 impl Host<'_> {
-    /// It takes the place of the branch that an earlier try of this very command has left, unless that has been worked in.
+    /// Names the branch for a command. One that an earlier try of it has left is discarded, unless it has been worked in.
     fn name_for_branch(&self, files: Id, arguments: &[String], caller: &dyn Caller) -> Result<String> {
         let named = |more: i128| {
             format!("build-{}", Id::of(format!("{} {files} {arguments:?} {more}", self.name).as_bytes()).short())

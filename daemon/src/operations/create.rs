@@ -194,7 +194,7 @@ fn with_resolver(writer: &mut Writer, tree: Id, meta_of: &dyn Fn(&Path) -> Meta)
     Ok(directory::graft(writer, tree, &path, Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind }, meta_of)?)
 }
 
-/// There a write through a map need change none of a file's times.
+/// Whether a folder is on tmpfs, where a write through a map need change none of a file's times.
 fn is_in_memory(folder: &Path) -> bool {
     rustix::fs::statfs(folder).is_ok_and(|filesystem| filesystem.f_type == libc::TMPFS_MAGIC)
 }
@@ -248,7 +248,7 @@ fn laid_out(
     daemon.engine.stack_on((files.tree, policy.ids()), &|| Ok(Some(tree)), caller).map(|layers| layers.tree())
 }
 
-/// The step's processes come along, unless an agent is among them.
+/// Starts a branch with a new agent on a revision. The step's processes come along, unless an agent is among them.
 pub fn create_on(daemon: &Daemon, rev: &str, request: Create, agent: NewAgent, caller: &dyn Caller) -> Result<Step> {
     let Source { id: from, commit: parent, is_files_only } = daemon.branches.source_to_take(rev, caller)?;
     let mut guard = daemon.branches.lock_new(&request.name)?;

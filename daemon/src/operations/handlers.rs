@@ -24,6 +24,7 @@ pub fn handle(daemon: &Daemon, request: Handle, caller: &dyn Caller) -> Result<(
     }
     let connected =
         daemon.supervision.handlers.connect(store, Handler { name, effects }, &branches, timeout_ms, caller)?;
+    // `is_dismissed` waits a moment, so this doesn't spin.
     while !connected.is_dismissed() && !caller.hung_up().is_set() {
         if daemon.branches.have_stopped() {
             bail!(Error::failed("the daemon has stopped").hint("connect again under the same name"));

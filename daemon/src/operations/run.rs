@@ -25,14 +25,14 @@ use crate::permissions::{AgentRequest, Prepared};
 
 /// Input that comes without so long a gap is part of step 0, so that a fork of any step has it.
 const INPUT_GAP: Duration = Duration::from_millis(30);
-/// A detached run gets no other.
+/// The gap for a detached run, which gets no input after step 0.
 const LAST_INPUT_GAP: Duration = Duration::from_secs(1);
 /// In input that the client has whole, a gap only means that the machine is busy.
 const WHOLE_INPUT_GAP: Duration = Duration::from_secs(60);
 
 const MAX_TRACED_FILES: usize = 10_000;
 
-/// Also tells whether the input has ended.
+/// Reads the input up to its first gap. Also tells whether it has ended.
 fn read_ahead(input: &OwnedFd, gap: Duration) -> Result<(Vec<u8>, bool)> {
     let mut bytes = Vec::new();
     while bytes.len() < MAX_UNSENT_BYTES && poll(&mut [PollFd::new(input, PollFlags::IN)], Some(&gap.try_into()?))? == 1

@@ -37,7 +37,7 @@ fn without<'a>(
     Ok(snapshot)
 }
 
-/// Returns it with the paths that were not read.
+/// Takes the real folder in, as a commit that isn't stored yet. Also gives what was applied there, and the unread paths.
 fn take_snapshot<'a>(
     daemon: &'a Daemon,
     request: &SyncFolder,

@@ -59,7 +59,7 @@ impl Found {
     }
 }
 
-/// That of the last agent that was started up to a step.
+/// The profile of the last agent that was started up to a step.
 fn profile_at(store: &Store, id: Id) -> Result<Option<String>> {
     for found in history(store, id) {
         for event in found?.1.events {

@@ -116,7 +116,7 @@ fn checked_hosts(hosts: Vec<HostRule>) -> Result<Vec<HostRule>> {
     }
 }
 
-/// Those that a new history is asked to have.
+/// The hosts that a new history is asked to have.
 pub fn hosts_in(given: Permissions) -> Result<Vec<HostRule>> {
     Ok(file::read_in(given)?.hosts.unwrap_or_default())
 }
@@ -265,7 +265,7 @@ pub fn empty_project_at(dir: &OsText) -> Result<PathBuf> {
     Ok(dir.path().canonicalize().unwrap_or_else(|_| dir.path().components().collect()))
 }
 
-/// So that the branches of this user's other stores can't read it.
+/// Notes where a store is, so that the branches of this user's other stores can't read it.
 pub fn keep_private(store: &Path, home: Option<&Path>, caller: &dyn Caller) {
     if let Err(error) = note_store(store, home) {
         caller.warn(format!("the branches of another store could read {}: {error}", store.display()));

@@ -28,7 +28,7 @@ pub struct Grant {
     env: BTreeMap<String, OsText>,
 }
 
-/// Its paths are joined to real ones.
+/// Refuses a malformed policy from another store, whose paths would be joined to real ones.
 fn check_form(policy: &Policy) -> Result<()> {
     let Policy { project, subfolder, repositories, home, volumes, access, hidden, view, image, env, hosts, .. } =
         policy;

@@ -151,7 +151,7 @@ pub fn acts_in(history: &[Step]) -> Result<VecDeque<(u64, Act)>> {
     Ok(acts)
 }
 
-/// For a replay, which does again what the events say.
+/// Takes the grants, upstreams and undo actions out of a pulled step, since a replay does again what its events say.
 pub fn disarm(store: &Store, rev: &str, step: &mut Step) -> Result<()> {
     if !store.is_pulled(step.id)? {
         return Ok(());

@@ -59,7 +59,8 @@ fn still_wanted(caller: &dyn Caller) -> Result<()> {
     Ok(())
 }
 
-/// Compressing it also keeps a rebuilt index from taking it for a commit. Returns false for a delta that is damaged.
+/// Stores a fetched object compressed, which also keeps a rebuilt index from taking it for a commit. Returns false for a
+/// delta that is damaged.
 fn keep(writer: &mut Writer, id: Id, object: Fetched) -> Result<bool> {
     match object {
         Fetched::Whole(bytes) => Ok(writer.put_compressed(&bytes).map(|_| true)?),

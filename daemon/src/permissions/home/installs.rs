@@ -253,7 +253,7 @@ impl Survey<'_> {
         self.follow_libraries(prefix);
     }
 
-    /// To a venv's own Python, to what `pip install -e` has added, and to what `npm link` has.
+    /// Follows an install to a venv's own Python, to what `pip install -e` has added, and to what `npm link` has.
     fn follow_libraries(&mut self, prefix: &Path) {
         let venv = read_small(&prefix.join("pyvenv.cfg")).unwrap_or_default();
         super::scrub::values(&venv, "home").for_each(|folder| self.show_path_folder(folder.as_ref()));

@@ -161,7 +161,7 @@ impl Survey<'_> {
         self.note_alternates(&common);
     }
 
-    /// Nothing in the lending repository says that it agrees.
+    /// Withholds the folders that a repository borrows objects from, since nothing in those says that they agree.
     fn note_alternates(&mut self, repository: &Path) {
         let objects = repository.join("objects");
         let list = read_small(&objects.join("info/alternates")).unwrap_or_default();
