@@ -1,6 +1,7 @@
 //! Work in a running branch that waits for no `exec`: spawned commands, and a client's own reads and edits of files.
 //!
-//! It must not overlap a capture. So it has either the branch's lock, or the word of an `exec` that holds that.
+//! It must not overlap a capture. So it either has the branch's lock, or makes the `exec` that has the lock wait for it
+//! before that takes its step.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,7 +52,7 @@ impl Beside<'_> {
 }
 
 impl BranchGuard {
-    /// For one who holds the lock already. The branch must be running.
+    /// Like [`Branches::beside`], for a caller that holds the lock already. The branch must be running.
     pub fn beside<T>(&mut self, work: impl FnOnce(Beside) -> Result<T>) -> Result<T> {
         let (branch, machine) = (self.branch.clone(), self.machine()?.handle());
         work(Beside { branch: &branch, machine, guard: Some(self) })
@@ -105,13 +106,17 @@ impl Branch {
         KeepRunning(self.kept_running.clone())
     }
 
-    /// For the branch as it is, with the keys of the caller for its hooks.
+    /// Keeps those of the caller's keys that the branch lacks, for its hooks.
+    pub(super) fn add_keys_of(&self, caller: &dyn Caller) {
+        let mut keys = self.keys.lock();
+        *keys = keys.or(&caller.keys());
+    }
+
+    /// The supervisor for the branch's present policy. Its hooks get the caller's keys too.
     pub fn supervisor_for(&self, caller: &dyn Caller) -> Result<Supervisor> {
         let store = &self.shared.store;
         let stored = || anyhow::Ok(store.load::<Policy>(revisions::branch(store, &self.name)?.policy)?.into());
-        let mut keys = self.keys.lock();
-        *keys = keys.or(&caller.keys());
-        drop(keys);
+        self.add_keys_of(caller);
         Ok(self.supervisor(self.machine().map_or_else(stored, |machine| Ok(machine.policy))?))
     }
 

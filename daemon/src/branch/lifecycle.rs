@@ -16,7 +16,7 @@ use crate::doctor::blame_the_host;
 use crate::history::policies;
 use crate::merge;
 
-/// `renewal` is what the user has to do on the host.
+/// The error for a run whose login has expired. `renewal` is what the user has to do on the host.
 pub fn login_expired(name: &str, renewal: &str) -> Error {
     Error::conflict(format!("{name} {LOGIN_EXPIRED}, and is paused"))
         .hint(format!("to renew it, {renewal}. Then `coppice attach {name}` or `coppice resume {name}` lets it go on"))
@@ -239,7 +239,7 @@ impl BranchGuard {
     }
 
     /// Like [`BranchGuard::suspend`], with `head` stored in the same transaction.
-    pub(super) fn suspend_as(&mut self, head: &BranchRef) -> Result<()> {
+    fn suspend_as(&mut self, head: &BranchRef) -> Result<()> {
         if self.alive().is_none() {
             self.set_head(head)?;
         } else if let Err(error) = self.save(head, Purpose::Suspend) {

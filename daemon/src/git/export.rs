@@ -17,15 +17,15 @@ use super::scratch::{Scratch, TempFolder};
 use super::staging::{self, Version};
 use super::{Direction, Files, Git, Stored};
 
-/// The mode of its entry in a tree.
+/// The mode of a submodule's entry in a tree.
 const SUBMODULE: &str = "160000";
 
-/// Of the user's commits that change a git branch's files, so many of the first are asked whether they took it in.
+/// How many of the user's commits that change a git branch's files are checked for having merged it, oldest first.
 const MAX_COMMITS_SEARCHED: usize = 100;
 
 pub struct NewCommit<'a> {
     pub files: Stored<'a>,
-    /// Those that it takes from `files`, or deletes.
+    /// The paths that it takes from `files`, or deletes.
     pub paths: BTreeSet<PathBuf>,
     /// The commit of each submodule that moves.
     pub submodules: Vec<(PathBuf, String)>,
@@ -87,10 +87,9 @@ impl<'a> Exporter<'a> {
         Ok(Self { git, top: top.to_owned(), prefix, reference, former, scratch })
     }
 
-    /// The user's own.
+    /// The commit at the user's `HEAD`.
     pub fn head(&self) -> Result<Option<String>> {
-        let found = self.git.ask(&["rev-parse", "-q", "--verify", "HEAD"])?;
-        Ok(found.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned()))
+        self.git.ask_line(&["rev-parse", "-q", "--verify", "HEAD"])
     }
 
     /// Gives the user's repository the commits up to the branch's `HEAD`, and returns that. `hidden` may be in none of them.
@@ -132,8 +131,7 @@ impl<'a> Exporter<'a> {
     /// The files that a commit changes from where it left the user's `HEAD`, and has otherwise than that.
     pub fn brought_by(&self, tip: &str) -> Result<Vec<PathBuf>> {
         let (head, tip) = (self.head()?, tip.to_owned());
-        let base = head.as_ref().map(|head| self.git.ask(&["merge-base", head, &tip])).transpose()?.flatten();
-        let base = base.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned());
+        let base = head.as_ref().map(|head| self.git.ask_line(&["merge-base", head, &tip])).transpose()?.flatten();
         let differing = BTreeSet::from_iter(self.changed_between([head.as_ref(), Some(&tip)])?);
         let mut changed = self.changed_between([base.as_ref(), Some(&tip)])?;
         changed.retain(|path| differing.contains(path));
@@ -190,10 +188,9 @@ impl<'a> Exporter<'a> {
         let mut second = None;
         if let (Some(first), Some(synced)) = (&parent, &new.synced)
             && git.ask(&["rev-parse", "-q", "--verify", &format!("{}^{{commit}}", synced)])?.is_some()
-            && let Some(base) = git.ask(&["merge-base", first, synced])?
-            && base.trim_ascii() != synced.as_bytes()
+            && let Some(base) = git.ask_line(&["merge-base", first, synced])?
+            && base != *synced
         {
-            let base = String::from_utf8_lossy(base.trim_ascii()).into_owned();
             let mut changed = staging::differences(&git, [Some(&base), Some(synced)])?;
             changed.retain(|it| {
                 it.new.mode == SUBMODULE || !new.paths.contains(&self.top.join(OsText::from_bytes(&*it.path)))
@@ -294,13 +291,13 @@ fn git_path(git: &Git, name: &str) -> Result<PathBuf> {
 pub fn head_in(files: Stored, top: &Path, scratch: &Path) -> Result<Option<(Scratch, Option<String>)>> {
     let Some(git_folder) = git_folder_of(&files, top)? else { return Ok(None) };
     let common = common_folder(&files, &git_folder)?;
-    let hash = Hash::in_settings(&files.read(&common.join("config"))?.unwrap_or_default());
+    let hash = Hash::of(&files, &common)?;
     let copy = Scratch::of(scratch, &files, &common, hash)?;
     let head = copy.heads.get(git_folder.strip_prefix(&common)?).and_then(|head| head.commit(&copy.refs)).cloned();
     Ok(Some((copy, head)))
 }
 
-/// A file or a link. No folder on the way can be a link, since each is a folder in `files`.
+/// Copies a stored file or link to the disk. No folder on the way can be a link, since each is a folder in `files`.
 fn write_out(files: Stored, path: &Path, copy: &Path) -> Result<()> {
     let node = files.node(path)?.filter(|node| matches!(node.kind, Kind::File { .. } | Kind::Symlink(_)));
     let (Some(node), Some(folder), Some(name)) = (node, copy.parent(), copy.file_name()) else { return Ok(()) };

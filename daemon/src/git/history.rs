@@ -37,8 +37,8 @@ pub fn under_way(files: &dyn Files, git_folder: &Path) -> Result<Option<&'static
 
 impl Joiner<'_> {
     pub(super) fn join_history(&self, folder: &Path, plan: &mut Plan) -> Result<()> {
-        let mut ours = Scratch::of(self.scratch, self.ours, folder, self.hash_of(folder)?)?;
-        let hash = ours.hash;
+        let hash = Hash::of(self.ours, folder)?;
+        let mut ours = Scratch::of(self.scratch, self.ours, folder, hash)?;
         let read = |files: &Stored| match is_repository(files, folder)? {
             true => Scratch::of(self.scratch, files, folder, hash),
             false => Scratch::empty(self.scratch, folder, hash, false),
@@ -96,10 +96,6 @@ impl Joiner<'_> {
         Ok(())
     }
 
-    fn hash_of(&self, folder: &Path) -> Result<Hash> {
-        Ok(Hash::in_settings(&self.ours.read(&folder.join("config"))?.unwrap_or_default()))
-    }
-
     /// The folder that has a work tree's files.
     fn top_of(&self, folder: &Path, worktree: &Path) -> Result<Option<PathBuf>> {
         let own = folder.join(worktree);
@@ -135,7 +131,7 @@ impl Joiner<'_> {
         Ok(in_play)
     }
 
-    /// Those that are in the middle of a merge or the like on either side, each with that reason.
+    /// The work trees that are in the middle of a merge or the like on either side, each with that reason.
     fn busy_worktrees(&self, folder: &Path, in_play: &BTreeSet<PathBuf>) -> Result<BTreeMap<PathBuf, String>> {
         let mut busy = BTreeMap::new();
         for worktree in in_play {

@@ -43,7 +43,7 @@ fn is_under(name: &OsText, folder: &str) -> bool {
     name.bytes().starts_with(folder.as_bytes())
 }
 
-pub fn short_name(name: &OsText) -> String {
+fn short_name(name: &OsText) -> String {
     let name = name.to_string_lossy();
     let kinds = ["refs/heads/", "refs/tags/", "refs/remotes/"];
     kinds.iter().find_map(|kind| name.strip_prefix(kind)).unwrap_or(&name).to_owned()
@@ -133,7 +133,7 @@ impl Sides<'_> {
         Ok(self.count(id, from)? == "0")
     }
 
-    /// Of the commits that lead to `id`, and to none of the others.
+    /// Counts the commits that lead to `id`, and to none of the others.
     fn count<'a>(&self, id: &str, others: impl IntoIterator<Item = &'a String>) -> Result<String> {
         let revisions = String::from_iter(others.into_iter().map(|other| format!("^{other}\n"))) + id + "\n";
         self.ours.git("").line(&["rev-list", "--count", "--ignore-missing", "--stdin"], revisions.as_bytes())
@@ -157,15 +157,14 @@ impl Sides<'_> {
         let others = String::from_iter((self.users_tips)()?.iter().chain([theirs]).map(|id| format!("^{id}\n")));
         let words = ["rev-list", "--first-parent", "--count", "--ignore-missing", "--stdin"];
         let own = self.ours.git("").line(&words, format!("{others}{ours}\n").as_bytes())?;
-        let last = self.ours.git("").ask(&["rev-parse", "-q", "--verify", &format!("{ours}~{own}")])?;
-        let last = last.map(|id| String::from_utf8_lossy(id.trim_ascii()).into_owned()).filter(|last| last != ours);
-        Ok(match last {
+        let last = self.ours.git("").ask_line(&["rev-parse", "-q", "--verify", &format!("{ours}~{own}")])?;
+        Ok(match last.filter(|last| last != ours) {
             Some(last) if self.drops_none_of_the_users(ours, &last)? => Some(last),
             _ => None,
         })
     }
 
-    /// Returns why it can't be moved.
+    /// Moves our ref to their commit, or else returns why it can't be moved.
     fn move_ref(&self, name: &OsText, theirs: &String, outcome: &mut Outcome) -> Result<Option<String>> {
         let (ours, on_it) = (self.ours.refs.get(name), Head::On(name.clone()));
         let users = Vec::from_iter(self.ours.heads.iter().filter(|(_, head)| **head == on_it).map(|(path, _)| path));

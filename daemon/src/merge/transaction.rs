@@ -20,6 +20,7 @@ use super::git_files;
 use super::intent::{Entry, Intent, Move, sync_all};
 use crate::attributes::AttributeCopier;
 use crate::git;
+use crate::wording::first_few;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -88,7 +89,7 @@ fn about(edit: &Edit) -> String {
     format!("writing {}", edit.path.display())
 }
 
-/// As is so of many folders that a virtual machine shares with its host.
+/// Whether a filesystem has no extended attributes, like many that a virtual machine shares with its host.
 fn lacks_attributes(folder: &OwnedFd) -> bool {
     fs::fgetxattr(folder, "user.coppice", &mut [0u8; 0][..]) == Err(Errno::OPNOTSUPP)
 }
@@ -104,7 +105,7 @@ fn check_unchanged(parent: &OwnedFd, name: &OsStr, planned: &Move) -> Result<()>
     Ok(())
 }
 
-/// Returns the number of each edit's.
+/// Adds the top of each edit's mount to the intent. Returns each edit's index into those tops.
 fn choose_tops(folder: &Folder, edits: &[Edit], intent: &mut Intent) -> Result<Vec<usize>> {
     let mut by_parent = HashMap::new();
     let mut top_of = |edit: &'_ Edit| {
@@ -183,9 +184,8 @@ impl Transaction<'_> {
             }
             moves.push(self.describe(edit, top, &name).with_context(|| about(edit))?);
         }
-        if let [first, others @ ..] = &stripped[..] {
-            let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-            let files = format!("{}{others}", self.folder.real_path(first).display());
+        if !stripped.is_empty() {
+            let files = first_few(stripped.iter().map(|path| self.folder.real_path(path).display().to_string()), 1);
             caller.warn(format!("this filesystem has no extended attributes, so those of {files} stay in the branch"));
         }
         // Or after a power cut, a name might lead to a file without its bytes.

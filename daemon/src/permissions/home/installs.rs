@@ -24,7 +24,7 @@ const OTHER_PARTS: &[&str] = &[
     "plugins",
     "pyvenv.cfg",
     "resources",
-    "daemon",
+    "runtime",
     "sbin",
     "share",
     "toolchains",
@@ -99,7 +99,7 @@ impl Survey<'_> {
         for name in places::TOOLCHAINS {
             self.places_of(name).iter().for_each(|folder| self.show_folder(folder));
         }
-        for list in places::NAMING_TOOLS.iter().filter_map(|name| self.leads.env.get(*name)) {
+        for list in places::NAMING_TOOLS.iter().filter_map(|name| self.hints.env.get(*name)) {
             for path in std::env::split_paths(&**list) {
                 match self.is_the_users(&path).then(|| path.canonicalize().ok()).flatten() {
                     Some(venv) if venv.join("pyvenv.cfg").exists() => self.show_install(&venv),
@@ -210,7 +210,7 @@ impl Survey<'_> {
     /// Follows a script to its interpreter, and a wrapper to the program that it hands its arguments to.
     fn follow_script(&mut self, file: &Path) {
         let Some(script) = read_start(file) else { return };
-        let home = self.leads.home.unwrap_or("/".as_ref());
+        let home = self.hints.home.unwrap_or("/".as_ref());
         let last_lines = script.lines().map(str::trim).filter(|line| {
             !line.starts_with('#') && (line.trim_start_matches('\'').starts_with("exec") || line.contains("\"$@\""))
         });
@@ -253,7 +253,7 @@ impl Survey<'_> {
         self.follow_libraries(prefix);
     }
 
-    /// To a venv's own Python, to what `pip install -e` has added, and to what `npm link` has.
+    /// Follows an install to a venv's own Python, to what `pip install -e` has added, and to what `npm link` has.
     fn follow_libraries(&mut self, prefix: &Path) {
         let venv = read_small(&prefix.join("pyvenv.cfg")).unwrap_or_default();
         super::scrub::values(&venv, "home").for_each(|folder| self.show_path_folder(folder.as_ref()));
