@@ -87,7 +87,7 @@ fn later_commands_get_a_variable_and_a_path(rig: &Rig) {
     rig.exec("main", "kept=1; sleep 600 &");
     let value = "it's $(not) `run`\né";
     rig.try_with("allow --env _ --ro ../home/data --rw ../home/cache", &[&format!("STAGE={value}")]).ok();
-    let look = r#"echo "$STAGE" $kept $(jobs -p | wc -l); cat ~/data/table; echo new >~/cache/f; ! touch ~/data/x ~/../x && ! cat ~/other"#;
+    let look = r#"echo "$STAGE" $kept $(jobs -p | wc -l); cat ~/data/table; echo new >~/cache/f; ! touch ~/data/x && ! cat ~/other"#;
     assert_eq!(rig.exec("main", look), format!("{value} 1 1\nrows"));
     assert_eq!(
         (rig.exec("main", "unset STAGE; cat ~/cache/f"), rig.host("cat ~/cache/f")),
@@ -102,7 +102,7 @@ fn later_commands_get_a_variable_and_a_path(rig: &Rig) {
 fn a_folder_above_the_project_is_shown_and_the_project_stays_writable(rig: &Rig) {
     let script =
         "mkdir -p ~/src/{shop/tests,lib}; echo seen >~/src/lib/f; cd ~/src/shop; coppice new main --ro tests >&2
-        coppice allow --ro ~/src >&2; ! coppice allow --ro ~
+        coppice allow --ro ~/src >&2; coppice allow --ro ~ 2>&1 | grep 'would be read-only too' >&2
         check='cat ../lib/f; touch a && ! touch ../lib/b && ! touch tests/c'
         coppice exec \"$check\"; coppice rollback @0 >&2; coppice exec \"$check\"";
     assert_eq!(rig.host(script), "seen\nseen");

@@ -57,7 +57,7 @@ fn services_share_a_port_and_a_volume_and_fork_together(rig: &Rig) {
     rig.exec("main", "mkdir /shared/folder; : >/shared/log");
     rig.in_every_copy(|branch| {
         assert_eq!(rig.exec(branch, "ask one; ask two; ask localhost; cat /shared/log"), format!("{one}\n{two}\n{own}\none"));
-        let inside = format!("{ASK}; ask localhost; echo $SECRET; mv /data/folder /data/moved; ! touch /server.py 2>&-; ls /shared 2>&- || :");
+        let inside = format!("{ASK}; ask localhost; echo $SECRET; mv /data/folder /data/moved; touch /server.py 2>&- && echo writable; ls /shared 2>&- || :");
         let line = ["exec", "--service", "one", branch, "--", "bash", "-c", &inside];
         assert_eq!(rig.try_arguments(&line).ok(), format!("{one}\nof-one"));
         assert_eq!(rig.run(&format!("cat {branch} /shared/log")) + &rig.exec(branch, "ls -d /shared/m*"), "one\none/shared/moved");

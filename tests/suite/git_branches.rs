@@ -104,7 +104,8 @@ fn it_brings_no_hook_unless_that_is_taken(rig: &Rig) {
     rig.host("git checkout -q one; test ! -e ~/ran; git checkout -q trunk; git merge -q one; coppice sync main");
     rig.exec("main", "git add hooks; git commit -qm hook");
     rig.try_run("apply main --branch two").fails(1, &["hooks/post-checkout", "--take"]);
-    rig.host("! git rev-parse -q --verify two; coppice apply main --branch two --take hooks; git cat-file -e two:hooks/post-checkout");
+    assert_eq!(rig.host("git branch --list two"), "");
+    rig.host("coppice apply main --branch two --take hooks; git cat-file -e two:hooks/post-checkout");
 }
 
 #[apply(rootless_scenario)]

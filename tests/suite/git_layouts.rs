@@ -177,7 +177,7 @@ fn a_hidden_file_is_never_committed_as_empty(rig: &Rig) {
 }
 
 /// Shell text that prints each secret among the repository's objects, once git has found the repository sound.
-const SECRETS_IN_GIT: &str = "git fsck --no-dangling --no-progress && git status -s
+const SECRETS_IN_GIT: &str = "git fsck --no-dangling --no-progress && git status -s &&
     { git cat-file --batch-all-objects --batch; find .git -path '*/lfs/objects/*' -type f -exec cat {} +; } |
     grep -ao 'secret-[a-z]*' | sort -u | xargs";
 

@@ -49,7 +49,8 @@ fn nothing_of_it_shows_unless_it_is_asked_for(rig: &Rig) {
     // The host's file is neither the old side of a patch, nor in a merge's way.
     rig.exec("main", "mkdir ~/other; echo own >~/other/.env");
     assert!(!rig.run("diff main").contains("hush"));
-    rig.host("! coppice cat main ~/notes; coppice fork main@0 early; coppice merge main early");
+    rig.try_with("cat main _", &[rig.home.join("notes").to_str().unwrap()]).fails(1, &["notes"]);
+    rig.host("coppice fork main@0 early; coppice merge main early");
 
     rig.host("coppice new whole --ro ~ --ro ~/.aws/config");
     assert!(leaks(rig, "whole").contains("home/.aws/config\nhome/.bashrc"));

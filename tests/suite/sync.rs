@@ -124,7 +124,7 @@ fn what_an_apply_leaves_out_stays_due_and_no_sync_erases_it(rig: &Rig) {
     assert!(rig.told("apply main --no-git").contains("are yours and stay (--take PATH overrides): .env"));
     rig.host("echo user >>b");
     rig.run("sync main");
-    assert_eq!(rig.exec("main", "cat build/o .husky/h; ls build; test ! -e .env; echo 2 >>a"), "agent\nagent\no");
+    assert_eq!(rig.exec("main", "cat build/o .husky/h; ls build; test ! -e .env && echo 2 >>a"), "agent\nagent\no");
     assert_eq!(rig.host("cat build/o .husky/h .env | uniq"), "old");
     assert!(!rig.told("apply main --take build --take .husky --keep .env").contains("warning"));
     assert_eq!(rig.host("cat build/o .husky/h .env; git log -1 --format=%s"), "agent\nagent\nold\none");
