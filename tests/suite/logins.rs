@@ -137,6 +137,7 @@ fn a_key_outranks_claudes_login_as_it_does_on_the_host(rig: &mut Rig) {
     let asked = vendor
         .model
         .during(|| assert!(record(rig, &vendor, "main", CLAUDE).stderr.contains("with your ANTHROPIC_API_KEY")));
+    assert!(!asked.is_empty());
     assert!(
         asked.iter().all(|asked| asked.headers["x-api-key"] == KEY && !format!("{:?}", asked.headers).contains("mine"))
     );

@@ -61,7 +61,7 @@ fn only_what_is_missing_travels(rig: &Rig) {
 
     rig.run("new unrelated");
     let pushed = rig.try_run("push unrelated ../remote main --json");
-    assert!(pushed.object()["bytes"].as_u64() < Some(1 << 20) && pushed.stderr.contains(&rig.id("main")));
+    assert!(pushed.object()["bytes"].as_u64().unwrap() < 1 << 20 && pushed.stderr.contains(&rig.id("main")));
     other.run(&format!("pull ../remote {} by-id", &rig.id("main")[..8]));
     rig.try_with("push main@1 ../remote _", &["café"]).ok();
     rig.host("cd ../remote/labels; touch .DS_Store torn");

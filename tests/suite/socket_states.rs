@@ -162,6 +162,7 @@ fn sockets_with_a_random_history_are_kept_or_refused(rig: &Rig) {
         } else {
             let describe = |branch| rig.try_exec(branch, "echo >&${COPROC[1]}; wait; cat described").ok();
             let (ours, theirs) = (describe("main"), describe("copy"));
+            let [ours, theirs] = [ours, theirs].map(|text| text + "\nthe end");
             let difference = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs);
             wrong.extend(difference.map(|(ours, theirs)| format!("seed {seed}: {ours}\n became {theirs}")));
             rig.run("discard copy");

@@ -134,17 +134,22 @@ fn the_status_tells_whether_the_merged_work_passes(rig: &Rig) {
 fn workers_that_use_git_and_leave_byte_code_do_not_collide(rig: &Rig) {
     rig.repository("echo '*.pyc' >.gitignore");
     let model = Model::start(|asked, line| {
-        let Some(digest) = asked.question() else {
-            let file = if asked.body.contains("first job") { "a" } else { "b" };
-            let command = format!("git status; echo {file} | tee -a {file} x.pyc; git commit -qam {file}");
-            return line.answer(asked, (asked.turn() == 0).then_some(&command));
-        };
-        assert!(!digest["workers"].as_array().unwrap().iter().any(|it| it["changed_files"].to_string().contains('.')));
-        line.say(json!({ "actions": [] }));
+        if asked.question().is_some() {
+            return line.say(json!({ "actions": [] }));
+        }
+        let file = if asked.body.contains("first job") { "a" } else { "b" };
+        let command = format!("git status; echo {file} | tee -a {file} x.pyc; git commit -qam {file}");
+        line.answer(asked, (asked.turn() == 0).then_some(&command));
     });
     let line = "supervise --worker _ --worker _ --meta-model boss --check _";
     let done = rig.try_job(&model, line, &["first job", "second job", "grep a a && grep b b"]).object();
     assert_eq!((&done["conflicts"], &done["score"]["reward"]), (&json!([]), &json!(1.0)));
+    let digests = Vec::from_iter(model.requests().iter().filter_map(Asked::question));
+    assert!(!digests.is_empty());
+    for digest in digests {
+        let changed = column(digest["workers"].as_array().unwrap(), "changed_files").concat();
+        assert!(!changed.contains('.'), "{changed}");
+    }
 }
 
 #[apply(rootless_scenario)]
