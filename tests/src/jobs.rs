@@ -4,9 +4,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::rig::words_of;
 use crate::{Asked, Finished, Line, Model, Rig, Running};
-
-pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 impl Finished {
     /// The one object that a job prints, whether or not it is finished.
@@ -42,10 +41,7 @@ impl Rig {
 
     #[track_caller]
     pub fn try_example(&self, line: &str) -> Finished {
-        let mut copy = Command::new("cp");
-        Running::start(copy.args(["-r", "--no-preserve=mode", "examples/meta"]).arg(&self.root).current_dir(CHECKOUT))
-            .finish()
-            .ok();
+        self.copy_from_checkout(&["examples/meta"]);
         Running::start(self.program("python3").args(["-B", "../meta/run.py"]).args(line.split(' '))).finish()
     }
 
@@ -53,10 +49,7 @@ impl Rig {
     /// The agent's first message is its prompt.
     pub fn job(&self, model: &Model, line: &str, texts: &[&str]) -> Command {
         self.add_program("agent.py");
-        let mut texts = texts.iter();
-        let words: Vec<_> =
-            line.split(' ').map(|word| if word == "_" { texts.next().unwrap() } else { word }).collect();
-        let mut command = self.coppice(&words);
+        let mut command = self.coppice(&words_of(line, texts));
         let agent = "from agent import *; work([user(sys.stdin.read())])";
         command.args(["--json", "--upstream", &model.url, "--", "python3", "-Bc", agent]);
         command

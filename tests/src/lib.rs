@@ -25,12 +25,11 @@ mod waiting;
 
 pub use git::GIT_STATE;
 pub use images::{debian, debian_with_services};
-pub use jobs::CHECKOUT;
 pub use macro_rules_attribute::apply;
 pub use model::{Asked, KEY, Line, Model};
 pub use process::{Finished, Running};
 pub use replies::{End, THOUGHT};
-pub use rig::{Rig, USUAL_RANGE, User, built, column, tools};
+pub use rig::{CHECKOUT, Rig, USUAL_RANGE, User, built, column, tools};
 pub use sessions::{Latch, keep_their_prefix};
 pub use tmux::Tmux;
 pub use vendor::{REFRESH, Vendor};

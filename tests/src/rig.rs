@@ -13,6 +13,9 @@ use serde_json::Value;
 
 use crate::{Finished, Running, await_that, has_ended};
 
+/// The root of the source tree.
+pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
 /// For [`Rig::set_range`]. It is far from those that a machine gives out, so no other user's processes have these ids.
 pub const USUAL_RANGE: &str = "1900000000:65536";
 
@@ -160,10 +163,7 @@ impl Rig {
     /// Runs coppice with the words of `line`, in which each `_` stands for the next of `texts`.
     #[track_caller]
     pub fn try_with(&self, line: &str, texts: &[&str]) -> Finished {
-        let mut texts = texts.iter();
-        self.try_arguments(&Vec::from_iter(
-            line.split_whitespace().map(|word| if word == "_" { texts.next().unwrap() } else { word }),
-        ))
+        self.try_arguments(&words_of(line, texts))
     }
 
     /// Runs coppice with the words of `line` as its arguments.
@@ -254,6 +254,22 @@ impl Rig {
         self.write(name, fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)).unwrap());
     }
 
+    /// Builds a C file of `tests/programs` in the project. `compiler` may include options.
+    #[track_caller]
+    pub fn compile(&self, compiler: &str, file: &str, executable: &str) {
+        self.add_program("subject.h");
+        self.add_program(file);
+        self.host(&format!("{compiler} -Wall -Werror -o {executable} {file}"));
+    }
+
+    /// Copies folders of the checkout beside the project, where the rig's user can read them.
+    #[track_caller]
+    pub fn copy_from_checkout(&self, folders: &[&str]) {
+        let mut copy = Command::new("cp");
+        copy.args(["-r", "--no-preserve=mode"]).args(folders).arg(&self.root).current_dir(CHECKOUT);
+        Running::start(&mut copy).finish().ok();
+    }
+
     /// The commit id of a revision.
     #[track_caller]
     pub fn id(&self, rev: &str) -> String {
@@ -299,7 +315,13 @@ impl Drop for Rig {
     }
 }
 
-/// What `scripts/install-test-programs` has installed, where an ordinary user can reach it.
+/// The words of `line`, with each `_` replaced by the next of `texts`.
+pub(crate) fn words_of<'a>(line: &'a str, texts: &[&'a str]) -> Vec<&'a str> {
+    let mut texts = texts.iter().copied();
+    line.split_whitespace().map(|word| if word == "_" { texts.next().unwrap() } else { word }).collect()
+}
+
+/// The folder of what `scripts/install-test-programs` has installed, where an ordinary user can reach it.
 pub fn tools() -> String {
     let folder = format!("/var/tmp/coppice-test-programs-{}", User::caller().uid);
     assert!(Path::new(&folder).is_dir(), "there is no {folder}: run scripts/test");

@@ -19,9 +19,7 @@ impl Rig {
     /// The same for a C file of `tests/programs`, written with `subject.h`.
     #[track_caller]
     pub fn c_survives(&self, file: &str) {
-        self.add_program("subject.h");
-        self.add_program(file);
-        self.host(&format!("cc -Wall -Werror -pthread -o subject {file}"));
+        self.compile("cc -pthread", file, "subject");
         self.subject_survives("./subject");
     }
 

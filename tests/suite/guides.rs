@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use coppice_tests::*;
 
@@ -49,9 +48,7 @@ fn await_port(port: u16) -> String {
 
 /// Follows a page after the tutorial's setup, and gives each command's output and then that of its Python.
 fn follow(rig: &Rig, page: &str) -> Vec<String> {
-    let mut copy = Command::new("cp");
-    copy.args(["-r", "--no-preserve=mode", "examples", "python"]).arg(&rig.root).current_dir(CHECKOUT);
-    Running::start(&mut copy).finish().ok();
+    rig.copy_from_checkout(&["examples", "python"]);
     rig.host("git config --global user.name Reader; git config --global user.email reader@example.com");
     // The last commands of the README need a real model.
     let commands = Vec::from_iter(commands(page).into_iter().filter(|(command, _)| !command.contains("--model gpt")));

@@ -4,9 +4,7 @@ use coppice_tests::*;
 
 /// `main@1` is complete and `main@2` isn't. Returns how the second command ended; its output is the tracer's token.
 fn start_tracing(rig: &Rig) -> Finished {
-    rig.add_program("subject.h");
-    rig.add_program("traced.c");
-    rig.host("cc -o traced traced.c");
+    rig.compile("cc", "traced.c", "traced");
     rig.run("new main");
     rig.exec("main", "mark=set");
     rig.try_exec("main", &format!("echo second >file; ./traced & {}; cat /tmp/ready", eventually("[ -s /tmp/ready ]")))

@@ -9,8 +9,7 @@ use serde_json::Value;
 const SINCE_6_2: &str = "async-protection pagemap-scan handoff watches thread-pidfds barrier-lists";
 
 fn install_without(rig: &Rig) {
-    ["subject.h", "without.c"].into_iter().for_each(|file| rig.add_program(file));
-    rig.host("cc -Wall -Werror -o ../bin/without without.c");
+    rig.compile("cc", "without.c", "../bin/without");
 }
 
 /// For every later command of the rig.

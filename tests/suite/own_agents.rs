@@ -2,9 +2,7 @@
 
 use coppice_tests::*;
 
-fn work(rig: &Rig, rev: &str) -> String {
-    rig.run(&format!("cat {rev} work")).replace('\n', " ")
-}
+use crate::agents::work_of;
 
 fn await_rest(rig: &Rig, branch: &str) {
     await_that("the agent rests", || rig.json(&format!("status {branch}"))[0]["awaits_user"] == true);
@@ -27,7 +25,7 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
         tmux.enter(&format!("please add {word}"), &[&format!("added {word}")]);
         await_rest(rig, &name);
     }
-    assert_eq!(work(rig, &name), "one two");
+    assert_eq!(work_of(rig, &name), "one two");
     let prompts = rig.run("log --prompts --oneline");
     assert!(prompts.contains("> please add one") && prompts.contains("> please add two"), "{prompts}");
     assert!(rig.run("ls").contains("agent waiting") && rig.run("status").contains("is waiting for your input"));
@@ -39,10 +37,10 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
     let asked = vendor.model.during(|| {
         assert!(rig.run("undo").starts_with("Took back: please add two\n"));
         tmux.shows(&["added one", "!added two", "!please add two"]);
-        assert_eq!(work(rig, &name), "one");
+        assert_eq!(work_of(rig, &name), "one");
         tmux.press(&["C-^"]);
         tmux.shows(&["added one", "added two"]);
-        assert_eq!(work(rig, &name), "one two");
+        assert_eq!(work_of(rig, &name), "one two");
         tmux.press(&["C-\\"]);
         tmux.shows(&["added one", "!added two", "is undone"]);
     });
@@ -50,7 +48,7 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
     rig.exec(&name, &serves);
     let asked = vendor.model.during(|| tmux.enter("please add three", &["added three"]));
     assert!(!asked.iter().any(|asked| asked.body.contains("please add two")));
-    assert_eq!(work(rig, &name), "one three");
+    assert_eq!(work_of(rig, &name), "one three");
 
     tmux.press(&["C-]"]);
     tmux.shows(&[&format!("`coppice attach {name}` joins it")]);
@@ -63,7 +61,7 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
     assert!(rig.run("ls").contains("agent exited (0)"));
     rig.run("apply other --branch review");
     assert_eq!(rig.host("git status -s; git branch --show-current; git show review:work"), "trunk\none\nfour");
-    assert_eq!(work(rig, &name), "one three");
+    assert_eq!(work_of(rig, &name), "one three");
 
     let requests = vendor.model.requests();
     let mut tokens = requests.iter().filter_map(|asked| asked.headers.get("authorization"));
@@ -121,7 +119,7 @@ fn codex(rig: &mut Rig) {
     for name in ["back", "keyed"] {
         let line = format!("run {name} --upstream {} -- codex exec resume {id} _", vendor.model.url);
         rig.try_with(&line, &["please add five"]).ok();
-        assert_eq!(work(rig, name), "five");
+        assert_eq!(work_of(rig, name), "five");
         rig.write_home(".codex/auth.json", &format!(r#"{{"OPENAI_API_KEY": "{KEY}"}}"#));
     }
 }

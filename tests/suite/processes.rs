@@ -103,8 +103,7 @@ fn no_register_changes(rig: &Rig) {
 
 #[apply(scenario)]
 fn signals_and_steps_are_never_taken_for_each_other(rig: &Rig) {
-    ["subject.h", "signals_in_steps.c"].into_iter().for_each(|file| rig.add_program(file));
-    rig.host("cc -Wall -Werror -O2 -o subject signals_in_steps.c");
+    rig.compile("cc -O2", "signals_in_steps.c", "subject");
     rig.run("new main");
     rig.exec("main", &format!("./subject & a=$!; ./subject on-stack & b=$!; {}", eventually("[ -s /tmp/ready ]")));
     for _ in 0..40 {
@@ -195,9 +194,8 @@ fn steps_do_not_put_off_a_timeout(rig: &Rig) {
 fn a_changed_root_is_kept_on_an_image(rig: &Rig) {
     rig.make_images(r#"layout("oci", base())"#);
     rig.write("jail/mark", "inside");
-    rig.add_program("subject.h");
-    rig.add_program("rooted.c");
-    rig.host("cc -Wall -Werror -o rooted rooted.c; mkdir -p jail/tmp jail/old/deep");
+    rig.compile("cc", "rooted.c", "rooted");
+    rig.host("mkdir -p jail/tmp jail/old/deep");
     rig.run("new main --image ../oci");
     let ready = eventually("[ -s jail/tmp/ready ]");
     let token = rig.exec("main", &format!("./rooted 2>errors & {ready}; cat jail/tmp/ready"));

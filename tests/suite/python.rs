@@ -4,11 +4,8 @@ use std::process::Command;
 
 use coppice_tests::*;
 
-/// Puts the SDK and the examples beside the project, where the rig's user can read them.
 fn copy_sdk(rig: &Rig) {
-    let mut copy = Command::new("cp");
-    copy.args(["-r", "--no-preserve=mode", "python", "examples", "schema", "scripts", "tests/programs"]).arg(&rig.root);
-    Running::start(copy.current_dir(CHECKOUT)).finish().ok();
+    rig.copy_from_checkout(&["python", "examples", "schema", "scripts", "tests/programs"]);
 }
 
 /// The command for `programs/vendors`, without a network.

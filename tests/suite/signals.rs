@@ -3,8 +3,7 @@
 use coppice_tests::*;
 
 fn survives(rig: &Rig, compiler: &str) {
-    ["subject.h", "signals.c"].into_iter().for_each(|file| rig.add_program(file));
-    rig.host(&format!("{compiler} -Wall -Werror -o subject signals.c"));
+    rig.compile(compiler, "signals.c", "subject");
     rig.subject_survives(&format!("SLOWNESS={} ./subject", std::env::var("SLOWNESS").as_deref().unwrap_or("1")));
 }
 
@@ -32,8 +31,7 @@ fn nor_when_it_is_set_without_the_c_library(rig: &Rig) {
 
 #[apply(scenario)]
 fn nor_in_a_fork_on_an_image(rig: &Rig) {
-    ["subject.h", "signals.c"].into_iter().for_each(|file| rig.add_program(file));
-    rig.host("cc -Wall -Werror -o subject signals.c");
+    rig.compile("cc", "signals.c", "subject");
     rig.make_images(r#"layout("oci", base(), layer(file("app/data")))"#);
     rig.run("new main --image ../oci");
     let project = rig.project.display();

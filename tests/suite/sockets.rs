@@ -150,9 +150,7 @@ fn a_server_that_is_always_behind_its_clients_is_captured(rig: &Rig) {
 /// The kernel makes an interrupted `connect` again even if it had got through, and a restored socket would refuse that.
 #[apply(scenario)]
 fn a_connect_that_a_step_interrupts_succeeds(rig: &Rig) {
-    rig.add_program("subject.h");
-    rig.add_program("connects.c");
-    rig.host("cc -Wall -Werror -o connects connects.c");
+    rig.compile("cc", "connects.c", "connects");
     rig.run("new main");
     rig.exec("main", "for _ in 1 2 3; do ./connects 2>>errors & done");
     for round in 0..6 {
