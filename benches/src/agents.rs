@@ -42,10 +42,16 @@ fn record(
     Ok((start.elapsed(), model))
 }
 
+/// Runs its arguments as a program in a new network namespace, which has only loopback.
+fn in_own_network() -> Command {
+    let mut command = Command::new("/usr/bin/unshare");
+    command.args(["--net", "--map-current-user", "--keep-caps", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
+    command
+}
+
 /// Outside a branch, an agent is given a network of its own, with only the model in it.
 fn run_directly(scratch: &Path, project: &Path, calls: usize) -> Result<Duration> {
-    let (home, mut command) = (tempfile::tempdir_in(scratch)?, Command::new("/usr/bin/unshare"));
-    command.args(["--net", "--map-current-user", "--keep-caps", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
+    let (home, mut command) = (tempfile::tempdir_in(scratch)?, in_own_network());
     command.args(["python3", "-c", ECHOES, &calls.to_string(), "1"]).args(program(CLAUDE)?).current_dir(project);
     command.env_clear().env("PATH", "/usr/bin:/bin:/usr/sbin").env("HOME", home.path()).env("ANTHROPIC_API_KEY", KEY);
     Ok(Duration::from_secs_f64(crate::run(&mut command)?.parse()?))
@@ -55,8 +61,7 @@ fn run_directly(scratch: &Path, project: &Path, calls: usize) -> Result<Duration
 fn measure_start(scratch: &Path, name: &str) -> Result<String> {
     let (subject, folder) = (Subject::empty(scratch)?, tempfile::tempdir_in(scratch)?);
     let (project, agent) = (make_project(folder.path(), 30_000)?, crate::find(name).context("it is not on PATH")?);
-    let mut command = Command::new("/usr/bin/unshare");
-    command.args(["--net", "--map-current-user", "--keep-caps", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
+    let mut command = in_own_network();
     command.args(["setpriv", "--inh-caps=-all", "--ambient-caps=-all", "python3", "-c", TO_PROMPT]);
     command.arg(subject.command(&[]).get_program()).arg(agent).current_dir(project);
     crate::run(command.env_clear().env("PATH", "/usr/bin:/bin:/usr/sbin").env("HOME", folder.path().join("home")))

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use coppice_runtime::api;
 
 use crate::results::{Bench, timed};
 use crate::subject::{SERVE, SERVES, STEP, Subject, make_project};
@@ -24,11 +23,6 @@ fn shared_memory(mebibytes: usize) -> String {
 for _ in range({mebibytes}): memory.write(os.urandom(1 << 20))
 print(); time.sleep(1e6)'; read -ru $COPROC"
     )
-}
-
-fn restart(subject: &Subject) -> Result<()> {
-    subject.client.stop_daemon(|_| Ok(()))?;
-    Ok(subject.client.call(&api::Status::new()).map(drop)?)
 }
 
 fn measure_steps(bench: &mut Bench, scratch: &Path) {
@@ -63,7 +57,7 @@ fn measure_steps(bench: &mut Bench, scratch: &Path) {
         subject.mebibytes_at_rest()?;
         let mut random = fastrand::Rng::with_seed(0);
         Ok(move || {
-            restart(&subject)?;
+            subject.restart()?;
             let time = timed(|| subject.fork(&format!("main@{}", random.usize(1..=HISTORY)), "try"))?;
             subject.exec("try", SERVES).and_then(|_| subject.discard("try")).map(|()| time)
         })
@@ -92,7 +86,7 @@ fn measure_projects(bench: &mut Bench, scratch: &Path) {
     bench.figure("bulk/200,000 files", || {
         let subject = Subject::start(scratch, &make_project(scratch, 50)?, MODULES)?;
         let laying_out = timed(|| subject.fork("main@1", "try"))?;
-        subject.settle().and_then(|()| restart(&subject))?;
+        subject.settle().and_then(|()| subject.restart())?;
         let waking = timed(|| subject.exec("try", ":"))?;
         let renaming = timed(|| subject.exec("try", "mv node_modules old"))?;
         Ok(format!(

@@ -28,8 +28,7 @@ impl Session {
         let (subject, model) =
             (Subject::empty(scratch)?, Model::of(&Vec::from_iter([SCRIPT].into_iter().chain(counter)))?);
         let mut open = OpenSession::default();
-        open.branch = coppice_runtime::api::Create::new("main", make_project(scratch, 50)?);
-        open.branch.env.insert("PATH".to_owned(), "/usr/bin:/bin".into());
+        open.branch = Subject::creation("main", &make_project(scratch, 50)?);
         (open.setup.model, open.setup.upstream) = (Some("m".to_owned()), Some(model.url.clone()));
         subject.client.call(&open)?;
         let session = Self { subject, _model: model };

@@ -150,7 +150,13 @@ impl Subject {
         Ok(self.client.call(&request).map(drop)?)
     }
 
-    /// Or the steps that are measured would wait for what was written before to reach the disk.
+    /// Replaces the daemon with a new one, which has nothing in memory.
+    pub fn restart(&self) -> Result<()> {
+        self.client.stop_daemon(|_| Ok(()))?;
+        Ok(self.client.call(&api::Status::new()).map(drop)?)
+    }
+
+    /// Syncs the store's disk, so that no step that is measured waits for earlier writes.
     pub fn settle(&self) -> Result<()> {
         Ok(rustix::fs::syncfs(std::fs::File::open(&self.store)?)?)
     }
@@ -173,10 +179,7 @@ impl Subject {
             // The step after one that was forked is prepared too.
             Readiness::NeverForked => (0..2).try_for_each(|_| self.exec("main", work).map(drop))?,
             Readiness::Present => std::thread::sleep(SERVER_POLL_INTERVAL),
-            Readiness::OnDisk => {
-                self.client.stop_daemon(|_| Ok(()))?;
-                self.client.call(&api::Status::new())?;
-            }
+            Readiness::OnDisk => self.restart()?,
         }
         let rev = if matches!(readiness, Readiness::Present) { "main".to_owned() } else { self.last_step()? };
         let time = timed(|| {

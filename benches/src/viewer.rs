@@ -39,10 +39,7 @@ impl Page {
 
     fn time(&self, work: &str) -> Result<Duration> {
         if work == "log --graph" {
-            let mut log = Command::new(std::env::var_os("COPPICE").context("COPPICE isn't set")?);
-            return timed(|| {
-                crate::run(log.args(["log", "--graph"]).env("COPPICE_HOME", self.subject.client.home().path()))
-            });
+            return timed(|| crate::run(&mut self.subject.command(&["log", "--graph"])));
         }
         let (mut script, mut line) = (self.script.borrow_mut(), String::new());
         writeln!(script.stdin.as_mut().context("it has no input")?, "{work}")?;

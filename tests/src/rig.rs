@@ -27,7 +27,7 @@ pub struct User {
 
 impl User {
     /// Not 65534, which is also how an id without a mapping shows.
-    pub const ORDINARY: Self = Self { uid: 33, gid: 33 };
+    const ORDINARY: Self = Self { uid: 33, gid: 33 };
 
     pub fn caller() -> Self {
         Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }

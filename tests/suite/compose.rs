@@ -22,8 +22,8 @@ fn project(rig: &Rig, services: &str) {
     rig.write("app/compose.yaml", format!("\u{feff}{top}{services}").replace('\n', "\r\n"));
 }
 
-fn start(rig: &Rig, options: &str) -> Finished {
-    rig.try_run(format!("new main --compose app/compose.yaml --image {} --no-dir {options}", debian()).trim_end())
+fn start(rig: &Rig) -> Finished {
+    rig.try_run(&format!("new main --compose app/compose.yaml --image {} --no-dir", debian()))
 }
 
 const TWO_SERVERS: &str = "
@@ -47,7 +47,7 @@ const TWO_SERVERS: &str = "
 #[apply(scenario)]
 fn services_share_a_port_and_a_volume_and_fork_together(rig: &Rig) {
     project(rig, TWO_SERVERS);
-    start(rig, "").ok();
+    start(rig).ok();
     let first = rig.exec("main", &format!("{ASK}; ask one; ask two; ask second; ask localhost || echo closed"));
     let [one, two, second, closed] = Vec::from_iter(first.lines())[..] else { panic!("{first}") };
     assert!(one.starts_with("one ") && two.starts_with("two ") && (second, closed) == (two, "closed"), "{first}");
@@ -71,7 +71,7 @@ fn services_share_a_port_and_a_volume_and_fork_together(rig: &Rig) {
 #[apply(scenario)]
 fn the_branchs_own_programs_get_at_no_service_but_by_the_network(rig: &Rig) {
     project(rig, TWO_SERVERS);
-    start(rig, "").ok();
+    start(rig).ok();
     let before = rig.exec("main", &format!("{ASK}; ask one"));
     let pry = r#"cat /.coppice/services/*/log /.coppice/services/one/root/etc/hosts /proc/1/fd/*/one/root/etc/hosts
         for each in /proc/[0-9]*; do grep -a 'SECRET=[o]f' $each/environ; ls $each/root/data; done
@@ -164,7 +164,7 @@ fn what_a_branch_cannot_give_is_refused_by_name(rig: &Rig) {
         };
         project(rig, &format!("  db:\n    <<: *usual\n    {fields}\n{waits}"));
         rig.host("ln -sfn ~ app/link");
-        let done = start(rig, "");
+        let done = start(rig);
         assert!(done.status == 1 && done.stderr.contains(words), "{fields}: {done}");
         assert!(rig.json("ls").is_empty());
     }

@@ -76,7 +76,7 @@ fn each_setting_of_a_thread_or_process_is_kept(rig: &Rig) {
             assert change() < 0 or read() != usual, name
         try: own('loginuid').write_text(str(os.getuid()))
         except OSError: pass
-        read_all = lambda: [(name, read()) for name, (_, read) in settings.items()] + list(own('loginuid').parent.glob('loginuid')) + [p.read_text() for p in own('').glob('loginuid')]
+        read_all = lambda: [(name, read()) for name, (_, read) in settings.items()] + [p.read_text() for p in own('').glob('loginuid')]
         before = read_all()",
         "
         same([pair for pair in zip(read_all(), before) if pair[0] != pair[1]], [])

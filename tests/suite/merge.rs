@@ -109,7 +109,7 @@ fn branches_that_merge_again_or_crosswise_start_from_what_they_share(rig: &Rig) 
     for word in ["one", "two"] {
         rig.exec("apart", &format!("sed -i 4s/.*/{word}/ lines"));
         rig.run("merge apart main");
-        assert_eq!(rig.exec("main", "sed -n 4p lines"), format!("{word}"));
+        assert_eq!(rig.exec("main", "sed -n 4p lines"), word);
     }
 }
 

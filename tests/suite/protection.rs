@@ -43,9 +43,8 @@ fn a_protected_path_is_as_it_was_whether_it_was_there_or_not(rig: &Rig) {
     for file in ["tests/a.t", "tests/notes", "deep/b.t", "linked/c.t"] {
         rig.write(file, "old");
     }
-    let work = "echo new | tee tests/a.t tests/notes new.t; rm -r deep linked; mkdir -p out/x mine; touch out/x/y mine/{d.t,e,free.t}; \
+    let work = "echo new | tee tests/a.t tests/notes new.t; rm -r deep linked; mkdir -p out/x mine; touch out/x/y mine/d.t mine/e mine/free.t; \
         ln -s mine linked; ln -s mine data";
-    let work = work.replace("mine/{d.t,e,free.t}", "mine/d.t mine/e mine/free.t");
     let expected = "./deep\n./deep/b.t\n./linked\n./linked/c.t\n./mine\n./mine/e\n./mine/free.t\n./tests\n./tests/a.t\n./tests/notes\noldnew";
     let check =
         "find . -mindepth 1 ! -name agent.py ! -path './out*' | sort; cat tests/a.t tests/notes; test ! -e out/x/y";
@@ -53,12 +52,12 @@ fn a_protected_path_is_as_it_was_whether_it_was_there_or_not(rig: &Rig) {
         let options = format!(
             "--check _ --check-sees {sees} --protect *.t --protect !free.t --protect out/ --protect data/*.csv"
         );
-        let row = row_of(rig, &work, &options, &[check]);
+        let row = row_of(rig, work, &options, &[check]);
         assert_eq!((&row["check"]["output"], &row["reward"]), (&json!(expected), &json!(1.0)), "{sees}");
     }
-    assert_eq!(row_of(rig, &work, "--check _ --protect ./out", &["test ! -e out"])["reward"], 1.0);
+    assert_eq!(row_of(rig, work, "--check _ --protect ./out", &["test ! -e out"])["reward"], 1.0);
     let whole = rig.project.join("out").display().to_string();
-    assert_eq!(row_of(rig, &work, "--check _ --protect _", &["test ! -e out", &whole])["reward"], 1.0);
+    assert_eq!(row_of(rig, work, "--check _ --protect _", &["test ! -e out", &whole])["reward"], 1.0);
     for pattern in ["../x", "[a", "#a"] {
         let line = "rollout --prompt go --check true --protect _";
         rig.try_job(&Model::with_commands(&[]), line, &[pattern]).fails(2, &["cannot protect", pattern]);

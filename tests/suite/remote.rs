@@ -21,7 +21,6 @@ fn a_run_on_an_image_forks_live_for_another_user_and_comes_back() {
     let caller = User::caller();
     let (here, there) = (Rig::new(caller), Rig::new(User::ordinary()));
     let (model, other_model) = (Model::with_commands(&COMMANDS), Model::with_commands(&COMMANDS));
-    here.add_program("agent.py");
     here.try_record(&model, &format!("main --image {} -- python3 -B agent.py", debian())).ok();
     assert!(here.try_run("push main ../remote").stderr.contains("secrets"));
     here.carry_remote_to(&there);

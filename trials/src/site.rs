@@ -103,7 +103,7 @@ impl Site {
         self.converse(request, String::new(), |_| ())
     }
 
-    pub fn converse<O: Operation>(
+    fn converse<O: Operation>(
         &self,
         request: &O,
         input: String,
