@@ -13,7 +13,7 @@ use crate::subject::{Subject, make_project};
 
 const STEP: u64 = 3;
 
-/// Of the answer to the request at which the forks start.
+/// The usage of the answer to the request at which the forks start.
 fn usage(subject: &Subject, branch: &str) -> Result<Usage> {
     let steps = subject.client.call(&api::Log::new(branch))?;
     Ok(steps[STEP as usize + 1].tokens.context("the server counted no tokens")?.usage)

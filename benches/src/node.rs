@@ -17,7 +17,7 @@ const RUNS: usize = 200;
 const MODEL_SECONDS: &str = "3";
 const TURNS: usize = 10;
 
-/// Of all processors, for whomever.
+/// The time for which all processors together have been busy, with any process.
 fn busy_time() -> Result<Duration> {
     let text = std::fs::read_to_string("/proc/stat")?;
     let ticks: Vec<f64> = text.split_whitespace().skip(1).take(7).map(str::parse).collect::<Result<_, _>>()?;

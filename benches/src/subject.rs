@@ -18,7 +18,7 @@ pub const SERVES: &str = "exec 3<>/dev/tcp/127.0.0.1/8000; printf 'HEAD / HTTP/1
                           exec 3>&-; [[ $code = 200 ]]";
 /// The server wakes this often.
 const SERVER_POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// No server knows it.
+/// An API key that no server knows.
 pub const KEY: &str = "sk-made-up";
 pub const STEP: &str = "echo $RANDOM >note";
 pub const FIRST_COMMAND: &str = "echo changed >note";
@@ -55,7 +55,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// Without the branch.
+    /// A store that has no branch yet.
     pub fn empty(scratch: &Path) -> Result<Self> {
         let executable = std::env::var_os("COPPICE").context("set COPPICE to the executable, or run scripts/bench")?;
         let store = tempfile::tempdir_in(scratch)?;
@@ -137,7 +137,7 @@ impl Subject {
         Ok(self.client.call(&api::Fork::new(rev, name)).map(drop)?)
     }
 
-    /// A bare name would also save what `main` has done since.
+    /// The last step of `main`, as `main@N`. A fork of the bare name would also save what `main` has done since.
     pub fn last_step(&self) -> Result<String> {
         let mut request = api::ListBranches::new();
         request.name = Some("main".to_owned());

@@ -41,7 +41,7 @@ fn in_turns(subjects: usize, mut sample: impl FnMut(usize) -> Result<Duration>) 
     Ok(times)
 }
 
-/// For each of the branches.
+/// Samples of how long an effect of this kind takes, for each of the branches.
 fn time_effect(subject: &Subject, project: &Path, kind: EffectKind) -> Result<Vec<Vec<Duration>>> {
     if kind == EffectKind::ToolCall {
         let model = Model::start(Some("bash"))?;

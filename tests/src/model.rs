@@ -22,14 +22,16 @@ pub struct Asked {
     /// How many requests came before it.
     pub number: usize,
     pub(crate) server: usize,
-    /// What binds the thoughts of a reply to it.
+    /// The judge's signature for the thoughts of a reply, which binds them to this request.
     pub seal: String,
 }
 
 /// The way back to whoever asked.
 pub struct Line(pub TcpStream);
 
-/// Dropping it fails the test if it has rejected a request, unless [`Model::take_rejections`] has that.
+/// A server. Dropping it fails the test if it has rejected a request that [`Model::take_rejections`] hasn't taken.
+///
+/// A panic in its handler only closes that connection, so assert on [`Model::requests`] instead.
 pub struct Model {
     pub url: String,
     requests: Arc<Mutex<Vec<Asked>>>,
@@ -92,7 +94,7 @@ impl Line {
         self.send("HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n");
     }
 
-    /// An empty one ends the stream.
+    /// Sends a chunk of a stream. An empty one ends the stream.
     pub fn chunk(&mut self, text: &str) {
         self.send(&format!("{:x}\r\n{text}\r\n", text.len()));
     }
@@ -147,7 +149,7 @@ impl Model {
         model
     }
 
-    /// For requests that are malformed on purpose, or are no model's.
+    /// A server that rejects nothing, for requests that are malformed on purpose or aren't model requests.
     pub fn lax(handle: impl Fn(&Asked, &mut Line) + Send + Sync + 'static) -> Self {
         Self::start(handle).unjudged()
     }
@@ -158,7 +160,7 @@ impl Model {
         self
     }
 
-    /// Each as the vendor's answer, with the request.
+    /// Removes the rejections so far, and gives each as the vendor's answer and the request.
     pub fn take_rejections(&self) -> Vec<String> {
         std::mem::take(&mut self.rejections.lock().unwrap())
     }

@@ -46,7 +46,7 @@ impl Running {
         self
     }
 
-    /// For a program that ends itself if it hangs.
+    /// Waits without a timeout, for a program that ends itself if it hangs.
     #[track_caller]
     pub fn finish_however_long(mut self) -> Finished {
         self.child.wait().unwrap();

@@ -7,7 +7,7 @@ use crate::{Asked, Line, judge};
 /// What a model thinks, where its request lets it.
 pub const THOUGHT: &str = "Let me see.";
 
-/// Its id, tool and arguments. Those of a free-form tool are a string.
+/// A tool call's id, tool and arguments. The arguments of a free-form tool are a string.
 pub type Call = Option<(String, &'static str, Value)>;
 
 /// How a reply ends.

@@ -16,7 +16,7 @@ use crate::{Finished, Running, await_that, has_ended};
 /// The root of the source tree.
 pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-/// For [`Rig::set_range`]. It is far from those that a machine gives out, so no other user's processes have these ids.
+/// A range of subordinate ids for [`Rig::set_range`]. It is far from those that a machine gives out, so no other user's processes have these ids.
 pub const USUAL_RANGE: &str = "1900000000:65536";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,7 +97,7 @@ impl Rig {
         rig
     }
 
-    /// An ordinary user's, with these subordinate ids or none, whatever the machine gives that user.
+    /// An ordinary user's rig, with these subordinate ids or none, whatever the machine gives that user.
     pub fn with_range(range: Option<&str>) -> Self {
         let mut rig = Self::new(User::ordinary());
         rig.set_range(range);

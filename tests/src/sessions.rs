@@ -13,7 +13,7 @@ use crate::{Asked, End, Finished, Line, Model, Rig, await_that};
 pub struct Latch(Arc<[AtomicBool; 2]>);
 
 impl Latch {
-    /// For [`Model::playing_unless`].
+    /// An interceptor for [`Model::playing_unless`], which holds the requests that `is_held` picks until the latch is open.
     pub fn holding(&self, is_held: fn(&Asked) -> bool) -> impl Fn(&Asked, &mut Line) -> bool + use<> {
         let flags = self.0.clone();
         move |asked, _| {
@@ -61,7 +61,7 @@ impl Asked {
         self.said().pop().unwrap().1
     }
 
-    /// Whether a prompt cache that has the other has the start of this.
+    /// Whether this request starts with all of `earlier`, so that a prompt cache could serve that part.
     pub fn extends(&self, earlier: &Self) -> bool {
         let [ours, theirs] = [self, earlier].map(|asked| {
             serde_json::from_str::<Value>(&asked.body.replace(r#""cache_control":{"type":"ephemeral"},"#, "")).unwrap()
@@ -80,7 +80,7 @@ pub fn keep_their_prefix(requests: &[Asked]) -> bool {
 }
 
 impl Line {
-    /// A cell, which may be indented, or else `say TEXT`.
+    /// Replies with `line` as a cell, which may be indented, or with just the text of `say TEXT`.
     pub fn act(&mut self, asked: &Asked, line: &str) {
         match line.strip_prefix("say ") {
             Some(text) => self.reply(asked, text, None, End::Finished),
@@ -144,7 +144,7 @@ impl Rig {
         self.try_arguments(&["agent", "-p", "--name", session, text])
     }
 
-    /// Gives the last reply.
+    /// Sends a session a message, and gives its last reply.
     #[track_caller]
     pub fn tell(&self, session: &str, text: &str) -> String {
         self.try_tell(session, text).ok()

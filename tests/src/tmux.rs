@@ -33,7 +33,7 @@ impl<'a> Tmux<'a> {
         self.order(&[&["send"], keys].concat());
     }
 
-    /// Until the screen has each of the texts, and none of those that start with `!`.
+    /// Waits until the screen has each of the texts, and none of those that start with `!`.
     #[track_caller]
     pub fn shows(&self, texts: &[&str]) {
         let mut last = String::new();

@@ -19,7 +19,7 @@ pub fn eventually(command: &str) -> String {
     format!("(SECONDS=0; until {command}; do ((SECONDS < 40)) || exit 1; sleep .02; done)")
 }
 
-/// In seconds.
+/// The seconds since the epoch.
 pub fn wall_clock() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }

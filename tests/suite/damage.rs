@@ -4,7 +4,7 @@ use std::fs;
 
 use coppice_tests::{Rig, Running, User, apply, await_that, column, has_ended, rootless_scenario};
 
-/// With the daemon stopped, and no layer to stand in for the store.
+/// Flips a bit of this text in its pack. It first stops the daemon and removes the layers, which could stand in for the store.
 fn flip_in_packs(rig: &Rig, text: &str) {
     rig.run("daemon stop");
     rig.host("rm -rf $COPPICE_HOME/layers");

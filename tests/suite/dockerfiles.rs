@@ -3,7 +3,7 @@
 use coppice_tests::*;
 use serde_json::json;
 
-/// The context is the folder `app`, and `BASE` stands for a small image.
+/// Writes the Dockerfile of the context `app`. In it, `BASE` stands for a small image.
 fn dockerfile(rig: &Rig, text: &str) {
     if !rig.root.join("oci").exists() {
         rig.make_images(r#"layout("oci", base(), Cmd=["bash"], Env=["PATH=/usr/bin", "OLD=base"])"#);

@@ -5,10 +5,10 @@ use serde_json::json;
 
 use crate::gates::{JUDGE, asked};
 
-/// Prints the body, or else what the proxy said.
+/// A `curl` that always uses the proxy. It prints the body, or else what the proxy said.
 const VIA_PROXY: &str = "curl -sS --noproxy ''";
 
-/// It answers with the request's `Host` and path. Also returns its port.
+/// A server that answers with the request's `Host` and path, and its port.
 fn echo() -> (Model, String) {
     let server = Model::start(|asked, line| {
         line.respond(200, "connection: close\r\n", &format!("{} {}\n", asked.headers["host"], asked.path))

@@ -1,3 +1,5 @@
+//! `export`: a branch as a trajectory in Harbor's format.
+
 use coppice_tests::*;
 use serde_json::{Value, json};
 

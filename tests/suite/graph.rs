@@ -2,7 +2,7 @@
 
 use coppice_tests::*;
 
-/// Without the ids, which differ each time.
+/// The graph without its ids, which differ each time.
 fn drawn(rig: &Rig, options: &str) -> String {
     rig.host(&format!("coppice log --graph {options} | sed -E 's/ [0-9a-f]{{12}}//g; s/Started on .*/Started/'"))
 }

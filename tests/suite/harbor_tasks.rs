@@ -11,7 +11,7 @@ fn rollout(rig: &Rig, tasks: &str, options: &[&str]) -> Finished {
     roll_out_once(rig, tasks, &[&["-K1"], options].concat())
 }
 
-/// With one root, whose agent runs its instruction as a command.
+/// Rolls the tasks out with one root each, whose agent runs its instruction as a command.
 pub fn roll_out_once(rig: &Rig, tasks: &str, options: &[&str]) -> Finished {
     let model =
         Model::start(|asked, line| line.say(format!("do:{}", asked.messages()[0]["content"].as_str().unwrap())));

@@ -13,7 +13,7 @@ const KINDS: [(&str, &str); 4] = [
     ("segment", "segment = libc.shmget(0, SIZE, 0o600); memory = at(libc.shmat(segment, None, 0))"),
 ];
 
-/// Each changes the memory from offset `n` on, and has the kinds that it is for.
+/// Each changes the memory from offset `n` on, and lists the kinds that it is for. An empty list means all.
 const WRITES: [(&str, &[&str]); 12] = [
     ("memory[n : n + 1] = b'a'", &[]),
     ("memory[n : n + 1] = b'b'; libc.madvise(address + n, 4096, mmap.MADV_DONTNEED)", &[]),

@@ -12,7 +12,7 @@ fn install_without(rig: &Rig) {
     rig.compile("cc", "without.c", "../bin/without");
 }
 
-/// For every later command of the rig.
+/// Takes these features away from every later `coppice` of the rig.
 pub fn take_away(rig: &Rig, features: &str) {
     install_without(rig);
     rig.host(&format!(
@@ -21,7 +21,7 @@ pub fn take_away(rig: &Rig, features: &str) {
     ));
 }
 
-/// Root needs no user namespace, and its sysctls would be the host's.
+/// For tests that don't run as root, which needs no user namespace and whose sysctls would be the host's.
 fn ordinary_rig() -> Rig {
     Rig::new(User::ordinary())
 }
@@ -45,7 +45,7 @@ impl Report {
         Self::read(&rig.host(&format!("without {features} -- {}", Self::SCRIPT)))
     }
 
-    /// Cgroups and subordinate ids are the machine's to give.
+    /// The checks that have this status, except those of cgroups and subordinate ids, which depend on the machine.
     fn all(&self, status: &str) -> Vec<&str> {
         let found = self.findings.iter().filter(|finding| finding["status"] == status);
         found

@@ -1,3 +1,5 @@
+//! `optimize`: edits of a workflow, which are scored on replays.
+
 use coppice_tests::*;
 use serde_json::{Value, json};
 

@@ -8,8 +8,8 @@ fn await_rest(rig: &Rig, branch: &str) {
     await_that("the agent rests", || rig.json(&format!("status {branch}"))[0]["awaits_user"] == true);
 }
 
-/// `start` gets the agent from its first screen to its prompt. Returns the id in the line by which it says to resume.
-fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &str) -> String {
+/// `start` gets the agent from its first screen to its prompt. Returns the id that it prints after `resume_command` as it exits.
+fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), resume_command: &str) -> String {
     rig.use_subscriptions();
     rig.sign_in(agent, "first", true);
     rig.host(
@@ -69,7 +69,7 @@ fn spend_a_day(rig: &mut Rig, agent: &str, start: impl Fn(&Tmux), has_exited: &s
     assert_eq!(rig.json("status other")[0]["refused"], serde_json::json!([]));
 
     let screen = tmux.order(&["capture-pane", "-pJ", "-S", "-"]);
-    let id = screen.split_once(has_exited).unwrap().1.split_whitespace().next().unwrap().to_owned();
+    let id = screen.split_once(resume_command).unwrap().1.split_whitespace().next().unwrap().to_owned();
     assert!(rig.run("transcript other").contains(&id));
     id
 }

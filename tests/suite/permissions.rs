@@ -1,4 +1,4 @@
-//! Writable paths, policy files, and forks that narrow. `access` has the rules that stand alone.
+//! Writable paths, policy files, and forks that narrow. `confinement` has the rules that stand alone.
 
 use coppice_tests::*;
 

@@ -19,7 +19,7 @@ fn nor_in_a_static_program(rig: &Rig) {
 
 #[apply(scenario)]
 fn nor_under_musl(rig: &Rig) {
-    // Those are in a library that needs glibc.
+    // Outline atomics are in a library that needs glibc.
     let atomics = if cfg!(target_arch = "aarch64") { "-mno-outline-atomics" } else { "" };
     survives(rig, &format!("musl-gcc {atomics} -idirafter /usr/include -idirafter /usr/include/$(uname -m)-linux-gnu"));
 }

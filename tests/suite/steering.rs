@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::agents::{COMMANDS, work_of};
 
-/// A mark moves with the end of the conversation.
+/// A message without its cache marks, which move with the end of the conversation.
 fn without_marks(value: &Value) -> Value {
     match value {
         // Some agents make a list of just the string that they mark.

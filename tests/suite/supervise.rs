@@ -1,3 +1,5 @@
+//! `supervise`: workers on one project, and the model that steers them.
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;

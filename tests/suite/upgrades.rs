@@ -2,7 +2,7 @@
 
 use coppice_tests::*;
 
-/// The routes that it is asked for are its output.
+/// Starts a stand-in for the daemon of 0.1.0, which prints each route that it is asked for.
 fn older_daemon(rig: &Rig, arguments: &[&str]) -> Running {
     rig.add_program("older_daemon.py");
     let daemon = Running::start(rig.program("python3").arg("older_daemon.py").args(arguments));

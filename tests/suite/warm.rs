@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use coppice_tests::*;
 
-/// The host's processes under the daemon with this name, each with its resident bytes.
+/// The resident bytes of each child or grandchild of the daemon that has this name.
 fn helpers(rig: &Rig, name: &str) -> Vec<u64> {
     let zygotes = format!("$(pgrep -d, -P {0}),{0}", rig.daemon_pid());
     let sizes = rig.host(&format!("ps -o comm=,rss= --ppid {zygotes} | awk '$1 == \"{name}\" {{ print $2 }}'"));

@@ -17,7 +17,7 @@ const GENERATIONS_PER_BRANCH: u32 = 12;
 /// By path: the type and mode, and the text or target.
 type Listing = BTreeMap<String, String>;
 
-/// From one to the next, files are edited, come and go, and change places with folders and links.
+/// The project's files in one generation. From one to the next, files are edited, come and go, and change places with folders and links.
 fn generation(number: u32) -> Listing {
     let (file, folder) = (format!("file 644 {number}"), |mode: u32| format!("folder {mode}"));
     let (own, [even, odd]) =
@@ -38,7 +38,7 @@ fn generation(number: u32) -> Listing {
     listing
 }
 
-/// It starts from nothing, so it can be run again.
+/// Shell text that writes and commits a generation. It starts from nothing, so it can be run again.
 fn script(listing: &Listing) -> String {
     let line = |(path, entry): (&String, &String)| match Vec::from_iter(entry.split(' '))[..] {
         ["folder", mode] => format!("mkdir -m {mode} {path}\n"),
@@ -108,7 +108,7 @@ impl<'a> Applier<'a> {
         Ok(listing)
     }
 
-    /// Before the next daemon has had its chance.
+    /// Counts what a fault has left of an apply. Call it before the next daemon can undo that.
     pub fn note_disorder(&self) {
         let mut found = self.listing().unwrap_or_default();
         let count = found.len();

@@ -28,7 +28,7 @@ const PACE: Duration = Duration::from_millis(40);
 pub struct Bystanders<'a> {
     site: &'a Site,
     project: PathBuf,
-    /// The agent's, whose downloads are large enough to be stored between steps.
+    /// The agent's model, whose downloads are large enough to be stored between steps.
     server: Model,
     session_model: Model,
     is_over: Arc<AtomicBool>,
@@ -107,7 +107,7 @@ impl<'a> Bystanders<'a> {
             self.start_session()?;
         }
         self.site.call(&api::Rollback::new(PAGED, format!("{PAGED}@0")))?;
-        // Or what they have abandoned would fill the disk before its time.
+        // Without a `gc`, the discarded agents would fill the disk before they expire.
         let is_due = self.has_renewed.swap(false, Ordering::SeqCst);
         if is_due { self.site.collect_all().map(drop) } else { Ok(()) }
     }

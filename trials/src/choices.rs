@@ -15,7 +15,7 @@ pub struct Chooser<'a> {
     pub random: &'a mut Rng,
     pub world: &'a World,
     pub company: Company,
-    /// One that no branch has had.
+    /// A name that no branch has had.
     pub new_name: String,
 }
 
@@ -57,7 +57,7 @@ impl Chooser<'_> {
         self.random.choice(self.world.branches.keys()).expect("the last is never discarded").clone()
     }
 
-    /// Now and then one that doesn't exist.
+    /// A revision, which now and then doesn't exist.
     fn rev(&mut self) -> Rev {
         let name = self.branch();
         let last = self.world.branches[&name].step;

@@ -18,12 +18,12 @@ use crate::site::Site;
 enum Part {
     Pack,
     Index,
-    /// The index's, as a kill leaves it.
+    /// The index's write-ahead log, as a kill leaves it.
     Log,
     Layer,
 }
 
-/// Without waste, so that every byte of a pack matters. Each branch ends with a step of its own.
+/// Makes a history without discards or `gc`, so that every byte of a pack matters. Each branch ends with a step of its own.
 fn build<'a>(site: &'a Site, random: &mut Rng) -> Result<Mirror<'a>> {
     let mut mirror = Mirror::new(site, "damage", Company::Steady, random.fork())?;
     while mirror.age() < 50 || mirror.world.branches.len() < 4 {
@@ -53,7 +53,7 @@ fn files_in(store: &Path, part: Part) -> Vec<(PathBuf, u64)> {
         .collect()
 }
 
-/// Says what it did.
+/// Flips a bit of one file of that part, or cuts the file short, and says what it did.
 fn harm(store: &Path, part: Part, random: &mut Rng) -> Result<String> {
     let (path, length) = random.choice(files_in(store, part)).context("there is no such file")?;
     let (file, bytes) = (OpenOptions::new().write(true).open(&path)?, fs::read(&path)?);

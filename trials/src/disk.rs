@@ -22,7 +22,7 @@ pub struct Disk {
     image: Option<PathBuf>,
 }
 
-/// Gives its output.
+/// Runs a command that must succeed, and gives its output.
 pub fn run(command: &mut Command) -> Result<String> {
     let output =
         command.env("PATH", "/usr/bin:/bin:/usr/sbin:/sbin").output().with_context(|| format!("{command:?}"))?;
@@ -58,7 +58,7 @@ impl Disk {
         &self.path
     }
 
-    /// Never that of the filesystem underneath.
+    /// Opens the disk's root. It fails if the disk isn't mounted, so that no fault strikes the filesystem underneath.
     fn root(&self) -> Result<File> {
         let root = File::open(&self.path)?;
         ensure!(root.metadata()?.dev() != fs::metadata(self.path.join(".."))?.dev(), "the trial's disk isn't mounted");

@@ -102,7 +102,7 @@ pub struct Branch {
     pub tip: usize,
     pub step: u64,
     pub live: State,
-    /// Of the paths that it has.
+    /// Those of its paths that are read-only.
     pub read_only: BTreeSet<String>,
     pub gates: Vec<String>,
     pub reviews: Vec<String>,

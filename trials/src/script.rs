@@ -20,7 +20,7 @@ for path in **; do
     else echo "$path file:$text"; fi
 done"#;
 
-/// It ends by printing the state that it leaves.
+/// A command as shell text, which ends by printing the state that it leaves.
 pub fn of(command: &Command) -> String {
     let clear_way = |path: &str| format!("mkdir -p {} && {{ [[ ! -L {path} ]] || rm {path}; }}", parent(path));
     let work = match command {
@@ -52,7 +52,7 @@ pub fn read_state(printed: &str) -> Result<State> {
     Ok(State { files, memory: memory.parse()?, jobs: jobs.parse()? })
 }
 
-/// From the difference to step 0, which has only the empty [`FOLDERS`].
+/// A step's files, from its difference to step 0, which has only the empty [`FOLDERS`].
 pub fn read_files(changes: &[Change]) -> Result<Files> {
     let mut files = Files::from(FOLDERS.map(|name| (name.to_owned(), "folder".to_owned())));
     for change in changes {

@@ -52,14 +52,14 @@ pub fn await_that(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result
     Ok(())
 }
 
-/// With the same environment on every machine.
+/// A request for a new branch, with the same environment on every machine.
 pub fn creation(name: &str, project: &Path) -> api::Create {
     let mut request = api::Create::new(name, project);
     request.env = [("PATH".to_owned(), "/usr/bin:/bin".into())].into();
     request
 }
 
-/// The daemon and all that it starts are in other sessions than this process.
+/// This process's children in other sessions, which are the daemon and whatever has outlived it.
 fn children_apart() -> Result<Vec<Stat>> {
     let myself = Process::myself()?;
     let (session, children) =
@@ -160,7 +160,7 @@ impl Site {
         Ok(Process::new(self.daemon.lock().as_ref().context("there is no daemon")?.id() as i32)?)
     }
 
-    /// From the main thread, with whose end the daemon is killed.
+    /// Starts the daemon, unless it runs. Call it from the main thread, since the daemon is killed when its caller's thread ends.
     pub fn start(&self) -> Result<()> {
         if self.daemon.lock().is_some() {
             return Ok(());

@@ -24,7 +24,7 @@ fn sample(site: &Site) -> Result<[u64; 5]> {
     Ok([daemon.fd_count()? as u64, status.threads, children.count() as u64, status.rssanon.unwrap_or(0), disk])
 }
 
-/// They are bounded, but random work would take a thousand operations to reach those bounds.
+/// Fills the daemon's caches. They are bounded, but random work would take a thousand operations to reach those bounds.
 fn fill_caches(site: &Site) -> Result<()> {
     let name = "filler";
     site.create(name, &site.folder.join("soak"))?;

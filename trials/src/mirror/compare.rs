@@ -18,7 +18,7 @@ pub fn same<T: PartialEq + Debug>(what: &str, real: T, modelled: T) -> Result<()
     Ok(())
 }
 
-/// By name, with the step's number.
+/// Each branch's last commit and its step's number, by the branch's name.
 pub type Tips = BTreeMap<String, (Id, u64)>;
 
 impl Mirror<'_> {
@@ -44,7 +44,7 @@ impl Mirror<'_> {
             .map(|()| modelled)
     }
 
-    /// It is the model's newest.
+    /// Compares a step with the model's newest commit.
     pub(super) fn compare_step(&mut self, step: &api::Step, reply: &Reply) -> Result<()> {
         let Commit { parents, step: number, is_refusal, state } = self.compare_files(self.ids.len() - 1)?;
         same("whether it was refused", reply.was_refused, is_refusal)?;

@@ -10,7 +10,7 @@ use crate::script;
 pub struct Reply {
     pub step: Option<api::Step>,
     pub was_refused: bool,
-    /// By a command that was allowed.
+    /// The output of a command that wasn't refused.
     pub printed: Option<String>,
 }
 
