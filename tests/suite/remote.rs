@@ -21,7 +21,6 @@ fn a_run_on_an_image_forks_live_for_another_user_and_comes_back() {
     let caller = User::caller();
     let (here, there) = (Rig::new(caller), Rig::new(User::ordinary()));
     let (model, other_model) = (Model::with_commands(&COMMANDS), Model::with_commands(&COMMANDS));
-    here.add_program("agent.py");
     here.try_record(&model, &format!("main --image {} -- python3 -B agent.py", debian())).ok();
     assert!(here.try_run("push main ../remote").stderr.contains("secrets"));
     here.carry_remote_to(&there);
@@ -61,7 +60,7 @@ fn only_what_is_missing_travels(rig: &Rig) {
 
     rig.run("new unrelated");
     let pushed = rig.try_run("push unrelated ../remote main --json");
-    assert!(pushed.object()["bytes"].as_u64() < Some(1 << 20) && pushed.stderr.contains(&rig.id("main")));
+    assert!(pushed.object()["bytes"].as_u64().unwrap() < 1 << 20 && pushed.stderr.contains(&rig.id("main")));
     other.run(&format!("pull ../remote {} by-id", &rig.id("main")[..8]));
     rig.try_with("push main@1 ../remote _", &["café"]).ok();
     rig.host("cd ../remote/labels; touch .DS_Store torn");
