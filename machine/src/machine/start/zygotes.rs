@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coppice_sandbox::Layout;
-use coppice_trace::{Id, IdMap, directory};
+use coppice_trace::{Id, IdMap, LogFailure, directory};
 use parking_lot::Mutex;
 
 use super::zygote::{Draft, Helper, Origin, Zygote};
@@ -90,8 +90,9 @@ impl Zygotes {
         let stale = self.with_entry(key, |entry| entry.zygote.replace((zygote.clone(), bytes)));
         let evicted = self.evict(None);
         if stale.is_some() || !evicted.is_empty() {
-            // Ending a process takes a while.
-            std::thread::spawn(move || drop((stale, evicted, others)));
+            // Ending a process takes a while. If no thread can be started, they end on this one.
+            let end = move || drop((stale, evicted, others));
+            std::thread::Builder::new().name("end zygotes".into()).spawn(end).or_debug("start a thread to end zygotes");
         }
         Ok(zygote.into())
     }
