@@ -81,7 +81,6 @@ pub struct Init {
     /// Those that have the host under them.
     pub overlays: Vec<Overlay>,
     process: Arc<OwnedFd>,
-    channel: Arc<Channel>,
     pub handle: InitHandle,
     shell_exit: Mutex<Option<i32>>,
     folder: PathBuf,
@@ -91,9 +90,8 @@ pub struct Init {
 impl Init {
     pub fn new((pid, process): (i32, OwnedFd), channel: Channel, folder: PathBuf, cleaner: Cleaner) -> Self {
         let (overlays, shell_exit) = Default::default();
-        let channel = Arc::new(channel);
-        let handle = InitHandle { pid, channel: channel.clone(), sending: Arc::default() };
-        Self { pid, overlays, process: Arc::new(process), channel, handle, shell_exit, folder, cleaner }
+        let handle = InitHandle { pid, channel: Arc::new(channel), sending: Arc::default() };
+        Self { pid, overlays, process: Arc::new(process), handle, shell_exit, folder, cleaner }
     }
 
     /// From now on, each name that no process holds leads to what the host has at present.
@@ -112,7 +110,7 @@ impl Init {
 
     /// Readable when init has news.
     pub fn news(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+        self.handle.channel.as_fd()
     }
 
     pub fn send(&self, message: &impl serde::Serialize, files: &[BorrowedFd]) -> Result<()> {
@@ -121,7 +119,7 @@ impl Init {
 
     /// `None` for news that has been put by.
     fn receive(&self) -> Result<Option<(FromInit, Vec<OwnedFd>)>> {
-        match self.channel.receive()?.context("the sandbox was killed from outside")? {
+        match self.handle.channel.receive()?.context("the sandbox was killed from outside")? {
             (FromInit::Failed(cause), _) => bail!(cause),
             (FromInit::ShellExited(status), _) => *self.shell_exit.lock() = Some(status),
             reply => return Ok(Some(reply)),
@@ -138,7 +136,7 @@ impl Init {
     }
 
     pub fn take_shell_exit(&self) -> Result<Option<i32>> {
-        while is_readable(&self.channel) {
+        while is_readable(self.news()) {
             self.receive()?;
         }
         Ok(self.shell_exit.lock().take())
@@ -151,8 +149,9 @@ impl Init {
         Ok(files.pop().context("the daemon has run out of descriptors")?.into())
     }
 
-    pub fn ask_for_pid(&self, question: &ToInit, files: &[BorrowedFd]) -> Result<i32> {
-        self.send(question, files)?;
+    /// Sends a request that init answers with a pid, such as that of the child which it has started.
+    pub fn ask_for_pid(&self, request: &ToInit, files: &[BorrowedFd]) -> Result<i32> {
+        self.send(request, files)?;
         let (FromInit::Pid(pid), _) = self.next_reply()? else { bail!("the sandbox spoke out of turn") };
         Ok(pid)
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use coppice_gateway::{Gateway, Network};
 use coppice_policy::Policy;
 use coppice_profiles::Applied;
@@ -19,7 +19,7 @@ use super::openings::Openings;
 use super::turns::Work;
 use super::{Agent, AgentIo, Answers, Console, GATEWAY_ADDRESS, Link, OwnedAgent, Screen, Turns};
 use crate::control;
-use crate::helper::{FromInit, Launch, ToInit};
+use crate::helper::{Launch, ToInit};
 use crate::init::Init;
 use crate::stdio::End;
 use crate::wakeup::Wakeup;
@@ -271,9 +271,8 @@ impl AgentIo {
         let launch = Launch { program: self.program.clone(), env, has_terminal: self.console.terminal.is_some() };
         self.gateway.listen(init.listen(GATEWAY_ADDRESS).context("opening the gateway")?)?;
         let [input, output, errors] = self.console.stdio.open(init.pid, self.console.terminal)?;
-        init.send(&ToInit::StartAgent(launch), &[input.as_fd(), output.as_fd(), errors.as_fd(), theirs.as_fd()])?;
-        let (FromInit::Started(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
-
+        let files = [input.as_fd(), output.as_fd(), errors.as_fd(), theirs.as_fd()];
+        let pid = init.ask_for_pid(&ToInit::StartAgent(launch), &files)?;
         self.life = Life::Running { pid };
         Ok(())
     }

@@ -54,17 +54,17 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
             (ToInit::StartShell, files) => {
                 let started = launch::start_shell(policy, files);
                 shell = started.as_ref().ok().copied();
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::StartAgent(agent), mut files) => {
                 let (pipe, started) = (files.pop(), launch::start_agent(policy, agent, files));
                 watched.extend(started.as_ref().ok().copied().zip(pipe));
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::StartCommand(command), mut files) => {
                 let started = launch::start_command(policy, command, services.as_ref().map(Services::roots));
                 watched.extend(started.as_ref().ok().copied().zip(files.pop()));
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::Spawn(program), mut files) => {
                 let (report, roots) = (files.pop(), services.as_ref().map(Services::roots));

@@ -42,9 +42,9 @@ pub enum FromInit {
     Failed(String),
     /// With the socket.
     Listening,
-    Started(i32),
     /// With its status as a shell would report it.
     ShellExited(i32),
+    /// That of the child which was started, or else the one that was asked for.
     Pid(i32),
     ServicesUp,
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use coppice_checkpoint::{Running, children, running};
 use coppice_runtime::api::{Exec, Update};
 use coppice_trace::{AnyId, Event, LogFailure};
@@ -19,7 +19,7 @@ use super::streams::{Feed, Stream, open};
 use super::{Machine, shell};
 use crate::caller::Caller;
 use crate::events::EventLog;
-use crate::helper::{FromInit, LoneCommand, ToInit};
+use crate::helper::{LoneCommand, ToInit};
 use crate::init::Init;
 use crate::pty::Pty;
 use crate::recording::Recording;
@@ -270,8 +270,7 @@ impl Machine {
         let _reader = lone.has_input.then(|| open(&self.control, "stdin", OFlags::RDONLY)).transpose()?;
         feed.advance(&self.control);
         let (status, theirs) = std::io::pipe()?;
-        self.init.send(&ToInit::StartCommand(lone), &[theirs.as_fd()])?;
-        let (FromInit::Started(pid), _) = self.init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        let pid = self.init.ask_for_pid(&ToInit::StartCommand(lone), &[theirs.as_fd()])?;
         Ok(Runner::Lone(pid, status))
     }
 
@@ -283,7 +282,7 @@ impl Machine {
         family: &Family,
         streams: &[Stream],
     ) -> Result<()> {
-        let signal = |pids, signal| self.init.send(&ToInit::Signal { pids, signal }, &[]);
+        let signal = |pids, signal| self.init.handle.signal(pids, signal);
         let own = || self.processes_of_command(family, streams);
         let Runner::Persistent(shell) = runner else {
             // They are listed first, since they are found through the shell.
@@ -319,7 +318,7 @@ impl Machine {
             && start.elapsed() < SHELL_GRACE
         {
             if start.elapsed() > GRACE {
-                self.init.send(&ToInit::Signal { pids: pids.to_vec(), signal: libc::SIGKILL }, &[])?;
+                self.init.handle.signal(pids.to_vec(), libc::SIGKILL)?;
             }
             std::thread::sleep(Duration::from_millis(5));
         }

@@ -3,7 +3,6 @@
 mod activity;
 mod capture;
 mod command;
-
 mod engine;
 mod host_view;
 mod limits;
@@ -38,7 +37,7 @@ use crate::control;
 use crate::drain::Background;
 use crate::egress::{AllowedHosts, Egress};
 use crate::events::EventLog;
-use crate::helper::{ToInit, give_to_user};
+use crate::helper::give_to_user;
 use crate::init::{Init, InitHandle};
 use crate::port_forwarder::PortForwarder;
 use crate::pty::Pty;
@@ -167,7 +166,7 @@ impl Machine {
     /// Signals the agent's process group.
     pub fn signal_agent(&self, signal: i32) -> Result<()> {
         let Some(Life::Running { pid }) = self.agent.as_ref().map(|agent| agent.io().life) else { return Ok(()) };
-        self.init.send(&ToInit::Signal { pids: vec![-pid], signal }, &[])
+        self.init.handle.signal(vec![-pid], signal)
     }
 
     /// Hangs up on an agent that has exited. What its jobs print from now on is background output.

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use coppice_checkpoint::OutsidePipe;
 use coppice_sandbox::CONTROL_FOLDER;
 use coppice_trace::LogFailure;
 use rustix::fs::OFlags;
 
-use crate::helper::{FromInit, ToInit};
+use crate::helper::ToInit;
 use crate::init::Init;
 
 const ORDERS: &str = "shell orders";
@@ -51,8 +51,7 @@ impl Shell {
 
     pub fn start(init: &Init) -> Result<Self> {
         let ((input, orders), (reports, output)) = (std::io::pipe()?, std::io::pipe()?);
-        init.send(&ToInit::StartShell, &[input.as_fd(), output.as_fd()])?;
-        let (FromInit::Started(pid), _) = init.next_reply()? else { bail!("the sandbox spoke out of turn") };
+        let pid = init.ask_for_pid(&ToInit::StartShell, &[input.as_fd(), output.as_fd()])?;
         Self::new(pid, orders.into(), reports.into())
     }
 
