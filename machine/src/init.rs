@@ -16,6 +16,8 @@ use crate::cleaner::Cleaner;
 use crate::helper::{Channel, FileJob, FileReport, FromInit, LoneCommand, ToInit};
 use crate::wakeup::{Wakeup, is_readable};
 
+/// How long init may take to tell of an exit that has happened.
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a child that works for the daemon is told to go on, in case a program has stopped it.
 const NUDGE_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use coppice_trace::LogFailure;
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
 /// A flag that one thread sets, and that another can test or wait for with `poll`.
@@ -72,7 +72,12 @@ impl Wake for Wakeup {
 }
 
 pub fn is_readable(fd: impl AsFd) -> bool {
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    is_readable_within(fd, Duration::ZERO)
+}
+
+/// Waits up to `timeout` for a descriptor to be readable or hung up. A signal ends the wait early.
+pub fn is_readable_within(fd: impl AsFd, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.try_into().ok().as_ref()) == Ok(1)
 }
 
 /// Waits until the process behind a pidfd has ended.

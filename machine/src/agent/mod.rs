@@ -27,11 +27,10 @@ use coppice_profiles::Applied;
 pub use login::login_path;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 pub use record::{AgentRecord, AgentSnapshot, Life};
-use rustix::event::{PollFd, PollFlags, poll};
 pub use screen::Screen;
 pub use turns::Turns;
 
-use crate::wakeup::Wakeup;
+use crate::wakeup::{Wakeup, is_readable_within};
 
 /// Where an agent finds its gateway, in every fork.
 pub const GATEWAY_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 26774);
@@ -122,7 +121,7 @@ impl AgentIo {
     /// Waits up to `timeout` for init to tell of the agent's exit.
     pub(crate) fn notice_exit(&mut self, timeout: Duration) {
         let Some(exit) = &self.exit else { return };
-        if poll(&mut [PollFd::new(exit, PollFlags::IN)], timeout.try_into().ok().as_ref()) == Ok(1) {
+        if is_readable_within(exit, timeout) {
             let mut status = [0];
             match (&**exit).read_exact(&mut status) {
                 Ok(()) => self.life = Life::Exited { status: status[0].into() },

@@ -1,7 +1,6 @@
 //! Captures a machine's files, processes and agent at one instant.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
 
 use anyhow::Result;
 use coppice_checkpoint::CaptureContext;
@@ -16,11 +15,9 @@ use super::{Engine, Machine, Recorder, Shell};
 use crate::agent::{AgentSnapshot, Life};
 use crate::events::EventLog;
 use crate::helper::ToInit;
+use crate::init::EXIT_TIMEOUT;
 use crate::recording::Recording;
 use crate::spawned::HeldCommands;
-
-/// How long init may take to tell of an exit that has happened.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The gap of a commit that has no processes on purpose.
 pub fn left_out() -> Gap {

@@ -13,15 +13,16 @@ use coppice_sandbox::Cgroups;
 use coppice_trace::LogFailure;
 use procfs::KernelVersion;
 use procfs::process::Process;
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::cleaner::Cleaner;
 use crate::init::Init;
+use crate::wakeup::is_readable_within;
 
 /// A watch looks again before a heap that grows this many bytes a second could pass the limit.
 const FASTEST_GROWTH: f64 = 4e9;
-const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(250));
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What enforces `--memory` without a cgroup.
 pub const MEMORY_WATCH: &str = "a watch that kills the largest process";
@@ -102,7 +103,7 @@ impl Drop for Limits {
 /// Returns when init has ended.
 fn watch(init: i32, process: &OwnedFd, most: u64, kills: &AtomicU64) {
     let mut pause = Duration::ZERO;
-    while poll(&mut [PollFd::new(process, PollFlags::IN)], pause.try_into().ok().as_ref()) != Ok(1) {
+    while !is_readable_within(process, pause) {
         let processes = coppice_checkpoint::running(init);
         let mut used = processes.iter().map(|process| process.resident_bytes).sum();
         // That counts libraries, and shared pages many times. The true figure takes a walk of every page.
@@ -113,11 +114,11 @@ fn watch(init: i32, process: &OwnedFd, most: u64, kills: &AtomicU64) {
                 kills.fetch_add(1, Ordering::SeqCst);
                 rustix::process::pidfd_send_signal(largest, Signal::KILL).or_debug("kill the largest process");
                 // Until its memory is gone, the next would be killed for it.
-                poll(&mut [PollFd::new(largest, PollFlags::IN)], Duration::from_secs(5).try_into().ok().as_ref())
-                    .or_debug("wait for a process that was killed");
+                is_readable_within(largest, Duration::from_secs(5));
             }
         }
-        pause = Duration::from_secs_f64(most.saturating_sub(used) as f64 / FASTEST_GROWTH).clamp(PAUSES.0, PAUSES.1);
+        pause = Duration::from_secs_f64(most.saturating_sub(used) as f64 / FASTEST_GROWTH)
+            .clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL);
     }
 }
 

@@ -18,24 +18,23 @@ use coppice_trace::spawned::{Sent, Spawned};
 use coppice_trace::{Event, LogFailure, Writer, codec};
 pub use followers::{Follower, Followers, Pause};
 use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::drain::Background;
 use crate::events::EventLog;
 use crate::helper::{Program, ToInit};
 use crate::host_threads::HostThreads;
-use crate::init::InitHandle;
+use crate::init::{EXIT_TIMEOUT, InitHandle};
 use crate::recording::Recording;
 use crate::stdio::{End, Stdio};
+use crate::wakeup::is_readable_within;
 
 const MAX_RUNNING: usize = 1024;
 /// With more input unread than this, a client's waits.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 /// How often to look whether followers that are behind have caught up.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
-/// How long init may take to tell of an exit that has happened.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Tells these notes from the others of a process image.
 const NOTE_PREFIX: &[u8] = b"spawned\0";
 
@@ -105,7 +104,7 @@ impl Table {
         let (SpawnedContext { log, followers, .. }, init) = (self.context()?, self.init.clone());
         let command = self.running(id)?;
         let Some(exit) = command.exit.clone() else { return Ok(()) };
-        if poll(&mut [PollFd::new(&exit, PollFlags::IN)], timeout.try_into().ok().as_ref()) != Ok(1) {
+        if !is_readable_within(&exit, timeout) {
             return Ok(());
         }
         let mut status = [0];
