@@ -116,7 +116,7 @@ pub(crate) fn bases_of(connection: &Connection, id: Id) -> Result<Vec<Id>> {
 }
 
 pub(crate) fn is_base(connection: &Connection, id: Id) -> Result<bool> {
-    Ok(connection.prepare_cached("SELECT 1 FROM deltas WHERE base = ?")?.exists([id])?)
+    Refs(connection).exists("SELECT 1 FROM deltas WHERE base = ?", [id])
 }
 
 /// Each delta with each of its bases.

@@ -91,6 +91,10 @@ impl Refs<'_> {
         Ok(self.0.prepare_cached(sql)?.query_map(params, read)?.collect::<rusqlite::Result<_>>()?)
     }
 
+    pub(crate) fn exists(&self, sql: &str, params: impl Params) -> Result<bool> {
+        Ok(self.0.prepare_cached(sql)?.exists(params)?)
+    }
+
     pub(crate) fn run(&self, sql: &str, params: impl Params) -> Result<()> {
         self.0.prepare_cached(sql)?.execute(params)?;
         Ok(())
@@ -100,19 +104,17 @@ impl Refs<'_> {
         let sql =
             format!("SELECT name, tip, saved, pending, paused, orders, policy, since, seal FROM branches {condition}");
         let rows = self.rows(&sql, params, |row| {
-            let (name, tip, saved, Json(pending), is_paused, Json(orders), policy, since, seal): (
-                _,
-                _,
-                _,
-                _,
-                _,
-                _,
-                _,
-                _,
-                Id,
-            ) = row.try_into()?;
-            let branch =
-                BranchRef { name, tip, saved, pending, is_paused, orders, policy, since: i64::cast_unsigned(since) };
+            let branch = BranchRef {
+                name: row.get(0)?,
+                tip: row.get(1)?,
+                saved: row.get(2)?,
+                pending: row.get::<_, Json<_>>(3)?.0,
+                is_paused: row.get(4)?,
+                orders: row.get::<_, Json<_>>(5)?.0,
+                policy: row.get(6)?,
+                since: row.get::<_, i64>(7)?.cast_unsigned(),
+            };
+            let seal: Id = row.get(8)?;
             let is_intact = branch.seal(row.get_ref(3)?.as_str()?, row.get_ref(5)?.as_str()?) == seal;
             Ok((branch, is_intact))
         })?;
@@ -159,7 +161,7 @@ impl Refs<'_> {
     }
 
     pub fn has_handler(&self, name: &str) -> Result<bool> {
-        Ok(!self.rows("SELECT 1 FROM handlers WHERE name = ? LIMIT 1", [name], |_| Ok(()))?.is_empty())
+        self.exists("SELECT 1 FROM handlers WHERE name = ?", [name])
     }
 
     pub fn add_handler(&self, branch: &str, Handler { name, effects }: &Handler) -> Result<()> {
@@ -176,9 +178,7 @@ impl Refs<'_> {
 
     /// Whether the undo action has run for the effect at this place among a commit's.
     pub fn is_compensated(&self, id: Id, place: u32) -> Result<bool> {
-        Ok(!self
-            .rows("SELECT 1 FROM compensated WHERE id = ? AND place = ?", params![id, place], |_| Ok(()))?
-            .is_empty())
+        self.exists("SELECT 1 FROM compensated WHERE id = ? AND place = ?", params![id, place])
     }
 
     pub fn set_compensated(&self, id: Id, place: u32) -> Result<()> {
@@ -285,7 +285,7 @@ impl Refs<'_> {
     }
 
     pub fn is_applied(&self, id: Id) -> Result<bool> {
-        Ok(!self.rows("SELECT 1 FROM applied WHERE id = ?", [id], |_| Ok(()))?.is_empty())
+        self.exists("SELECT 1 FROM applied WHERE id = ?", [id])
     }
 
     /// The first commit of each history that something was applied from.

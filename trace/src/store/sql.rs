@@ -23,10 +23,10 @@ impl From<rusqlite::Error> for Error {
         use rusqlite::ErrorCode::*;
         match error.sqlite_error_code() {
             Some(DiskFull) => rustix::io::Errno::NOSPC.into(),
-            Some(SystemIoFailure | CannotOpen | PermissionDenied | ReadOnly | OutOfMemory | TooBig) => {
-                Self::Index(error.to_string())
-            }
-            Some(DatabaseBusy | DatabaseLocked) => Self::Index(error.to_string()),
+            Some(
+                SystemIoFailure | CannotOpen | PermissionDenied | ReadOnly | OutOfMemory | TooBig | DatabaseBusy
+                | DatabaseLocked,
+            ) => Self::Index(error.to_string()),
             // Every statement is fixed, so a missing column or a value of the wrong type is damage too.
             _ => Self::DamagedIndex(error.to_string()),
         }

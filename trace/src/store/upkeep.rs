@@ -11,7 +11,7 @@ impl Refs<'_> {
     }
 
     pub fn awaits_compaction(&self, entry: (i64, Id)) -> Result<bool> {
-        Ok(self.0.prepare_cached("SELECT 1 FROM uncompacted WHERE rowid = ? AND id = ?")?.exists(entry)?)
+        self.exists("SELECT 1 FROM uncompacted WHERE rowid = ? AND id = ?", entry)
     }
 
     pub fn set_compacted(&self, (place, id): (i64, Id)) -> Result<()> {
@@ -29,7 +29,7 @@ impl Refs<'_> {
     }
 
     pub fn is_thinned(&self, commit: Id) -> Result<bool> {
-        Ok(self.0.prepare_cached("SELECT 1 FROM thinned WHERE id = ?")?.exists([commit])?)
+        self.exists("SELECT 1 FROM thinned WHERE id = ?", [commit])
     }
 
     pub fn thinned(&self) -> Result<HashSet<Id>> {
