@@ -2,7 +2,7 @@
 
 use crate::AnyId;
 
-const CAPABILITIES: &[u8] = b"security.capability";
+pub const CAPABILITIES: &[u8] = b"security.capability";
 /// File capabilities of revision 3 end with the uid that must be root for them to hold. In revision 2 that is 0.
 const REVISION_2_BYTES: usize = 20;
 /// The high byte of their first word.

@@ -63,7 +63,11 @@ fn slot(name: &OsStr, depth: usize) -> usize {
 }
 
 pub fn list(objects: &impl Objects, id: Id) -> Result<Listing> {
-    match load(objects, id)? {
+    flatten(objects, load(objects, id)?)
+}
+
+fn flatten(objects: &impl Objects, shard: Shard) -> Result<Listing> {
+    match shard {
         Shard::Leaf(listing) => Ok(listing),
         Shard::Split(parts) => join(objects, &*parts),
     }
@@ -213,10 +217,6 @@ pub fn differences(objects: &impl Objects, old: Id, new: Id) -> Result<Vec<Diffe
     if old == new {
         return Ok(Vec::new());
     }
-    let flatten = |shard| match shard {
-        Shard::Leaf(listing) => Ok(listing),
-        Shard::Split(parts) => join(objects, &*parts),
-    };
     let mut found = Vec::new();
     match (load(objects, old)?, load(objects, new)?) {
         (Shard::Split(old), Shard::Split(new)) => {
@@ -225,8 +225,8 @@ pub fn differences(objects: &impl Objects, old: Id, new: Id) -> Result<Vec<Diffe
             }
         }
         (old, new) => {
-            let mut old = flatten(old)?;
-            for (name, node) in flatten(new)? {
+            let mut old = flatten(objects, old)?;
+            for (name, node) in flatten(objects, new)? {
                 let before = old.remove(&name);
                 if before.as_ref() != Some(&node) {
                     found.push((name, before, Some(node)));

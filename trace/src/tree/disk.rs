@@ -96,7 +96,7 @@ pub fn read_meta(file: impl AsFd, stat: &Stat) -> Result<Meta> {
 pub fn belongs_to_the_file(name: &[u8]) -> bool {
     match name.strip_prefix(b"user.overlay.") {
         Some(rest) => rest.starts_with(b"overlay."),
-        None => name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_") || name == b"security.capability",
+        None => name.starts_with(b"user.") || xattr_ids::is_acl(name) || name == xattr_ids::CAPABILITIES,
     }
 }
 
