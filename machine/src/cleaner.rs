@@ -7,8 +7,8 @@ use coppice_trace::LogFailure;
 
 use crate::wakeup::await_exit;
 
+/// Each waits for the end of the process behind its pidfd, if it has one.
 enum Cleanup {
-    /// Once this process has ended.
     Remove(PathBuf, Option<Arc<OwnedFd>>),
     Drop(Box<dyn Send>, Option<Arc<OwnedFd>>),
 }

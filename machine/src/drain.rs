@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::recording::Recording;
 
+/// What a process image calls these pipes.
 pub const LABEL: &str = "background";
 /// How much of the latest output a step keeps.
 const KEPT_BYTES: usize = 64 << 10;

@@ -80,7 +80,7 @@ impl InitHandle {
 pub struct Init {
     /// As the host numbers it.
     pub pid: i32,
-    /// Those that have the host under them.
+    /// The sandbox's overlays that have the host's files under them.
     pub overlays: Vec<Overlay>,
     process: Arc<OwnedFd>,
     pub handle: InitHandle,
@@ -119,7 +119,7 @@ impl Init {
         self.handle.send(message, files)
     }
 
-    /// `None` for news that has been put by.
+    /// Init's next message. `None` if that tells of the shell's exit, which is kept for [`Init::take_shell_exit`].
     fn receive(&self) -> Result<Option<(FromInit, Vec<OwnedFd>)>> {
         match self.handle.channel.receive()?.context("the sandbox was killed from outside")? {
             (FromInit::Failed(cause), _) => bail!(cause),

@@ -21,9 +21,9 @@ pub const MAX_UNSENT_BYTES: usize = 64 << 20;
 pub struct Console {
     pub(super) stdio: Stdio,
     pub terminal: Option<Size>,
-    /// What that shows.
+    /// What the terminal shows.
     pub screen: Option<Screen>,
-    /// What no commit records.
+    /// What has passed through the streams since the last commit.
     pub(super) traffic: Traffic,
     pub subscribers: Arc<Subscribers>,
     pub last_printed: Option<Instant>,

@@ -39,7 +39,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection that the sandbox has begun, and no listener has given to its thread yet.
 struct Attempt {
     syn: TcpHeader,
-    /// Its thread's word on whether the handshake is to be finished.
+    /// Its thread's decision on whether the handshake is to be finished.
     is_welcome: Arc<OnceLock<bool>>,
     admitted: Option<Instant>,
     thread: mpsc::Sender<TcpStream>,
@@ -151,9 +151,9 @@ impl Router {
         let ((thread, clients), is_welcome) = (mpsc::channel(), Arc::new(OnceLock::new()));
         self.attempts.insert(flow, Attempt { syn, is_welcome: is_welcome.clone(), admitted: None, thread });
         let (traffic, share) = (self.traffic.clone(), self.thread_count.clone());
-        let word = Word { is_welcome, news: self.news.clone() };
+        let admission = Admission { is_welcome, news: self.news.clone() };
         self.threads.spawn("connection", move || {
-            serve(&traffic, &request, word, &clients).or_debug("serve a connection");
+            serve(&traffic, &request, admission, &clients).or_debug("serve a connection");
             drop(share);
         });
         Ok(())
@@ -213,28 +213,33 @@ fn admit(link: &Link, listeners: &mut HashMap<SocketAddr, TcpListener>, flow: Fl
 }
 
 /// How a connection's thread tells the router what to do with the SYN. Dropping it unused refuses.
-struct Word {
+struct Admission {
     is_welcome: Arc<OnceLock<bool>>,
     news: Arc<Wakeup>,
 }
 
-impl Word {
-    fn give(self, is_welcome: bool) {
+impl Admission {
+    fn decide(self, is_welcome: bool) {
         self.is_welcome.get_or_init(|| is_welcome);
     }
 }
 
-impl Drop for Word {
+impl Drop for Admission {
     fn drop(&mut self) {
         self.is_welcome.get_or_init(|| false);
         self.news.set();
     }
 }
 
-fn serve(traffic: &Arc<Traffic>, request: &Request, word: Word, clients: &mpsc::Receiver<TcpStream>) -> Result<()> {
+fn serve(
+    traffic: &Arc<Traffic>,
+    request: &Request,
+    admission: Admission,
+    clients: &mpsc::Receiver<TcpStream>,
+) -> Result<()> {
     let Some(slot) = traffic.slot() else { return Ok(()) };
     let outcome = slot.connect(request);
-    word.give(!matches!(outcome, Err(Decision { verdict: Verdict::Refuse { .. }, .. })));
+    admission.decide(!matches!(outcome, Err(Decision { verdict: Verdict::Refuse { .. }, .. })));
     let Ok(client) = clients.recv().map(|client| slot.hold(client)) else { return Ok(()) };
     match outcome {
         Ok(upstream) => upstream.relay(&client),

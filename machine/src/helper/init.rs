@@ -32,7 +32,7 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
     let (children, mut watched) = (Children::watch()?, Vec::<(i32, OwnedFd)>::new());
     let reply =
         |reply: Result<FromInit>| channel.send(&reply.unwrap_or_else(|it| FromInit::Failed(describe(&it))), &[]);
-    // A child may have ended before anything watched for that.
+    // The first round reaps without waiting, since a child may have ended before `SIGCHLD` was watched for.
     let mut has_message = false;
     // A restored process may end before the request to watch it is read.
     let mut unwatched = VecDeque::<(i32, i32)>::new();

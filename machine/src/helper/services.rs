@@ -24,7 +24,7 @@ const MAX_RESTARTS: u32 = 60;
 const SETTLING: Duration = Duration::from_millis(500);
 /// More than the largest pipe holds. A service may never stop printing, so a reader has to.
 const OUTPUT_BYTES: u64 = 2 << 20;
-/// Of a log, so much is in an error.
+/// How much of the end of a log an error quotes.
 const SHOWN_BYTES: u64 = 1500;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -253,7 +253,8 @@ impl<'a> Services<'a> {
         let is_met = |(name, condition): (&String, &Condition)| {
             self.members.iter().any(|other| other.service.name == *name && other.meets(*condition))
         };
-        // Those that start later are on its side of the wall, so it comes after all that don't need it.
+        // A service that starts after the main one is on the main one's side of the wall. So the main one waits for all that
+        // don't depend on it.
         let is_last = || self.members[..index].iter().all(|other| other.state != State::Waiting);
         depends_on.iter().all(is_met) && (!is_main || is_last())
     }

@@ -39,7 +39,8 @@ impl Engine {
         let folder = store.folder();
         let cleaner = Cleaner::start(folder.join("trash"))?;
         cleaner.remove_now_or_soon(&store.scratch());
-        // Layers are never synced, so those from before a restart of the host may be incomplete. Their owners are those of one range.
+        // Layers are never synced, so those from before a restart of the host may be incomplete. They are also
+        // made again when the range of subordinate ids has changed, since their files' owners come from that.
         let (mut boot, note) = (std::fs::read("/proc/sys/kernel/random/boot_id")?, folder.join("layers/boot"));
         if let Some(IdRange { uids, gids }) = IdRange::current() {
             boot.extend(format!("{}:{} {}:{}\n", uids.first, uids.count, gids.first, gids.count).into_bytes());

@@ -64,13 +64,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Init has no children yet.
+    /// Puts init into the sandbox's cgroups. Call this before init has children.
     pub fn around(init: &Init, policy: &Policy, cleaner: Cleaner) -> Result<Self> {
         let cgroups = Some(Cgroups::around(init.pid, policy.memory, policy.pids)?);
         Ok(Self { cgroups, kills_by_watch: Arc::default(), told: [0; 2], init: init.process(), cleaner })
     }
 
-    /// After the processes are rebuilt, which takes a few more than remain.
+    /// Starts to enforce the limits. Call this once the processes are rebuilt, since that takes a few more than remain.
     pub fn enforce(&self, init: i32, policy: &Policy) -> Result<()> {
         if let Some(most) = policy.memory.filter(|_| !Cgroups::can_limit_memory()) {
             let (process, kills) = (self.init.clone(), self.kills_by_watch.clone());

@@ -58,7 +58,7 @@ pub struct Machine {
     pub layout: Arc<Layout>,
     /// The host's paths that its processes held at the last capture, unless that capture lacks the processes.
     held_of_the_host: Option<Vec<PathBuf>>,
-    /// The folder for the files of the running command.
+    /// The control folder, which has the running command's files, the granted variables and the agent's login.
     control: OwnedFd,
     mediator: Arc<Mediator>,
     pub recorder: Arc<Mutex<Recorder>>,

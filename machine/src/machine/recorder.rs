@@ -39,7 +39,7 @@ pub struct Recorder {
     captured: Id,
     /// The last process image that was committed. The next builds on its pages, though no ref need reach it by then.
     image: Option<Pin>,
-    /// As it was at that capture.
+    /// The scheduler's counts at the last capture that was committed.
     activity: Option<Activity>,
     /// The time of that capture, if some process was waiting for a timer.
     timed_since: Option<Instant>,
@@ -58,7 +58,7 @@ pub struct Reading {
     timed_since: Option<Instant>,
 }
 
-/// What was unwritten is so only for the reading that found it.
+/// The files that may have changed with no inotify event. It takes `unwritten`, which holds only for the capture that found it.
 fn suspects(Unwatched { mapped, unwritten, open, is_partial }: &mut Unwatched) -> Suspects {
     Suspects {
         mapped: mapped.clone(),
@@ -99,7 +99,7 @@ impl Recorder {
         (self.activity, self.timed_since) = (Activity::under(self.init.0), has_timer.then(Instant::now));
     }
 
-    /// Without surroundings it reads the files alone.
+    /// Stops the processes, and stores them and the files. Without a [`CaptureContext`] it stores only the files.
     pub(super) fn capture(
         &mut self,
         around: Option<&CaptureContext>,

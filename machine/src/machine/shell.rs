@@ -90,7 +90,7 @@ impl Shell {
             // The shell leads a session, and would make a terminal that it opened itself its own.
             Some(terminal) => format!("(builtin source {folder}/command) <>{terminal} >&0 2>&0"),
         };
-        // These would end the shell while it waits for its next command, or have it write a history file.
+        // `TMOUT` would end the shell while it waits for its next command, and `HISTFILE` have it write a history file.
         self.order(&format!("{trap}; {run}; builtin echo {mark} $?; builtin unset TMOUT HISTFILE\n"));
         self.ask_if_done();
     }

@@ -123,7 +123,7 @@ impl Command {
         (0..LAST_READS).all(|_| self.relay(followers));
     }
 
-    /// Does what a client has sent. Of that, only the times are filled in here.
+    /// Does what a client has sent, and records it. The record's `after_ms`, `printed` and `input` are filled in here.
     pub fn send(&mut self, sent: Sent, input: &[u8], init: &InitHandle) -> Result<()> {
         let Spawned { id, pid, .. } = &self.spawned;
         if (sent.ends_input || sent.size.is_some()) && sent.size.is_some() != self.stdio.master().is_some() {

@@ -19,7 +19,7 @@ use crate::caller::{Caller, UpdateSender};
 
 /// A handler's client, while that is connected.
 struct Connection {
-    /// No later client of the same name has it.
+    /// Tells this connection from a later one of the same name.
     number: u64,
     tell: UpdateSender,
     /// Dropping it ends the client's call.

@@ -19,13 +19,13 @@ use crate::helper::bash;
 use crate::host_threads::HostThreads;
 use crate::sys;
 
-/// How much of the end of what it prints makes the reason.
+/// How much of the end of a hook's output makes the reason for its refusal.
 const REASON_BYTES: usize = 16 << 10;
 /// More than it takes to empty the largest pipe.
 const MOST_READS: usize = 64;
 
 fn start(hook: &Hook, env: &BTreeMap<String, OsText>, input: &[u8]) -> Result<(Child, OwnedFd, sys::KillOnExit)> {
-    // A file, so that it needn't read it.
+    // The input is a file and not a pipe, so a hook needn't read it.
     let mut file = File::from(rustix::fs::memfd_create("input", MemfdFlags::CLOEXEC)?);
     file.write_all(input).and_then(|()| writeln!(file)).and_then(|()| file.rewind())?;
     let (printed, output) = std::io::pipe()?;

@@ -24,7 +24,8 @@ pub(super) fn check_user(policy: &Policy) -> Result<()> {
     }
 }
 
-/// A step of this store's own goes on, since it may be from before there was a range, when such files were root's too.
+/// Refuses a pulled step that has a file whose owner is beyond the range. A step of this store's own gets only a warning,
+/// since it may be from before there was a range, when such files were root's too.
 pub(super) fn check_files(engine: &Engine, from: StartPoint, machine: &Machine, caller: &dyn Caller) -> Result<()> {
     let Some((path, id)) = machine.layers.beyond_range(&*engine.store)? else { return Ok(()) };
     let refusal = refusal(path.display(), machine.policy.ids(), id);

@@ -18,7 +18,8 @@ use crate::wakeup::is_readable;
 /// Pages that are written into an init are shared with no other fork, and written again for the next.
 const MAX_UNSHARED_BYTES: u64 = 64 << 20;
 
-/// A zygote that has no image yet. Dropping it ends the process.
+/// A process that works for the daemon: a zygote's, with or without an image, or a user-namespace helper. Dropping it ends
+/// the process.
 pub struct Helper {
     pid: i32,
     process: OwnedFd,
@@ -134,7 +135,7 @@ impl Draft {
         Ok(Self { image, relative, ids })
     }
 
-    /// The one of the others that has most of its pages.
+    /// The zygote that has most of its pages.
     pub fn relative(&self) -> Option<&Arc<Zygote>> {
         self.relative.as_ref()
     }
@@ -144,13 +145,14 @@ impl Draft {
         self.relative.is_some() && self.image.as_ref().is_some_and(|(_, refill)| refill.bytes() <= MAX_UNSHARED_BYTES)
     }
 
-    /// That saves making a process, and lets init mount the files while its pages are written.
+    /// Has init forked from the relative, and the pages that differ written into init. That saves making a zygote, and lets
+    /// init mount the files meanwhile.
     pub fn into_origin(self) -> Result<Origin> {
         let (zygote, (loaded, refill)) = self.relative.zip(self.image).context("the image has no relative")?;
         Ok(Origin { zygote, loaded: Some(loaded.into()), pass: new_pass()?, refill: Some(refill) })
     }
 
-    /// It is a copy of the relative, or else `blank`.
+    /// Makes the image's own zygote, from a copy of the relative, or else from `blank`.
     pub fn into_zygote(self, store: &Store, blank: impl FnOnce() -> Result<Helper>) -> Result<Zygote> {
         let process = self.relative.map_or_else(blank, |relative| relative.process.copy())?;
         let ((loaded, refill), pass) = (self.image.unzip(), new_pass()?);

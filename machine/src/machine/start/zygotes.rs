@@ -14,7 +14,7 @@ use super::{StartPoint, UserNamespaces};
 use crate::machine::Engine;
 
 const MAX_ZYGOTES: usize = 16;
-/// One that is beyond the bound by itself stays this long, or each fork of a fan-out would load it again.
+/// A zygote that exceeds the memory limit by itself stays this long, or each fork of a fan-out would load it again.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// An image with the policy and the files that say which of the host's files it may map.
