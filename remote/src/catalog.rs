@@ -15,7 +15,7 @@ use crate::{REQUESTS_AT_ONCE, Remote};
 pub const PACKS: &str = "packs";
 pub const INDEXES: &str = "indexes";
 
-/// Of a pack, in its order. Both are named by the hash of this.
+/// The objects of one pack, in their order there. The pack and its index are both named by the index's hash.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Index(pub Vec<Entry>);
 

@@ -81,7 +81,7 @@ impl Remote {
         self.threads.block_on(self.write(Path::from(LABELS).join(name), codec::encode(label)))
     }
 
-    /// Those whose names are wanted, in the order of those.
+    /// The labels whose names are wanted, sorted by name.
     pub fn labels<T: Format>(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Result<T>)>> {
         let names = self.threads.block_on(self.list(LABELS))?.into_keys().filter_map(|name| {
             let name = url::form_urlencoded::parse(name.as_bytes()).next()?.0.into_owned();

@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 /// A kind of processor that coppice runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Architecture {
-    /// All that was stored without naming one.
+    /// Also that of a stored object which names no architecture.
     #[default]
     X86_64,
     Aarch64,

@@ -4,7 +4,7 @@ use crate::effect::{Effect, Reversibility, Verdict};
 /// The verdict that stands.
 #[derive(Clone, Debug)]
 pub struct Decision {
-    /// `gate`, `review`, `policy`, `network`, or a handler's name.
+    /// `gate`, `review`, `policy`, `profile`, `network`, `resolver`, or a handler's name. Empty if the effect is allowed.
     pub by: String,
     pub verdict: Verdict,
 }

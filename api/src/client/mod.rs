@@ -199,7 +199,7 @@ impl Client {
         }
     }
 
-    /// Those that a profile could name. Keys go apart from them, and another machine gets none.
+    /// This process's variables that a profile could name. Keys go apart from them, and another machine gets none.
     fn variables(&self) -> BTreeMap<String, String> {
         let all = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let all = all.filter(|(name, value)| {

@@ -29,9 +29,9 @@ impl Client {
     }
 
     pub(super) fn replace_older_daemon(&self) -> Result<()> {
-        // Or one client might stop the daemon that another has just started.
-        let turn = File::open(self.home.path()).context("opening the store")?;
-        turn.lock().context("locking the store")?;
+        // Without this lock, one client might stop the daemon that another has just started.
+        let folder = File::open(self.home.path()).context("opening the store")?;
+        folder.lock().context("locking the store")?;
         let api::Daemon { pid, version, running_branches, .. } = self.call(&api::Status::new())?;
         if !is_older(&version) {
             return Ok(());

@@ -94,14 +94,14 @@ impl Store {
         Ok(checked)
     }
 
-    /// Gives its bases.
+    /// Reads an object and checks it against its id. Returns its bases, if it is a delta.
     fn check_object(&self, id: Id) -> Result<Vec<Id>> {
         let (record, _) = self.record(id)?;
         let bases = record.bases();
         record.into_bytes(id, |base| self.base(base)).map(|_| bases)
     }
 
-    /// Returns whether it had to.
+    /// Writes these bytes at a place in a pack, unless they are there. Returns whether it wrote them.
     fn mend(&self, pack: u32, start: u64, bytes: &[u8]) -> Result<bool> {
         // A repacking may have removed it meanwhile.
         let Ok(file) = OpenOptions::new().read(true).write(true).open(self.pack_path(pack)) else { return Ok(false) };

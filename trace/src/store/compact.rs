@@ -139,7 +139,7 @@ impl Compaction<'_> {
 
     /// Also estimates the size of the blob if it were compressed whole. None if no page has a base.
     fn delta_of(&mut self, id: Id, blob: &[u8], origins: &[Option<PageOrigin>]) -> Option<(Delta, usize)> {
-        // For each history of deltas that pages come of, how many do.
+        // `histories` has each blob that holds the last version of some pages: how many, and that blob's `age` and `spent`.
         let (mut pages, mut histories) = (Vec::new(), BTreeMap::<Id, (usize, u32, f32)>::new());
         for origin in origins {
             pages.push(origin.and_then(|(last, number)| {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{Id, Result};
 
-/// Those of about 16 GiB.
+/// Enough for the chunks of about 16 GiB of files.
 const MAX_KNOWN: usize = 1 << 18;
 
 pub(super) struct Fingerprints {

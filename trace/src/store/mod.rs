@@ -79,7 +79,7 @@ pub struct Store {
     fingerprints: fingerprints::Fingerprints,
     /// Held by the one [`rewrite::Rewrite`], and by whoever needs all records to stay where they are.
     rewriting: Mutex<()>,
-    /// Taken before that.
+    /// Held for a whole [`Store::repack`], and taken before `rewriting`.
     repacking: Mutex<()>,
     /// Records that have been replaced, and still take space.
     replaced: Mutex<Vec<pack::Location>>,

@@ -68,7 +68,7 @@ pub struct Lineage {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Application {
     pub id: Id,
-    /// Empty for a commit that was taken from the folder.
+    /// Empty for a commit that was taken from the folder. `None` if it is from no branch, or that branch was deleted.
     pub branch: Option<String>,
     /// Empty once its changes have been taken back.
     pub folder: OsText,

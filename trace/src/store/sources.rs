@@ -27,7 +27,7 @@ impl Format for Receipt {
     const ENCODING: Encoding = Encoding::Json;
 }
 
-/// What its latest pull granted a commit, in place of what it names itself.
+/// What a commit was granted by its latest pull, in place of the policy that the commit names.
 #[derive(Clone)]
 pub struct Terms {
     pub receipt: Id,

@@ -36,7 +36,7 @@ impl Refs<'_> {
         Ok(self.rows("SELECT id FROM thinned", [], |row| row.get(0))?.into_iter().collect())
     }
 
-    /// From now on the commit is read without its process image, which `gc` frees. Or else with it again.
+    /// Marks a commit as thinned, or as whole again. A thinned one is read without its process image, which `gc` frees.
     pub fn set_thinned(&self, commit: Id, is_thinned: bool) -> Result<()> {
         self.run(
             if is_thinned { "REPLACE INTO thinned VALUES (?)" } else { "DELETE FROM thinned WHERE id = ?" },

@@ -177,8 +177,8 @@ pub fn write_meta(file: impl AsFd, meta: &Meta) -> Result<()> {
     write_meta_for(IdMap::Same, file, meta)
 }
 
-/// Like [`write_meta`], for a sandbox that has these ids. An owner that it lacks is nominal or left out, and so is left out
-/// an ACL that names one.
+/// Like [`write_meta`], for a sandbox that has these ids. An owner that the sandbox lacks becomes nominal or is left
+/// out. An ACL that names such an id is left out.
 pub fn write_meta_for(ids: IdMap, file: impl AsFd, meta: &Meta) -> Result<()> {
     // The owner goes first, since changing it clears set-id bits and capabilities.
     let (uid, gid) = owner(ids, meta);
