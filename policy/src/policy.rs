@@ -45,10 +45,10 @@ pub struct Policy {
     /// In place of the host's files.
     #[serde(default)]
     pub image: Option<Image>,
-    /// Otherwise: the host's operating system, and the user, when the history began.
+    /// Without an image: the host's operating system, and the user, when the history began.
     #[serde(default)]
     pub host: String,
-    /// What hooks run with, where `env` has another author than they have.
+    /// The variables that hooks run with, where `env` comes from an image or from another store.
     #[serde(default)]
     pub hook_env: Option<BTreeMap<String, OsText>>,
     /// Why a history from another store can't run on this machine.

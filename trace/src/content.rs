@@ -12,6 +12,7 @@ pub struct Content {
     pub id: Id,
 }
 
+/// Bytes that are stored in pieces, so that a start which several have in common is stored once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Rope {
     pub size: u64,

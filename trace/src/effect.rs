@@ -17,7 +17,7 @@ pub enum Effect {
     Command {
         command: OsText,
     },
-    /// One that the model has asked for, and the agent hasn't seen.
+    /// A call that the model has asked for, and the agent hasn't seen.
     ToolCall {
         id: String,
         tool: String,
@@ -25,7 +25,7 @@ pub enum Effect {
         arguments: Value,
     },
     Connection(Destination),
-    /// One that is taken and not committed. Its id is a revision.
+    /// A step that is taken and not committed. Its id is a revision.
     Step {
         id: Id,
         events: Vec<Event>,

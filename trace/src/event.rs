@@ -40,7 +40,7 @@ pub enum Event {
     Allowed {
         policy: Id,
         hosts: Vec<String>,
-        /// Their names.
+        /// The names of the variables that were added.
         variables: Vec<String>,
         paths: Vec<OsText>,
         /// Whether those hosts are in place of the ones that it had.
@@ -115,10 +115,10 @@ pub enum Event {
         /// Whether what it started was to run on if it was ended.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         spares_children: bool,
-        /// If it ran as another than the branch's.
+        /// The user that it ran as, unless that is the branch's own.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         user: Option<String>,
-        /// If it ran in one.
+        /// The service that it ran in, if any.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         service: Option<String>,
         #[serde(flatten)]
@@ -172,7 +172,7 @@ pub enum Event {
     AgentStarted {
         program: Vec<OsText>,
         upstream: Option<String>,
-        /// The name of the one that it was set up by.
+        /// The name of the profile that set the agent up.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         profile: Option<String>,
         /// Whether it was given the user's login, which its processes then hold.
@@ -207,14 +207,14 @@ pub enum Event {
     },
     ModelRequest(ModelRequest),
     ModelResponse(ModelResponse),
-    /// One that the model's response before it asks for.
+    /// A tool call that the model's response before it asks for.
     ToolCall {
         #[serde(flatten)]
         call: ToolCall,
         #[serde(flatten)]
         mark: Reversibility,
     },
-    /// One that is new in the request after it.
+    /// A tool's result that is new in the request after it.
     ToolResult {
         id: String,
         is_error: bool,
@@ -240,7 +240,7 @@ pub enum Event {
         reason: String,
     },
     Resumed,
-    /// One that was made to an allowed host.
+    /// A connection that was made to an allowed host.
     Connection {
         #[serde(flatten)]
         to: Destination,
@@ -249,7 +249,7 @@ pub enum Event {
         #[serde(flatten)]
         mark: Reversibility,
     },
-    /// With the bytes that went each way.
+    /// A connection has ended, with the bytes that went each way.
     ConnectionClosed {
         host: String,
         port: u16,

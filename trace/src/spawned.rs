@@ -11,7 +11,7 @@ use crate::effect::Reversibility;
 /// A command that runs beside the branch's shell and beside others of its kind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Spawned {
-    /// It has this and its pid in every fork.
+    /// The command keeps this id and its pid in every fork.
     pub id: String,
     pub pid: i32,
     /// As a gate is shown it.
@@ -19,7 +19,7 @@ pub struct Spawned {
     /// With its arguments. Empty if a shell ran `command`.
     pub program: Vec<OsText>,
     pub cwd: Option<OsText>,
-    /// The names of its own. Their values may be keys, so they are among its streams.
+    /// The names of its own variables. Their values may be keys, so they are among its streams.
     pub variables: Vec<String>,
     pub user: Option<String>,
     pub service: Option<String>,

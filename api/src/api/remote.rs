@@ -67,7 +67,7 @@ pub struct Pull {
     /// It gets no more than these, and no more than it had. By default, no host.
     #[serde(default)]
     pub permissions: Permissions,
-    /// For its agent, whose own doesn't come along.
+    /// The model server for its agent. The one that the history names isn't used.
     pub upstream: Option<String>,
     /// As in `create`. Its hooks run with these, and `HOME` says whose home folder it may see.
     #[serde(default)]
