@@ -16,6 +16,8 @@ use crate::cleaner::Cleaner;
 use crate::helper::{Channel, FileJob, FileReport, FromInit, LoneCommand, ToInit};
 use crate::wakeup::{Wakeup, is_readable};
 
+/// How long init may take to tell of an exit that has happened.
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a child that works for the daemon is told to go on, in case a program has stopped it.
 const NUDGE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -78,10 +80,9 @@ impl InitHandle {
 pub struct Init {
     /// As the host numbers it.
     pub pid: i32,
-    /// Those that have the host under them.
+    /// The sandbox's overlays that have the host's files under them.
     pub overlays: Vec<Overlay>,
     process: Arc<OwnedFd>,
-    channel: Arc<Channel>,
     pub handle: InitHandle,
     shell_exit: Mutex<Option<i32>>,
     folder: PathBuf,
@@ -91,9 +92,8 @@ pub struct Init {
 impl Init {
     pub fn new((pid, process): (i32, OwnedFd), channel: Channel, folder: PathBuf, cleaner: Cleaner) -> Self {
         let (overlays, shell_exit) = Default::default();
-        let channel = Arc::new(channel);
-        let handle = InitHandle { pid, channel: channel.clone(), sending: Arc::default() };
-        Self { pid, overlays, process: Arc::new(process), channel, handle, shell_exit, folder, cleaner }
+        let handle = InitHandle { pid, channel: Arc::new(channel), sending: Arc::default() };
+        Self { pid, overlays, process: Arc::new(process), handle, shell_exit, folder, cleaner }
     }
 
     /// From now on, each name that no process holds leads to what the host has at present.
@@ -112,16 +112,16 @@ impl Init {
 
     /// Readable when init has news.
     pub fn news(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+        self.handle.channel.as_fd()
     }
 
     pub fn send(&self, message: &impl serde::Serialize, files: &[BorrowedFd]) -> Result<()> {
         self.handle.send(message, files)
     }
 
-    /// `None` for news that has been put by.
+    /// Init's next message. `None` if that tells of the shell's exit, which is kept for [`Init::take_shell_exit`].
     fn receive(&self) -> Result<Option<(FromInit, Vec<OwnedFd>)>> {
-        match self.channel.receive()?.context("the sandbox was killed from outside")? {
+        match self.handle.channel.receive()?.context("the sandbox was killed from outside")? {
             (FromInit::Failed(cause), _) => bail!(cause),
             (FromInit::ShellExited(status), _) => *self.shell_exit.lock() = Some(status),
             reply => return Ok(Some(reply)),
@@ -138,7 +138,7 @@ impl Init {
     }
 
     pub fn take_shell_exit(&self) -> Result<Option<i32>> {
-        while is_readable(&self.channel) {
+        while is_readable(self.news()) {
             self.receive()?;
         }
         Ok(self.shell_exit.lock().take())
@@ -151,8 +151,9 @@ impl Init {
         Ok(files.pop().context("the daemon has run out of descriptors")?.into())
     }
 
-    pub fn ask_for_pid(&self, question: &ToInit, files: &[BorrowedFd]) -> Result<i32> {
-        self.send(question, files)?;
+    /// Sends a request that init answers with a pid, such as that of the child which it has started.
+    pub fn ask_for_pid(&self, request: &ToInit, files: &[BorrowedFd]) -> Result<i32> {
+        self.send(request, files)?;
         let (FromInit::Pid(pid), _) = self.next_reply()? else { bail!("the sandbox spoke out of turn") };
         Ok(pid)
     }

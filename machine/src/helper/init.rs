@@ -32,7 +32,7 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
     let (children, mut watched) = (Children::watch()?, Vec::<(i32, OwnedFd)>::new());
     let reply =
         |reply: Result<FromInit>| channel.send(&reply.unwrap_or_else(|it| FromInit::Failed(describe(&it))), &[]);
-    // A child may have ended before anything watched for that.
+    // The first round reaps without waiting, since a child may have ended before `SIGCHLD` was watched for.
     let mut has_message = false;
     // A restored process may end before the request to watch it is read.
     let mut unwatched = VecDeque::<(i32, i32)>::new();
@@ -54,17 +54,17 @@ pub fn serve(channel: &Channel, policy: &Policy, mut shell: Option<i32>, mut ser
             (ToInit::StartShell, files) => {
                 let started = launch::start_shell(policy, files);
                 shell = started.as_ref().ok().copied();
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::StartAgent(agent), mut files) => {
                 let (pipe, started) = (files.pop(), launch::start_agent(policy, agent, files));
                 watched.extend(started.as_ref().ok().copied().zip(pipe));
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::StartCommand(command), mut files) => {
                 let started = launch::start_command(policy, command, services.as_ref().map(Services::roots));
                 watched.extend(started.as_ref().ok().copied().zip(files.pop()));
-                reply(started.map(FromInit::Started))?;
+                reply(started.map(FromInit::Pid))?;
             }
             (ToInit::Spawn(program), mut files) => {
                 let (report, roots) = (files.pop(), services.as_ref().map(Services::roots));

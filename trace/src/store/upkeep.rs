@@ -11,7 +11,7 @@ impl Refs<'_> {
     }
 
     pub fn awaits_compaction(&self, entry: (i64, Id)) -> Result<bool> {
-        Ok(self.0.prepare_cached("SELECT 1 FROM uncompacted WHERE rowid = ? AND id = ?")?.exists(entry)?)
+        self.exists("SELECT 1 FROM uncompacted WHERE rowid = ? AND id = ?", entry)
     }
 
     pub fn set_compacted(&self, (place, id): (i64, Id)) -> Result<()> {
@@ -29,14 +29,14 @@ impl Refs<'_> {
     }
 
     pub fn is_thinned(&self, commit: Id) -> Result<bool> {
-        Ok(self.0.prepare_cached("SELECT 1 FROM thinned WHERE id = ?")?.exists([commit])?)
+        self.exists("SELECT 1 FROM thinned WHERE id = ?", [commit])
     }
 
     pub fn thinned(&self) -> Result<HashSet<Id>> {
         Ok(self.rows("SELECT id FROM thinned", [], |row| row.get(0))?.into_iter().collect())
     }
 
-    /// From now on the commit is read without its process image, which `gc` frees. Or else with it again.
+    /// Marks a commit as thinned, or as whole again. A thinned one is read without its process image, which `gc` frees.
     pub fn set_thinned(&self, commit: Id, is_thinned: bool) -> Result<()> {
         self.run(
             if is_thinned { "REPLACE INTO thinned VALUES (?)" } else { "DELETE FROM thinned WHERE id = ?" },

@@ -96,7 +96,7 @@ pub fn read_meta(file: impl AsFd, stat: &Stat) -> Result<Meta> {
 pub fn belongs_to_the_file(name: &[u8]) -> bool {
     match name.strip_prefix(b"user.overlay.") {
         Some(rest) => rest.starts_with(b"overlay."),
-        None => name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_") || name == b"security.capability",
+        None => name.starts_with(b"user.") || xattr_ids::is_acl(name) || name == xattr_ids::CAPABILITIES,
     }
 }
 
@@ -177,8 +177,8 @@ pub fn write_meta(file: impl AsFd, meta: &Meta) -> Result<()> {
     write_meta_for(IdMap::Same, file, meta)
 }
 
-/// Like [`write_meta`], for a sandbox that has these ids. An owner that it lacks is nominal or left out, and so is left out
-/// an ACL that names one.
+/// Like [`write_meta`], for a sandbox that has these ids. An owner that the sandbox lacks becomes nominal or is left
+/// out. An ACL that names such an id is left out.
 pub fn write_meta_for(ids: IdMap, file: impl AsFd, meta: &Meta) -> Result<()> {
     // The owner goes first, since changing it clears set-id bits and capabilities.
     let (uid, gid) = owner(ids, meta);
