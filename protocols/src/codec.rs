@@ -1,4 +1,7 @@
-//! All that differs between the protocols. No method has a default, so a new protocol has to decide each.
+//! All that differs between the protocols.
+//!
+//! A default is what most of them do. The methods that a gate or a budget relies on have none, so a new protocol has to
+//! decide each of those.
 
 use coppice_trace::model::{Protocol, Reply};
 use serde_json::value::RawValue;
@@ -7,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::ask::{Prompt, Tool};
 use crate::conversation::Message;
 use crate::endpoint::Vendor;
-use crate::layout::{Edit, Fields, Layout};
+use crate::layout::{self, Edit, Fields, Layout};
 use crate::reply::{Reading, Supplied, ToolResult};
 use crate::{chat, gemini, messages, responses};
 
@@ -21,6 +24,7 @@ pub enum Delivery {
     Array,
 }
 
+/// One protocol's paths and JSON. It has no state.
 pub trait Codec {
     // Where a request goes.
 
@@ -29,11 +33,13 @@ pub trait Codec {
     /// Where its vendor takes a request for a model's next message.
     fn path(&self, model: &str, is_streamed: bool) -> String;
 
-    /// Whether a path, in [`segments`](crate::segments), ends as that one does.
+    /// Whether a path, in [`segments`](crate::segments), ends as [`Codec::path`] does.
     fn is_at(&self, path: &[&str]) -> bool;
 
     /// The headers that its vendor demands, besides the key.
-    fn headers(&self) -> &'static [(&'static str, &'static str)];
+    fn headers(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
 
     // Reading a request.
 
@@ -43,34 +49,50 @@ pub trait Codec {
     /// The fields that may hold the system prompt.
     fn system_fields(&self) -> &'static [&'static str];
 
-    fn model(&self, request: &Layout) -> Option<String>;
+    fn model(&self, request: &Layout) -> Option<String> {
+        layout::read(&request.fields, "model")
+    }
 
-    fn delivery(&self, request: &Layout) -> Delivery;
+    fn delivery(&self, request: &Layout) -> Delivery {
+        if layout::read(&request.fields, "stream") == Some(true) { Delivery::Events } else { Delivery::Whole }
+    }
 
     fn message(&self, message: &Value) -> Message;
 
-    /// Whether it asks for a response that has to be fetched later.
+    /// Whether a request asks for a response that has to be fetched later.
     fn is_in_background(&self, request: &Layout) -> bool;
 
     // Editing a request.
 
-    /// The path and the edits with which it asks another model.
-    fn with_model(&self, request: &Layout, model: &str) -> (Option<String>, Vec<Edit>);
+    /// The path and the edits with which a request asks another model.
+    fn with_model(&self, request: &Layout, model: &str) -> (Option<String>, Vec<Edit>) {
+        (None, request.with_model_field(model))
+    }
 
     /// Sets a field such as `temperature`, wherever the protocol keeps it. Null takes it out.
-    fn set(&self, fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value);
+    fn set(&self, fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
+        layout::set(fields, name, value);
+    }
 
     /// What to put around a string that stands for the whole list of messages, to make an item of it.
-    fn around_sole_message(&self) -> [&'static str; 2];
+    fn around_sole_message(&self) -> [&'static str; 2] {
+        ["", ""]
+    }
 
-    /// Whether a user's message may be added at its end.
-    fn takes_user_message(&self, request: &Layout) -> bool;
+    /// Whether a user's message may be added at a request's end.
+    fn takes_user_message(&self, _request: &Layout) -> bool {
+        true
+    }
 
     /// Whether a user's message may come right after a system message.
-    fn may_follow_instruction(&self) -> bool;
+    fn may_follow_instruction(&self) -> bool {
+        true
+    }
 
-    /// The edits without which the server wouldn't cache it.
-    fn cache_marks(&self, request: &Layout) -> Vec<Edit>;
+    /// The edits without which the server wouldn't cache a request.
+    fn cache_marks(&self, _request: &Layout) -> Vec<Edit> {
+        Vec::new()
+    }
 
     // Reading a response.
 
@@ -89,14 +111,16 @@ pub trait Codec {
     fn turn(&self, whole: Option<Value>, events: &[Value], is_stored: bool) -> Vec<Value>;
 
     /// The top-level fields that a request needs if it answers the calls of this response.
-    fn fields_after(&self, values: &[Value]) -> Map<String, Value>;
+    fn fields_after(&self, _values: &[Value]) -> Map<String, Value> {
+        Map::new()
+    }
 
     /// A turn of the model's that has no more than a reply does.
     fn plain_turn(&self, reply: &Reply, model: &str) -> Vec<Value>;
 
     fn user_message(&self, text: &str) -> Value;
 
-    /// The answer to a call in the message `caller`. None if it takes one that we can't write.
+    /// The answer to a call in the message `caller`. None if that call takes a kind of result that coppice can't write.
     fn tool_result(&self, result: &ToolResult, caller: &Value) -> Option<Value>;
 
     /// The messages that carry the results of one turn's calls.

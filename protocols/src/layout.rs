@@ -91,14 +91,9 @@ impl<'a> Layout<'a> {
         self.codec().delivery(self) != Delivery::Whole
     }
 
-    /// For the protocols that name the model in the field `model`.
-    pub(crate) fn with_model_field(&self, model: &str) -> (Option<String>, Vec<Edit>) {
-        (None, Vec::from_iter(self.fields.get("model").map(|old| (self.span(old), Value::from(model).to_string()))))
-    }
-
-    /// For the protocols that have the field `stream`.
-    pub(crate) fn delivery_by_field(&self) -> Delivery {
-        if read(&self.fields, "stream") == Some(true) { Delivery::Events } else { Delivery::Whole }
+    /// The edit that puts another name in the field `model`, if the body has that field.
+    pub(crate) fn with_model_field(&self, model: &str) -> Vec<Edit> {
+        Vec::from_iter(self.fields.get("model").map(|old| (self.span(old), Value::from(model).to_string())))
     }
 
     /// The body with other top-level fields. Those that stay keep their values' bytes and their order.

@@ -5,16 +5,15 @@ mod tokens;
 mod write;
 
 use coppice_trace::model::Reply;
-use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 pub use tokens::{has_substitutes, sampled, substitution};
 
 use crate::ask::{Prompt, Tool};
-use crate::codec::{Codec, Delivery};
+use crate::codec::Codec;
 use crate::conversation::{Message, Part};
 use crate::endpoint::Vendor;
 use crate::json::{list, list_of, object_with, text};
-use crate::layout::{self, Edit, Fields, Layout};
+use crate::layout::Layout;
 use crate::reply::{Reading, Supplied, ToolResult};
 
 pub struct Chat;
@@ -36,24 +35,12 @@ impl Codec for Chat {
         path.ends_with(&["chat", "completions"])
     }
 
-    fn headers(&self) -> &'static [(&'static str, &'static str)] {
-        &[]
-    }
-
     fn messages_field(&self) -> &'static str {
         "messages"
     }
 
     fn system_fields(&self) -> &'static [&'static str] {
         &[]
-    }
-
-    fn model(&self, request: &Layout) -> Option<String> {
-        layout::read(&request.fields, "model")
-    }
-
-    fn delivery(&self, request: &Layout) -> Delivery {
-        request.delivery_by_field()
     }
 
     fn message(&self, message: &Value) -> Message {
@@ -72,30 +59,6 @@ impl Codec for Chat {
         false
     }
 
-    fn with_model(&self, request: &Layout, model: &str) -> (Option<String>, Vec<Edit>) {
-        request.with_model_field(model)
-    }
-
-    fn set(&self, fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
-        layout::set(fields, name, value);
-    }
-
-    fn around_sole_message(&self) -> [&'static str; 2] {
-        ["", ""]
-    }
-
-    fn takes_user_message(&self, _: &Layout) -> bool {
-        true
-    }
-
-    fn may_follow_instruction(&self) -> bool {
-        true
-    }
-
-    fn cache_marks(&self, _: &Layout) -> Vec<Edit> {
-        Vec::new()
-    }
-
     fn tidy_stream(&self, events: &mut Vec<Value>) -> bool {
         read::join_calls(events)
     }
@@ -110,10 +73,6 @@ impl Codec for Chat {
 
     fn turn(&self, whole: Option<Value>, events: &[Value], _: bool) -> Vec<Value> {
         write::turn(whole, events)
-    }
-
-    fn fields_after(&self, _: &[Value]) -> Map<String, Value> {
-        Map::new()
     }
 
     fn plain_turn(&self, reply: &Reply, model: &str) -> Vec<Value> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use coppice_trace::model::Reply;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::ask::{Prompt, Tool};
 use crate::codec::{Codec, Delivery};
@@ -95,10 +95,6 @@ impl Codec for Gemini {
         matches!(path, [.., "models" | "tunedmodels" | "endpoints", last] if methods.iter().any(|it| last.ends_with(it)))
     }
 
-    fn headers(&self) -> &'static [(&'static str, &'static str)] {
-        &[]
-    }
-
     fn messages_field(&self) -> &'static str {
         "contents"
     }
@@ -139,8 +135,7 @@ impl Codec for Gemini {
         let Some(place) = place_of_model(&target) else { return (None, Vec::new()) };
         target.replace_range(place, &in_path(model));
         // Some agents name it in the body too.
-        let (_, edits) = request.with_model_field(&format!("models/{}", in_path(model)));
-        (Some(target), edits)
+        (Some(target), request.with_model_field(&format!("models/{}", in_path(model))))
     }
 
     fn set(&self, fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
@@ -158,22 +153,6 @@ impl Codec for Gemini {
         let parent = spelling(TOP_FIELDS[0].to_owned(), fields);
         let config = fields.get(&parent).and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default();
         layout::set_within(fields, &parent, &spelling(name, &config), value);
-    }
-
-    fn around_sole_message(&self) -> [&'static str; 2] {
-        ["", ""]
-    }
-
-    fn takes_user_message(&self, _: &Layout) -> bool {
-        true
-    }
-
-    fn may_follow_instruction(&self) -> bool {
-        true
-    }
-
-    fn cache_marks(&self, _: &Layout) -> Vec<Edit> {
-        Vec::new()
     }
 
     fn tidy_stream(&self, _: &mut Vec<Value>) -> bool {
@@ -197,10 +176,6 @@ impl Codec for Gemini {
             Some(whole) => write::turn(std::slice::from_ref(whole)),
             None => write::turn(events),
         }
-    }
-
-    fn fields_after(&self, _: &[Value]) -> Map<String, Value> {
-        Map::new()
     }
 
     fn plain_turn(&self, reply: &Reply, _: &str) -> Vec<Value> {

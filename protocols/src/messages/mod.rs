@@ -5,15 +5,14 @@ mod read;
 mod write;
 
 use coppice_trace::model::Reply;
-use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use crate::ask::{Prompt, Tool};
-use crate::codec::{Codec, Delivery};
+use crate::codec::Codec;
 use crate::conversation::{Message, Part};
 use crate::endpoint::Vendor;
 use crate::json::{list, list_of, object_with, text};
-use crate::layout::{self, Edit, Fields, Layout};
+use crate::layout::{Edit, Layout};
 use crate::reply::{Reading, Supplied, ToolResult};
 
 pub struct Messages;
@@ -57,32 +56,12 @@ impl Codec for Messages {
         &["system"]
     }
 
-    fn model(&self, request: &Layout) -> Option<String> {
-        layout::read(&request.fields, "model")
-    }
-
-    fn delivery(&self, request: &Layout) -> Delivery {
-        request.delivery_by_field()
-    }
-
     fn message(&self, message: &Value) -> Message {
         Message::of_content(message, part_of)
     }
 
     fn is_in_background(&self, _: &Layout) -> bool {
         false
-    }
-
-    fn with_model(&self, request: &Layout, model: &str) -> (Option<String>, Vec<Edit>) {
-        request.with_model_field(model)
-    }
-
-    fn set(&self, fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
-        layout::set(fields, name, value);
-    }
-
-    fn around_sole_message(&self) -> [&'static str; 2] {
-        ["", ""]
     }
 
     /// Nothing but results may answer a programmatic call.

@@ -6,14 +6,14 @@ mod write;
 
 use coppice_trace::model::{Reply, ToolCall};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::ask::{Prompt, Tool};
-use crate::codec::{Codec, Delivery};
+use crate::codec::Codec;
 use crate::conversation::{Message, Part, unlabelled};
 use crate::endpoint::Vendor;
 use crate::json::{list, list_of, object_with, string, text};
-use crate::layout::{self, Edit, Fields, Layout};
+use crate::layout::{self, Fields, Layout};
 use crate::reply::{Reading, Supplied, ToolResult};
 
 pub struct Responses;
@@ -58,24 +58,12 @@ impl Codec for Responses {
         path.ends_with(&["responses"])
     }
 
-    fn headers(&self) -> &'static [(&'static str, &'static str)] {
-        &[]
-    }
-
     fn messages_field(&self) -> &'static str {
         "input"
     }
 
     fn system_fields(&self) -> &'static [&'static str] {
         &["instructions"]
-    }
-
-    fn model(&self, request: &Layout) -> Option<String> {
-        layout::read(&request.fields, "model")
-    }
-
-    fn delivery(&self, request: &Layout) -> Delivery {
-        request.delivery_by_field()
     }
 
     fn message(&self, item: &Value) -> Message {
@@ -90,10 +78,6 @@ impl Codec for Responses {
 
     fn is_in_background(&self, request: &Layout) -> bool {
         request.fields.get("background").is_some_and(|value| !["false", "null"].contains(&value.get()))
-    }
-
-    fn with_model(&self, request: &Layout, model: &str) -> (Option<String>, Vec<Edit>) {
-        request.with_model_field(model)
     }
 
     /// It takes the names that Chat Completions has for two settings, which the server would refuse.
@@ -115,14 +99,6 @@ impl Codec for Responses {
         kind.as_deref() != Some("compaction_trigger")
     }
 
-    fn may_follow_instruction(&self) -> bool {
-        true
-    }
-
-    fn cache_marks(&self, _: &Layout) -> Vec<Edit> {
-        Vec::new()
-    }
-
     fn tidy_stream(&self, _: &mut Vec<Value>) -> bool {
         true
     }
@@ -140,10 +116,6 @@ impl Codec for Responses {
 
     fn turn(&self, whole: Option<Value>, events: &[Value], is_stored: bool) -> Vec<Value> {
         write::turn(whole, events, is_stored)
-    }
-
-    fn fields_after(&self, _: &[Value]) -> Map<String, Value> {
-        Map::new()
     }
 
     fn plain_turn(&self, reply: &Reply, _: &str) -> Vec<Value> {
