@@ -282,7 +282,7 @@ impl Asker {
         let backoff =
             LAST_BACKOFF.min(FIRST_BACKOFF * (1 << self.failures.min(10))).mul_f64(0.75 + fastrand::f64() / 2.0);
         let pause = retry_after.unwrap_or(backoff);
-        self.failures += 1;
+        self.failures = self.failures.saturating_add(1);
         match self.failures {
             _ if pause > MAX_RETRY_AFTER => {
                 failed(FailureKind::Passing, format!("{cause} (try again in {} s)", pause.as_secs()))

@@ -3,7 +3,7 @@ use std::time::Duration;
 use coppice_trace::model::Protocol::{self, Chat, Gemini, Messages, Responses};
 use serde_json::{Value, json};
 
-use super::{Answer, Asker, FailureKind, Next, Prompt, Tool};
+use super::{Answer, Asker, FailureKind, Item, Next, Prompt, Tool, Turn};
 use crate::upstream::Upstreams;
 
 fn asker(model: &str, protocol: Option<Protocol>, upstream: Option<&str>) -> Asker {
@@ -139,6 +139,14 @@ fn a_schema_keeps_its_order_and_a_model_that_does_not_reason_is_not_asked_for_th
     let complaint = json!({ "error": { "message": "Encrypted content is not supported with this model." } });
     assert!(matches!(answer(&mut asker, 400, &[], &complaint), Next::Again { .. }));
     assert!(!asker.request(&prompt).body.contains("include"));
+}
+
+#[test]
+fn a_turn_whose_last_block_is_no_object_goes_back_as_it_is() {
+    let native = Some(vec![json!({ "role": "assistant", "content": ["odd"] })]);
+    let turn = Turn { protocol: Messages, reply: Default::default(), native, usage: None, is_cut_off: false };
+    let prompt = Prompt { history: vec![Item::Model(turn, Vec::new())], ..Prompt::default() };
+    assert!(asker("m", Some(Messages), None).request(&prompt).body.contains(r#"["odd"]"#));
 }
 
 #[test]

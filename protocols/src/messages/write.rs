@@ -64,7 +64,7 @@ pub fn request(prompt: &Prompt, model: &str, most_tokens: Option<u64>, mut messa
     let mark = json!({ "type": "ephemeral" });
     let previous_end = messages.iter().rposition(|message| message["role"] == "assistant").unwrap_or(0);
     for end in [previous_end, messages.len()].into_iter().filter_map(|end| end.checked_sub(1)) {
-        if let Some(block) = items(&mut messages[end], "content").last() {
+        if let Some(block) = items(&mut messages[end], "content").last().filter(|block| block.is_object()) {
             block["cache_control"] = mark.clone();
         }
     }
