@@ -1,7 +1,6 @@
 //! The parts that work on bytes alone.
 
 use coppice_protocols::layout::Layout;
-use coppice_runtime::Keys;
 use coppice_trace::model::Protocol;
 use coppice_trace::{Rope, Store};
 use serde_json::json;
@@ -38,29 +37,6 @@ fn requests_are_the_same_wherever_their_bytes_are_cut() {
         }
         assert_eq!(seen, "/a=abc0123456789 /b= /c=hi ");
     }
-}
-
-#[test]
-fn an_echoed_key_is_blotted_out_wherever_it_is_cut() {
-    let mut keys = Keys::default();
-    (keys.openai, keys.anthropic) = (Some("sk-sk-0123456789".to_owned()), Some("none".to_owned()));
-    for size in 1..30 {
-        let (mut unsent, mut passed) = (Vec::new(), Vec::new());
-        for piece in b"none sk-sk-sk-0123456789 sk-s!".chunks(size) {
-            unsent.extend(piece);
-            let safe = coppice_protocols::redact(&keys.secrets(), &mut unsent);
-            passed.extend(unsent.drain(..safe));
-        }
-        assert_eq!(passed, b"none sk-**************** sk-s!");
-    }
-}
-
-#[test]
-fn a_key_is_blotted_out_with_escaped_slashes_too_and_a_stock_key_never() {
-    let (keys, mut text) =
-        (Keys::default().with("a", "sk/0123456789").with("b", "token-abc123"), *br"sk\/0123456789 token-abc123");
-    coppice_protocols::redact(&keys.secrets(), &mut text);
-    assert_eq!(&text, b"************** token-abc123");
 }
 
 #[test]

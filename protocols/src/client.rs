@@ -29,7 +29,7 @@ pub struct Outgoing {
 }
 
 /// Overwrites each key that a server has echoed. Returns how many bytes are safe to pass on: the rest may be the start of one.
-pub fn redact(secrets: &[String], bytes: &mut [u8]) -> usize {
+fn redact(secrets: &[String], bytes: &mut [u8]) -> usize {
     let keys = || secrets.iter().map(String::as_bytes);
     for key in keys() {
         while let Some(start) = memchr::memmem::find(bytes, key).filter(|_| key.iter().any(|byte| *byte != b'*')) {
@@ -172,5 +172,33 @@ impl ModelResponse {
     pub fn finish(mut self) -> Vec<u8> {
         redact(&self.secrets, &mut self.unread);
         self.unread
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Keys, redact};
+
+    #[test]
+    fn an_echoed_key_is_blotted_out_wherever_it_is_cut() {
+        let mut keys = Keys::default();
+        (keys.openai, keys.anthropic) = (Some("sk-sk-0123456789".to_owned()), Some("none".to_owned()));
+        for size in 1..30 {
+            let (mut unsent, mut passed) = (Vec::new(), Vec::new());
+            for piece in b"none sk-sk-sk-0123456789 sk-s!".chunks(size) {
+                unsent.extend(piece);
+                let safe = redact(&keys.secrets(), &mut unsent);
+                passed.extend(unsent.drain(..safe));
+            }
+            assert_eq!(passed, b"none sk-**************** sk-s!");
+        }
+    }
+
+    #[test]
+    fn a_key_is_blotted_out_with_escaped_slashes_too_and_a_stock_key_never() {
+        let (keys, mut text) =
+            (Keys::default().with("a", "sk/0123456789").with("b", "token-abc123"), *br"sk\/0123456789 token-abc123");
+        redact(&keys.secrets(), &mut text);
+        assert_eq!(&text, b"************** token-abc123");
     }
 }

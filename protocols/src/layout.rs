@@ -16,15 +16,15 @@ const LEAST_PIECE: usize = 256;
 /// An object's fields, in their order.
 pub type Fields<V> = IndexMap<String, V>;
 
-pub fn fields(value: &RawValue) -> Fields<&RawValue> {
+pub(crate) fn fields(value: &RawValue) -> Fields<&RawValue> {
     serde_json::from_str(value.get()).unwrap_or_default()
 }
 
-pub fn items(value: &RawValue) -> Vec<&RawValue> {
+pub(crate) fn items(value: &RawValue) -> Vec<&RawValue> {
     serde_json::from_str(value.get()).unwrap_or_default()
 }
 
-pub fn read<T: DeserializeOwned>(fields: &Fields<&RawValue>, name: &str) -> Option<T> {
+pub(crate) fn read<T: DeserializeOwned>(fields: &Fields<&RawValue>, name: &str) -> Option<T> {
     serde_json::from_str(fields.get(name)?.get()).ok()
 }
 
@@ -34,7 +34,7 @@ pub fn mentions(body: &[u8], name: &str) -> bool {
     memchr::memmem::find(body, format!("\"{name}\"").as_bytes()).is_some()
 }
 
-pub fn is_string(value: &RawValue) -> bool {
+pub(crate) fn is_string(value: &RawValue) -> bool {
     value.get().starts_with('"')
 }
 
@@ -43,7 +43,7 @@ pub fn raw(value: &impl serde::Serialize) -> Box<RawValue> {
 }
 
 /// Sets a field, or with null takes it out.
-pub fn set(fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
+pub(crate) fn set(fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
     match value {
         Value::Null => drop(fields.shift_remove(name)),
         value => drop(fields.insert(name.to_owned(), raw(value))),
@@ -51,7 +51,7 @@ pub fn set(fields: &mut Fields<Box<RawValue>>, name: &str, value: &Value) {
 }
 
 /// Sets a field of the object `parent`, which is made if there is none.
-pub fn set_within(fields: &mut Fields<Box<RawValue>>, parent: &str, name: &str, value: &Value) {
+pub(crate) fn set_within(fields: &mut Fields<Box<RawValue>>, parent: &str, name: &str, value: &Value) {
     let mut inner = fields.get(parent).and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default();
     set(&mut inner, name, value);
     fields.insert(parent.to_owned(), raw(&inner));
@@ -124,7 +124,7 @@ impl<'a> Layout<'a> {
         start..start + part.get().len()
     }
 
-    pub fn before(&self, part: &RawValue, text: String) -> Edit {
+    fn before(&self, part: &RawValue, text: String) -> Edit {
         (self.span(part).start..self.span(part).start, text)
     }
 

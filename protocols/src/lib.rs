@@ -23,7 +23,7 @@ mod responses;
 pub mod upstream;
 
 pub use chat::{has_substitutes, sampled, substitution};
-pub use client::{ModelClient, ModelResponse, Outgoing, redact};
+pub use client::{ModelClient, ModelResponse, Outgoing};
 pub use codec::{Codec, codec};
 pub use endpoint::{Endpoint, Vendor, leaves_its_root, segments};
 pub use headers::check_headers;

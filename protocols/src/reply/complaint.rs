@@ -105,7 +105,7 @@ impl Complaint {
     }
 
     /// Whether the conversation has outgrown the model. A limit on the rate of tokens is worded much alike.
-    pub fn is_overflow(&self) -> bool {
+    pub(crate) fn is_overflow(&self) -> bool {
         let said = format!("{} {}", self.kind, self.words.to_lowercase());
         let is_rate =
             self.status == Some(429) || ["rate limit", "rate_limit", "throttl"].iter().any(|it| said.contains(it));
