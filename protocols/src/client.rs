@@ -1,7 +1,6 @@
 //! Sends requests to models' servers.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +11,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Client, Method, Request, Response, Url};
 use tokio::runtime::Handle;
 
-use crate::upstream::{Candidate, Destination};
+use crate::upstream::{Candidate, Destination, is_on_loopback};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const MAX_KNOWN_PREFIXES: usize = 1024;
@@ -73,9 +72,7 @@ impl ModelClient {
     }
 
     fn client(&self, url: &Url) -> Result<&Client> {
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local =
-            url.scheme() == "http" && (host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
+        let is_local = url.scheme() == "http" && is_on_loopback(url);
         let client = self.clients[usize::from(is_local)].get_or_init(|| {
             let builder = Client::builder().redirect(reqwest::redirect::Policy::none());
             let builder = if is_local { builder.no_proxy().tls_certs_only([]) } else { builder };

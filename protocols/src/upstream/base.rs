@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use coppice_trace::model::Protocol;
 use reqwest::Url;
 
-use super::Candidate;
+use super::{Candidate, is_on_loopback};
 use crate::codec::codec;
 use crate::endpoint::{Vendor, segments};
 
@@ -80,10 +80,7 @@ impl Base {
 
     /// Whether it is on this machine's loopback, or has the origin of that URL.
     pub fn is_local_or_at(&self, server: &str) -> bool {
-        let host = self.url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        host == "localhost"
-            || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
-            || Url::parse(server).is_ok_and(|server| server.origin() == self.url.origin())
+        is_on_loopback(&self.url) || Url::parse(server).is_ok_and(|server| server.origin() == self.url.origin())
     }
 
     fn has_host(&self, end: &str) -> bool {

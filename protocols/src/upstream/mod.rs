@@ -6,6 +6,7 @@ mod keys;
 mod tests;
 
 use std::fmt;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use base::Base;
@@ -48,6 +49,11 @@ pub struct Destination {
     key_name: Option<String>,
     /// Whether it is the vendor's own because the user named none.
     is_default: bool,
+}
+
+pub(crate) fn is_on_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// Checks the text of some upstreams, and gives it as it is stored.
