@@ -57,7 +57,7 @@ impl Gateway {
         let coming = self.connections.iter().filter(|each| !each.awaits_reader());
         let in_flight = || coming.filter_map(|each| each.exchange.as_ref()).map(Exchange::least_cost).sum::<u64>();
         let has_tokens = !exchange.takes_tokens() || allowance.tokens_left().is_none_or(|left| in_flight() < left);
-        has_tokens && (exchange.call.is_none() || allowance.is_spent().is_none())
+        has_tokens && (exchange.call.is_none() || allowance.why_spent().is_none())
     }
 
     /// Takes back each request that the server has rejected for a setting which it spells otherwise, to ask it again.
@@ -74,7 +74,7 @@ impl Gateway {
                 None | Some(WILL_RECUR) if progress.ending.is_none() => {}
                 Some(WILL_RECUR) if progress.complaint().is_some_and(|it| self.steering.adapt(&it, &asking.edits)) => {
                     (exchange.asking, has_taken_back) = (None, true);
-                    self.steering.allowance.steps = self.steering.allowance.steps.saturating_sub(1);
+                    self.steering.allowance.refund_step();
                 }
                 _ => asking.clearance = Clearance::Unknown,
             }
@@ -96,7 +96,7 @@ impl Gateway {
         }
         let steering = &mut self.steering;
         let Course { edits, supplied, obstacle } = step.map_or_else(Course::default, |(call, endpoint)| {
-            steering.allowance.steps += 1;
+            steering.allowance.add_step();
             steering.steer(endpoint, &request.body, call, is_fork_point)
         });
         let body = edits.body.as_ref().unwrap_or(&request.body).clone();

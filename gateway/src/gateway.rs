@@ -133,7 +133,7 @@ impl Gateway {
     }
 
     pub fn is_budget_spent(&self) -> bool {
-        self.steering.allowance.is_spent().is_some()
+        self.steering.allowance.why_spent().is_some()
     }
 
     /// What went wrong that the agent may not show.
@@ -184,7 +184,7 @@ impl Gateway {
         let is_at_end = self.exchanges().any(Exchange::takes_tokens) || self.steering.allowance.is_refused_too_often();
         let is_stuck = is_at_end && self.exchanges().all(|each| each.asking.is_none());
         let is_due = !self.is_held() && (is_stuck || self.time_left() == Some(Duration::ZERO));
-        self.steering.allowance.is_spent().filter(|_| is_due)
+        self.steering.allowance.why_spent().filter(|_| is_due)
     }
 
     /// Does all that can be done without waiting.

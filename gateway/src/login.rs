@@ -126,7 +126,7 @@ impl Gateway {
                 Some(UNAUTHORIZED) => {
                     self.login.rejected = bearer_of(&exchange.request).map(digest);
                     (exchange.asking, has_taken_back) = (None, true);
-                    self.steering.allowance.steps = self.steering.allowance.steps.saturating_sub(1);
+                    self.steering.allowance.refund_step();
                 }
                 _ => exchange.asking.iter_mut().for_each(|asking| asking.clearance = self.steering.first_clearance()),
             }

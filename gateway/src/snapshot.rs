@@ -127,11 +127,12 @@ impl Snapshot {
         for (connection, Exchange { request, call, awaits_step, is_asked_again, asking, delivered, .. }) in open {
             let known = state.threads.0.iter().find(|thread| Some(thread.call) == call).map(|thread| thread.body);
             let body = known.map_or_else(|| store_body(writer, request.endpoint.as_ref(), &request.body), Ok)?;
-            // It will be asked again.
-            let is_refunded = call.is_some() && asking.is_some() && delivered.is_none();
-            state.steering.allowance.steps = state.steering.allowance.steps.saturating_sub(is_refunded.into());
-            if is_refunded && let Some((recall, asking)) = state.steering.recall.as_mut().zip(asking.as_ref()) {
-                recall.take_back(asking.answer.name);
+            // The agent has none of this answer, so a restore will ask for it again.
+            if let Some(unseen) = asking.as_ref().filter(|_| call.is_some() && delivered.is_none()) {
+                state.steering.allowance.refund_step();
+                if let Some(recall) = &mut state.steering.recall {
+                    recall.take_back(unseen.answer.name);
+                }
             }
             let begun = asking.zip(delivered).map(|(Asking { answer, source, edits, clearance }, delivered)| Begun {
                 answer: answers.push_mut(answer).name,

@@ -1,3 +1,5 @@
+//! What a run has spent of its budget.
+
 use std::time::{Duration, Instant};
 
 use coppice_trace::model::Budget;
@@ -11,7 +13,7 @@ const REMEMBERED_REFUSALS: usize = 256;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Allowance {
     budget: Budget,
-    pub steps: u64,
+    steps: u64,
     tokens: u64,
     time: Duration,
     /// The calls that were lately refused, once for each time.
@@ -51,10 +53,19 @@ impl Allowance {
         self.refused.iter().filter(|call| Some(*call) == self.refused.last()).count() >= MAX_REFUSALS
     }
 
-    /// Adds up the time so far, and says whether more counts.
+    /// Adds up the time so far, and starts or stops the clock.
     pub fn set_running(&mut self, is_running: bool) {
         self.time = self.elapsed();
         self.running_since = is_running.then(Instant::now);
+    }
+
+    pub fn add_step(&mut self) {
+        self.steps += 1;
+    }
+
+    /// Takes back the step of a request that will be asked again, and counted then.
+    pub fn refund_step(&mut self) {
+        self.steps = self.steps.saturating_sub(1);
     }
 
     pub fn add_tokens(&mut self, tokens: u64) {
@@ -76,8 +87,8 @@ impl Allowance {
         self.time + self.running_since.map(|since| since.elapsed()).unwrap_or_default()
     }
 
-    /// Why the model may not be asked again.
-    pub fn is_spent(&self) -> Option<String> {
+    /// Why the model may not be asked again. None while the budget lasts.
+    pub fn why_spent(&self) -> Option<String> {
         match self.budget {
             Budget { time_ms: Some(most), .. } if self.elapsed() >= Duration::from_millis(most) => {
                 Some(format!("has run for its budget of {:?}", Duration::from_millis(most)))
