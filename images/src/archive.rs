@@ -38,10 +38,10 @@ fn rooted(path: &Path) -> PathBuf {
 }
 
 /// The file itself, unless it is compressed.
-fn plain(path: &Path, shop: &mut UnpackContext) -> Result<File> {
-    let (file, mut copy) = (File::open(path)?, tempfile::tempfile_in(shop.scratch)?);
+fn plain(path: &Path, context: &mut UnpackContext) -> Result<File> {
+    let (file, mut copy) = (File::open(path)?, tempfile::tempfile_in(context.scratch)?);
     let total = file.metadata()?.len();
-    let progress = &mut |done| (shop.progress)(done, Some(total));
+    let progress = &mut |done| (context.progress)(done, Some(total));
     let (mut source, true) = layer::decompressed(Counted::new(Member(&file, 0..total), progress))? else {
         return Ok(file.try_clone()?);
     };
@@ -54,8 +54,8 @@ fn plain(path: &Path, shop: &mut UnpackContext) -> Result<File> {
 }
 
 impl Archive {
-    pub fn open(path: &Path, shop: &mut UnpackContext) -> Result<Self> {
-        let file = plain(path, shop)?;
+    pub fn open(path: &Path, context: &mut UnpackContext) -> Result<Self> {
+        let file = plain(path, context)?;
         let (length, mut members, mut links, mut end) = (file.metadata()?.len(), HashMap::new(), HashMap::new(), 0);
         let cut_short = || format!("the archive is cut short, at {length} bytes");
         for entry in tar::Archive::new(&file).entries_with_seek()? {
@@ -92,9 +92,9 @@ impl Archive {
         (has(SAVED) || has(INDEX)) && !has("etc") && !has("usr")
     }
 
-    pub fn as_root(&self, writer: &mut Writer, shop: &mut UnpackContext) -> Result<(Id, u64)> {
+    pub fn as_root(&self, writer: &mut Writer, context: &mut UnpackContext) -> Result<(Id, u64)> {
         let total = self.file.metadata()?.len();
-        let progress = &mut |done| (shop.progress)(done, Some(total));
+        let progress = &mut |done| (context.progress)(done, Some(total));
         layer::apply(Counted::new(Member(&self.file, 0..total), progress), writer, directory::empty())
     }
 }

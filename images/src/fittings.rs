@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use coppice_trace::{Content, Id, Kind, Meta, Node, Objects, Writer, directory};
+use coppice_trace::{Id, Kind, Meta, Node, Objects, Writer, directory};
 use serde_json::{Map, Value};
 
 use crate::tree::Tree;
@@ -13,11 +13,6 @@ pub const SYSTEM_FOLDERS: [&str; 3] = ["proc", "sys", "dev"];
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 /// Where a sandbox has the settings that apt needs there: with only one user, it must stay root.
 const APT_SETTINGS: &str = "/dev/coppice/apt.conf";
-
-fn write(tree: &mut Tree, writer: &mut Writer, path: &str, bytes: &[u8]) -> Result<()> {
-    let kind = Kind::File { content: Content::store(writer, bytes)?, link: None };
-    tree.put(writer, path.as_ref(), Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind })
-}
 
 /// Those that an image's settings name, and that a container has whether or not the image does.
 pub fn folders_of(workdir: &str, config: &Map<String, Value>) -> Vec<String> {
@@ -41,13 +36,9 @@ pub fn add(tree: &mut Tree, writer: &mut Writer, folders: &[String]) -> Result<(
     let own = tree.node(writer, &hosts)?.and_then(|node| node.content()).filter(|content| content.size < 1 << 20);
     let own = own.map(|content| content.read(writer)).transpose()?.unwrap_or_default();
     // A build's base has had its fittings already.
-    write(
-        tree,
-        writer,
-        "/etc/hosts",
-        &[HOSTS.as_bytes(), own.strip_prefix(HOSTS.as_bytes()).unwrap_or(&own)].concat(),
-    )?;
-    write(tree, writer, "/etc/hostname", b"localhost\n")?;
+    let lines = [HOSTS.as_bytes(), own.strip_prefix(HOSTS.as_bytes()).unwrap_or(&own)].concat();
+    tree.put_file(writer, "/etc/hosts".as_ref(), &lines)?;
+    tree.put_file(writer, "/etc/hostname".as_ref(), b"localhost\n")?;
     if tree.node(writer, "/etc/apt/apt.conf.d".as_ref())?.is_some_and(|node| node.entries().is_some()) {
         let link = Node { meta: Meta { mode: 0o777, ..Meta::default() }, kind: Kind::Symlink(APT_SETTINGS.into()) };
         tree.put(writer, "/etc/apt/apt.conf.d/99coppice".as_ref(), link)?;

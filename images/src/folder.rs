@@ -24,12 +24,12 @@ pub fn walk(root: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> {
 
 /// The owner that a file is to have in the image. An ordinary user's own files are root's there, and subordinate ids stand
 /// for what they do in a rootless container. Where the first of them owns the folder `top`, that one is root.
-fn owner_in_image(path: &Path, stat: &Stat, top: &Stat, shop: &UnpackContext) -> Result<Owner> {
+fn owner_in_image(path: &Path, stat: &Stat, top: &Stat, context: &UnpackContext) -> Result<Owner> {
     let own = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
     let host = match (Owner { uid: stat.st_uid, gid: stat.st_gid }) {
         seen if own.uid == 0 => return Ok(seen),
         seen if seen == own => own,
-        _ => (shop.owner_of)(
+        _ => (context.owner_of)(
             rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?.as_fd(),
         )?,
     };
@@ -51,7 +51,7 @@ fn owner_in_image(path: &Path, stat: &Stat, top: &Stat, shop: &UnpackContext) ->
 }
 
 /// Returns its tree, and the bytes of its files.
-pub fn read(writer: &mut Writer, root: &Path, shop: &mut UnpackContext) -> Result<(Id, u64)> {
+pub fn read(writer: &mut Writer, root: &Path, context: &mut UnpackContext) -> Result<(Id, u64)> {
     let (mut tree, mut bytes, mut closed) = (Tree::of(directory::empty()), 0, Vec::new());
     let top = rustix::fs::stat(root).with_context(|| root.display().to_string())?;
     let inside = |path: &Path| Path::new("/").join(path.strip_prefix(root).unwrap_or(path));
@@ -63,7 +63,7 @@ pub fn read(writer: &mut Writer, root: &Path, shop: &mut UnpackContext) -> Resul
             }
             entry => entry?.into_path(),
         };
-        (shop.progress)(bytes, None)?;
+        (context.progress)(bytes, None)?;
         let stat = rustix::fs::lstat(&path).with_context(|| path.display().to_string())?;
         let node = match disk::read_leaf(writer, CWD, path.as_os_str(), &stat, directory::empty(), None) {
             _ if disk::file_type(&stat).is_dir() => Some(Node::empty_folder(disk::basic_meta(&stat))),
@@ -79,7 +79,7 @@ pub fn read(writer: &mut Writer, root: &Path, shop: &mut UnpackContext) -> Resul
             bytes += content.size;
             link.iter_mut().for_each(|link| link.names = 0);
         }
-        let owner = owner_in_image(&path, &stat, &top, shop).with_context(|| path.display().to_string())?;
+        let owner = owner_in_image(&path, &stat, &top, context).with_context(|| path.display().to_string())?;
         let put = tree.put(writer, &inside(&path), Node { meta: meta.owned_by(Some(owner)), kind });
         put.with_context(|| path.display().to_string())?;
     }
@@ -87,7 +87,9 @@ pub fn read(writer: &mut Writer, root: &Path, shop: &mut UnpackContext) -> Resul
         closed.sort();
         let named: Vec<_> = closed.iter().take(MAX_NAMED).map(|path| path.display().to_string()).collect();
         let (count, root, named) = (closed.len(), root.display(), named.join(", "));
-        (shop.warn)(format!("you can't read {count} of the entries of {root}, which are empty in the image: {named}"));
+        (context.warn)(format!(
+            "you can't read {count} of the entries of {root}, which are empty in the image: {named}"
+        ));
     }
     Ok((tree.save(writer)?, bytes))
 }

@@ -115,16 +115,16 @@ pub struct UnpackContext<'a> {
 
 impl Source {
     /// Every digest is checked. After a failure, drop the writer.
-    pub fn unpack(&self, writer: &mut Writer, mut shop: UnpackContext) -> Result<Unpacked> {
+    pub fn unpack(&self, writer: &mut Writer, mut context: UnpackContext) -> Result<Unpacked> {
         let (blobs, tag): (Box<dyn Blobs>, _) = match &self.kind {
-            Kind::Root(path) => return bare(folder::read(writer, path, &mut shop)?, writer),
+            Kind::Root(path) => return bare(folder::read(writer, path, &mut context)?, writer),
             Kind::Layout(path, tag) => (Box::new(path.clone()), tag.as_deref()),
-            Kind::Archive(path, tag) => match archive::Archive::open(path, &mut shop)? {
+            Kind::Archive(path, tag) => match archive::Archive::open(path, &mut context)? {
                 archive if archive.is_an_image() => (Box::new(archive), tag.as_deref()),
                 _ if tag.is_some() => anyhow::bail!("it is a root, which has no tags"),
-                archive => return bare(archive.as_root(writer, &mut shop)?, writer),
+                archive => return bare(archive.as_root(writer, &mut context)?, writer),
             },
-            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, shop.env)?), None),
+            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, context.env)?), None),
             Kind::Dockerfile(..) => anyhow::bail!("it has to be built"),
         };
         let Plan { digest, settings, layers } = manifest::plan(&*blobs, tag)?;
@@ -135,10 +135,10 @@ impl Source {
             let below =
                 levels.last().copied().unwrap_or(Level { chain: Id::of(&[]), files: directory::empty(), bytes: 0 });
             let chain = Id::of(format!("{} {}", below.chain, layer.diff_id).as_bytes());
-            let level = match shop.known.iter().flat_map(|image| &image.layers).find(|level| level.chain == chain) {
+            let level = match context.known.iter().flat_map(|image| &image.layers).find(|level| level.chain == chain) {
                 Some(known) => *known,
                 None => {
-                    let progress = &mut |read| (shop.progress)(done + read, total);
+                    let progress = &mut |read| (context.progress)(done + read, total);
                     let applied = layer::fetch(&*blobs, layer, writer, below.files, progress);
                     let (files, bytes) = applied.with_context(|| format!("layer {number} of {}", layers.len()))?;
                     Level { chain, files, bytes: below.bytes + bytes }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_trace::{HardLink, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory};
+use coppice_trace::{Content, HardLink, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Writer, directory};
 
 struct Slot {
     node: Node,
@@ -103,7 +103,13 @@ impl Tree {
         Ok(())
     }
 
-    /// `identity` is unlike that of any other link.
+    /// Puts a file of root's there that everyone can read.
+    pub fn put_file(&mut self, writer: &mut Writer, path: &Path, bytes: &[u8]) -> Result<()> {
+        let kind = Kind::File { content: Content::store(writer, bytes)?, link: None };
+        self.put(writer, path, Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind })
+    }
+
+    /// Makes a hard link. `identity` is unlike that of any other link.
     pub fn link(&mut self, writer: &Writer, path: &Path, target: &Path, identity: &str) -> Result<()> {
         let (folder, name) = parts(target)?;
         let place = self.resolve(writer, folder)?.join(name);

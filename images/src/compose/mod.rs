@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_policy::{Condition, Service, VolumeMount};
-use coppice_trace::{Content, Id, Kind, Meta, Node, SERVICES_FOLDER, Store, Writer, directory};
+use coppice_trace::{Id, Kind, Meta, Node, SERVICES_FOLDER, Store, Writer, directory};
 use spec::{EnvFile, Spec, Volume, VolumeOrigin, scalar};
 use volumes::Root;
 
@@ -239,11 +239,9 @@ impl Project<'_> {
         let (path, hosts) = directory::follow(writer, files, "/etc/hosts".as_ref())?;
         let hosts = hosts.and_then(|node| node.content()).map(|content| content.read(writer)).transpose()?;
         let hosts = [hosts.unwrap_or_default(), b"\n".into(), self.hosts(service, all)?.into()].concat();
-        let (resolver, mut tree) = (path.with_file_name("resolv.conf"), Tree::of(files));
-        for (path, bytes) in [(path, &hosts[..]), (resolver, self.compose.resolver.as_bytes())] {
-            let kind = Kind::File { content: Content::store(writer, bytes)?, link: None };
-            tree.put(writer, &path, Node { meta: Meta { mode: 0o644, ..Meta::default() }, kind })?;
-        }
+        let mut tree = Tree::of(files);
+        tree.put_file(writer, &path, &hosts)?;
+        tree.put_file(writer, &path.with_file_name("resolv.conf"), self.compose.resolver.as_bytes())?;
         tree.make_folder(writer, service.workdir.as_ref())?;
         tree.save(writer)
     }
