@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -45,10 +45,12 @@ fn plain(path: &Path, context: &mut UnpackContext) -> Result<File> {
     let (mut source, true) = layer::decompressed(Counted::new(Member(&file, 0..total), progress))? else {
         return Ok(file.try_clone()?);
     };
-    match io::copy(&mut source, &mut io::BufWriter::with_capacity(BUFFER_BYTES, &mut copy)) {
+    let mut buffered = io::BufWriter::with_capacity(BUFFER_BYTES, &copy);
+    match io::copy(&mut source, &mut buffered).and_then(|_| buffered.flush()) {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => anyhow::bail!("the archive is cut short"),
         copied => copied.context("decompressing it")?,
-    };
+    }
+    drop(buffered);
     copy.rewind()?;
     Ok(copy)
 }
