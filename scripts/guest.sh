@@ -33,11 +33,12 @@ make_root() {
     find "$root/usr/share" -path '*/ca-certificates/mozilla/*.crt' -exec cat {} + >"$root/etc/ssl/certs/ca-certificates.crt"
 }
 
-# debian_kernel PACKAGE: gives the file of the arm64 kernel that a package such as linux-image-cloud-arm64 stands for.
+# debian_kernel PACKAGE: gives the file of the kernel that a package such as linux-image-cloud-arm64 or linux-image-amd64 stands for.
 debian_kernel() {
-    local mirror=http://deb.debian.org/debian file=$target/guests/$1.deb name
+    local mirror=http://deb.debian.org/debian file=$target/guests/$1.deb architecture=arm64 name
+    [[ $1 != *amd64* ]] || architecture=amd64
     if [[ ! -e $file ]]; then
-        curl -fsS $mirror/dists/trixie/main/binary-arm64/Packages.xz | xz -d >"$scratch/packages"
+        curl -fsS $mirror/dists/trixie/main/binary-$architecture/Packages.xz | xz -d >"$scratch/packages"
         field() { awk -v RS= -v first="Package: $1" 'index($0, first "\n") == 1' "$scratch/packages" | grep -oP -m1 "^$2: \K\S+"; }
         name=$(field "$1" Depends)
         curl -fsS -o "$scratch/kernel" "$mirror/$(field "$name" Filename)"
