@@ -13,6 +13,7 @@ use tokio::task::AbortHandle;
 
 use crate::http::{Refusal, ResponseHead};
 
+/// What has arrived of a response.
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
     pub head: Option<ResponseHead>,
@@ -22,9 +23,9 @@ pub(crate) struct Progress {
     pub duration: Duration,
 }
 
-/// Dropping it hangs up on the server.
+/// The response to one request, which the thread that fetches it adds to. Dropping it hangs up on the server.
 pub struct Answer {
-    /// No other answer has it.
+    /// Unique to this answer. A snapshot refers to the answer by it.
     pub name: Id,
     asked: Instant,
     progress: Mutex<Progress>,
@@ -50,7 +51,7 @@ impl Answer {
         Self::new(None, Progress { head, body: body.into(), ending, ..Progress::default() })
     }
 
-    /// The gateway's own, in place of the server's.
+    /// The gateway's own error response, in place of the server's answer.
     pub(crate) fn refusal(refusal: &Refusal, method: &str) -> Arc<Self> {
         let body = if method == "HEAD" { Vec::new() } else { refusal.body().into() };
         Self::new(
@@ -63,13 +64,14 @@ impl Answer {
         Self::new(None, Progress { ending: Some(Ending::Failed { cause }), ..Progress::default() })
     }
 
-    /// One that the agent abandoned stays silent where it did.
+    /// The answer that a record holds. If the agent abandoned it, it never ends, as it didn't then.
     pub fn recorded(name: Option<Id>, response: &Response, objects: &impl Objects) -> Result<Arc<Self>> {
         let head = response.status.map(|status| ResponseHead { status, headers: response.headers.clone() });
         let ending = Some(response.ending.clone()).filter(|ending| *ending != Ending::Abandoned);
         Ok(Self::new(name, Progress { head, body: response.body.read(objects)?, ending, ..Progress::default() }))
     }
 
+    /// Has this waker woken at each later change.
     pub(crate) fn tell(&self, waker: &Waker) {
         self.wakers.lock().push(waker.clone());
     }
@@ -78,7 +80,7 @@ impl Answer {
         self.progress.lock()
     }
 
-    /// As far as it has come.
+    /// A copy of what has arrived, with the time that it has taken so far.
     pub(crate) fn so_far(&self) -> Progress {
         let progress = self.progress().clone();
         if progress.ending.is_some() { progress } else { Progress { duration: self.asked.elapsed(), ..progress } }

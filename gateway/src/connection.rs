@@ -33,7 +33,8 @@ pub struct Wire {
     #[serde(with = "serde_bytes")]
     outbox: Vec<u8>,
     has_given_go_ahead: bool,
-    /// What comes is then thrown away until the agent closes, since closing on unread bytes would lose it the response.
+    /// Whether the last response is in the outbox or sent. Input is then thrown away until the agent closes, since a
+    /// close with unread bytes is a reset, which could lose the agent that response.
     is_closing: bool,
 }
 
@@ -48,7 +49,7 @@ impl Connection {
         when(self.has_room(), PollFlags::IN) | when(!self.wire.outbox.is_empty(), PollFlags::OUT)
     }
 
-    /// A request that is sent before its turn waits in the socket.
+    /// Whether more may be read. Most of a request that is sent before its turn waits in the socket.
     fn has_room(&self) -> bool {
         self.is_free() || self.wire.inbox.bytes.len() < PORTION
     }
@@ -144,7 +145,7 @@ impl Connection {
         self.wire.outbox.is_empty() && !self.is_gone
     }
 
-    /// Returns whether the answer has ended.
+    /// Moves the next cleared part of the answer into the outbox. Returns whether the answer has ended.
     fn frame(&mut self) -> bool {
         let Some(Exchange { request, awaits_step: false, asking: Some(asking), delivered, .. }) = &mut self.exchange
         else {
@@ -152,7 +153,7 @@ impl Connection {
         };
         let (progress, outbox) = (asking.answer.progress(), &mut self.wire.outbox);
         let Some(head) = &progress.head else {
-            // The nearest that an accepted connection comes to one that was refused.
+            // The server gave no response. A reset is the nearest that an accepted connection comes to a refused one.
             if progress.ending.is_some() {
                 rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO))
                     .or_debug("reset a connection");

@@ -18,7 +18,8 @@ use crate::steering::{Course, Edits};
 use crate::unstepped::no_steps_warning;
 
 impl Gateway {
-    /// Nothing leaves for the model from a step that a review may yet undo.
+    /// Gets an answer under way for each request that has none. Under a review a request first waits for its step, since
+    /// the review may undo that.
     pub(crate) fn ask_for_all(&mut self, is_supervised: impl Fn(EffectKind) -> bool) {
         let Some(keys) = self.keys.clone().filter(|_| !self.steering.awaits_upstream) else { return };
         let fork_point =
@@ -50,7 +51,8 @@ impl Gateway {
         }
     }
 
-    /// The calls in flight count too, or an agent could pass its budget as many times over as it has connections.
+    /// Whether the budget allows this request. The calls in flight count too, or an agent could pass its budget as many
+    /// times over as it has connections.
     fn can_afford(&self, exchange: &Exchange) -> bool {
         let allowance = &self.steering.allowance;
         // An agent may leave one answer unread until it has the next.
@@ -109,7 +111,7 @@ impl Gateway {
         }
         if let Some(((_, endpoint), recall)) = step.zip(steering.recall.as_mut()) {
             let sent_to = Endpoint { path: edits.path.clone().or(endpoint.path.clone()), ..*endpoint };
-            // A record that is gone only costs a call.
+            // If the record can't be read, the model is asked instead.
             if let Ok(Some(answer)) = recall.answer(&sent_to, &body, &self.store) {
                 return Asking::new(answer, Source::Replayed, edits);
             }
@@ -120,7 +122,7 @@ impl Gateway {
         let routed = steering.upstreams().and_then(|upstreams| {
             let target = request.target_with(edits.path.as_deref());
             let (upstreams, keys) = match &passage {
-                // Among the keys, it is kept out of the response.
+                // The token is listed as a key only so that it is redacted from the response.
                 Passage::Vendor(login) => {
                     let keys = login.token.iter().fold(Keys::default(), |keys, token| keys.with("login", token));
                     (upstreams.for_login(&login.name, &login.server)?, keys)

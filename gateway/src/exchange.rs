@@ -16,7 +16,7 @@ use crate::steering::Edits;
 #[derive(Clone)]
 pub struct Exchange {
     pub request: Arc<Request>,
-    /// None for a request that is no step.
+    /// Its number among the agent's model requests. None for a request that is no step.
     pub call: Option<u64>,
     /// Nothing is delivered before the request's step, so that a fork of that finds the agent still waiting.
     pub awaits_step: bool,
@@ -29,6 +29,7 @@ pub struct Exchange {
     pub delivered: Option<usize>,
 }
 
+/// The answer that a request is getting, and how much of it the agent may have.
 #[derive(Clone)]
 pub struct Asking {
     pub answer: Arc<Answer>,

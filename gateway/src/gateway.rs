@@ -36,7 +36,7 @@ const BASE_URLS: [(&str, &str); 5] = [
     ("GOOGLE_GEMINI_BASE_URL", ""),
     ("GEMINI_API_BASE", "/v1beta"),
 ];
-/// Further ones wait to be accepted.
+/// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HELD_BYTES: usize = 1 << 30;
 /// Requests that are no steps are recorded only while a step has fewer entries than this.
@@ -252,6 +252,7 @@ impl Gateway {
         }
     }
 
+    /// Adds a request that awaits its step to the journal, unless it is there already, and ends its wait.
     pub(crate) fn note_request(journal: &mut Vec<Arc<Entry>>, exchange: &mut Exchange) {
         if let (true, Some(call), Some(endpoint)) = (exchange.awaits_step, exchange.call, &exchange.request.endpoint) {
             journal.extend(

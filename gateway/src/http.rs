@@ -34,7 +34,7 @@ impl Refusal {
         Self(400, format!("the request is malformed: {cause}"))
     }
 
-    /// In a shape that the clients of every protocol read.
+    /// The error as JSON, in a shape that the clients of every protocol read.
     pub fn body(&self) -> String {
         let kind = if self.0 < 500 { "invalid_request_error" } else { "api_error" };
         let error = serde_json::json!({ "type": kind, "message": format!("coppice: {}", self.1) });
@@ -63,7 +63,7 @@ pub struct Head {
 }
 
 impl Head {
-    /// With its length, or `None` if it isn't all there.
+    /// The head with its length in bytes, or `None` if it isn't all there.
     fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, Refusal> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut headers);
@@ -101,7 +101,7 @@ impl Head {
         self.target.split(['?', '#']).next().unwrap_or_default()
     }
 
-    /// Those of its path, as they were written.
+    /// The segments of its path, as they were written.
     pub fn segments(&self) -> Vec<&str> {
         self.path().split('/').filter(|segment| !segment.is_empty()).collect()
     }
@@ -123,7 +123,7 @@ impl Head {
         self.is_version_1_0 || self.has("connection", "close")
     }
 
-    /// A conversation can be recorded and edited only in the clear.
+    /// Undoes the body's `content-encoding` and drops that header, since only plain JSON can be recorded and edited.
     pub fn decompress(&mut self, body: Bytes) -> Result<Bytes, Refusal> {
         let decoder: Box<dyn Read> = match self.header("content-encoding") {
             None | Some("identity") => return Ok(body),

@@ -6,7 +6,7 @@ use coppice_protocols::layout::mentions;
 use crate::gateway::Gateway;
 
 pub struct LatestTurn {
-    /// Those that are no tool's result, in their order.
+    /// The texts that are no tool's result, in their order.
     pub texts: Vec<String>,
     pub has_results: bool,
     pub has_tools: bool,
@@ -15,7 +15,7 @@ pub struct LatestTurn {
 }
 
 impl Gateway {
-    /// Of the oldest request that has no step yet.
+    /// The latest turn of the oldest request that has no step yet.
     pub fn latest_turn(&self) -> Option<LatestTurn> {
         let exchange = self.exchanges().filter(|each| each.awaits_step).min_by_key(|each| each.call)?;
         let request = exchange.request.layout().filter(|_| !exchange.is_asked_again)?;

@@ -15,16 +15,17 @@ pub(crate) const UNAUTHORIZED: u16 = 401;
 /// The login as the host has it.
 pub struct CurrentLogin {
     pub token: Option<String>,
-    /// Also if there is none.
+    /// Also true if there is no token.
     pub has_expired: bool,
     /// The name of its vendor's upstream, and the server that takes it.
     pub name: String,
     pub server: String,
+    /// What the user does on the host to renew it.
     pub renew: String,
 }
 
 pub trait LoginSource: Send {
-    /// The agent can read the login that this returns.
+    /// Reads the host's login. Once this returns, the agent's copy has that login too.
     fn current(&mut self) -> CurrentLogin;
 }
 
@@ -39,15 +40,15 @@ pub(crate) struct LoginState {
 
 /// What becomes of a request, as far as a login decides that.
 pub(crate) enum Passage {
-    /// It has none that we gave the agent.
+    /// It has no token that the agent was given as its login.
     Plain,
     /// It goes to its vendor as it is.
     Vendor(CurrentLogin),
-    /// Its upstream isn't the vendor's, so it goes without.
+    /// Its upstream isn't the vendor's, so it goes without the login.
     Stripped,
     /// It has an earlier token. Status 401 makes the agent read the new one.
     Outdated,
-    /// It waits for the user.
+    /// The login has expired or was turned down, so it waits for the user to renew that.
     Lapsed,
 }
 

@@ -105,7 +105,7 @@ impl Network {
         let headers = response.headers().filter(|(name, _)| is_relayed(name));
         let head = ResponseHead { status: response.head.status().as_u16(), headers: headers.collect() };
         update(&|progress| progress.head = Some(head.clone()));
-        // There a prefix belongs to one slot, and a sibling that finds the slot busy starts from nothing in another.
+        // In llama.cpp a prefix belongs to one slot, and a sibling that finds the slot busy starts from nothing in another.
         let shares_its_cache = response.head.headers().get(SERVER).is_none_or(|name| name != "llama.cpp");
         let ended = loop {
             match response.advance().await {

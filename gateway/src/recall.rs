@@ -23,7 +23,7 @@ pub struct Recall {
     rev: Id,
     after_step: u64,
     masks: Vec<String>,
-    /// Those that were given: their places among the record's answers, and the names that they then had.
+    /// The answers that were given: each one's place in the record, and its [`Answer::name`].
     given: Vec<(usize, Id)>,
     #[serde(skip)]
     record: Option<Arc<Record>>,
@@ -35,7 +35,7 @@ struct Record {
     answers: Vec<(Id, ModelResponse)>,
 }
 
-/// The conversation is compared as a replay does it.
+/// A hash of all that makes two requests the same. The conversation is compared as a replay does it.
 fn key_of(endpoint: &Endpoint, body: &[u8], masks: &Masks) -> Id {
     let request = Layout::of(endpoint, body);
     let codec = request.codec();
@@ -81,12 +81,12 @@ impl Recall {
         Ok(Record { masks, answers })
     }
 
-    /// For an answer that the agent hasn't seen, and that a fork will ask for again.
+    /// Lets an answer be given again, since the agent hasn't seen it and a fork will ask for it.
     pub fn take_back(&mut self, name: Id) {
         self.given.retain(|(_, given)| *given != name);
     }
 
-    /// The request is as it would be sent.
+    /// The oldest recorded answer to this request that hasn't been given yet. The request is as it would be sent.
     pub fn answer(&mut self, endpoint: &Endpoint, body: &[u8], store: &Store) -> Result<Option<Arc<Answer>>> {
         let record = match &self.record {
             Some(record) => record.clone(),

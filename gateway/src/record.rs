@@ -18,7 +18,7 @@ use crate::answer::Progress;
 use crate::request::Request;
 use crate::steering::Edits;
 
-/// An agent with sub-agents keeps several conversations going.
+/// How many conversations are followed at once. An agent with sub-agents keeps several going.
 pub const MAX_THREADS: usize = 8;
 
 pub enum Entry {
@@ -75,7 +75,7 @@ pub struct Thread {
     conversation: Option<Arc<Conversation>>,
 }
 
-/// The latest is last.
+/// The agent's recent conversations. The latest is last.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Threads(pub Vec<Thread>);
 

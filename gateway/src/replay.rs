@@ -108,7 +108,7 @@ pub struct Script {
     masks: Masks,
     calls: Vec<Call>,
     api_calls: Vec<ApiCall>,
-    /// Every later request repeats a difference, and it is told once.
+    /// The hashes of the differences that were reported. Every later request repeats them.
     told: HashSet<Id>,
 }
 

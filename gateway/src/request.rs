@@ -1,3 +1,5 @@
+//! A request that has arrived whole, and what it is for.
+
 use bytes::Bytes;
 use coppice_protocols::Endpoint;
 use coppice_protocols::layout::Layout;

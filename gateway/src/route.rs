@@ -105,7 +105,7 @@ pub fn may_ask_a_model(method: &str, path: &str) -> bool {
     !["GET", "DELETE"].contains(&method) && matches!(purpose, Purpose::Unknown | Purpose::Step(_))
 }
 
-/// Of a request that is no step.
+/// The vendor whose API a request is in, if that request is no step.
 fn vendor_of(head: &Head, path: &[&str]) -> Option<Vendor> {
     let (prefix, rest) = split(path);
     let has_header = |start: &str| head.headers.iter().any(|(name, _)| name.starts_with(start));

@@ -15,8 +15,9 @@ use crate::request::Request;
 use crate::route::Purpose;
 use crate::supervision::Held;
 
-/// Clients try again after this status, and not after the other.
+/// A status after which clients try again.
 const MAY_PASS: u16 = 502;
+/// A status after which they don't.
 pub const WILL_RECUR: u16 = 400;
 
 /// What needs a run's responses to be read.
@@ -24,7 +25,7 @@ pub const WILL_RECUR: u16 = 400;
 pub enum Guard {
     /// A gate or a handler of tool calls.
     Gate,
-    /// A limit on steps or tokens. One on time holds whatever the agent is told.
+    /// A limit on steps or tokens. A limit on time needs no response to be read.
     Budget,
 }
 

@@ -48,7 +48,7 @@ pub(crate) struct Open {
     pub protocol: Option<Protocol>,
     awaits_step: bool,
     is_asked_again: bool,
-    /// With none, the request is asked again.
+    /// None if the agent has nothing of an answer. A restore then asks again.
     pub begun: Option<Begun>,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Begun {
 }
 
 impl State {
-    /// Of a gateway that has seen nothing yet.
+    /// The state of a gateway that has seen nothing yet.
     pub fn new(adds_cache_marks: bool, orders: impl IntoIterator<Item = Order>) -> Self {
         let mut state = Self::default();
         state.steering.adds_cache_marks = adds_cache_marks;
@@ -90,7 +90,7 @@ impl State {
         self.steering.awaits_upstream
     }
 
-    /// For a state from another store, whose upstream would receive this one's keys.
+    /// Replaces the upstream of a state from another store, since that upstream would receive this user's keys.
     pub fn redirect(&mut self, upstream: Option<String>) {
         let steering = &mut self.steering;
         steering.awaits_upstream = upstream.is_none() && (steering.awaits_upstream || steering.upstream.is_some());
@@ -103,17 +103,18 @@ impl State {
     }
 }
 
-/// Cheap to take, so that the agent needn't wait while it is stored.
+/// A gateway's state and journal at one instant. It is cheap to take, so the agent needn't wait while it is stored.
 pub struct Snapshot {
     state: State,
     open: Vec<(u64, Exchange)>,
     journal: Vec<Arc<Entry>>,
 }
 
+/// A [`Snapshot`] whose bodies are in the store.
 pub struct Stored {
     pub state: State,
     pub events: Vec<Event>,
-    /// Those that were half delivered. A restore needs them whole.
+    /// The answers that were half delivered. A restore needs them whole.
     pub answers: Vec<Arc<Answer>>,
     entries: usize,
 }

@@ -30,7 +30,7 @@ impl Held {
         self.calls.iter().map(|call| call.effect.clone())
     }
 
-    /// Of each call's tool, if it is in one.
+    /// The namespace of each call's tool, if it is in one.
     pub fn namespaces(&self) -> impl Iterator<Item = Option<String>> {
         self.calls.iter().map(|call| call.namespace.clone())
     }
@@ -46,7 +46,7 @@ fn result_of(call: ToolCall, verdict: &Verdict) -> ToolResult {
 }
 
 impl Gateway {
-    /// Each must be [settled](Gateway::settle).
+    /// The responses whose calls await a decision. Each must be [settled](Gateway::settle).
     pub fn take_held(&mut self) -> Vec<Held> {
         std::mem::take(&mut self.held)
     }

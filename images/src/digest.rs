@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use ring::digest::{Algorithm, Context, SHA256, SHA512};
 use serde::Deserialize;
 
-/// It is safe as part of a path or a URL.
+/// A digest whose form has been checked, so it is safe as part of a path or a URL.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest {
@@ -73,12 +73,12 @@ impl<R: Read> Read for Checked<'_, R> {
     }
 }
 
+/// Counts what is read, and reports that as progress.
 pub struct Counted<'a, R> {
     source: R,
     progress: &'a mut dyn FnMut(u64) -> io::Result<()>,
     pub count: u64,
-
-    /// Its readers make their own errors of this.
+    /// The first error, since a decoder that reads from this reports it in its own words.
     pub failure: Option<String>,
 }
 
@@ -94,7 +94,6 @@ impl<R: Read> Read for Counted<'_, R> {
         let read = read.and_then(|()| (self.progress)(self.count)).and_then(|()| self.source.read(buffer));
         let count = read.inspect_err(|error| self.failure = Some(error.to_string()))?;
         self.count += count as u64;
-
         Ok(count)
     }
 }

@@ -14,7 +14,7 @@ const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loop
 /// Where a sandbox has the settings that apt needs there: with only one user, it must stay root.
 const APT_SETTINGS: &str = "/dev/coppice/apt.conf";
 
-/// Those that an image's settings name, and that a container has whether or not the image does.
+/// The folders that an image's settings name, and that a container has whether or not the image does.
 pub fn folders_of(workdir: &str, config: &Map<String, Value>) -> Vec<String> {
     let volumes = config.get("Volumes").and_then(Value::as_object).into_iter().flat_map(Map::keys);
     volumes.cloned().chain([workdir.to_owned()]).collect()
@@ -46,7 +46,8 @@ pub fn add(tree: &mut Tree, writer: &mut Writer, folders: &[String]) -> Result<(
     Ok(())
 }
 
-/// By its shell, since a root folder has no configuration, and one that is built by hand may be wrong.
+/// Fails if an image is for another processor. It goes by the shell, since a root folder has no configuration, and one
+/// that is built by hand may be wrong.
 pub fn check_architecture(objects: &impl Objects, files: Id) -> Result<()> {
     let Some(shell) = directory::follow(objects, files, "/bin/sh".as_ref())?.1.and_then(|node| node.content()) else {
         return Ok(());

@@ -76,7 +76,7 @@ pub fn fetch(
     }
 }
 
-/// Whether it says nothing about the layer.
+/// Whether an error is the store's own, and so says nothing about the layer.
 fn is_the_stores(error: &anyhow::Error) -> bool {
     use coppice_trace::Error::{File, OverQuota};
     matches!(error.downcast_ref(), Some(File { .. } | OverQuota(_)))
@@ -112,7 +112,7 @@ pub fn apply(source: impl Read, writer: &mut Writer, below: Id) -> Result<(Id, u
     Ok((tree.save(writer)?, bytes))
 }
 
-/// But for a link that the layer is about to replace.
+/// Resolves the links in the path of each whiteout, unless the layer is about to replace one of those links.
 fn follow_links_to_whiteouts(changes: &mut [(PathBuf, Change)], tree: &mut Tree, writer: &Writer) -> Result<()> {
     let count = changes.partition_point(|(_, change)| matches!(change, Change::Remove | Change::Empty));
     let (whiteouts, rest) = changes.split_at_mut(count);

@@ -37,7 +37,7 @@ use source::Kind;
 pub use source::Source;
 use tree::Tree;
 
-/// Docker's, for an image that names none.
+/// Docker's `PATH`, for an image that names none.
 pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The fields of an image's configuration that [`Unpacked::config`] keeps.
 const KEPT_FIELDS: [&str; 9] =
@@ -46,10 +46,10 @@ const KEPT_FIELDS: [&str; 9] =
 /// An image in the store.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Unpacked {
-    /// Of its configuration, which is what Docker calls its id. One that has none goes by its files.
+    /// The digest of its configuration, which Docker calls its id. One that has none goes by its files.
     pub digest: String,
     pub files: Id,
-    /// Of the files in all its layers.
+    /// The size of the files in all its layers.
     pub bytes: u64,
     /// Each is `NAME=VALUE`.
     pub env: Vec<String>,
@@ -100,11 +100,11 @@ pub struct Level {
 }
 
 pub struct UnpackContext<'a> {
-    /// Their layers aren't read again.
+    /// Images in the store, whose layers aren't read again.
     pub known: &'a [Unpacked],
-    /// For a file without a name, as large as the archive once that is decompressed.
+    /// A folder for a temporary file, as large as the archive once that is decompressed.
     pub scratch: &'a Path,
-    /// The user's, which leads to Docker's logins.
+    /// The user's environment, which leads to Docker's logins.
     pub env: &'a BTreeMap<String, String>,
     /// Is given the bytes read so far, and how many there are. An error stops the work.
     pub progress: &'a mut dyn FnMut(u64, Option<u64>) -> std::io::Result<()>,

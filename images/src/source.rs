@@ -18,7 +18,7 @@ const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 const ARCHIVE_ENDINGS: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 
 pub struct Source {
-    /// One spelling for each.
+    /// Its canonical name, however the user spelled it.
     pub name: String,
     pub(crate) kind: Kind,
 }
@@ -33,7 +33,7 @@ pub(crate) enum Kind {
     Dockerfile(PathBuf, Option<String>),
 }
 
-/// Many a folder has a `bin`.
+/// Whether a folder looks like a system's root. A `bin` alone proves little, as many projects have one.
 fn has_a_shell(root: &Path) -> bool {
     root.join("etc").is_dir()
         && ["bin/sh", "usr/bin/sh"].iter().any(|shell| root.join(shell).symlink_metadata().is_ok())

@@ -44,7 +44,7 @@ impl Catalog {
             let name = file.file_name().and_then(|name| name.to_str()?.strip_suffix(".toml"));
             if let Some(name) = name.filter(|name| !name.starts_with('.') && file.is_file()) {
                 let text = std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
-                // That is what `coppice profiles NAME >FILE` finds there.
+                // In `coppice profiles NAME >FILE`, the shell has made the file empty before coppice reads it.
                 if !text.is_empty() {
                     texts.insert(name.to_owned(), (text, Some(file)));
                 }

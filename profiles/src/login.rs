@@ -20,7 +20,7 @@ pub struct Login {
     pub file: PathBuf,
     /// The name of the upstream that it is for.
     pub name: String,
-    /// The vendor's.
+    /// The vendor's server.
     pub server: String,
     /// What the user does on the host once it has expired.
     pub renew: String,
@@ -80,7 +80,7 @@ impl Login {
             None => expiry_of_jwt(&access),
         };
         let kept = Patterns { all: &self.keep, projects: &[] };
-        // Even if a user's own profile would keep it.
+        // The refresh token is left out even if a user's own profile would keep it.
         document.retain(&mut |keys, node| kept.matches(keys) && (refresh.is_none() || node.text() != refresh));
         self.set.iter().for_each(|set| document.merge(set, true));
         let has_expired = expiry.is_some_and(|time| time <= Timestamp::now().as_millisecond());

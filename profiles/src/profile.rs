@@ -17,7 +17,7 @@ pub struct Profile {
     /// The arguments with which it has no prompt to show.
     pub(crate) headless: Vec<String>,
     pub masks: Vec<String>,
-    /// Those that it tries unasked, and works without.
+    /// The hosts that it tries unasked, and works without.
     pub(crate) quiet_hosts: Vec<HostRule>,
     /// Likewise, but its tools may need them too.
     pub(crate) shared_hosts: Vec<HostRule>,
@@ -92,7 +92,7 @@ pub struct Settings {
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Key {
-    /// That of the upstream that it is for.
+    /// The name of the upstream that it is for.
     pub name: String,
     pub from: Source,
     /// The variable that is to have the placeholder, unless that is `NAME_API_KEY`.
@@ -107,7 +107,7 @@ pub struct Key {
 #[serde(deny_unknown_fields)]
 pub struct Server {
     pub from: Source,
-    /// That of the upstream whose URL this is. Without one it is no URL, and the run needs `--upstream`.
+    /// The name of the upstream whose URL this is. Without one it is no URL, and the run needs `--upstream`.
     pub name: Option<String>,
     /// The values that count, if not all do. Here and in `except`, `*` stands for any text.
     pub only: Option<Vec<String>>,
@@ -137,7 +137,7 @@ pub struct LoginFile {
     /// Whether the agent would rather use a key.
     #[serde(default)]
     pub yields_to_key: bool,
-    /// One in which the user can give the agent a token instead.
+    /// A variable in which the user can give the agent a token instead.
     pub variable: Option<String>,
     pub renew: String,
 }

@@ -67,7 +67,7 @@ pub struct Applied {
 pub struct SeenServer {
     name: String,
     place: Source,
-    /// Not the values, since a URL can hold a secret.
+    /// A hash of its values, since a URL can hold a secret.
     digest: Id,
 }
 
@@ -141,7 +141,7 @@ fn variable_named_by(value: &str) -> Option<&str> {
 }
 
 impl Profile {
-    /// Those of an agent that starts in that folder, if it keeps any.
+    /// The transcripts of an agent that starts in that folder, if it keeps any.
     pub fn transcripts(&self, home: &Path, start: &Path, variables: &Variables) -> Option<Transcripts> {
         let folder = Places::new(self, home, start, variables).path(&self.transcripts.folder).ok()?;
         Some(Transcripts { folder: folder.to_string_lossy().into(), ..self.transcripts.clone() })
@@ -245,7 +245,8 @@ impl Planner<'_> {
         Ok(named.read(self.given.variables)?.filter(|_| !self.is_the_projects(&source)).map(|_| named))
     }
 
-    /// Such a file may have come with a clone, so it can't pick among the user's variables.
+    /// Whether a source is a file of the project. That may have come with a clone, so it can't pick among the user's
+    /// variables.
     fn is_the_projects(&self, source: &Source) -> bool {
         matches!(source, Source::File { file, .. } if self.given.projects.iter().any(|it| Path::new(file).starts_with(it)))
     }

@@ -52,7 +52,7 @@ pub struct Steering {
     pub recall: Option<Recall>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_files_only_steps: bool,
-    /// From then on a request without tools is a side request, such as for a title, and takes no orders.
+    /// Whether any request has had tools. From then on one without is a side request, such as for a title, and takes no orders.
     has_offered_tools: bool,
     #[serde(default, skip_serializing_if = "Stored::is_empty")]
     pub stored: Stored,
@@ -119,7 +119,8 @@ impl Steering {
         self.splices.push(Splice::of_turn(request, self.stored.position(request), call, withheld, id.is_some()));
     }
 
-    /// For a model's response. A server that rejects the request may want other settings, which [`Steering::adapt`] tries.
+    /// The clearance that a model's response starts with. A server that rejects the request may want other settings,
+    /// which [`Steering::adapt`] tries.
     pub fn first_clearance(&self) -> Clearance {
         let may_adapt = self.settings.iter().any(|(_, name, _)| has_substitutes(name));
         if may_adapt { Clearance::IfNotRejected } else { Clearance::Unknown }
@@ -196,7 +197,7 @@ impl Steering {
         supplied
     }
 
-    /// With the run's messages, model and settings, and with marks for the cache if it lacks those.
+    /// The edits that give a request the run's messages, model and settings, and marks for the cache if it lacks those.
     fn edits(&self, request: &Layout, call: u64, lacks_marks: bool) -> Edits {
         let (codec, model) = (request.codec(), request.model());
         let swap = self.swaps.iter().find(|(named, _)| Some(named) == model.as_ref());
@@ -220,7 +221,8 @@ impl Steering {
         Edits { body: body.map(Into::into), path, said }
     }
 
-    /// The request that a fork starts at takes the orders, whatever it is for.
+    /// Works out a request's edits, and takes the orders that it can carry out. The request that a fork starts at takes
+    /// them even if it is a side request.
     pub fn steer(&mut self, endpoint: &Endpoint, body: &[u8], call: u64, is_fork_point: bool) -> Course {
         let has_tools = mentions(body, "tools");
         self.has_offered_tools |= has_tools;

@@ -64,12 +64,12 @@ impl<'a> Messages<'a> {
         Id::of(indices.map(|index| self.at(index).render(true)).collect::<String>().as_bytes())
     }
 
-    /// Without instructions, in which agents put the time.
+    /// `count`, and a hash of that many messages from the start. Instructions are left out, as agents put the time there.
     fn opening(&self, count: usize) -> (usize, Id) {
         (count, self.hash((0..count.min(self.len())).filter(|index| !self.at(*index).is_instruction())))
     }
 
-    /// That of the last result in a message. None if it is only the tool's name, which other conversations have too.
+    /// The id of the last result in a message. None if it is only the tool's name, which other conversations have too.
     fn last_result_id(&self, index: usize) -> Option<String> {
         let is_name = |id: &str| index > 0 && self.at(index - 1).calls().any(|call| call.name == id);
         self.at(index).result_ids().last().filter(|id| !is_name(id)).map(str::to_owned)
@@ -81,7 +81,7 @@ impl<'a> Messages<'a> {
             .filter(|index| self.at(*index).is_the_models() && (*index == 0 || !self.at(index - 1).is_the_models()))
     }
 
-    /// After all but the start of an answer that the agent has put in the model's mouth.
+    /// Where a new message goes: at the end, but before an answer that the agent has prefilled.
     fn end(&self) -> usize {
         (0..self.len()).rfind(|index| !self.at(*index).is_the_models()).map_or(0, |last| last + 1)
     }

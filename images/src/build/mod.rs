@@ -29,7 +29,7 @@ use crate::{Account, Level, Source, USUAL_PATH, Unpacked, fittings};
 
 pub const DOCKERFILE: &str = "Dockerfile";
 const MAX_DOCKERFILE_BYTES: u64 = 16 << 20;
-/// Each takes some of the stack, as one that another needs is built from within that.
+/// A stage that another needs is built by recursion, so a long chain would overflow the stack.
 const MAX_STAGES_DEEP: usize = 64;
 
 /// What a build needs of the daemon.
@@ -44,7 +44,7 @@ pub trait BuildHost {
 
 pub struct Build<'a> {
     pub folder: &'a Path,
-    /// If not the folder's `Dockerfile`.
+    /// The file to build, if not the folder's `Dockerfile`.
     pub dockerfile: Option<&'a Path>,
     /// Values for its `ARG`s.
     pub arguments: &'a BTreeMap<String, String>,
@@ -54,14 +54,14 @@ pub struct Build<'a> {
     pub hosts: &'a [HostRule],
     /// The host's paths that its context lacks.
     pub hidden: &'a [std::path::PathBuf],
-    /// What these were built with isn't done again.
+    /// The images whose levels are the cache.
     pub known: &'a [Unpacked],
 }
 
 pub struct Built {
     /// Even a failed build has one, for its cache and for the settings of its last command.
     pub image: Unpacked,
-    /// The trees that the image's came of, oldest first.
+    /// The earlier trees from which the image's files were made, oldest first.
     pub lineage: Vec<Id>,
     pub outcome: Result<()>,
 }
@@ -316,7 +316,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Of the files in a tree.
+/// The total size of the files in a tree.
 pub fn bytes_in(store: &Store, tree: Id) -> Result<u64> {
     let (mut bytes, mut due) = (0, vec![tree]);
     while let Some(folder) = due.pop() {

@@ -12,7 +12,7 @@ use rustix::fs::CWD;
 /// The folder of a Dockerfile.
 pub struct Context {
     folder: PathBuf,
-    /// Each with whether it takes in again what an earlier one left out.
+    /// The patterns of `.dockerignore`, each with whether it takes in again what an earlier one left out.
     rules: Vec<(GlobMatcher, bool)>,
     /// The host's paths that are left out whatever the rules say.
     hidden: Vec<PathBuf>,
@@ -61,7 +61,7 @@ fn glob(pattern: &str) -> Result<GlobMatcher> {
 impl Context {
     /// With nothing ignored.
     pub fn whole(folder: &Path, hidden: &[PathBuf]) -> Self {
-        // One that has the whole folder is hidden from the branch, and not from what it is made of.
+        // A hidden path that holds the whole folder hides it from the branch, but not from the build of its image.
         let inside = hidden.iter().filter(|path| *path != folder && path.starts_with(folder));
         Self { folder: folder.to_owned(), rules: Vec::new(), hidden: inside.cloned().collect() }
     }

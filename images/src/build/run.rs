@@ -23,7 +23,7 @@ pub struct Run<'a> {
     pub image: Unpacked,
     pub arguments: &'a [String],
     pub has_network: bool,
-    /// The trees that the image's came of, oldest first.
+    /// The earlier trees from which the image's files were made, oldest first.
     pub lineage: &'a [Id],
 }
 
@@ -37,7 +37,7 @@ pub struct Ran {
 struct Mount {
     target: PathBuf,
     entries: Entries,
-    /// Under which a cache is kept.
+    /// For a cache mount, the key under which its files are kept.
     cache: Option<Id>,
 }
 

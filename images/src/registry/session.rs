@@ -34,7 +34,7 @@ pub struct Session<'a> {
     authorization: RefCell<Option<String>>,
 }
 
-/// Before the try with this number, from 1.
+/// The pause before the try with this number, which counts from 1.
 pub fn pause_before(attempt: u32) -> Duration {
     FIRST_PAUSE * (1 << attempt.saturating_sub(2))
 }

@@ -47,9 +47,9 @@ pub struct Asker {
     is_protocol_fixed: bool,
     settings: BTreeMap<String, Value>,
     retries: u32,
-    /// A lower cap on a reply than the usual one, which the server has rejected.
+    /// The cap on a reply's tokens, if the server has rejected the usual one.
     most_tokens: Option<u64>,
-    /// Tries of the present request.
+    /// How often the present request has failed.
     failures: u32,
 }
 

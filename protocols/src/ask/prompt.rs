@@ -41,7 +41,7 @@ pub struct Turn {
     /// Its messages as the server wrote them, where those hold more, such as thoughts that must go back unchanged.
     pub native: Option<Vec<Value>>,
     pub usage: Option<Usage>,
-    /// Then it has no calls.
+    /// Whether it reached the limit of its length. Then it has no calls.
     pub is_cut_off: bool,
 }
 

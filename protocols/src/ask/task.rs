@@ -58,7 +58,7 @@ enum Instruction {
         headers: &'static [(&'static str, &'static str)],
         body: String,
     },
-    /// With none, the model has ended its turn.
+    /// Run these calls. With none, the model has ended its turn.
     Call {
         state: State,
         calls: Vec<ToolCall>,

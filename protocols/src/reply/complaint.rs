@@ -45,13 +45,13 @@ const LASTING: [&str; 8] =
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Complaint {
-    /// The server's own.
+    /// The server's own message.
     pub words: String,
-    /// The response's, or the one that an error inside a successful response names.
+    /// The response's status, or the one that an error inside a successful response names.
     pub status: Option<u16>,
     /// Its type and code, in lower case.
     kind: String,
-    /// Gemini's server has it in the body.
+    /// How long to wait, which Gemini's server gives in the body.
     pub retry_after: Option<Duration>,
 }
 

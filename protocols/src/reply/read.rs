@@ -23,7 +23,7 @@ pub struct Reading {
     pub stop: Option<(StopReason, String)>,
     /// What the model or its server said in place of an answer that was refused.
     pub refusal: String,
-    /// Under which the server keeps it.
+    /// The id under which the server keeps it.
     pub id: Option<String>,
     /// For each call, the form of its arguments and its tool's namespace.
     pub(crate) details: Vec<(Form, Option<String>)>,

@@ -15,7 +15,7 @@ pub struct ToolResult {
     pub is_error: bool,
 }
 
-/// None unless they are a JSON object. Servers refuse a conversation with a function's call that has any other.
+/// A call's arguments, if they are a JSON object. Servers refuse a conversation with a function's call that has any other.
 pub fn arguments_of(call: &ToolCall) -> Option<Value> {
     serde_json::from_str(&call.arguments).ok().filter(Value::is_object)
 }

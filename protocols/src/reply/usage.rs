@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::read::Reading;
 
-/// Where the server gives no count.
+/// For estimates, where the server gives no count.
 const BYTES_PER_TOKEN: usize = 4;
 
 fn estimate(bytes: usize) -> u64 {

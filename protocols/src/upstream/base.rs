@@ -23,7 +23,7 @@ pub struct Base {
     url: Url,
     /// The segments of its path, without an endpoint's own.
     path: Vec<String>,
-    /// That of the endpoint that it ends in, if any. That leaves no doubt about what comes before one.
+    /// The protocol of the endpoint that it ends in, if any. `path` is then sure to be what comes before an endpoint.
     pub protocol: Option<Protocol>,
     api_version: Option<String>,
 }
