@@ -36,7 +36,7 @@ const BASE_URLS: [(&str, &str); 5] = [
     ("GOOGLE_GEMINI_BASE_URL", ""),
     ("GEMINI_API_BASE", "/v1beta"),
 ];
-/// Further ones wait to be accepted.
+/// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HELD_BYTES: usize = 1 << 30;
 /// Requests that are no steps are recorded only while a step has fewer entries than this.
@@ -133,7 +133,7 @@ impl Gateway {
     }
 
     pub fn is_budget_spent(&self) -> bool {
-        self.steering.allowance.is_spent().is_some()
+        self.steering.allowance.why_spent().is_some()
     }
 
     /// What went wrong that the agent may not show.
@@ -184,7 +184,7 @@ impl Gateway {
         let is_at_end = self.exchanges().any(Exchange::takes_tokens) || self.steering.allowance.is_refused_too_often();
         let is_stuck = is_at_end && self.exchanges().all(|each| each.asking.is_none());
         let is_due = !self.is_held() && (is_stuck || self.time_left() == Some(Duration::ZERO));
-        self.steering.allowance.is_spent().filter(|_| is_due)
+        self.steering.allowance.why_spent().filter(|_| is_due)
     }
 
     /// Does all that can be done without waiting.
@@ -252,6 +252,7 @@ impl Gateway {
         }
     }
 
+    /// Adds a request that awaits its step to the journal, unless it is there already, and ends its wait.
     pub(crate) fn note_request(journal: &mut Vec<Arc<Entry>>, exchange: &mut Exchange) {
         if let (true, Some(call), Some(endpoint)) = (exchange.awaits_step, exchange.call, &exchange.request.endpoint) {
             journal.extend(

@@ -48,7 +48,7 @@ pub(crate) struct Open {
     pub protocol: Option<Protocol>,
     awaits_step: bool,
     is_asked_again: bool,
-    /// With none, the request is asked again.
+    /// None if the agent has nothing of an answer. A restore then asks again.
     pub begun: Option<Begun>,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Begun {
 }
 
 impl State {
-    /// Of a gateway that has seen nothing yet.
+    /// The state of a gateway that has seen nothing yet.
     pub fn new(adds_cache_marks: bool, orders: impl IntoIterator<Item = Order>) -> Self {
         let mut state = Self::default();
         state.steering.adds_cache_marks = adds_cache_marks;
@@ -90,7 +90,7 @@ impl State {
         self.steering.awaits_upstream
     }
 
-    /// For a state from another store, whose upstream would receive this one's keys.
+    /// Replaces the upstream of a state from another store, since that upstream would receive this user's keys.
     pub fn redirect(&mut self, upstream: Option<String>) {
         let steering = &mut self.steering;
         steering.awaits_upstream = upstream.is_none() && (steering.awaits_upstream || steering.upstream.is_some());
@@ -103,17 +103,18 @@ impl State {
     }
 }
 
-/// Cheap to take, so that the agent needn't wait while it is stored.
+/// A gateway's state and journal at one instant. It is cheap to take, so the agent needn't wait while it is stored.
 pub struct Snapshot {
     state: State,
     open: Vec<(u64, Exchange)>,
     journal: Vec<Arc<Entry>>,
 }
 
+/// A [`Snapshot`] whose bodies are in the store.
 pub struct Stored {
     pub state: State,
     pub events: Vec<Event>,
-    /// Those that were half delivered. A restore needs them whole.
+    /// The answers that were half delivered. A restore needs them whole.
     pub answers: Vec<Arc<Answer>>,
     entries: usize,
 }
@@ -127,11 +128,12 @@ impl Snapshot {
         for (connection, Exchange { request, call, awaits_step, is_asked_again, asking, delivered, .. }) in open {
             let known = state.threads.0.iter().find(|thread| Some(thread.call) == call).map(|thread| thread.body);
             let body = known.map_or_else(|| store_body(writer, request.endpoint.as_ref(), &request.body), Ok)?;
-            // It will be asked again.
-            let is_refunded = call.is_some() && asking.is_some() && delivered.is_none();
-            state.steering.allowance.steps = state.steering.allowance.steps.saturating_sub(is_refunded.into());
-            if is_refunded && let Some((recall, asking)) = state.steering.recall.as_mut().zip(asking.as_ref()) {
-                recall.take_back(asking.answer.name);
+            // The agent has none of this answer, so a restore will ask for it again.
+            if let Some(unseen) = asking.as_ref().filter(|_| call.is_some() && delivered.is_none()) {
+                state.steering.allowance.refund_step();
+                if let Some(recall) = &mut state.steering.recall {
+                    recall.take_back(unseen.answer.name);
+                }
             }
             let begun = asking.zip(delivered).map(|(Asking { answer, source, edits, clearance }, delivered)| Begun {
                 answer: answers.push_mut(answer).name,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -38,24 +38,26 @@ fn rooted(path: &Path) -> PathBuf {
 }
 
 /// The file itself, unless it is compressed.
-fn plain(path: &Path, shop: &mut UnpackContext) -> Result<File> {
-    let (file, mut copy) = (File::open(path)?, tempfile::tempfile_in(shop.scratch)?);
+fn plain(path: &Path, context: &mut UnpackContext) -> Result<File> {
+    let (file, mut copy) = (File::open(path)?, tempfile::tempfile_in(context.scratch)?);
     let total = file.metadata()?.len();
-    let progress = &mut |done| (shop.progress)(done, Some(total));
+    let progress = &mut |done| (context.progress)(done, Some(total));
     let (mut source, true) = layer::decompressed(Counted::new(Member(&file, 0..total), progress))? else {
         return Ok(file.try_clone()?);
     };
-    match io::copy(&mut source, &mut io::BufWriter::with_capacity(BUFFER_BYTES, &mut copy)) {
+    let mut buffered = io::BufWriter::with_capacity(BUFFER_BYTES, &copy);
+    match io::copy(&mut source, &mut buffered).and_then(|_| buffered.flush()) {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => anyhow::bail!("the archive is cut short"),
         copied => copied.context("decompressing it")?,
-    };
+    }
+    drop(buffered);
     copy.rewind()?;
     Ok(copy)
 }
 
 impl Archive {
-    pub fn open(path: &Path, shop: &mut UnpackContext) -> Result<Self> {
-        let file = plain(path, shop)?;
+    pub fn open(path: &Path, context: &mut UnpackContext) -> Result<Self> {
+        let file = plain(path, context)?;
         let (length, mut members, mut links, mut end) = (file.metadata()?.len(), HashMap::new(), HashMap::new(), 0);
         let cut_short = || format!("the archive is cut short, at {length} bytes");
         for entry in tar::Archive::new(&file).entries_with_seek()? {
@@ -92,9 +94,9 @@ impl Archive {
         (has(SAVED) || has(INDEX)) && !has("etc") && !has("usr")
     }
 
-    pub fn as_root(&self, writer: &mut Writer, shop: &mut UnpackContext) -> Result<(Id, u64)> {
+    pub fn as_root(&self, writer: &mut Writer, context: &mut UnpackContext) -> Result<(Id, u64)> {
         let total = self.file.metadata()?.len();
-        let progress = &mut |done| (shop.progress)(done, Some(total));
+        let progress = &mut |done| (context.progress)(done, Some(total));
         layer::apply(Counted::new(Member(&self.file, 0..total), progress), writer, directory::empty())
     }
 }

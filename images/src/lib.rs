@@ -37,7 +37,7 @@ use source::Kind;
 pub use source::Source;
 use tree::Tree;
 
-/// Docker's, for an image that names none.
+/// Docker's `PATH`, for an image that names none.
 pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The fields of an image's configuration that [`Unpacked::config`] keeps.
 const KEPT_FIELDS: [&str; 9] =
@@ -46,10 +46,10 @@ const KEPT_FIELDS: [&str; 9] =
 /// An image in the store.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Unpacked {
-    /// Of its configuration, which is what Docker calls its id. One that has none goes by its files.
+    /// The digest of its configuration, which Docker calls its id. One that has none goes by its files.
     pub digest: String,
     pub files: Id,
-    /// Of the files in all its layers.
+    /// The size of the files in all its layers.
     pub bytes: u64,
     /// Each is `NAME=VALUE`.
     pub env: Vec<String>,
@@ -100,11 +100,11 @@ pub struct Level {
 }
 
 pub struct UnpackContext<'a> {
-    /// Their layers aren't read again.
+    /// Images in the store, whose layers aren't read again.
     pub known: &'a [Unpacked],
-    /// For a file without a name, as large as the archive once that is decompressed.
+    /// A folder for a temporary file, as large as the archive once that is decompressed.
     pub scratch: &'a Path,
-    /// The user's, which leads to Docker's logins.
+    /// The user's environment, which leads to Docker's logins.
     pub env: &'a BTreeMap<String, String>,
     /// Is given the bytes read so far, and how many there are. An error stops the work.
     pub progress: &'a mut dyn FnMut(u64, Option<u64>) -> std::io::Result<()>,
@@ -115,16 +115,16 @@ pub struct UnpackContext<'a> {
 
 impl Source {
     /// Every digest is checked. After a failure, drop the writer.
-    pub fn unpack(&self, writer: &mut Writer, mut shop: UnpackContext) -> Result<Unpacked> {
+    pub fn unpack(&self, writer: &mut Writer, mut context: UnpackContext) -> Result<Unpacked> {
         let (blobs, tag): (Box<dyn Blobs>, _) = match &self.kind {
-            Kind::Root(path) => return bare(folder::read(writer, path, &mut shop)?, writer),
+            Kind::Root(path) => return bare(folder::read(writer, path, &mut context)?, writer),
             Kind::Layout(path, tag) => (Box::new(path.clone()), tag.as_deref()),
-            Kind::Archive(path, tag) => match archive::Archive::open(path, &mut shop)? {
+            Kind::Archive(path, tag) => match archive::Archive::open(path, &mut context)? {
                 archive if archive.is_an_image() => (Box::new(archive), tag.as_deref()),
                 _ if tag.is_some() => anyhow::bail!("it is a root, which has no tags"),
-                archive => return bare(archive.as_root(writer, &mut shop)?, writer),
+                archive => return bare(archive.as_root(writer, &mut context)?, writer),
             },
-            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, shop.env)?), None),
+            Kind::Registry(address) => (Box::new(registry::Registry::connect(address, context.env)?), None),
             Kind::Dockerfile(..) => anyhow::bail!("it has to be built"),
         };
         let Plan { digest, settings, layers } = manifest::plan(&*blobs, tag)?;
@@ -135,10 +135,10 @@ impl Source {
             let below =
                 levels.last().copied().unwrap_or(Level { chain: Id::of(&[]), files: directory::empty(), bytes: 0 });
             let chain = Id::of(format!("{} {}", below.chain, layer.diff_id).as_bytes());
-            let level = match shop.known.iter().flat_map(|image| &image.layers).find(|level| level.chain == chain) {
+            let level = match context.known.iter().flat_map(|image| &image.layers).find(|level| level.chain == chain) {
                 Some(known) => *known,
                 None => {
-                    let progress = &mut |read| (shop.progress)(done + read, total);
+                    let progress = &mut |read| (context.progress)(done + read, total);
                     let applied = layer::fetch(&*blobs, layer, writer, below.files, progress);
                     let (files, bytes) = applied.with_context(|| format!("layer {number} of {}", layers.len()))?;
                     Level { chain, files, bytes: below.bytes + bytes }

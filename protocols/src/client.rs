@@ -1,7 +1,6 @@
 //! Sends requests to models' servers.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +11,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Client, Method, Request, Response, Url};
 use tokio::runtime::Handle;
 
-use crate::upstream::{Candidate, Destination};
+use crate::upstream::{Candidate, Destination, is_on_loopback};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const MAX_KNOWN_PREFIXES: usize = 1024;
@@ -29,7 +28,7 @@ pub struct Outgoing {
 }
 
 /// Overwrites each key that a server has echoed. Returns how many bytes are safe to pass on: the rest may be the start of one.
-pub fn redact(secrets: &[String], bytes: &mut [u8]) -> usize {
+fn redact(secrets: &[String], bytes: &mut [u8]) -> usize {
     let keys = || secrets.iter().map(String::as_bytes);
     for key in keys() {
         while let Some(start) = memchr::memmem::find(bytes, key).filter(|_| key.iter().any(|byte| *byte != b'*')) {
@@ -73,9 +72,7 @@ impl ModelClient {
     }
 
     fn client(&self, url: &Url) -> Result<&Client> {
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local =
-            url.scheme() == "http" && (host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
+        let is_local = url.scheme() == "http" && is_on_loopback(url);
         let client = self.clients[usize::from(is_local)].get_or_init(|| {
             let builder = Client::builder().redirect(reqwest::redirect::Policy::none());
             let builder = if is_local { builder.no_proxy().tls_certs_only([]) } else { builder };
@@ -172,5 +169,33 @@ impl ModelResponse {
     pub fn finish(mut self) -> Vec<u8> {
         redact(&self.secrets, &mut self.unread);
         self.unread
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Keys, redact};
+
+    #[test]
+    fn an_echoed_key_is_blotted_out_wherever_it_is_cut() {
+        let mut keys = Keys::default();
+        (keys.openai, keys.anthropic) = (Some("sk-sk-0123456789".to_owned()), Some("none".to_owned()));
+        for size in 1..30 {
+            let (mut unsent, mut passed) = (Vec::new(), Vec::new());
+            for piece in b"none sk-sk-sk-0123456789 sk-s!".chunks(size) {
+                unsent.extend(piece);
+                let safe = redact(&keys.secrets(), &mut unsent);
+                passed.extend(unsent.drain(..safe));
+            }
+            assert_eq!(passed, b"none sk-**************** sk-s!");
+        }
+    }
+
+    #[test]
+    fn a_key_is_blotted_out_with_escaped_slashes_too_and_a_stock_key_never() {
+        let (keys, mut text) =
+            (Keys::default().with("a", "sk/0123456789").with("b", "token-abc123"), *br"sk\/0123456789 token-abc123");
+        redact(&keys.secrets(), &mut text);
+        assert_eq!(&text, b"************** token-abc123");
     }
 }
