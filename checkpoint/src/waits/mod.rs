@@ -216,7 +216,9 @@ impl Waits {
 
 fn remaining(task: &Task, number: i64) -> Result<Option<Duration>> {
     let arguments = task.registers.arguments();
-    let read = |address| task.tracee.read::<[u64; 2]>(address).map(|[s, ns]| Duration::new(s, ns as u32));
+    // Another thread may have written anything there since the kernel checked it.
+    let duration = |[s, ns]: [u64; 2]| Duration::from_secs(s).saturating_add(Duration::from_nanos(ns));
+    let read = |address| task.tracee.read::<[u64; 2]>(address).map(duration);
     let whole = match timeout_of(number, arguments) {
         None => return Ok(None),
         Some(Timeout::Milliseconds(index)) => Duration::from_millis(u64::from(arguments[index] as u32)),

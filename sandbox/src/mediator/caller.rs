@@ -230,7 +230,7 @@ impl<'a> Caller<'a> {
         let mut bytes = [0; libc::PATH_MAX as usize];
         // In two parts, since the page after the text may not be mapped.
         let first = bytes.len() - address as usize % bytes.len();
-        let remote = [(address as usize, first), (address as usize + first, bytes.len() - first)]
+        let remote = [(address as usize, first), ((address as usize).wrapping_add(first), bytes.len() - first)]
             .map(|(base, len)| RemoteIoVec { base, len });
         let count = process_vm_readv(self.pid(), &mut [IoSliceMut::new(&mut bytes)], &remote)?;
         let text = std::ffi::CStr::from_bytes_until_nul(&bytes[..count])?;
