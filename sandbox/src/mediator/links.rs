@@ -21,8 +21,13 @@ pub struct Links {
     joined: HashSet<usize>,
 }
 
+/// Has overlayfs copy a file into the upper layer, by setting its times to what they are.
+pub fn copy_up(path: &Path) -> std::io::Result<()> {
+    Ok(set_times(path, &path.symlink_metadata()?)?)
+}
+
 /// Sets a path's times to those in `metadata`. For a file in a lower layer that is enough to copy it up.
-pub fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Result<()> {
+fn set_times(path: &Path, metadata: &std::fs::Metadata) -> rustix::io::Result<()> {
     let times = Timestamps {
         last_access: Timespec { tv_sec: metadata.atime(), tv_nsec: metadata.atime_nsec() },
         last_modification: Timespec { tv_sec: metadata.mtime(), tv_nsec: metadata.mtime_nsec() },

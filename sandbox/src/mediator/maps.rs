@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Access, AtFlags, CWD, OFlags, Stat};
 
 use super::identity::Identity;
-use super::links::{self, Links};
+use super::links::{Links, copy_up};
 use super::uppers::{Layer, Uppers};
 use super::{Caller, Reason, Reply};
 
@@ -44,10 +44,6 @@ impl StaleMaps {
             self.mapped.lock().remove(identity);
         }
     }
-}
-
-pub fn copy_up(path: &Path) -> Result<()> {
-    Ok(links::set_times(path, &path.symlink_metadata()?)?)
 }
 
 impl SharedMaps {

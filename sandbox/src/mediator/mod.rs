@@ -93,7 +93,7 @@ impl Mediator {
             Ok(post) => {
                 held.iter().for_each(|path| links.join(path));
                 let shared_files = held.iter().filter_map(|path| layout.in_shared_volume(path));
-                shared_files.for_each(|path| maps::copy_up(&path).or_debug("copy a shared file up"));
+                shared_files.for_each(|path| links::copy_up(&path).or_debug("copy a shared file up"));
                 let maps = SharedMaps::default();
                 ready.send(Ok(())).or_debug("report that the mediator is ready");
                 Server { mediator: shared, layout, uppers, links, maps }.serve(&post, listener.into(), refer);

@@ -126,7 +126,9 @@ pub fn answer(
     }
     let ids = caller.post.ids;
     for folder in &folders {
-        if let Err(error) = copy_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder, ids) }) {
+        if let Err(error) =
+            copy_files_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder, ids) })
+        {
             return Ok(Reply::Done(Err(error.downcast_ref().and_then(Errno::from_io_error).unwrap_or(Errno::XDEV))));
         }
     }
@@ -169,14 +171,12 @@ fn add_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()
     Ok(())
 }
 
-/// All that needs space happens here, where a failure leaves nothing to undo.
-fn copy_up(folder: &Path, links: &mut Links) -> Result<()> {
+/// Copies up every file under a folder. All that needs space happens here, where a failure leaves nothing to undo.
+fn copy_files_up(folder: &Path, links: &mut Links) -> Result<()> {
     let mut files = Vec::new();
     add_files(folder, 0, &mut files)?;
     files.iter().for_each(|file| links.join(file));
-    let copy = |files: &[PathBuf]| -> std::io::Result<()> {
-        files.iter().try_for_each(|file| Ok(links::set_times(file, &file.symlink_metadata()?)?))
-    };
+    let copy = |files: &[PathBuf]| files.iter().try_for_each(|file| links::copy_up(file));
     // A new thread has this one's root and rights.
     std::thread::scope(|scope| {
         let mut shares = files.chunks(files.len().div_ceil(COPYING_THREADS).max(MIN_SHARE));
