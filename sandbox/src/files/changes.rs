@@ -10,14 +10,12 @@ use coppice_trace::{Error, Id, Kind, MAX_DEPTH, Meta, Node, OsText, Result, Writ
 use rustix::fs::{CWD, FileType, Stat};
 
 use super::Watcher;
-use crate::layout::{Area, Layout};
+use crate::layout::{Layout, Upper};
 use crate::namespaces::{Folders, PreparedNamespaces};
 
 /// A file changed this recently could change again within the same tick of the filesystem's clock.
 pub(super) const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-/// Names an upper layer: that of the volume with this index, or else the sandbox's own.
-type Upper = Option<usize>;
 /// Size and change time.
 type Stamp = (i64, i64, u64);
 
@@ -136,15 +134,6 @@ impl Changes {
         }
         Ok(self.tree)
     }
-
-    /// The one that takes the writes to a path.
-    fn upper_of(&self, path: &Path) -> Option<Upper> {
-        match self.layout.area_of(path).1 {
-            Area::Own => Some(None),
-            Area::Host(index) if self.layout.volumes[index].is_writable => Some(Some(index)),
-            _ => None,
-        }
-    }
 }
 
 struct Pass<'a, 'store> {
@@ -173,7 +162,7 @@ impl Pass<'_, '_> {
         let layout = self.changes.layout.clone();
         let hosts = (0..layout.volumes.len()).filter(|index| layout.volumes[*index].is_writable);
         for upper in [None].into_iter().chain(hosts.map(Some)).collect::<Vec<_>>() {
-            let path = upper.map_or(Path::new("/"), |index| layout.volumes[index].path.path());
+            let path = layout.root_of(upper);
             let whole = Dirty { is_whole: true, ..Dirty::default() };
             let inner = directory::names(path).try_fold(dirty, |dirty, name| dirty.entries.get(&name.into()));
             let Some(dirty) = inner.or(Some(&whole).filter(|_| dirty.is_whole)).map(|inner| (inner, dirty.is_whole))
@@ -196,7 +185,7 @@ impl Pass<'_, '_> {
             let entries = self.read_folder(folder.as_fd(), place, dirty.0, dirty.1)?;
             let old = directory::find(self.writer, self.changes.tree, path)?;
             // Of a volume in a private folder, only some parts are mounted.
-            let is_mounted = upper.is_none() || self.changes.upper_of(path) == Some(upper);
+            let is_mounted = upper.is_none() || layout.upper_of(path) == Some(upper);
             let meta = match &old {
                 Some(old) if !is_mounted => old.meta.clone(),
                 _ => layout.ids.meta_inside(disk::read_meta(&folder, &rustix::fs::fstat(&folder)?)?),
@@ -256,7 +245,7 @@ impl Pass<'_, '_> {
 
     fn read_entry(&mut self, entry: Entry, parent: Place) -> Result<Option<Node>> {
         let layout = self.changes.layout.clone();
-        let is_ours = self.changes.upper_of(entry.path) == Some(self.upper) && !layout.access.is_read_only(entry.path);
+        let is_ours = layout.upper_of(entry.path) == Some(self.upper) && !layout.access.is_read_only(entry.path);
         let leads_to_a_mount = layout.has_mount_within(entry.path);
         if is_ours {
             let is_replaced = entry.is_whole || entry.dirty.is_some_and(|dirty| dirty.is_whole);

@@ -31,6 +31,9 @@ pub(crate) enum Area {
     Hidden,
 }
 
+/// Names an upper layer: that of the volume with this index, or else the sandbox's own.
+pub(crate) type Upper = Option<usize>;
+
 /// An overlay on a folder of the host's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Volume {
@@ -159,6 +162,20 @@ impl Layout {
     pub(crate) fn area_of(&self, path: &Path) -> (&Path, Area) {
         let (root, area) = self.areas.iter().rfind(|(root, _)| path.starts_with(root)).unwrap_or(&self.areas[0]);
         (root.path(), *area)
+    }
+
+    /// The upper layer that takes the writes to a path. `None` where no overlay can be written.
+    pub(crate) fn upper_of(&self, path: &Path) -> Option<Upper> {
+        match self.area_of(path).1 {
+            Area::Own => Some(None),
+            Area::Host(index) if self.volumes[index].is_writable => Some(Some(index)),
+            _ => None,
+        }
+    }
+
+    /// The path in the sandbox that an upper layer's own folder stands for.
+    pub(crate) fn root_of(&self, upper: Upper) -> &Path {
+        upper.map_or(Path::new("/"), |index| self.volumes[index].path.path())
     }
 
     fn is_captured(&self, area: Area) -> bool {

@@ -9,7 +9,6 @@ use anyhow::Result;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::layout::Area;
 use crate::namespaces::Folders;
 use crate::{Layout, PreparedNamespaces};
 
@@ -39,12 +38,8 @@ impl Uppers {
 
     /// Where the file at this path of the sandbox is. `None` unless that is in an overlay that can be written.
     pub fn layer_of(&self, path: &Path) -> Result<Option<Layer>> {
-        let volumes = &self.layout.volumes;
-        let (upper, root) = match self.layout.area_of(path).1 {
-            Area::Own => (None, Path::new("/")),
-            Area::Host(index) if volumes[index].is_writable => (Some(index), volumes[index].path.path()),
-            _ => return Ok(None),
-        };
+        let Some(upper) = self.layout.upper_of(path) else { return Ok(None) };
+        let root = self.layout.root_of(upper);
         let place = Folders(Path::new("")).upper(upper).join(self.layout.stored_path(path).strip_prefix(root)?);
         let (flags, resolve) = (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
         let file = match rustix::fs::openat2(&self.folder, place, flags, Mode::empty(), resolve) {
