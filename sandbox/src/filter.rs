@@ -53,8 +53,6 @@ pub struct Unnoted {
 
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
-pub(crate) const SYS_FUTEX_WAITV: c_long = 449;
-pub(crate) const SYS_FUTEX_WAIT: c_long = 455;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const SYS_LSM_SET_SELF_ATTR: c_long = 460;
 const SYS_MAP_SHADOW_STACK: c_long = 453;
@@ -164,21 +162,6 @@ pub(crate) const FILE_CHANGES: &[c_long] = &[
 ];
 
 pub(crate) const WRITING: c_int = O_WRONLY | O_RDWR | O_TRUNC;
-/// Calls that wait on the descriptor that is their first argument, unless a signal comes.
-pub(crate) const INTERRUPTIBLE_TRANSFERS: [c_long; 12] = [
-    SYS_read,
-    SYS_readv,
-    SYS_pread64,
-    SYS_preadv,
-    SYS_preadv2,
-    SYS_write,
-    SYS_writev,
-    SYS_pwritev2,
-    SYS_vmsplice,
-    SYS_accept,
-    SYS_accept4,
-    SYS_connect,
-];
 
 /// Each call with the arguments that are uids, and those that are gids.
 pub(crate) const ID_CHANGES: [(c_long, &[u32], &[u32]); 10] = [

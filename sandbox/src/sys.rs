@@ -36,11 +36,12 @@ pub fn start_idle_in_user_namespace(reader: BorrowedFd, writer: BorrowedFd) -> i
 }
 
 /// `pass` lets the call through a sandbox's filter.
-pub fn enter_landlock_domain(ruleset: std::os::fd::BorrowedFd, pass: u64) -> io::Result<()> {
+pub fn enter_landlock_domain(ruleset: BorrowedFd, pass: u64) -> io::Result<()> {
     // SAFETY: only numbers are passed.
-    let result =
-        unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0u64, 0u64, 0u64, 0u64, pass) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    checked(unsafe {
+        libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0u64, 0u64, 0u64, 0u64, pass)
+    })
+    .map(drop)
 }
 
 pub fn landlock_abi() -> io::Result<i64> {

@@ -194,11 +194,7 @@ impl<'a> Caller<'a> {
     }
 
     pub fn read<T: bytemuck::Pod>(&self, address: u64) -> Result<T> {
-        let (mut value, remote) = (T::zeroed(), RemoteIoVec { base: address as usize, len: size_of::<T>() });
-        let count =
-            process_vm_readv(self.pid(), &mut [IoSliceMut::new(bytemuck::bytes_of_mut(&mut value))], &[remote])?;
-        ensure!(count == remote.len, "a short read");
-        Ok(value)
+        Ok(bytemuck::pod_read_unaligned(&self.read_bytes(address, size_of::<T>())?))
     }
 
     pub fn read_bytes(&self, address: u64, count: usize) -> Result<Vec<u8>> {

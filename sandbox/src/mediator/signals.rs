@@ -12,7 +12,24 @@ use rustix::fs::{FileType, OFlags};
 
 use super::{Caller, Reason, Reply};
 use crate::arch;
-use crate::filter::{INTERRUPTIBLE_TRANSFERS, SYS_FUTEX_WAIT, SYS_FUTEX_WAITV};
+
+const SYS_FUTEX_WAITV: c_long = 449;
+const SYS_FUTEX_WAIT: c_long = 455;
+/// Calls that wait on the descriptor that is their first argument, unless a signal comes.
+const INTERRUPTIBLE_TRANSFERS: [c_long; 12] = [
+    SYS_read,
+    SYS_readv,
+    SYS_pread64,
+    SYS_preadv,
+    SYS_preadv2,
+    SYS_write,
+    SYS_writev,
+    SYS_pwritev2,
+    SYS_vmsplice,
+    SYS_accept,
+    SYS_accept4,
+    SYS_connect,
+];
 
 /// Answers an `rt_sigaction` that no stub made.
 pub fn answer_action(caller: &Caller) -> Result<Reply> {
