@@ -107,8 +107,13 @@ impl Batch {
         self.script.read(address)
     }
 
+    /// A call's result as the kernel gives it, with an error as its negative number.
+    pub fn raw_result(&self, ticket: CallIndex) -> i64 {
+        self.script.read::<Call>(self.calls_at + (ticket.0 * size_of::<Call>()) as u64).result
+    }
+
     pub fn result(&self, ticket: CallIndex) -> std::io::Result<u64> {
-        match self.script.read::<Call>(self.calls_at + (ticket.0 * size_of::<Call>()) as u64).result {
+        match self.raw_result(ticket) {
             errno @ -4095..0 => Err(std::io::Error::from_raw_os_error(-errno as i32)),
             value => Ok(value as u64),
         }

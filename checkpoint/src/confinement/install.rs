@@ -52,9 +52,7 @@ impl Installer<'_> {
         let call = call(batch.script());
         let ticket = batch.on_thread(thread).call(call);
         batch.run(self.tasks)?;
-        Ok(batch
-            .result(ticket)
-            .map_or_else(|error| -i64::from(error.raw_os_error().unwrap_or(0)), |value| value as i64))
+        Ok(batch.raw_result(ticket))
     }
 
     fn read_words(&self, address: u64, bytes: u64) -> Result<Vec<u64>> {

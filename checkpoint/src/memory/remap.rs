@@ -107,6 +107,5 @@ fn with_descriptor(
         batch.call(call);
     }
     batch.run(tasks)?;
-    let result = batch.result(*tickets.first().context("there was no call to make")?);
-    Ok(result.map_or_else(|error| -i64::from(error.raw_os_error().unwrap_or(libc::EIO)), |value| value as i64))
+    Ok(batch.raw_result(*tickets.first().context("there was no call to make")?))
 }
