@@ -212,7 +212,7 @@ impl<'a> Collector<'a> {
     /// Before Linux 6.8, `maps` shows an overlay's file by its number in the upper layer, and `stat` by its former one.
     /// That matters once the file has no name to be known by.
     fn may_be_mapped_as_another(&self, name: &OsText, handle: &OwnedFd, stat: &Stat) -> bool {
-        name.bytes().ends_with(b" (deleted)")
+        named::before_deletion(name.bytes()).is_some()
             && FileType::from_raw_mode(stat.st_mode).is_file()
             && rustix::fs::fstatfs(handle).is_ok_and(|filesystem| filesystem.f_type == libc::OVERLAYFS_SUPER_MAGIC)
             && self.by_name.keys().any(|(known, inode)| known == name && *inode != stat.st_ino)
@@ -265,8 +265,7 @@ impl<'a> Collector<'a> {
             return self.add_link(link);
         }
         let is_it = |path: &Path| {
-            let found = named::open_inside(root, path, OFlags::PATH).and_then(rustix::fs::fstat);
-            found.is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
+            named::stat_inside(root, path).is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
         };
         let path = named::search(self, stat.st_ino, is_it);
         let path = path.ok_or_else(|| obstacle::held(format!("{name}, a file that lives on under another name")))?;
@@ -467,7 +466,7 @@ impl<'a> Collector<'a> {
 
 /// A name without the mark that the kernel gives it once it is deleted.
 fn without_mark(name: &OsText) -> OsText {
-    OsText::from_bytes(name.bytes().strip_suffix(b" (deleted)").unwrap_or(name.bytes()))
+    OsText::from_bytes(named::before_deletion(name.bytes()).unwrap_or(name.bytes()))
 }
 
 fn is_path_only(held: &Held) -> bool {

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use coppice_trace::disk::path_to;
 use coppice_trace::{OsText, codec};
+use rustix::fs::FileType;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use rustix::fs::{FileType, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::{Collector, FileIndex, Opened, named};
@@ -55,8 +55,7 @@ pub fn capture(all: &Collector, index: usize) -> Result<Vec<Watch>> {
 
 /// Each overlay numbers its folders from 1, so the inode alone won't do.
 fn is_at(all: &Collector, path: &Path, device: u64, inode: u64) -> bool {
-    let stat =
-        |path: &Path| named::open_inside(all.namespaces.root.as_fd(), path, OFlags::PATH).and_then(rustix::fs::fstat);
+    let stat = |path: &Path| named::stat_inside(all.namespaces.root.as_fd(), path);
     // In an overlay only a folder shows the overlay's own device.
     let is_on_device = |path: &Path| stat(path).is_ok_and(|stat| stat.st_dev == device);
     stat(path).is_ok_and(|stat| {

@@ -17,7 +17,7 @@ use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 
 use super::nameless::Nameless;
-use super::{Collector, FileIndex, Files};
+use super::{Collector, FileIndex, Files, deferred};
 use crate::capture::CaptureContext;
 use crate::host_mappings::{HostMapping, Stamp, Version};
 use crate::obstacle;
@@ -53,6 +53,16 @@ pub fn open_inside(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::
     }
 }
 
+/// The status of what is at a path of the sandbox, found as [`open_inside`] finds it.
+pub fn stat_inside(root: BorrowedFd, path: &Path) -> rustix::io::Result<rustix::fs::Stat> {
+    open_inside(root, path, OFlags::PATH).and_then(rustix::fs::fstat)
+}
+
+/// The name that a file had, if the kernel's name for it has the mark of a deleted file.
+pub fn before_deletion(name: &[u8]) -> Option<&[u8]> {
+    name.strip_suffix(b" (deleted)")
+}
+
 /// The folder of a sandbox's services, whose path is a link to a descriptor of init's.
 fn services_under(root: BorrowedFd) -> Option<OwnedFd> {
     let (flags, resolve) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
@@ -75,7 +85,7 @@ pub fn target_of(link: &str) -> std::io::Result<PathBuf> {
 
 /// The path under `root` of the file that the kernel calls `name`, if it still has one.
 pub fn current_path(root: BorrowedFd, name: &OsText, inode: u64) -> Option<OsText> {
-    let Some(former) = name.bytes().strip_suffix(b" (deleted)") else {
+    let Some(former) = before_deletion(name.bytes()) else {
         return Some(name.clone()).filter(|name| name.path().is_absolute());
     };
     if former.starts_with(b"/memfd:") || former == b"/dev/zero" {
@@ -124,7 +134,7 @@ impl Files {
 impl HostMapping {
     /// Whether the sandbox with this root still has the file at its path.
     pub fn is_still_inside(&self, root: BorrowedFd) -> bool {
-        let stat = open_inside(root, self.path.path(), OFlags::PATH).and_then(rustix::fs::fstat);
+        let stat = stat_inside(root, self.path.path());
         stat.is_ok_and(|stat| Version::of(&stat).stamp == self.version.stamp)
     }
 }
@@ -141,18 +151,14 @@ impl Named {
     pub fn backed_up(self, root: BorrowedFd, around: &CaptureContext, writer: &mut Writer) -> Result<Self> {
         let path = self.path.path();
         let is_versioned = around.versioned.iter().any(|folder| path.starts_with(folder));
-        if let Some(pid) =
-            path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()?.parse::<i32>().ok())
-        {
+        if let Some((pid, _)) = deferred::subject_of(path) {
             let is_alive = disk::stat(root, OsStr::new(&format!("proc/{pid}")))?.is_some();
             ensure!(is_alive, obstacle::passing(format!("held {}, of a process that has ended", self.path)));
         }
         if is_versioned || ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder)) {
             return Ok(self);
         }
-        let stat = open_inside(root, path, OFlags::PATH)
-            .and_then(rustix::fs::fstat)
-            .with_context(|| format!("{} is gone from the host", self.path))?;
+        let stat = stat_inside(root, path).with_context(|| format!("{} is gone from the host", self.path))?;
         if disk::file_type(&stat) != FileType::RegularFile {
             return Ok(self);
         }

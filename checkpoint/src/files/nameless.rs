@@ -12,7 +12,7 @@ use coppice_trace::{Content, IdMap, LogFailure, Meta, OsText, Writer, codec, dis
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use serde::{Deserialize, Serialize};
 
-use super::deleted;
+use super::{deleted, named};
 use crate::memory::shared::{Access, Key, SharedMemory};
 use crate::memory::{Mapping, Maps, pagemap};
 use crate::obstacle;
@@ -112,7 +112,7 @@ impl Sources {
     }
 
     pub fn new(key: Key) -> Self {
-        let name = key.0.bytes().strip_suffix(b" (deleted)").unwrap_or(key.0.bytes());
+        let name = named::before_deletion(key.0.bytes()).unwrap_or(key.0.bytes());
         Self {
             name: OsText::from_bytes(name.strip_prefix(b"/memfd:").unwrap_or(name)),
             key,

@@ -69,7 +69,7 @@ pub fn capture(all: &mut Collector, index: usize, flags: OFlags, name: &Path) ->
         let path =
             outside.is_none().then(|| named::current_path(all.namespaces.root.as_fd(), &name.into(), identity.1));
         let outside = outside.map(|pipe| (pipe.label.clone(), pipe.is_read_outside));
-        let former = name.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| path == Some(None));
+        let former = named::before_deletion(name.as_os_str().as_bytes()).filter(|_| path == Some(None));
         let former = former.map(|name| (OsText::from_bytes(name), all.ids().meta_inside(disk::basic_meta(&held.stat))));
         let awaits_writer = matches!(path, Some(Some(_))) || former.is_some();
         all.pipes.list.push(Pipe {

@@ -9,7 +9,7 @@ use coppice_trace::{Meta, OsText, disk};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::Collector;
+use super::{Collector, named};
 use crate::notes::Notification;
 use crate::script::{Call, Script};
 use crate::{ipc, obstacle, proc, sys};
@@ -48,7 +48,7 @@ pub fn capture_held(all: &mut Collector, index: usize, link: &OsText) -> Result<
     if let Some(place) = all.queues.iter().position(|(inode, _)| *inode == held.stat.st_ino) {
         return Ok(place);
     }
-    let name = link.bytes().strip_suffix(b" (deleted)").and_then(|name| name.strip_prefix(b"/"));
+    let name = named::before_deletion(link.bytes()).and_then(|name| name.strip_prefix(b"/"));
     let name = OsText::from_bytes(name.context("a message queue has no name")?);
     add(all, &super::open(path_to(&held.fd), OFlags::RDWR)?, name, true)?;
     Ok(all.queues.len() - 1)
@@ -67,9 +67,7 @@ fn add(all: &mut Collector, queue: &OwnedFd, name: OsText, is_unlinked: bool) ->
                 count == 0,
                 obstacle::passing(format!("awaited word of a message on the queue /{name}, which had some"))
             );
-            let member = all.members.iter().find(|member| member.host_pid == host_pid);
-            let noted =
-                member.map(|member| member.pid).zip(all.notes.notifications.get(&(stat.st_ino, host_pid)).copied());
+            let noted = all.pid_inside(host_pid).zip(all.notes.notifications.get(&(stat.st_ino, host_pid)).copied());
             Some(noted.ok_or_else(|| obstacle::held(format!("a notification of the queue /{name}")))?)
         }
     };
