@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -24,6 +25,11 @@ pub struct Fields(String);
 impl Fields {
     pub fn read(path: &str) -> io::Result<Self> {
         read(path).map(Self)
+    }
+
+    /// The `fdinfo` of a descriptor of this process.
+    pub fn of_descriptor(fd: &impl AsRawFd) -> io::Result<Self> {
+        Self::read(&format!("/proc/self/fdinfo/{}", fd.as_raw_fd()))
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {

@@ -1,7 +1,7 @@
 //! Gathers what the processes hold, then describes each open file once.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -161,7 +161,7 @@ impl<'a> Collector<'a> {
 
     /// Adds an open file, unless it is known, and returns its place among the descriptions.
     pub(super) fn add_open(&mut self, fd: OwnedFd, info: Option<Fields>) -> Result<usize> {
-        let info = info.map_or_else(|| Fields::read(&format!("/proc/self/fdinfo/{}", fd.as_raw_fd())), Ok)?;
+        let info = info.map_or_else(|| Fields::of_descriptor(&fd), Ok)?;
         let inode = info.all("ino").next().map_or(Ok(0), crate::proc::parse)?;
         match self.search(inode, |known| sys::compare_files(known, fd.as_fd()))? {
             Ok(place) => Ok(self.by_inode[&inode][place]),

@@ -4,7 +4,6 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use coppice_trace::disk::path_to;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use serde::{Deserialize, Serialize};
@@ -68,7 +67,7 @@ impl Timer {
         let clock = info.number("clockid")?;
         // This also counts the periods that passed unread, so the ticks are read after it.
         let setting = rustix::time::timerfd_gettime(fd)?;
-        let ticks = Fields::read(&path_to(fd).replace("/fd/", "/fdinfo/"))?.number("ticks")?;
+        let ticks = Fields::of_descriptor(fd)?.number("ticks")?;
         let (interval, mut value) = (setting.it_interval.try_into()?, Duration::try_from(setting.it_value)?);
         let mut flags = info.radix("settime flags", 8)? as u32;
         // Only a moment on the wall clock stays put. The other clocks stand still until the fork.
@@ -140,7 +139,7 @@ mod tests {
             for count in [0, 1, 2, 3, u64::MAX - 1] {
                 let fd = Counter { count, is_semaphore }.restore().unwrap();
                 assert_eq!(gives_one(&fd, count).unwrap(), is_semaphore);
-                let info = Fields::read(&path_to(&fd).replace("/fd/", "/fdinfo/")).unwrap();
+                let info = Fields::of_descriptor(&fd).unwrap();
                 assert_eq!(info.radix("eventfd-count", 16).unwrap(), count);
             }
         }

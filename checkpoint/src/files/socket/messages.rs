@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_trace::codec;
-use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
+use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::{Deserialize, Serialize};
 
 use super::names::Name;
@@ -117,10 +117,8 @@ pub fn refill(
     }
     ensure!(unconnected.is_empty(), "datagram sockets are connected in a circle");
     for (index, (unix, _)) in group {
-        if let Some(how) =
-            [Shutdown::Read, Shutdown::Write, Shutdown::Both].get(usize::from(unix.shutdown & 3).wrapping_sub(1))
-        {
-            net::shutdown(&open[*index], *how)?;
+        if let Some(how) = super::shutdown_of(unix.shutdown) {
+            net::shutdown(&open[*index], how)?;
         }
     }
     Ok(())

@@ -23,7 +23,7 @@ use options::Options;
 pub use peers::{Peers, Witness};
 pub use queue::EmptyMessages;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 pub use tcp::check_repair as check_tcp_repair;
 
@@ -150,6 +150,16 @@ fn readiness(socket: impl AsFd) -> Result<PollFlags> {
     let mut polled = [PollFd::new(&socket, PollFlags::IN | PollFlags::PRI | PollFlags::RDHUP)];
     poll(&mut polled, Some(&Timespec::default()))?;
     Ok(polled[0].revents())
+}
+
+/// From the kernel's bits: 1 for reading, 2 for writing.
+fn shutdown_of(bits: u8) -> Option<Shutdown> {
+    match bits & 3 {
+        0 => None,
+        1 => Some(Shutdown::Read),
+        2 => Some(Shutdown::Write),
+        _ => Some(Shutdown::Both),
+    }
 }
 
 fn create(family: AddressFamily, kind: SocketType) -> Result<OwnedFd> {

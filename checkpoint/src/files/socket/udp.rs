@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use coppice_trace::{LogFailure, codec};
 use libc::{SO_ATTACH_FILTER, SOL_SOCKET};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{self, SendFlags, Shutdown, SocketType, sockopt};
+use rustix::net::{self, SendFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
 use super::tcp::plain;
@@ -142,11 +142,9 @@ pub fn restore(group: &Group<Udp>, made: &mut Made) -> Result<()> {
             sockopt::set_socket_broadcast(socket, true)?;
             net::connect(socket, &remote).with_context(|| format!("connecting to {remote}"))?;
         }
-        if let Some(how) =
-            [Shutdown::Read, Shutdown::Write, Shutdown::Both].get(usize::from(udp.shutdown).wrapping_sub(1))
-        {
+        if let Some(how) = super::shutdown_of(udp.shutdown) {
             // For a socket that isn't connected this fails, and takes effect all the same.
-            net::shutdown(socket, *how).or_debug("shut a UDP socket down");
+            net::shutdown(socket, how).or_debug("shut a UDP socket down");
         }
     }
     Ok(())
