@@ -205,7 +205,7 @@ impl Image {
         ranges
     }
 
-    pub fn has_landlock_rules(&self) -> bool {
+    pub(crate) fn has_landlock_rules(&self) -> bool {
         self.confinement.rulesets().next().is_some()
     }
 

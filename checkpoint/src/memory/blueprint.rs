@@ -8,8 +8,7 @@ use std::ops::Range;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::pages::{HUGE_PAGE, PAGE};
-use super::pages::{PageIndex, overlap};
+use super::pages::{HUGE_PAGE, PAGE, PageIndex, overlap};
 use super::regions::advice;
 use super::{Backing, Region};
 use crate::family::{self, ForkPlan};

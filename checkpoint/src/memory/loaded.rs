@@ -10,8 +10,7 @@ use coppice_trace::{Id, Objects, Store};
 
 use super::Blueprint;
 use super::blueprint::{Plan, join_neighbours};
-use super::pages::{self, PageIndex, PageSet, Segment, Stored};
-use super::pages::{HUGE_PAGE, PAGE};
+use super::pages::{self, HUGE_PAGE, PAGE, PageIndex, PageSet, Segment, Stored};
 use crate::generators;
 use crate::host_mappings::{HostFiles, HostMapping};
 use crate::image::{Image, Life};

@@ -8,8 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
-use super::pages::HUGE_PAGE;
-use super::pages::{self, PAGES, PageIndex};
+use super::pages::{self, HUGE_PAGE, PAGES, PageIndex};
 use crate::probes::KERNEL;
 use crate::sys::{self, PAGE_IS_WATCHED, PAGE_IS_WRITTEN, Scan};
 

@@ -14,8 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_trace::{LogFailure, Writer};
 
-use super::pages::{Findings, PageIndex, Stored};
-use super::pages::{HUGE_PAGE, PAGE};
+use super::pages::{Findings, HUGE_PAGE, PAGE, PageIndex, Stored};
 use super::regions::advice;
 use super::untouched::untouched_segments;
 use super::{Backing, Mapping, Maps, Memory, Region, kernel, pagemap, pages};

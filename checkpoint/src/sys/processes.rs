@@ -180,7 +180,6 @@ pub enum Resource {
     Memory = 1,
     Descriptors = 2,
     Directory = 3,
-
     SemaphoreUndo = 6,
 }
 

@@ -22,7 +22,7 @@ pub fn create(address: SocketAddr, kind: SocketType, options: Option<&Options>) 
 }
 
 /// Runs `work` with an option on that is off until then.
-pub fn with_option<T>(socket: &OwnedFd, (level, name): (i32, i32), work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn with_option<T>(socket: &OwnedFd, (level, name): (i32, i32), work: impl FnOnce() -> Result<T>) -> Result<T> {
     options::set_number(socket, level, name, 1)?;
     let outcome = work();
     options::set_number(socket, level, name, 0).and(outcome)

@@ -13,7 +13,7 @@ use crate::notes::{MAX_REPLAYED, SocketOption};
 use crate::{obstacle, sys};
 
 const SO_BUF_LOCK: i32 = 72;
-pub const BUFFERS: [i32; 2] = [SO_SNDBUF, SO_RCVBUF];
+const BUFFERS: [i32; 2] = [SO_SNDBUF, SO_RCVBUF];
 
 /// Those that decide what a socket may bind to, or that can be set only before it connects.
 const EARLY: [(i32, i32); 7] = [
@@ -83,7 +83,7 @@ impl Options {
         self.is_on(SOL_SOCKET, SO_RCVTIMEO) || self.is_on(SOL_SOCKET, SO_SNDTIMEO)
     }
 
-    pub fn is_on(&self, level: i32, name: i32) -> bool {
+    fn is_on(&self, level: i32, name: i32) -> bool {
         self.values.iter().any(|option| (option.0, option.1) == (level, name) && option.2.iter().any(|byte| *byte != 0))
     }
 
