@@ -23,7 +23,7 @@ const MIN_SLACK: u64 = 64 << 20;
 /// The addresses that a new zygote keeps for the windows of its descendants, beyond thrice its own.
 const SPARE_ADDRESSES: u64 = 16 << 30;
 /// Fewer written pages of a file are copied into each fork, which is cheaper than a mapping.
-const MIN_LENT_PAGES: u64 = 4;
+const MIN_MAPPED_PAGES: u64 = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Window {
@@ -189,10 +189,10 @@ fn pieces(regions: &[Region], pages: &PageIndex, mapping_of: &dyn Fn(FileIndex) 
             continue;
         }
         join_neighbours(&mut stored);
-        let is_worth_lending = stored.iter().map(|run| run.end - run.start).sum::<u64>() >= MIN_LENT_PAGES * PAGE;
+        let is_worth_mapping = stored.iter().map(|run| run.end - run.start).sum::<u64>() >= MIN_MAPPED_PAGES * PAGE;
         let file = match region.backing {
             // The host's mount may forbid running what the sandbox's allows.
-            Backing::Private { file, offset } if is_worth_lending && !region.is_executable() => {
+            Backing::Private { file, offset } if is_worth_mapping && !region.is_executable() => {
                 mapping_of(file).map(|host_mapping| (host_mapping, offset))
             }
             _ => None,

@@ -34,7 +34,7 @@ pub struct Parked {
     loaded: Arc<Loaded>,
     staging: u64,
     report: OwnedFd,
-    dial: TimeOffsets,
+    time_offsets: TimeOffsets,
     timers: Vec<OwnedFd>,
     /// By process; none for a zombie.
     tables: Vec<Option<Table>>,
@@ -56,7 +56,7 @@ impl Tracker {
     pub fn park(&mut self, loaded: Arc<Loaded>, staging: u64, report: OwnedFd, handover: Handover) -> Result<Parked> {
         let (image, placements) = (loaded.blueprint().image(), &loaded.blueprint().plan.placements);
         let freezer = &self.freezer;
-        let dial = TimeOffsets::new(files::borrow(freezer.init, handover.dial)?)?;
+        let time_offsets = TimeOffsets::new(files::borrow(freezer.init, handover.time_offsets)?)?;
         let borrow = |index| files::borrow(freezer.init, handover.files[&index]);
         let timers = image.files.timers().map(|(index, _)| borrow(index)).collect::<Result<_>>()?;
         let listings = image.files.listings().map(|(index, unread)| Ok((borrow(index)?, unread.to_vec())));
@@ -98,15 +98,15 @@ impl Tracker {
         }
         freezer.records.lock().confinements = confinements;
         self.host_mappings = loaded.host_mappings();
-        Ok(Parked { loaded, staging, report, dial, timers, tables, listings, lent })
+        Ok(Parked { loaded, staging, report, time_offsets, timers, tables, listings, lent })
     }
 
     /// Starts the clocks and the processes. With `reseed` they are told to seed their other generators anew.
     pub fn release(&mut self, parked: Parked, reseed: bool) -> Result<()> {
-        let Parked { loaded, staging, report, dial, timers, tables, .. } = parked;
+        let Parked { loaded, staging, report, time_offsets, timers, tables, .. } = parked;
         let image = loaded.blueprint().image();
         generators::await_stale_buffers(image);
-        self.lead = dial.set(image.clocks)?;
+        self.lead = time_offsets.set(image.clocks)?;
         image.files.timers().zip(&timers).try_for_each(|((_, timer), fd)| timer.arm(fd))?;
         for _ in image.living() {
             rustix::net::send(&report, &[0], SendFlags::NOSIGNAL).context("the restored processes ended")?;

@@ -37,7 +37,7 @@ pub struct Scaffolding {
 /// Init's descriptors for all that the tracer has to see to.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Handover {
-    pub(super) dial: RawFd,
+    pub(super) time_offsets: RawFd,
     /// Those of [`crate::files::Files::attended`], by their place among the descriptions.
     pub(super) files: BTreeMap<usize, RawFd>,
     /// Those of [`crate::files::Files::late_seals`].
@@ -99,7 +99,7 @@ impl Staged {
         let null = image.living().any(|living| !living.memory.rings.is_empty()).then(|| File::open("/dev/null"));
         let null = null.transpose()?.map(OwnedFd::from);
         // From here on, init's children would be in the new time namespace.
-        let dial = TimeOffsets::make()?;
+        let time_offsets = TimeOffsets::make()?;
         let clocks = File::open("/proc/self/ns/time_for_children")?.into();
         Numbers::of(&opened, &files, &rulesets, &clocks, null.as_ref()).publish(&restore_context.numbers)?;
         restore_context.await_births(&mut unborn)?;
@@ -113,12 +113,15 @@ impl Staged {
         let attended = image.files.attended().map(|index| Ok((index, opened.descriptions[index].try_clone()?)));
         let attended = attended.collect::<Result<BTreeMap<_, _>>>()?;
         let files = attended.iter().map(|(index, fd)| (*index, fd.as_raw_fd())).collect();
-        let handover =
-            Handover { dial: dial.as_raw_fd(), files, sealed: sealed.iter().map(AsRawFd::as_raw_fd).collect() };
+        let handover = Handover {
+            time_offsets: time_offsets.as_raw_fd(),
+            files,
+            sealed: sealed.iter().map(AsRawFd::as_raw_fd).collect(),
+        };
         rustix::io::write(&restore_context.go, &1u64.to_ne_bytes())?;
         restore_context.see_off(&self.births)?;
         sys::set_signal_mask(0);
-        let scaffolding = Scaffolding { _segments, _handover: (dial, attended, sealed) };
+        let scaffolding = Scaffolding { _segments, _handover: (time_offsets, attended, sealed) };
         Ok(Rebuilt { pipes: opened.outside_pipes, held: held.concat(), handover, scaffolding })
     }
 

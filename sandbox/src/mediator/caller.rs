@@ -99,14 +99,14 @@ impl Route {
 }
 
 pub struct Caller<'a> {
-    pub post: &'a MediatorContext,
+    pub context: &'a MediatorContext,
     listener: &'a OwnedFd,
     pub call: &'a libc::seccomp_notif,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(post: &'a MediatorContext, listener: &'a OwnedFd, call: &'a libc::seccomp_notif) -> Self {
-        Self { post, listener, call }
+    pub fn new(context: &'a MediatorContext, listener: &'a OwnedFd, call: &'a libc::seccomp_notif) -> Self {
+        Self { context, listener, call }
     }
 
     pub fn number(&self) -> i64 {
@@ -115,7 +115,7 @@ impl<'a> Caller<'a> {
 
     pub fn status(&self) -> Result<Status> {
         let mut bytes = Vec::with_capacity(4096);
-        File::from(self.post.open(format!("{}/status", self.call.pid), OFlags::RDONLY)?)
+        File::from(self.context.open(format!("{}/status", self.call.pid), OFlags::RDONLY)?)
             .take(1 << 20)
             .read_to_end(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
@@ -137,32 +137,32 @@ impl<'a> Caller<'a> {
 
     /// Its folder under the host's `/proc`.
     pub fn folder(&self) -> Result<OwnedFd> {
-        let folder = self.post.open(self.call.pid.to_string(), OFlags::PATH)?;
+        let folder = self.context.open(self.call.pid.to_string(), OFlags::PATH)?;
         ensure!(sys::is_waiting(self.listener, self.call.id), "the caller is gone");
         Ok(folder)
     }
 
     /// The program that it runs, by its path in the sandbox.
     pub fn executable(&self) -> Result<PathBuf> {
-        self.post.path_of(&self.post.open(format!("{}/exe", self.call.pid), OFlags::PATH)?)
+        self.context.path_of(&self.context.open(format!("{}/exe", self.call.pid), OFlags::PATH)?)
     }
 
     /// Its root, by its path in the sandbox.
     pub fn root(&self) -> Result<PathBuf> {
-        self.post.path_of(&self.post.open(format!("{}/root", self.call.pid), OFlags::PATH)?)
+        self.context.path_of(&self.context.open(format!("{}/root", self.call.pid), OFlags::PATH)?)
     }
 
     /// Whether it started with this environment variable.
     pub fn has_variable(&self, name: &str) -> Result<bool> {
         let (mut all, start) = (Vec::new(), format!("{name}="));
-        File::from(self.post.open(format!("{}/environ", self.call.pid), OFlags::RDONLY)?).read_to_end(&mut all)?;
+        File::from(self.context.open(format!("{}/environ", self.call.pid), OFlags::RDONLY)?).read_to_end(&mut all)?;
         Ok(all.split(|byte| *byte == 0).any(|pair| pair.starts_with(start.as_bytes())))
     }
 
     /// Runs `work` with the caller's permissions on files, and no more.
     pub fn with_its_rights<T>(&self, status: &Status, work: impl FnOnce() -> T) -> Result<T> {
-        let (ours, uid, gid) = (self.post.capabilities, rustix::process::geteuid(), rustix::process::getegid());
-        let has_range = self.post.ids.range().is_some();
+        let (ours, uid, gid) = (self.context.capabilities, rustix::process::geteuid(), rustix::process::getegid());
+        let has_range = self.context.ids.range().is_some();
         // With a range, the daemon's own user is the image's root.
         let is_like_us = status.uid == uid.as_raw() && status.capabilities.contains(CapabilitySet::DAC_OVERRIDE);
         let may_switch = if has_range { !is_like_us } else { !crate::is_rootless() };
@@ -235,10 +235,10 @@ impl<'a> Caller<'a> {
 
     pub fn descriptor(&self, number: i32) -> Result<OwnedFd> {
         if number == libc::AT_FDCWD {
-            return self.post.open(format!("{}/cwd", self.call.pid), OFlags::PATH);
+            return self.context.open(format!("{}/cwd", self.call.pid), OFlags::PATH);
         }
         // The folder of a process that isn't dumpable is closed to an ordinary user.
-        self.post.open(format!("{}/fd/{number}", self.call.pid), OFlags::PATH).or_else(|_| self.borrow(number))
+        self.context.open(format!("{}/fd/{number}", self.call.pid), OFlags::PATH).or_else(|_| self.borrow(number))
     }
 
     /// A copy of one of its descriptors.
@@ -268,14 +268,14 @@ impl<'a> Caller<'a> {
     }
 
     fn under_its_root(&self, route: Route) -> Result<Route> {
-        if !self.post.has_seen_chroot.get() || route.path.as_os_str().is_empty() {
+        if !self.context.has_seen_chroot.get() || route.path.as_os_str().is_empty() {
             return Ok(route);
         }
-        let root = self.post.open(format!("{}/root", self.call.pid), OFlags::PATH)?;
-        let place = self.post.path_of(&root)?;
+        let root = self.context.open(format!("{}/root", self.call.pid), OFlags::PATH)?;
+        let place = self.context.path_of(&root)?;
         let path = match &route.start {
             _ if place == Path::new("/") => return Ok(route),
-            Some(start) => self.post.path_of(start)?.strip_prefix(place)?.join(route.path),
+            Some(start) => self.context.path_of(start)?.strip_prefix(place)?.join(route.path),
             None => route.path,
         };
         Ok(Route { start: Some(root), path, is_rooted: true })

@@ -93,7 +93,7 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         (route.open(&route.path, follow)?, Some(route))
     };
 
-    let (mut stat, nominal) = (sys::raw_stat(&file)?, owners::of(caller.post, &file)?);
+    let (mut stat, nominal) = (sys::raw_stat(&file)?, owners::of(caller.context, &file)?);
     let (device, inode) = views.apparent(code, (stat[0], stat[1]));
     if (device, inode) == (stat[0], stat[1]) && nominal.is_none() {
         return Ok(Reply::GoOn);
@@ -109,11 +109,11 @@ pub fn answer(caller: &Caller, views: &Views) -> Result<Reply> {
         let mut statx = sys::raw_statx(&file, arguments[3] as u32)?;
         debug_assert_eq!(makedev(statx[DEVICE] as u32, (statx[DEVICE] >> 32) as u32), stat[0]);
         (statx[INODE], statx[DEVICE]) = (inode, u64::from(major(device)) | u64::from(minor(device)) << 32);
-        show_owner_inside(&mut statx, offset_of!(libc::statx, stx_uid), caller.post.ids, nominal);
+        show_owner_inside(&mut statx, offset_of!(libc::statx, stx_uid), caller.context.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&statx))?;
     } else {
         (stat[0], stat[1]) = (device, inode);
-        show_owner_inside(&mut stat, offset_of!(libc::stat, st_uid), caller.post.ids, nominal);
+        show_owner_inside(&mut stat, offset_of!(libc::stat, st_uid), caller.context.ids, nominal);
         caller.write(buffer, bytemuck::bytes_of(&stat))?;
     }
     Ok(Reply::Done(Ok(0)))

@@ -55,7 +55,7 @@ impl SharedMaps {
         (uppers, links): (&Uppers, &mut Links),
         is_restoring: bool,
     ) -> Result<Reply> {
-        let (stat, path) = (rustix::fs::fstat(file)?, caller.post.path_of(file)?);
+        let (stat, path) = (rustix::fs::fstat(file)?, caller.context.path_of(file)?);
         let is_file = coppice_trace::disk::file_type(&stat).is_file();
         if !is_file || stat.st_nlink == 0 || !path.is_absolute() {
             return Ok(Reply::GoOn);
@@ -85,19 +85,19 @@ impl SharedMaps {
     pub fn before_change(&mut self, caller: &Caller, file: &OwnedFd, stat: &Stat) -> Result<Option<Reason>> {
         let identity = (stat.st_dev, stat.st_ino);
         if stat.st_nlink > 1 {
-            self.changed_links.insert(caller.post.path_of(file)?);
+            self.changed_links.insert(caller.context.path_of(file)?);
         }
         if !self.mapped.lock().contains(&identity) {
             self.changed.insert(identity);
             return Ok(None);
         }
-        let path = caller.post.path_of(file)?;
+        let path = caller.context.path_of(file)?;
         let may_write = |path: &str| {
             caller.with_its_rights(&caller.status()?, || {
                 rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
             })
         };
-        if caller.is_opening() && !caller.post.by_path(file, may_write)?? {
+        if caller.is_opening() && !caller.context.by_path(file, may_write)?? {
             return Ok(None);
         }
         copy_up(&path)?;

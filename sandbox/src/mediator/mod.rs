@@ -90,13 +90,13 @@ impl Mediator {
         let mut links = Links::new(stack, namespaces.layout().clone());
         let (layout, uppers) = (namespaces.layout().clone(), Uppers::of(namespaces)?);
         let serve = move || match MediatorContext::take_up(root, layout.ids) {
-            Ok(post) => {
+            Ok(context) => {
                 held.iter().for_each(|path| links.join(path));
                 let shared_files = held.iter().filter_map(|path| layout.in_shared_volume(path));
                 shared_files.for_each(|path| links::copy_up(&path).or_debug("copy a shared file up"));
                 let maps = SharedMaps::default();
                 ready.send(Ok(())).or_debug("report that the mediator is ready");
-                Server { mediator: shared, layout, uppers, links, maps }.serve(&post, listener.into(), refer);
+                Server { mediator: shared, layout, uppers, links, maps }.serve(&context, listener.into(), refer);
             }
             Err(error) => drop(ready.send(Err(error))),
         };
@@ -208,7 +208,7 @@ struct Server {
 }
 
 impl Server {
-    fn serve(mut self, post: &MediatorContext, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Reason)) {
+    fn serve(mut self, context: &MediatorContext, listener: Arc<OwnedFd>, refer: impl Fn(Referred, Reason)) {
         sys::wake_in_step(&listener).or_debug("ask for synchronous wake-ups");
         loop {
             let mut polled = [PollFd::new(&listener, PollFlags::IN)];
@@ -219,15 +219,15 @@ impl Server {
             }
             // A caller that was interrupted has withdrawn its call.
             let Ok(call) = sys::receive_notification(&listener) else { continue };
-            match self.answer(post, &listener, &call).unwrap_or(Reply::GoOn) {
+            match self.answer(context, &listener, &call).unwrap_or(Reply::GoOn) {
                 Reply::Refer(reason) => refer(Referred { listener: listener.clone(), call }, reason),
                 answer => reply(&listener, &call, answer),
             }
         }
     }
 
-    fn answer(&mut self, post: &MediatorContext, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
-        let caller = Caller::new(post, listener, call);
+    fn answer(&mut self, context: &MediatorContext, listener: &OwnedFd, call: &libc::seccomp_notif) -> Result<Reply> {
+        let caller = Caller::new(context, listener, call);
         if let Some(reply) = self.stand_in_for_users(&caller)? {
             return Ok(reply);
         }
@@ -245,11 +245,11 @@ impl Server {
             // A restore gives each socket the address that it had.
             libc::SYS_bind | libc::SYS_connect if !self.mediator.is_restored.load(Ordering::SeqCst) => {}
             libc::SYS_bind | libc::SYS_connect => return addresses::answer(&caller, &self.layout),
-            libc::SYS_chroot => post.has_seen_chroot.set(true),
+            libc::SYS_chroot => context.has_seen_chroot.set(true),
             libc::SYS_getdents64 => return self.mediator.listings.lock().answer(&caller),
             libc::SYS_inotify_add_watch => {
                 let file = caller.subject()?;
-                let path = post.path_of(&file)?;
+                let path = context.path_of(&file)?;
                 // The watch would stay behind on a name that a later join replaces.
                 self.links.join(&path);
                 self.mediator.note_watched(path.symlink_metadata()?.ino(), path);
@@ -263,7 +263,7 @@ impl Server {
             libc::SYS_restart_syscall => {
                 let data = libc::seccomp_data { nr: call.data.args[5] as i32, ..call.data };
                 let interrupted = libc::seccomp_notif { data, ..*call };
-                let answer = signals::is_interruptible(&Caller::new(post, listener, &interrupted));
+                let answer = signals::is_interruptible(&Caller::new(context, listener, &interrupted));
                 return Ok(Reply::Done(Ok(answer.unwrap_or(false).into())));
             }
             libc::SYS_prctl if call.data.args[0] as i32 != libc::PR_SET_SECCOMP => return Ok(noting(&caller)),
@@ -344,7 +344,7 @@ impl Server {
             return self.maps.answer(caller, &file, (&self.uppers, &mut self.links), is_restoring);
         }
         // Whatever its protection, since `mprotect` can change that.
-        self.mediator.touched.lock().insert(caller.post.path_of(&file)?);
+        self.mediator.touched.lock().insert(caller.context.path_of(&file)?);
         Ok(Reply::GoOn)
     }
 
@@ -354,7 +354,7 @@ impl Server {
         let stat = rustix::fs::fstat(&file)?;
         let is_link = matches!(caller.number(), arch::SYS_link | libc::SYS_linkat);
         if is_link {
-            self.mediator.touched.lock().insert(caller.post.path_of(&file)?);
+            self.mediator.touched.lock().insert(caller.context.path_of(&file)?);
         }
         if !disk::file_type(&stat).is_file() {
             return Ok(Reply::GoOn);
@@ -363,20 +363,20 @@ impl Server {
         // and dies, but it copies what it can't link.
         if is_link
             && crate::is_rootless()
-            && self.uppers.layer_of(&caller.post.path_of(&file)?)?.is_some_and(|layer| layer != uppers::Layer::Upper)
+            && self.uppers.layer_of(&caller.context.path_of(&file)?)?.is_some_and(|layer| layer != uppers::Layer::Upper)
             && caller.status()?.name == "git"
         {
             return Ok(Reply::Done(Err(Errno::XDEV)));
         }
         if stat.st_nlink > 1 {
-            self.links.join(&caller.post.path_of(&file)?);
+            self.links.join(&caller.context.path_of(&file)?);
         }
         let is_removal = matches!(caller.number(), arch::SYS_unlink | libc::SYS_unlinkat);
         if !is_removal && let Some(reason) = self.maps.before_change(caller, &file, &stat)? {
             return Ok(Reply::Refer(reason));
         }
         if is_link && stat.st_nlink <= 1 && crate::is_rootless() {
-            let path = caller.post.path_of(&file)?;
+            let path = caller.context.path_of(&file)?;
             drop(file);
             links::settle_number(&path)?;
         }

@@ -11,19 +11,19 @@ use super::Caller;
 use super::caller::MediatorContext;
 
 /// None for a file that is the only user's, and in a sandbox with several.
-pub fn of(post: &MediatorContext, file: &OwnedFd) -> Result<Option<Owner>> {
-    if !matches!(post.ids, IdMap::Sole(_)) {
+pub fn of(context: &MediatorContext, file: &OwnedFd) -> Result<Option<Owner>> {
+    if !matches!(context.ids, IdMap::Sole(_)) {
         return Ok(None);
     }
     let mut value = [0; 32];
-    let length = post.by_path(file, |path| rustix::fs::getxattr(path, nominal_owner::ATTRIBUTE, &mut value))?;
+    let length = context.by_path(file, |path| rustix::fs::getxattr(path, nominal_owner::ATTRIBUTE, &mut value))?;
     Ok(length.ok().and_then(|length| nominal_owner::decode(&value[..length])))
 }
 
 /// Makes root's `chown`, whose ids are the arguments with these indexes.
 pub fn change(caller: &Caller, [uid, gid]: [u32; 2]) -> Result<rustix::io::Result<i64>> {
     let file = caller.subject()?;
-    let old = of(caller.post, &file)?.unwrap_or(Owner::ROOT);
+    let old = of(caller.context, &file)?.unwrap_or(Owner::ROOT);
     let given = |index: u32| Some(caller.call.data.args[index as usize] as u32).filter(|id| *id != u32::MAX);
     let new = Owner { uid: given(uid).unwrap_or(old.uid), gid: given(gid).unwrap_or(old.gid) };
     // This has the call's other effects, such as clearing set-id bits, and its errors.
@@ -40,7 +40,7 @@ pub fn change(caller: &Caller, [uid, gid]: [u32; 2]) -> Result<rustix::io::Resul
             XattrFlags::empty(),
         ),
     };
-    Ok(match caller.post.by_path(&file, note)? {
+    Ok(match caller.context.by_path(&file, note)? {
         // It is of a kind that can have no attribute.
         Ok(()) | Err(Errno::PERM | Errno::OPNOTSUPP) => Ok(0),
         Err(errno) => Err(errno),

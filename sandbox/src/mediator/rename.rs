@@ -73,9 +73,9 @@ pub fn answer(
         };
         match rustix::fs::fstat(&file)? {
             stat if disk::file_type(&stat).is_dir() => {
-                folders.extend((side < moving).then(|| caller.post.path_of(&file)).transpose()?)
+                folders.extend((side < moving).then(|| caller.context.path_of(&file)).transpose()?)
             }
-            stat if stat.st_nlink > 1 => links.join(&caller.post.path_of(&file)?),
+            stat if stat.st_nlink > 1 => links.join(&caller.context.path_of(&file)?),
             _ => {}
         }
     }
@@ -112,10 +112,11 @@ pub fn answer(
     }
     let stored = Vec::from_iter(folders.iter().map(|folder| layout.stored_path(folder)));
     let is_there = |target: &Path| stored.iter().any(|folder| layout.stored_path(target).starts_with(folder));
-    if caller.post.has_seen_chroot.get() && super::is_held(|link, target| link.ends_with("root") && is_there(target)) {
+    if caller.context.has_seen_chroot.get() && super::is_held(|link, target| link.ends_with("root") && is_there(target))
+    {
         return Ok(Reply::GoOn);
     }
-    if listings.folders().any(|folder| caller.post.path_of(folder).is_ok_and(|path| is_there(&path))) {
+    if listings.folders().any(|folder| caller.context.path_of(folder).is_ok_and(|path| is_there(&path))) {
         return Ok(Reply::GoOn);
     }
     // A process that works in a folder there, or has one open, must be moved to the new one.
@@ -124,7 +125,7 @@ pub fn answer(
     if is_held && folders.iter().any(|folder| layout.in_shared_volume(folder).is_some()) {
         return Ok(Reply::GoOn);
     }
-    let ids = caller.post.ids;
+    let ids = caller.context.ids;
     for folder in &folders {
         if let Err(error) =
             copy_files_up(folder, links).and_then(|()| if is_held { Ok(()) } else { replace(folder, ids) })

@@ -27,7 +27,7 @@ pub fn answer(caller: &Caller, ids: IdMap) -> Result<Option<Attempt>> {
     let is_sole_root = matches!(ids, IdMap::Sole(Owner { uid: 0, .. }));
     let pretence = || if is_sole_root { Reply::Done(Ok(0)) } else { Reply::GoOn };
     let lacked = |named: Vec<AnyId>| named.into_iter().find(|id| ids.lacks(*id));
-    let path = || caller.post.path_of(&caller.subject()?).map(|path| path.display().to_string());
+    let path = || caller.context.path_of(&caller.subject()?).map(|path| path.display().to_string());
 
     let (deed, id, reply) = match number {
         libc::SYS_setgroups if arguments[0] as u32 as usize <= MAX_GROUPS => {
@@ -87,7 +87,7 @@ fn set_id_program(caller: &Caller) -> Result<Option<String>> {
     if rustix::fs::fstat(&file)?.st_mode & (libc::S_ISUID | libc::S_ISGID) == 0 {
         return Ok(None);
     }
-    let program = caller.post.path_of(&file)?;
+    let program = caller.context.path_of(&file)?;
     Ok(Some(format!(
         "ran the set-id program {}, and without root or subordinate ids a branch has only one user",
         program.display()
