@@ -89,13 +89,14 @@ impl Tracker {
         Self { freezer, namespaces, watches, shared, has_stored_pages: false, lead, host_mappings }
     }
 
+    /// Has the next capture read all memory again.
     /// Call this when a captured image was not committed, since later ones would build on its pages.
     pub fn forget(&mut self) {
         self.watches.values_mut().for_each(Watch::forget_pages);
         self.shared.forget();
     }
 
-    /// Those that some process has open or mapped for writing just now.
+    /// The files that some process has open or mapped for writing just now.
     pub fn files_being_written(&self) -> Vec<PathBuf> {
         let mut found = Unwatched::default();
         for pid in crate::running(self.freezer.init).into_iter().map(|process| process.host_pid) {
@@ -322,12 +323,12 @@ fn let_run(members: &mut Vec<Member>, failures: &[Failure], runners: Runners) {
     });
 }
 
-/// Errors that nobody foresaw mostly come from a process that was ending.
+/// Whether another try may succeed. Errors that nobody foresaw mostly come from a process that was ending.
 fn may_pass(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Obstacle>().map_or(!error.is::<coppice_trace::Error>(), |obstacle| obstacle.is_passing)
 }
 
-/// A failure of the store is no gap: it fails the step.
+/// Turns failures into the gaps of a step. A failure of the store is no gap: it fails the step.
 fn gaps(failures: Vec<Failure>, members: &[Member]) -> Result<Vec<Gap>> {
     let mut gaps: Vec<Gap> = Vec::new();
     for (index, error) in failures {

@@ -131,7 +131,7 @@ pub fn as_tracer<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
 /// Attaches to a thread and tells it to stop.
 type Seize<'a> = &'a dyn Fn(Tracee) -> std::io::Result<()>;
 
-/// Parents come before their children. Those in `stopped` are so already.
+/// Stops all processes under `init`, and lists parents before children. Those in `stopped` are stopped already.
 pub fn freeze(init: i32, stopped: Vec<Member>, seize: Seize) -> Vec<Member> {
     let mut members: Vec<Member> = Vec::new();
     let mut stopped: HashMap<_, _> = stopped.into_iter().map(|member| (member.host_pid, member)).collect();

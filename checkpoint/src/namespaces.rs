@@ -14,6 +14,7 @@ pub struct Namespaces {
 }
 
 impl Namespaces {
+    /// Opens all but the root, which the returned function takes.
     /// Call this on a thread that is in the sandbox's network and IPC namespaces.
     pub fn probes() -> Result<impl FnOnce(OwnedFd) -> Self + Send + use<>> {
         let (sockets, ipc) = (Diagnostics::open()?, Listings::open());

@@ -11,7 +11,7 @@ use crate::arch::calls;
 use crate::inventory::{self, Fate, List};
 use crate::sys::ptrace::Tracee;
 
-/// For one socket. A step is incomplete while a socket has had more.
+/// The most replayed calls for one socket. A step is incomplete while a socket has had more.
 pub const MAX_REPLAYED: usize = 4096;
 const MAX_OPTION_BYTES: u64 = 64 << 10;
 /// These bound what a sandbox can make the daemon hold. Beyond them, calls fail as when the kernel has no room.
@@ -58,7 +58,7 @@ fn cost(option: &SocketOption) -> usize {
 }
 
 impl Notes {
-    /// An error is for a call that is to fail, since what it sets couldn't be captured.
+    /// Notes a call. An error is for a call that is to fail, since what it sets couldn't be captured.
     pub fn hear(&mut self, call: &Heard) -> Result<(), Errno> {
         let (memory, [first, second, third, ..]) = (Tracee(call.thread), call.arguments);
         let (list, number, absent) = match call.number {
@@ -120,7 +120,7 @@ impl Notes {
         Ok(())
     }
 
-    /// Those that a restore makes again, for the socket with this inode.
+    /// The `setsockopt` calls that a restore makes again, for the socket with this inode.
     pub fn calls_on(&self, inode: u64) -> &[SocketOption] {
         self.replayed.get(&inode).map_or(&[], Vec::as_slice)
     }

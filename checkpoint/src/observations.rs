@@ -5,7 +5,7 @@ use std::path::PathBuf;
 pub trait Observations: Sync {
     /// The processes, by their pids on the host, that have given advice about memory since the last call.
     fn take_advisers(&self) -> Vec<i32>;
-    /// Since the last call.
+    /// What could have written to shared memory unseen, since the last call.
     fn take_aliasing(&self) -> crate::Aliasing;
     /// The entries that a process is still to be given of a folder which it had open at the restore.
     fn unread_entries(&self, folder: &OwnedFd) -> Option<Vec<u8>>;

@@ -33,7 +33,7 @@ pub(crate) static KERNEL: LazyLock<KernelFeatures> = LazyLock::new(|| KernelFeat
     lists_barriers: sys::registered_barriers().is_ok(),
 });
 
-/// Otherwise a guard page looks swapped out and can't be read, so the sandbox should let none be made.
+/// Where this is false, a guard page looks swapped out and can't be read, so the sandbox should let none be made.
 pub fn can_capture_guard_pages() -> bool {
     KERNEL.shows_guards
 }

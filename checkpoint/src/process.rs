@@ -56,6 +56,7 @@ impl JobStop {
         Ok(Self { is_collected: Stat::of_process(leader.tracee.0)?.field::<i32>(52)? == 0, signal: leader.stopped_by })
     }
 
+    /// The signal with which to stop it again.
     /// Only a parent that is yet to be told can see which signal it was, and only `SIGSTOP` stops an orphaned group.
     pub fn signal(self, is_orphaned: impl FnOnce() -> bool) -> i32 {
         let is_a_terminals = |signal: &i32| [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(signal);
@@ -109,7 +110,7 @@ impl Attributes {
         })
     }
 
-    /// Before there are other threads: registering for memory barriers is slow afterwards.
+    /// Adds the calls that come before there are other threads: registering for memory barriers is slow afterwards.
     pub fn restore_early(&self, inherited_signals: u64, script: &mut Script, calls: &mut Vec<Call>) {
         self.handlers.restore(inherited_signals, script, calls);
         calls.extend(barriers::restore(self.memory_barriers));
@@ -126,7 +127,7 @@ impl Attributes {
         }
     }
 
-    /// Once the threads exist, which the limits might not allow for.
+    /// Adds the calls that come once the threads exist, since the limits might not allow for those.
     pub fn restore_late(&self, pid: i32, script: &mut Script, calls: &mut Vec<Call>) {
         self.timers.restore(script, calls);
         self.pending.restore(pid, None, script, calls);

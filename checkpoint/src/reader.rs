@@ -22,7 +22,7 @@ use crate::thread::Thread;
 use crate::tuning::{self, ProcFiles, Setting};
 use crate::{obstacle, waits};
 
-/// As many as fit in the 128 KiB that every main stack has.
+/// As many threads' calls as fit in the 128 KiB that every main stack has.
 const THREADS_PER_BATCH: usize = 64;
 
 pub struct Reader<'a> {

@@ -28,7 +28,7 @@ pub struct Thread {
     pub tid: i32,
     pub name: [u8; 16],
     pub credentials: Credentials,
-    /// The topmost layer of its own.
+    /// The topmost of the seccomp filters and Landlock rulesets that it has put on itself.
     pub confinement: Option<LayerId>,
     /// As the image's architecture has them.
     #[serde(deserialize_with = "codec::was::<4, [u64; 27], _, _>")]
@@ -152,7 +152,8 @@ impl Thread {
         self.credentials.restore(builder, ceiling, script, calls);
     }
 
-    /// This comes last. A change of credentials would clear it, and a first thread that exits again would set it off.
+    /// The call that sets the parent-death signal, which comes last.
+    /// A change of credentials would clear the signal, and a first thread that exits again would set it off.
     pub fn ask_for_parent_death_signal(&self) -> Option<Call> {
         (self.parent_death_signal != 0).then(|| Call::prctl(libc::PR_SET_PDEATHSIG, self.parent_death_signal as u64))
     }

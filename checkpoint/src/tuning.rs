@@ -89,7 +89,8 @@ pub fn of_process(site: &Site, tasks: &mut [Task], pid: i32, notes: &Notes) -> R
     Ok(settings)
 }
 
-/// Only a new mapping shows them: a locked page can't be dropped, and is there at once unless it waits for a fault.
+/// Whether `mlockall` locks future mappings.
+/// Only a new mapping shows that: a locked page can't be dropped, and is there at once unless it waits for a fault.
 fn future_locks(site: &Site, tasks: &mut [Task]) -> Result<Option<Setting>> {
     let (access, kind) = (libc::PROT_READ as u64, (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64);
     let page = site.call(tasks, Call::new(libc::SYS_mmap, [0, page_size(), access, kind, u64::MAX]))?;
@@ -103,7 +104,7 @@ fn future_locks(site: &Site, tasks: &mut [Task]) -> Result<Option<Setting>> {
 }
 
 impl Setting {
-    /// Those that may fail are about hardware, or about a process, that a fork may lack.
+    /// The call that sets it again. Those that may fail are about hardware, or about a process, that a fork may lack.
     pub fn restore(&self, script: &mut Script) -> Call {
         let prctl = |option: i32, a, b| Call::new(libc::SYS_prctl, [option as u64, a, b]);
         match *self {

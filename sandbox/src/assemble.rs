@@ -77,6 +77,7 @@ impl Settings {
     }
 }
 
+/// Opens a path under `root`, following no link.
 /// Steps are the sandbox's own work, so a path through one must not lead out of it.
 pub(crate) fn inside(root: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -111,6 +112,7 @@ pub struct Entered {
     pub services: Option<ServiceRoots>,
 }
 
+/// Joins the namespaces, mounts the step, and makes that the root.
 /// The caller must have one thread, and be the first process of a new pid namespace.
 pub fn enter(entry: &Entry, namespaces: &[OwnedFd]) -> Result<Entered> {
     mounts::join(namespaces)?;
@@ -263,7 +265,7 @@ impl Assembly<'_> {
         Ok(())
     }
 
-    /// Gives its root.
+    /// Mounts a volume, and returns its root.
     fn mount_volume(&mut self, index: usize) -> Result<OwnedFd> {
         let (volume, place) = (&self.layout.volumes[index], self.folders.volume(index));
         if !volume.is_writable || volume.holds_store {

@@ -47,7 +47,7 @@ impl Hierarchy {
     }
 }
 
-/// Those of daemons that were killed. The kernel refuses to remove one that has processes.
+/// Removes the groups of daemons that were killed. The kernel refuses to remove one that has processes.
 fn remove_leftovers(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -312,7 +312,7 @@ fn program(rules: &Rules) -> Code {
                 when(BPF_JEQ, 0, [load(Word::High(1)), when(BPF_JEQ, 0, mediate())].concat()),
             ],
         ),
-        // A restore sets the clocks last. Its calls take a capability that no program in a sandbox has.
+        // A restore makes and joins a time namespace. That takes a capability which no program in a sandbox has.
         with_flags(SYS_unshare, 0, NEW_NAMESPACES as u32, fail(EPERM)),
         on(SYS_setns, &[load(Word::Low(1)), unless(BPF_JEQ, CLONE_NEWTIME as u32, fail(EPERM))]),
         with_pass(SYS_clone3, 2, rules.pass),
@@ -325,7 +325,7 @@ fn program(rules: &Rules) -> Code {
         on(SYS_landlock_create_ruleset, &[load(Word::Low(2)), when(BPF_JEQ, 0, unless_ours())]),
         among([SYS_landlock_add_rule, SYS_landlock_restrict_self], unless_ours()),
         on(SYS_arch_prctl, &[unless_among(0, arch_prctl)]),
-        // A restore asks for a notification with the pass, to get by the program's own filters.
+        // This one is noted even with the pass, which a restore gives it to get by the program's own filters.
         among([SYS_mq_notify], mediate()),
         among(NOTED, unless_ours()),
         on(

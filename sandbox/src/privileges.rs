@@ -88,7 +88,7 @@ pub(crate) fn enter_mapped_by(map: impl FnOnce(i32) -> Result<()>) -> Result<()>
     Ok(rustix::thread::move_into_link_name_space(users?.as_fd(), None)?)
 }
 
-/// In it this process has those ids, and nobody else has any.
+/// Moves this process to a new user namespace, in which it has the ids `inside` and nobody else has any.
 pub(crate) fn enter_user_namespace(inside: Owner) -> Result<()> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     sys::unshare(UnshareFlags::NEWUSER)?;

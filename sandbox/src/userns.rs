@@ -45,7 +45,7 @@ impl UserNamespace {
         Ok(Self { users: std::fs::File::open("/proc/self/ns/user")?.into(), own: move_on()? })
     }
 
-    /// For a [`crate::PreparedNamespaces`].
+    /// Makes a new set of mount, network, IPC and UTS namespaces, for a [`crate::PreparedNamespaces`].
     pub fn namespaces(&self) -> Result<Vec<OwnedFd>> {
         let made = move_on();
         mounts::join(&self.own).and(made)

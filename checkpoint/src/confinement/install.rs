@@ -24,6 +24,7 @@ struct Installer<'a> {
 }
 
 impl Confinements {
+    /// Makes the call that `tasks[caller]` is stopped in.
     /// `tasks` are all threads of the process. Returns the call's result as the kernel gives it.
     pub fn install(&mut self, site: &Site, tasks: &mut [Task], caller: usize) -> Result<i64> {
         let (registers, mut installer) =
@@ -84,6 +85,7 @@ impl Installer<'_> {
         Ok(filters.map(|(_, layer)| (layer.flags, layer.kind.clone())).collect())
     }
 
+    /// Installs a seccomp filter, on every thread if `flags` ask for that.
     /// Restored threads have copies of their filters and not the same ones, so the kernel can't be left to sync them.
     fn filter(&mut self, flags: u64, header: u64) -> Result<i64> {
         let [length, address] = self.tasks[0].tracee.read::<[u64; 2]>(header)?;

@@ -13,7 +13,7 @@ use crate::{files, sys};
 
 pub const PATH_RULE: u64 = 1;
 pub const PORT_RULE: u64 = 2;
-/// Only a step finds out which were closed, so beyond this the oldest is forgotten.
+/// The most open rulesets that are kept. Only a step finds out which were closed, so the oldest is forgotten.
 const MAX_OPEN: usize = 256;
 
 /// `F` names a file: by its path in an image.
@@ -57,7 +57,7 @@ impl Ruleset {
 pub struct Rulesets {
     /// Those that a process may have open.
     open: Vec<(OwnedFd, Ruleset<Noted>)>,
-    /// A rule is about a file wherever that goes, and so is a descriptor.
+    /// A descriptor for each file that a rule names. Like the rule, it follows the file when that is renamed.
     files: HashMap<Noted, OwnedFd>,
 }
 
@@ -86,7 +86,7 @@ impl Rulesets {
         Ok((stat.st_dev, stat.st_ino))
     }
 
-    /// A rule about a file that has no name any more allows nothing.
+    /// The ruleset with its files named by their paths. A rule about a file that has no name any more allows nothing.
     pub fn describe(&self, ruleset: &Ruleset<Noted>, root: BorrowedFd) -> Result<Ruleset> {
         let mut named = Vec::new();
         for (access, file) in &ruleset.files {

@@ -73,6 +73,7 @@ impl<F> Layers<F> {
         })
     }
 
+    /// Adds the calls that put a thread under the layers up to `top`.
     /// `rulesets` says under which numbers the thread has them open. All of its later calls need the pass.
     pub fn restore(
         &self,
@@ -140,6 +141,7 @@ fn preamble(id: LayerId, pass: u64) -> [u64; PREAMBLE_LENGTH] {
     ]
 }
 
+/// The call that fails with the id of a thread's topmost layer.
 /// Of filters that give the same kind of verdict, the newest decides.
 pub fn question() -> Call {
     Call::new(libc::SYS_getppid, [])
@@ -204,6 +206,7 @@ impl Confinements {
         Ok(())
     }
 
+    /// Gives a layer its number.
     /// Programs confine themselves in the same few ways again and again, so equal layers share a number.
     fn add(&mut self, layer: Layer<Noted>) -> Result<LayerId> {
         let known = self.layers.0.iter().find(|(_, known)| **known == layer).map(|(id, _)| *id);

@@ -64,7 +64,7 @@ pub struct Collector<'a> {
     /// By whether it was ever in a folder, and its inode number.
     nameless: HashMap<(bool, u64), Vec<FileIndex>>,
     mapped: HashSet<FileIndex>,
-    /// By their places in `held`: those that a holder had to look at.
+    /// The epolls that a process was made to look into, by their places in `held`.
     pub(super) epolls: HashMap<usize, Vec<epoll::Interest>>,
     pub(super) pipes: pipe::Pipes,
     pub(super) queues: queues::Queues,
@@ -209,6 +209,7 @@ impl<'a> Collector<'a> {
         Ok(index)
     }
 
+    /// Whether `maps` may know a deleted file by another inode number.
     /// Before Linux 6.8, `maps` shows an overlay's file by its number in the upper layer, and `stat` by its former one.
     /// That matters once the file has no name to be known by.
     fn may_be_mapped_as_another(&self, name: &OsText, handle: &OwnedFd, stat: &Stat) -> bool {
@@ -282,7 +283,7 @@ impl<'a> Collector<'a> {
         queues::capture_linked(self)
     }
 
-    /// Each error comes with the process that it is about.
+    /// Describes all that was added. Each error comes with the process that it is about.
     pub fn finish(
         &mut self,
         confinements: &mut Confinements,

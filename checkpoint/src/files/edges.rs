@@ -108,6 +108,7 @@ pub fn capture(site: &Site, tasks: &mut [Task], descriptors: &[Descriptor], all:
     Ok(())
 }
 
+/// Fails while a signalfd would take a signal that is pending for a thread other than the first.
 /// Looked at by the first thread, a signalfd has none of the others' own signals, and its epoll would forget them.
 fn check_signals(tasks: &[Task], all: &Collector) -> Result<()> {
     let pending = tasks[1..].iter().try_fold(0, |set, task| anyhow::Ok(set | task.status.radix("SigPnd", 16)?))?;
@@ -141,7 +142,7 @@ fn note_reported(mut epoll: Instance, interests: &mut [Interest]) -> Result<()> 
     Ok(())
 }
 
-/// For a restored process, once all of its files are as they were.
+/// Takes the reported events off a restored process's epolls, once all of its files are as they were.
 pub fn restore(site: &Site, tasks: &mut [Task], descriptors: &[Descriptor], files: &Files) -> Result<()> {
     for descriptor in descriptors {
         if let Kind::Epoll(interests) = &files.descriptions[descriptor.description].kind

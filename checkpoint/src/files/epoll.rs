@@ -32,7 +32,8 @@ pub fn has_spendable_interests(info: &Fields) -> bool {
     info.all("tfd").filter_map(events).any(|events| events & SPENDABLE != 0)
 }
 
-/// One with edge-triggered interests was [looked at](super::edges::capture) by a process that holds it.
+/// The interests of an epoll.
+/// One that has edge-triggered interests was [looked at](super::edges::capture) by a process that holds it.
 pub fn describe(all: &mut Collector, index: usize) -> Result<Vec<Interest>> {
     if let Some(interests) = all.epolls.remove(&index) {
         return Ok(interests);
@@ -67,7 +68,7 @@ pub fn create() -> Result<OwnedFd> {
 }
 
 impl Interest {
-    /// A one-shot interest isn't, after its event. Any other hears of errors at least.
+    /// Whether it can report anything. Every interest hears of errors, except a one-shot one after its event.
     pub(super) fn is_armed(&self) -> bool {
         self.events & libc::EPOLLERR as u32 != 0
     }

@@ -26,7 +26,7 @@ pub struct Watch {
     pub deleted: Option<FileIndex>,
 }
 
-/// Once every other file is known.
+/// The watches of an instance. Call this once every other file is known.
 pub fn capture(all: &Collector, index: usize) -> Result<Vec<Watch>> {
     let held = &all.held[index];
     // They can be neither peeked at nor put back.
@@ -70,7 +70,7 @@ pub fn create() -> Result<OwnedFd> {
 }
 
 impl Watch {
-    /// After every other file is open, so that the restore itself makes no events.
+    /// Adds the watch again. Call this after every other file is open, so that the restore itself makes no events.
     pub fn restore(&self, instance: &OwnedFd, opened: &Opened) -> Result<()> {
         sys::set_next_watch(instance, self.number)?;
         let (path, how) = match self.deleted.and_then(|file| opened.substitute(file)) {

@@ -37,14 +37,15 @@ impl Lease {
         self.kind == F_WRLCK || self.is_breaking && (self.kind == F_RDLCK || flags & OFlags::RWMODE != OFlags::RDONLY)
     }
 
-    /// Once nothing more is opened. The file is left with no owner to signal.
+    /// Takes the lease again, once nothing more is to be opened. The file is left with no owner to signal.
     pub fn take(self, fd: &OwnedFd, flags: OFlags) -> Result<()> {
         let (kind, stat) = (if self.is_exclusive(flags) { F_WRLCK } else { F_RDLCK }, rustix::fs::fstat(fd)?);
         as_user(Some((stat.st_uid, stat.st_gid)), || sys::set_lease(fd, kind).context("taking a lease"))?;
         Ok(sys::set_signal_recipient(fd, [0, 0], 0)?)
     }
 
-    /// Once every lease is taken, and before the file has its owner, who has heard of this already.
+    /// Starts the break of a lease that was breaking. Call this once every lease is taken, and before the file has its
+    /// owner, who has had the signal already.
     pub fn begin_break(self, fd: &OwnedFd) -> Result<()> {
         let access = if self.kind == F_RDLCK { OFlags::RDONLY } else { OFlags::WRONLY };
         if self.is_breaking && super::open(path_to(fd), access).is_ok() {
@@ -53,6 +54,7 @@ impl Lease {
         Ok(())
     }
 
+    /// The call by which a process asks for the lease itself.
     /// A signal names the descriptor through which the lease was last asked for.
     pub fn claim(self, number: i32) -> Option<Call> {
         let call = Call::new(libc::SYS_fcntl, [number as u64, libc::F_SETLEASE as u64, self.kind as u64]);

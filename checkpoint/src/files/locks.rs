@@ -65,6 +65,7 @@ impl Lock {
         self.is_exclusive
     }
 
+    /// The call that takes the lock again.
     /// The process must close no other descriptor of the file afterwards: that would drop its POSIX locks.
     pub fn restore(&self, number: i32, script: &mut Script) -> Call {
         let command = match self.kind {

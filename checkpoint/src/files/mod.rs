@@ -165,7 +165,7 @@ impl Files {
         place < self.descriptions.len()
     }
 
-    /// Whether it has all that its descriptions refer to. A socket's peer is looked up with care instead.
+    /// Whether it has all that its descriptions refer to. A socket's peer is checked where it is used.
     pub fn is_closed(&self) -> bool {
         let has_all = |description: &Description| match &description.kind {
             Kind::File { file, .. } | Kind::Folder { file, .. } => self.has(*file),

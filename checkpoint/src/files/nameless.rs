@@ -38,7 +38,7 @@ pub struct Nameless {
     /// Whether `name` is a path that it had.
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     pub is_deleted: bool,
-    /// Only where it is too small for its content to tell them.
+    /// The holes of a small file. Those of a larger one are part of its content.
     #[serde(deserialize_with = "codec::since::<3, _, _>")]
     holes: Vec<Range<u64>>,
 }

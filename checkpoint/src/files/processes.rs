@@ -149,7 +149,8 @@ impl Recipient {
         Ok(Some(Self { kind, id, signal }))
     }
 
-    /// In init, after the queues are refilled, which would signal it. A thread doesn't exist yet.
+    /// Sets the recipient in init, after the queues are refilled, since that would signal it. A recipient that is a
+    /// thread doesn't exist yet, and is left to [`Recipient::claim`].
     pub fn restore(&self, fd: &OwnedFd) -> Result<()> {
         Ok(sys::set_signal_recipient(fd, [self.kind, if self.kind == THREAD { 0 } else { self.id }], self.signal)?)
     }

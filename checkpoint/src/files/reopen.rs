@@ -110,7 +110,8 @@ impl Files {
         Ok(new)
     }
 
-    /// Once every process exists and every file is open: what would otherwise have noticed the restore itself.
+    /// Sets up leases, inotify watches and the recipients of signals. Call this once every process exists and every
+    /// file is open, or they would notice the restore itself.
     pub fn start_notifying(&self, opened: &Opened) -> Result<()> {
         let all = || self.descriptions.iter().zip(&opened.descriptions);
         let leases = || all().filter_map(|(description, fd)| Some((description.lease?, fd, description.flags)));

@@ -9,7 +9,7 @@ use coppice_trace::OVERFLOW_ID;
 use rustix::fs::{Access, OFlags};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-/// `open` opens `path` with these flags.
+/// Calls `open`, which opens `path` with these flags, and fails if the branch may not open the file so.
 pub fn open_as_branch(path: &Path, flags: OFlags, open: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
     let file = if path.starts_with("/proc") || path.starts_with(coppice_trace::SERVICES_FOLDER) {
         without_administration(open)

@@ -228,7 +228,6 @@ impl Table {
             if flags & libc::O_ASYNC as u32 != 0 && lease.is_none() {
                 calls.extend([set_flags(flags & !libc::O_ASYNC as u32), set_flags(*flags)]);
             }
-
             calls.extend(recipient.iter().map(|recipient| recipient.claim(number, script)));
         }
         let queues = living.descriptors.iter().filter_map(|fd| match files.descriptions[fd.description].kind {

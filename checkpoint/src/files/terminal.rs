@@ -74,17 +74,17 @@ impl Controlling {
         Ok(Some(Self { number, foreground }))
     }
 
-    /// Before the leader forks.
+    /// Makes it the controlling terminal of the session's leader, before that forks.
     pub fn acquire(&self, terminals: &Terminals) -> Result<()> {
         Ok(rustix::process::ioctl_tiocsctty(terminals.slave(self.number)?)?)
     }
 
-    /// For another process of the session, once it has forked.
+    /// Takes it from a process of the session that had none, once that process has forked.
     pub fn leave(&self, terminals: &Terminals) -> Result<()> {
         Ok(sys::ioctl(terminals.slave(self.number)?, sys::LEAVE_TERMINAL, 0).map(drop)?)
     }
 
-    /// Once every group exists.
+    /// Sets the foreground group, once every group exists.
     pub fn hand_to_foreground(&self, terminals: &Terminals) -> Result<()> {
         let slave = terminals.slave(self.number)?;
         Ok(self
@@ -276,7 +276,7 @@ impl Terminals {
         }
     }
 
-    /// Once every description is open, since it keeps further ones from being opened.
+    /// Sets `TIOCEXCL` again, once every description is open, since it keeps further ones from being opened.
     pub fn make_exclusive(&self, terminals: &BTreeMap<u32, Terminal>) -> Result<()> {
         let mut exclusive = terminals.iter().filter(|(_, terminal)| terminal.is_exclusive);
         exclusive.try_for_each(|(number, _)| Ok(rustix::termios::ioctl_tiocexcl(self.slave(*number)?)?))

@@ -81,7 +81,7 @@ impl Subject<'_> {
     /// Has each of its generators take a new seed from the kernel before it gives any more.
     pub fn refresh(&self, marks: &[u64]) -> Result<()> {
         for (mark, shape) in marks.iter().flat_map(|mark| SHAPES.iter().map(move |shape| (*mark, shape))) {
-            // No shape has a word that may be this, and isn't free to be anything.
+            // A word that can't be read counts as `u64::MAX`, which a shape allows only where it allows anything.
             let start = shape.around(mark, |address| Some(self.read(address).unwrap_or(u64::MAX)));
             start.map_or(Ok(()), |start| (shape.refresh)(self, start))?;
         }

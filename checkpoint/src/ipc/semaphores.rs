@@ -72,9 +72,9 @@ impl SemaphoreSet {
         Ok(())
     }
 
-    /// The calling thread must be in the sandbox's IPC namespace.
+    /// What a process will undo on this set. The calling thread must be in the sandbox's IPC namespace.
     pub fn adjustments(&self, site: &Site, tasks: &mut [Task]) -> Result<Vec<Adjustment>> {
-        // It can have none. And the search leaves an empty one, whose undoing would mark the set as used.
+        // An unused set has no adjustments. A search would leave an empty one, whose undoing marks the set as used.
         if !self.was_used {
             return Ok(Vec::new());
         }

@@ -135,7 +135,7 @@ impl Loaded {
         Some(&self.pages[self.blueprint.image.processes.iter().position(|process| process.kin.pid == pid)?])
     }
 
-    /// An estimate, which goes by the blobs that both use.
+    /// How many pages an image shares with this one. It is an estimate, which goes by the blobs that both use.
     fn pages_shared_with(&self, image: &Image, pages: &[Arc<PageIndex>]) -> usize {
         let processes = image.processes.iter().zip(pages);
         let pairs = processes.filter_map(|(process, theirs)| Some((self.pages_of(process.kin.pid)?, theirs)));
@@ -194,7 +194,7 @@ impl Loaded {
         (blobs, surplus)
     }
 
-    /// Only in new anonymous windows, where there are no pages to copy.
+    /// The blocks that go on huge pages. They are only in new anonymous windows, where there are no pages to copy.
     fn dense_blocks(&self, blobs: &[(Id, Vec<Run>)], earlier: Option<&Self>) -> Vec<Range<u64>> {
         let mut filled = BTreeMap::<u64, u64>::new();
         for run in blobs.iter().flat_map(|(_, runs)| runs) {
@@ -213,7 +213,7 @@ impl Loaded {
     }
 }
 
-/// What a step of version 1 didn't note.
+/// Searches stored pages for the marks of random generators, which an image of version 1 doesn't list.
 fn find_marks(objects: &impl Objects, pages: &PageIndex) -> Result<Vec<u64>> {
     let mut marks = Vec::new();
     for (base, Stored { segment, .. }) in pages {

@@ -252,7 +252,7 @@ pub fn advise(range: Range<u64>, bits: u16) -> impl Iterator<Item = Call> {
     follow_ups.into_iter().filter(move |(bit, _)| bits & bit != 0).map(|(_, call)| call)
 }
 
-/// None for a region that comes with something else.
+/// The call that maps a region. None for a ring, and for the rest of a segment that is attached as a whole.
 fn map(region: &Region, protection: u8, from: &Source) -> Option<Call> {
     const MAP_DROPPABLE: i32 = 8;
     let (kind, offset) = match region.backing {

@@ -237,7 +237,8 @@ impl Watch {
         Ok(findings)
     }
 
-    /// Without `PAGEMAP_SCAN`. This takes time for each page of a mapping, so it passes over those with nothing to find.
+    /// Finds all of the process's own pages without `PAGEMAP_SCAN`.
+    /// This takes time for each page of a mapping, so it passes over those with nothing to find.
     fn list(&self, pid: i32, regions: &[Region]) -> Result<BTreeMap<u64, Findings>> {
         let mut findings = BTreeMap::new();
         for mapping in Maps::with_own_pages(pid)? {

@@ -45,7 +45,7 @@ pub struct Parked {
 }
 
 impl Parked {
-    /// Whether it will be as good later as it is now.
+    /// Whether the processes can stay parked for long, as those of a standby do.
     pub fn can_wait(&self) -> bool {
         self.loaded.blueprint().image().files.can_wait()
     }

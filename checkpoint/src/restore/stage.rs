@@ -120,7 +120,7 @@ impl Staged {
         self.arena.range().start + STAGING_OFFSET
     }
 
-    /// Call this once the pages are written.
+    /// Allows huge pages again. Call this once the pages are written.
     pub fn settle(&mut self) {
         if let Some(usual) = self.unsettled.take() {
             sys::huge_page_refusal(Some(usual)).or_debug("allow huge pages again");

@@ -14,7 +14,7 @@ const PROTECTION: i32 = libc::PROT_READ | libc::PROT_EXEC;
 /// Neighbours merge into one mapping. A longer one is a compiler's.
 const MOST_PAGES: u64 = 16;
 
-/// The pages that may be such.
+/// The pages that may hold code of ours.
 pub fn candidates(maps: &Maps) -> impl Iterator<Item = u64> {
     let may_be_ours = |mapping: &&Mapping| {
         mapping.is_named("")
@@ -34,7 +34,7 @@ pub fn map(task: &mut Task, hint: u64, pass: u64) -> Result<u64> {
     Ok(page as u64)
 }
 
-/// The first word goes last, since another thread's call may be looking for it.
+/// Writes code to such a page. The first word goes last, since another thread's call may be looking for it.
 pub fn write(tracee: Tracee, address: u64, code: &[u8]) -> io::Result<()> {
     let mut words = code.as_chunks().0.iter().enumerate().rev();
     words.try_for_each(|(index, word)| tracee.poke(address + 8 * index as u64, u64::from_ne_bytes(*word)))

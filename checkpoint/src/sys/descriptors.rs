@@ -33,7 +33,7 @@ pub fn compare_with_epoll_target(file: BorrowedFd, epoll: BorrowedFd, number: i3
 
 /// Makes `to` a copy of `from`, in a process that is about to leave Rust and so will use no owner of `to` again.
 pub fn place(from: RawFd, to: RawFd, close_on_exec: bool) -> io::Result<()> {
-    // SAFETY: as above, whatever `to` was is never used again.
+    // SAFETY: whatever `to` was is never used again.
     checked(unsafe { libc::dup3(from, to, if close_on_exec { libc::O_CLOEXEC } else { 0 }) }).map(drop)
 }
 

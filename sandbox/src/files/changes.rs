@@ -49,7 +49,7 @@ pub struct Suspects {
 struct Known {
     stamp: Stamp,
     node: Node,
-    /// Its stamp then says nothing of what was written through the map.
+    /// Whether it was mapped for writing. Its stamp then says nothing of what was written through the map.
     was_mapped: bool,
 }
 
@@ -78,12 +78,14 @@ impl Changes {
         Self { watcher, layout, folder, base, tree: base, watched, overflows: None, known, names, inodes, suspects }
     }
 
+    /// Has the next capture walk everything.
     /// Call this when a captured tree was not committed. `committed` is the last one that was.
     pub fn forget(&mut self, committed: Id) {
         (self.tree, self.overflows) = (committed, None);
         self.known.clear();
     }
 
+    /// Stores the files as they are now, and returns their tree.
     /// `touched` are the files that were given a further name, or mapped for writing, since the last capture.
     pub fn capture(&mut self, writer: &mut Writer, mut suspects: Suspects, mut touched: Vec<PathBuf>) -> Result<Id> {
         for path in

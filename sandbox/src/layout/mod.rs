@@ -221,7 +221,8 @@ impl Layout {
         self.is_captured(self.area_of(path).1)
     }
 
-    /// Not counting a writable path itself, whose mount shows what was there anyway.
+    /// Whether a mount point is at or under `folder`. The folder's own mount doesn't count if it is that of a writable
+    /// path or a bound file, which shows what was there anyway.
     pub fn has_mount_within(&self, folder: &Path) -> bool {
         let writable = self.access.writable.iter().filter(|path| path.path() != folder);
         let bound = self.bound.iter().filter(|path| path.path() != folder);

@@ -24,7 +24,7 @@ pub struct MediatorContext {
     host_proc: OwnedFd,
     capabilities: CapabilitySets,
     pub ids: IdMap,
-    /// Until then, every caller has that root too.
+    /// Whether any process has called `chroot`. Until then, every caller has that root too.
     pub has_seen_chroot: Cell<bool>,
 }
 

@@ -38,7 +38,7 @@ pub struct StaleMaps {
 }
 
 impl StaleMaps {
-    /// Until then, each call that would change the file is referred.
+    /// Notes that the maps show the copy. Until then, each call that would change the file is referred.
     pub fn note_renewed(&self) {
         if let Some(identity) = &self.identity {
             self.mapped.lock().remove(identity);

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::Caller;
 use super::caller::MediatorContext;
 
-/// None for a file that is the only user's, and in a sandbox with several.
+/// A file's nominal owner. None for a file that is the only user's, and in a sandbox with several.
 pub fn of(context: &MediatorContext, file: &OwnedFd) -> Result<Option<Owner>> {
     if !matches!(context.ids, IdMap::Sole(_)) {
         return Ok(None);

@@ -75,12 +75,14 @@ fn is_apt(caller: &Caller) -> bool {
     })
 }
 
+/// Whether the caller is `tar`, `dpkg` or a package's script.
 /// As root, these give each file to whoever packed it, and nothing but `stat` is likely to tell.
 fn is_unpacking(caller: &Caller) -> bool {
     caller.executable().is_ok_and(|program| ["tar", "dpkg"].iter().any(|name| program.ends_with(name)))
         || caller.has_variable("DPKG_MAINTSCRIPT_NAME").unwrap_or(false)
 }
 
+/// What to report of an `execve`, if it runs a set-id program.
 /// Every file is the only user's, so such a program gains nothing, and may give up before it asks for any id.
 fn set_id_program(caller: &Caller) -> Result<Option<String>> {
     let file = caller.route(None, Some(0))?.into_file(true)?;

@@ -145,7 +145,7 @@ impl Rtnetlink {
         self.configure(interface, libc::AF_INET, &attribute(IFLA_INET_CONF, &settings))
     }
 
-    /// The kernel would add one some time later.
+    /// Keeps the kernel from adding a link-local address, which it would do some time later.
     pub fn forgo_link_local_address(&self, interface: Interface) -> Result<()> {
         const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
         const NONE: u8 = 1;

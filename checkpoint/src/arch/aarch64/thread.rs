@@ -24,7 +24,7 @@ const SYSTEM_CALL: u32 = 0x404;
 const FRAME_BYTES: usize = 8 << 10;
 
 impl Tracee {
-    /// These show no system call.
+    /// The general registers. They show no system call until [`take_over`] has worked it out.
     pub fn registers(self) -> io::Result<Registers> {
         let mut bytes = [0; Registers::KERNEL_BYTES];
         self.register_set(GENERAL, &mut bytes).map(|used| Registers::from_kernel(&bytes[..used]))
@@ -35,7 +35,8 @@ impl Tracee {
         self.set_register_set(GENERAL, &bytemuck::bytes_of(&registers)[..Registers::KERNEL_BYTES])
     }
 
-    /// That of its last system call. The kernel tells it only for a stop in seccomp, so this stop is said to be one.
+    /// The first argument of its last system call.
+    /// The kernel tells it only for a stop in seccomp, so this stop is said to be one.
     fn first_argument(self) -> io::Result<u64> {
         let code = libc::SIGTRAP | libc::PTRACE_EVENT_SECCOMP << 8;
         let (mut reason, mut call) = (Siginfo::default(), [0u64; 5]);
@@ -117,6 +118,7 @@ fn skip_call(task: &mut Task) -> Result<()> {
     task.run_to_call(Tracee::resume_until_call)
 }
 
+/// Clears the call of a thread that only seems to be in one.
 /// A thread that is back from a signal handler looks like one that the stop has taken out of its call. But the handler's
 /// frame is still there, with the same registers.
 pub fn confirm_call(task: &mut Task, site: &Site) -> Result<()> {

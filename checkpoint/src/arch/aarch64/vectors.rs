@@ -34,7 +34,7 @@ struct Header {
     reserved: u16,
 }
 
-/// None for one that this processor or kernel lacks.
+/// Reads a register set. None for one that this processor or kernel lacks.
 fn read(tracee: Tracee, set: u32, most: usize) -> io::Result<Option<(u32, Vec<u8>)>> {
     let mut bytes = vec![0; most];
     match tracee.register_set(set, &mut bytes) {

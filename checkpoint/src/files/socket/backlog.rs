@@ -32,7 +32,7 @@ pub struct Waiting {
     was_reset: bool,
 }
 
-/// This moves the calling thread into the sandbox's network namespace.
+/// The connections that wait for a listener. This moves the calling thread into the sandbox's network namespace.
 pub fn capture(all: &Collector, seen: &SocketInfos, index: usize) -> Result<Vec<Waiting>> {
     let listener = &all.held[index].fd;
     move_into_thread_name_spaces(crate::files::process_handle(all.init)?.as_fd(), ThreadNameSpaceType::NETWORK)?;
@@ -105,7 +105,7 @@ fn disconnect(client: &OwnedFd, from: SocketAddr) -> Result<()> {
 }
 
 impl Waiting {
-    /// `client` is bound and unconnected.
+    /// Makes the connection again, and sends its bytes. `client` is bound and unconnected.
     pub fn enqueue(&self, client: Option<&OwnedFd>) -> Result<()> {
         let former;
         let socket = match client {

@@ -70,6 +70,7 @@ impl Message {
     }
 }
 
+/// Sends each socket its unread messages, and repeats its shutdown.
 /// This also connects the datagram sockets that aren't pairs, since a connected one hears only its peer.
 pub fn refill(
     group: &Group<Unix>,

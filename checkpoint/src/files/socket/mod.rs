@@ -1,5 +1,5 @@
-//! Sockets. Both ends of every connection are inside the sandbox, so a restore simply connects them again and
-//! sends what was unread.
+//! Sockets. A restore connects the two ends of each connection again, and sends what was unread. A connection with one
+//! end outside the sandbox comes back closed or reset.
 
 mod backlog;
 mod binding;
@@ -83,7 +83,8 @@ impl SocketIndex {
         Ok(())
     }
 
-    /// Once every socket has been added. Each error comes with the socket that it is about.
+    /// Looks into each TCP listener's queue, once every socket has been added.
+    /// Each error comes with the socket that it is about.
     pub fn open_backlogs(&mut self, all: &Collector) -> Vec<(usize, anyhow::Error)> {
         let sockets: Vec<_> = self.tcp.keys().copied().collect();
         sockets
@@ -139,6 +140,7 @@ impl Socket {
         if let Protocol::Unix(unix) = &self.protocol { unix.in_flight().collect() } else { Vec::new() }
     }
 
+    /// The call by which a process makes a listener its own.
     /// A Unix listener shows its clients the credentials of whoever last called `listen`.
     pub fn claim(&self, number: i32) -> Option<Call> {
         let Protocol::Unix(unix) = &self.protocol else { return None };
@@ -212,7 +214,8 @@ impl Made {
         self.sockets.remove(&index).context("a socket was left out")
     }
 
-    /// Once every description is open, since messages may carry any of them.
+    /// Refills the Unix sockets, and sets every socket's options. Call this once every description is open, since
+    /// messages may carry any of them.
     pub fn finish(self, descriptions: &[Description], open: &[OwnedFd], outside: &impl RestoreHost) -> Result<()> {
         messages::refill(&unix_group(descriptions), self.former_peers, open, outside)
             .context("refilling Unix sockets")?;

@@ -25,7 +25,7 @@ pub enum Name {
 }
 
 impl Name {
-    /// A path is given no file.
+    /// The name in an address. For a path, `file` is left empty.
     pub fn of(address: &SocketAddrUnix) -> Option<Self> {
         match (address.abstract_name(), address.path_bytes()) {
             (Some(name), _) if !name.is_empty() => Some(Self::Abstract(name.to_vec())),

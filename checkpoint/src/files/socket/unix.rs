@@ -240,6 +240,7 @@ impl Unix {
     }
 }
 
+/// The place and backlog of the listener that has this socket's name.
 /// An accepted socket bears its listener's name, and only `accept` can give it that.
 fn listener_of(group: &Group<Unix>, unix: &Unix) -> Option<(usize, u32)> {
     let mut namesakes = group.iter().filter(|(_, (other, _))| other.name == unix.name && other.kind == unix.kind);

@@ -19,6 +19,7 @@ struct LayerChecker<'a, O> {
     step: &'a mut dyn FnMut(),
 }
 
+/// The first path at which the folder `files` differs from `entries`.
 /// `links` has the names of each file that has several, as the layer's label gives them. A file that was last changed by
 /// `trusted_until` isn't read.
 pub fn first_difference(

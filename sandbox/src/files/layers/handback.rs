@@ -75,7 +75,7 @@ fn open_all_to_user(folder: OwnedFd, range: IdRange) -> Result<()> {
 }
 
 impl Layers {
-    /// No sandbox may use a layer afterwards.
+    /// Hands the closed folders of every layer back to the user. No sandbox may use a layer afterwards.
     pub fn hand_back(&self) -> Result<()> {
         let Some(range) = IdRange::current() else { return Ok(()) };
         let entries = match fs::read_dir(&self.folder) {

@@ -39,7 +39,7 @@ struct Label {
     made: SystemTime,
     /// The names of each file that has several.
     links: Arc<Vec<Vec<OsText>>>,
-    /// Those that its owners are written for.
+    /// The map of ids for which its files' owners are written.
     #[serde(default)]
     ids: IdMap,
     /// Whether some entry has an id beyond their range.
@@ -264,7 +264,7 @@ impl Layers {
         )
     }
 
-    /// Its label goes first, so that a kill leaves nothing that could be adopted.
+    /// Removes a layer. Its label goes first, so that a kill leaves nothing that could be adopted.
     fn discard(&self, tree: Id) -> std::io::Result<()> {
         let folder = self.folder.join(tree.to_string());
         fs::remove_file(folder.join("label")).or_debug("remove a layer's label");
