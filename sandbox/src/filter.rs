@@ -53,8 +53,6 @@ pub struct Unnoted {
 
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
-pub(crate) const SYS_FUTEX_WAITV: c_long = 449;
-pub(crate) const SYS_FUTEX_WAIT: c_long = 455;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const SYS_LSM_SET_SELF_ATTR: c_long = 460;
 const SYS_MAP_SHADOW_STACK: c_long = 453;
@@ -164,21 +162,6 @@ pub(crate) const FILE_CHANGES: &[c_long] = &[
 ];
 
 pub(crate) const WRITING: c_int = O_WRONLY | O_RDWR | O_TRUNC;
-/// Calls that wait on the descriptor that is their first argument, unless a signal comes.
-pub(crate) const INTERRUPTIBLE_TRANSFERS: [c_long; 12] = [
-    SYS_read,
-    SYS_readv,
-    SYS_pread64,
-    SYS_preadv,
-    SYS_preadv2,
-    SYS_write,
-    SYS_writev,
-    SYS_pwritev2,
-    SYS_vmsplice,
-    SYS_accept,
-    SYS_accept4,
-    SYS_connect,
-];
 
 /// Each call with the arguments that are uids, and those that are gids.
 pub(crate) const ID_CHANGES: [(c_long, &[u32], &[u32]); 10] = [
@@ -329,7 +312,7 @@ fn program(rules: &Rules) -> Code {
                 when(BPF_JEQ, 0, [load(Word::High(1)), when(BPF_JEQ, 0, mediate())].concat()),
             ],
         ),
-        // A restore sets the clocks last. Its calls take a capability that no program in a sandbox has.
+        // A restore makes and joins a time namespace. That takes a capability which no program in a sandbox has.
         with_flags(SYS_unshare, 0, NEW_NAMESPACES as u32, fail(EPERM)),
         on(SYS_setns, &[load(Word::Low(1)), unless(BPF_JEQ, CLONE_NEWTIME as u32, fail(EPERM))]),
         with_pass(SYS_clone3, 2, rules.pass),
@@ -342,7 +325,7 @@ fn program(rules: &Rules) -> Code {
         on(SYS_landlock_create_ruleset, &[load(Word::Low(2)), when(BPF_JEQ, 0, unless_ours())]),
         among([SYS_landlock_add_rule, SYS_landlock_restrict_self], unless_ours()),
         on(SYS_arch_prctl, &[unless_among(0, arch_prctl)]),
-        // A restore asks for a notification with the pass, to get by the program's own filters.
+        // This one is noted even with the pass, which a restore gives it to get by the program's own filters.
         among([SYS_mq_notify], mediate()),
         among(NOTED, unless_ours()),
         on(

@@ -1,7 +1,7 @@
 //! Gathers what the processes hold, then describes each open file once.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -64,7 +64,7 @@ pub struct Collector<'a> {
     /// By whether it was ever in a folder, and its inode number.
     nameless: HashMap<(bool, u64), Vec<FileIndex>>,
     mapped: HashSet<FileIndex>,
-    /// By their places in `held`: those that a holder had to look at.
+    /// The epolls that a process was made to look into, by their places in `held`.
     pub(super) epolls: HashMap<usize, Vec<epoll::Interest>>,
     pub(super) pipes: pipe::Pipes,
     pub(super) queues: queues::Queues,
@@ -161,7 +161,7 @@ impl<'a> Collector<'a> {
 
     /// Adds an open file, unless it is known, and returns its place among the descriptions.
     pub(super) fn add_open(&mut self, fd: OwnedFd, info: Option<Fields>) -> Result<usize> {
-        let info = info.map_or_else(|| Fields::read(&format!("/proc/self/fdinfo/{}", fd.as_raw_fd())), Ok)?;
+        let info = info.map_or_else(|| Fields::of_descriptor(&fd), Ok)?;
         let inode = info.all("ino").next().map_or(Ok(0), crate::proc::parse)?;
         match self.search(inode, |known| sys::compare_files(known, fd.as_fd()))? {
             Ok(place) => Ok(self.by_inode[&inode][place]),
@@ -209,10 +209,11 @@ impl<'a> Collector<'a> {
         Ok(index)
     }
 
+    /// Whether `maps` may know a deleted file by another inode number.
     /// Before Linux 6.8, `maps` shows an overlay's file by its number in the upper layer, and `stat` by its former one.
     /// That matters once the file has no name to be known by.
     fn may_be_mapped_as_another(&self, name: &OsText, handle: &OwnedFd, stat: &Stat) -> bool {
-        name.bytes().ends_with(b" (deleted)")
+        named::before_deletion(name.bytes()).is_some()
             && FileType::from_raw_mode(stat.st_mode).is_file()
             && rustix::fs::fstatfs(handle).is_ok_and(|filesystem| filesystem.f_type == libc::OVERLAYFS_SUPER_MAGIC)
             && self.by_name.keys().any(|(known, inode)| known == name && *inode != stat.st_ino)
@@ -265,8 +266,7 @@ impl<'a> Collector<'a> {
             return self.add_link(link);
         }
         let is_it = |path: &Path| {
-            let found = named::open_inside(root, path, OFlags::PATH).and_then(rustix::fs::fstat);
-            found.is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
+            named::stat_inside(root, path).is_ok_and(|found| (found.st_dev, found.st_ino) == (stat.st_dev, stat.st_ino))
         };
         let path = named::search(self, stat.st_ino, is_it);
         let path = path.ok_or_else(|| obstacle::held(format!("{name}, a file that lives on under another name")))?;
@@ -283,7 +283,7 @@ impl<'a> Collector<'a> {
         queues::capture_linked(self)
     }
 
-    /// Each error comes with the process that it is about.
+    /// Describes all that was added. Each error comes with the process that it is about.
     pub fn finish(
         &mut self,
         confinements: &mut Confinements,
@@ -467,7 +467,7 @@ impl<'a> Collector<'a> {
 
 /// A name without the mark that the kernel gives it once it is deleted.
 fn without_mark(name: &OsText) -> OsText {
-    OsText::from_bytes(name.bytes().strip_suffix(b" (deleted)").unwrap_or(name.bytes()))
+    OsText::from_bytes(named::before_deletion(name.bytes()).unwrap_or(name.bytes()))
 }
 
 fn is_path_only(held: &Held) -> bool {

@@ -14,8 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_trace::{LogFailure, Writer};
 
-use super::pages::{Findings, PageIndex, Stored};
-use super::pages::{HUGE_PAGE, PAGE};
+use super::pages::{Findings, HUGE_PAGE, PAGE, PageIndex, Stored};
 use super::regions::advice;
 use super::untouched::untouched_segments;
 use super::{Backing, Mapping, Maps, Memory, Region, kernel, pagemap, pages};
@@ -238,7 +237,8 @@ impl Watch {
         Ok(findings)
     }
 
-    /// Without `PAGEMAP_SCAN`. This takes time for each page of a mapping, so it passes over those with nothing to find.
+    /// Finds all of the process's own pages without `PAGEMAP_SCAN`.
+    /// This takes time for each page of a mapping, so it passes over those with nothing to find.
     fn list(&self, pid: i32, regions: &[Region]) -> Result<BTreeMap<u64, Findings>> {
         let mut findings = BTreeMap::new();
         for mapping in Maps::with_own_pages(pid)? {

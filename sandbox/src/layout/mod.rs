@@ -31,6 +31,9 @@ pub(crate) enum Area {
     Hidden,
 }
 
+/// Names an upper layer: that of the volume with this index, or else the sandbox's own.
+pub(crate) type Upper = Option<usize>;
+
 /// An overlay on a folder of the host's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Volume {
@@ -161,6 +164,20 @@ impl Layout {
         (root.path(), *area)
     }
 
+    /// The upper layer that takes the writes to a path. `None` where no overlay can be written.
+    pub(crate) fn upper_of(&self, path: &Path) -> Option<Upper> {
+        match self.area_of(path).1 {
+            Area::Own => Some(None),
+            Area::Host(index) if self.volumes[index].is_writable => Some(Some(index)),
+            _ => None,
+        }
+    }
+
+    /// The path in the sandbox that an upper layer's own folder stands for.
+    pub(crate) fn root_of(&self, upper: Upper) -> &Path {
+        upper.map_or(Path::new("/"), |index| self.volumes[index].path.path())
+    }
+
     fn is_captured(&self, area: Area) -> bool {
         area == Area::Own || matches!(area, Area::Host(index) if self.volumes[index].is_writable)
     }
@@ -204,7 +221,8 @@ impl Layout {
         self.is_captured(self.area_of(path).1)
     }
 
-    /// Not counting a writable path itself, whose mount shows what was there anyway.
+    /// Whether a mount point is at or under `folder`. The folder's own mount doesn't count if it is that of a writable
+    /// path or a bound file, which shows what was there anyway.
     pub fn has_mount_within(&self, folder: &Path) -> bool {
         let writable = self.access.writable.iter().filter(|path| path.path() != folder);
         let bound = self.bound.iter().filter(|path| path.path() != folder);
