@@ -369,8 +369,11 @@ impl<'a> Judge<'a> {
         })?;
         let timed_out =
             executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
-        let secrets = variables.values().filter(|value| value.len() >= MIN_SECRET_BYTES);
-        let both = secrets.fold(String::from_utf8_lossy(&both).into_owned(), |text, it| text.replace(it, "[hidden]"));
+        let without_secrets = |text: &str| {
+            let secrets = variables.values().filter(|value| value.len() >= MIN_SECRET_BYTES);
+            secrets.fold(text.to_owned(), |text, it| text.replace(it, "[hidden]"))
+        };
+        let both = without_secrets(&String::from_utf8_lossy(&both));
         let (output, stdout) = (last_words(both.as_bytes()), String::from_utf8_lossy(&stdout));
         let last_line = stdout.trim().lines().next_back().unwrap_or_default().trim();
 
@@ -379,7 +382,12 @@ impl<'a> Judge<'a> {
         }
         ensure!(!executed.was_interrupted, "the check was interrupted");
         let (check, status) = (self.check, executed.status);
-        let printed = if check.prints_reward { check.read(last_line) } else { Ok((1.0, Default::default())) };
+        let printed = if check.prints_reward {
+            // The error quotes the line, and is noted on the step.
+            check.read(last_line).map_err(|error| check.read(&without_secrets(last_line)).err().unwrap_or(error))
+        } else {
+            Ok((1.0, Default::default()))
+        };
         let is_full = !check.prints_reward || printed.as_ref().is_ok_and(|(reward, _)| *reward >= check.full_reward());
         events.extend(executed.step.commit.events);
         self.check_users(job, step, &events, status == 0 && is_full)?;
