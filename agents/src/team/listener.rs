@@ -73,7 +73,7 @@ impl<'a> TeamContext<'a> {
             let mut all = unfinished.lock();
             let calls = all.entry(worker).or_default();
             let text = calls.remove(id).filter(|_| offset > 0).unwrap_or_default() + piece;
-            if text.len() != offset + piece.len() {
+            if text.len() - piece.len() != offset {
                 return Ok(answer(503, String::new()));
             } else if text.len() < length {
                 if calls.len() == MAX_UNFINISHED {
