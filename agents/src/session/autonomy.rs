@@ -128,7 +128,7 @@ impl Worker {
         self.me.show_activity("running the gate");
         // No child has such a name, and a crash may have left one behind.
         let scratch = format!("{}..gate", self.me.name);
-        self.client.call(&scrap(&scratch)).or_warn("discard a scratch branch");
+        self.client.call(&scrap(&scratch)).or_debug("discard a scratch branch");
         let mut fork = api::Fork::new(format!("{}@{}", self.me.name, self.tip.1), &scratch);
         fork.files_only = true;
         self.client.call(&fork)?;

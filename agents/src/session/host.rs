@@ -59,10 +59,8 @@ impl Extension for Sessions {
     }
 
     fn note_discarded(&self, branch: &str) {
-        if self.0.file_of(branch).exists()
-            && let Err(error) = self.0.forget(branch)
-        {
-            eprintln!("warning: {error:#}");
+        if self.0.file_of(branch).exists() {
+            self.0.forget(branch).or_warn("forget a discarded session");
         }
     }
 
