@@ -38,6 +38,17 @@ pub fn responses(steps: &[Step]) -> impl DoubleEndedIterator<Item = &ModelRespon
 }
 
 impl Cost {
+    /// The cost of one call that a model answered.
+    pub(crate) fn of_call(usage: Usage) -> Self {
+        Self { calls: 1, recalled_calls: 0, usage }
+    }
+
+    /// What models have answered since an earlier total. Recalled calls are left out.
+    pub(crate) fn since(&self, earlier: &Self) -> Self {
+        let calls = self.calls.saturating_sub(earlier.calls);
+        Self { calls, recalled_calls: 0, usage: self.usage.since(&earlier.usage) }
+    }
+
     pub(crate) fn of(steps: &[Step]) -> Self {
         let cost = |answer: &ModelResponse| {
             let count = |source| u64::from(answer.source == source && answer.response.is_success());
@@ -48,7 +59,7 @@ impl Cost {
             }
         };
         let of_session = steps.iter().flat_map(|step| &step.commit.events).filter(|event| event.is_of_session());
-        let of_session = of_session.filter_map(Event::usage).map(|usage| Self { calls: 1, recalled_calls: 0, usage });
+        let of_session = of_session.filter_map(Event::usage).map(Self::of_call);
         responses(steps).map(cost).chain(of_session).sum()
     }
 }

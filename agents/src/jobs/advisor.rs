@@ -59,7 +59,7 @@ impl Advisor {
 
 impl Dialogue<'_> {
     fn reply(&mut self) -> Result<Turn> {
-        let spend = |usage| self.job.spend(Cost { calls: 1, recalled_calls: 0, usage });
+        let spend = |usage| self.job.spend(Cost::of_call(usage));
         let turn = self.advisor.server.ask(self.job.client, &mut self.asker, &self.prompt, &|progress| {
             if let Progress::Wasted(usage) = progress {
                 spend(usage).or_warn("count a job's tokens");

@@ -60,7 +60,7 @@ pub fn ending_of(job: &Job, session: &Session) -> Result<Ending> {
             let pong = ping_model(job.client, &session.setup).map_err(|error| anyhow::anyhow!("{error:#}"));
             let pong =
                 pong.with_context(|| format!("its session stopped: {stop}; the server fails a test request too"))?;
-            job.spend(Cost { calls: 1, recalled_calls: 0, usage: pong.usage.unwrap_or_default() })?;
+            job.spend(Cost::of_call(pong.usage.unwrap_or_default()))?;
             Ok(Ending::Stopped { reason: stop.reason })
         }
         Some(stop) => bail!("its session stopped: {stop}"),
@@ -95,12 +95,8 @@ impl Episode<'_> {
                 None => self.start_session(job, &key, &request, say)?,
             };
             let session = settle(job, name)?;
-            let Cost { calls, usage, .. } = std::mem::replace(&mut begun.paid, session.cost);
-            job.spend(Cost {
-                calls: session.cost.calls - calls,
-                recalled_calls: 0,
-                usage: session.cost.usage.since(&usage),
-            })?;
+            job.spend(session.cost.since(&begun.paid))?;
+            begun.paid = session.cost;
             job.ledger.put(&key, &begun)?;
             let (ending, log) = (ending_of(job, &session)?, job.call(&api::Log::new(name))?);
             let details = read(Ran { job, log: &log, began: begun.time, is_cut_short: false })?;

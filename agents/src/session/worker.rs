@@ -82,7 +82,7 @@ impl Handle {
     }
 
     pub fn spend(&self, usage: Usage) -> Result<()> {
-        let (cost, ancestry) = (Cost { calls: 1, recalled_calls: 0, usage }, self.host.table().ancestry(&self.name));
+        let (cost, ancestry) = (Cost::of_call(usage), self.host.table().ancestry(&self.name));
         ancestry
             .iter()
             .try_for_each(|name| self.host.update(name, |record| record.spent = [record.spent, cost].into_iter().sum()))

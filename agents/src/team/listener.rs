@@ -114,7 +114,7 @@ impl<'a> TeamContext<'a> {
             self.signals.send(Signal::Stepped(worker)).or_debug("signal the scheduler");
         }
         let usage = usage.filter(|_| !matches!(event, Event::Refused { .. }));
-        usage.map_or(Ok(()), |usage| self.spend(worker, Cost { calls: 1, recalled_calls: 0, usage }))
+        usage.map_or(Ok(()), |usage| self.spend(worker, Cost::of_call(usage)))
     }
 
     pub(super) fn spend(&self, worker: usize, cost: Cost) -> Result<()> {

@@ -289,8 +289,7 @@ impl<'a> Turn<'a> {
     /// Adds what was spent while nobody was watching.
     fn settle_cost(&self, whole: Cost) -> Result<()> {
         let counted = self.team.state.lock().members[self.worker].spent;
-        let usage = whole.usage.since(&counted.usage);
-        let cost = Cost { calls: whole.calls.saturating_sub(counted.calls), recalled_calls: 0, usage };
+        let cost = whole.since(&counted);
         if cost == Cost::default() { Ok(()) } else { self.team.spend(self.worker, cost) }
     }
 }

@@ -88,7 +88,7 @@ impl Probe<'_> {
             Ok(answer) if !is_sound(&answer.body) => Symptom::ErrorInside,
             Ok(answer) => {
                 let usage = reply::read(request.endpoint.protocol, answer.body.as_bytes()).usage.unwrap_or_default();
-                return self.job.spend(Cost { calls: 1, recalled_calls: 0, usage }).map(|()| None);
+                return self.job.spend(Cost::of_call(usage)).map(|()| None);
             }
         }))
     }
