@@ -1,8 +1,9 @@
 //! Shorthands for calling the daemon, and for the errors of requests.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use coppice_runtime::{Client, Error, api};
+use coppice_runtime::{Client, Error, OsText, api};
 
 /// How often a wait looks whether its client has hung up.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -60,6 +61,18 @@ pub fn scrap(name: impl Into<String>) -> api::Discard {
     let mut request = api::Discard::new(name);
     request.force = true;
     request
+}
+
+/// Asks for the policy that a fork of a revision would have.
+pub fn policy_at(rev: impl Into<String>) -> api::ShowPolicy {
+    let mut request = api::ShowPolicy::new();
+    request.rev = Some(rev.into());
+    request
+}
+
+/// The exact path of a change, which needn't be UTF-8.
+pub fn path_of(change: &api::Change) -> &Path {
+    change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path)
 }
 
 /// The first attempt among these events to use a user or group that the branch lacks. It completes a sentence about the branch.

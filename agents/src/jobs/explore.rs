@@ -9,7 +9,7 @@ use coppice_runtime::{Client, Error, ErrorKind, Id, OsText, Revision, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::common::calls::within;
+use crate::common::calls::{policy_at, within};
 use crate::common::cost::Cost;
 use crate::jobs::check::{Check, Judge, Score};
 use crate::jobs::episode::{Cleanup, Ending, Episode, Outcome, Ran};
@@ -157,9 +157,7 @@ pub fn explore(client: &Client, request: &Explore, listener: Listener) -> Result
         let source = format!("{}@{}", Revision::name_in(rev), step.commit.step);
         job.note_step(step.id, Some(&source));
         // What the project holds is part of the run, which would be disturbed to find it unreadable.
-        let mut show = api::ShowPolicy::new();
-        show.rev = Some(source.clone());
-        let project = job.call(&show)?.policy.project;
+        let project = job.call(&policy_at(&source))?.policy.project;
         let outputs =
             job.outputs().into_iter().filter(|path| !path.starts_with(&project) && !project.path().starts_with(path));
         let secrets = check.files.iter().cloned().chain(outputs.map(OsText::from)).collect();

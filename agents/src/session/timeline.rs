@@ -12,7 +12,7 @@ use super::conversation::{Conversation, depth_in};
 use super::host::Host;
 use super::record::{Birth, Record};
 use super::{Cause, OpenSession, Session, Stop, kernel, worker};
-use crate::common::calls::branch_named;
+use crate::common::calls::{branch_named, policy_at};
 use crate::session::harness::Harness;
 
 const MAX_ABANDONED: usize = 256;
@@ -98,9 +98,7 @@ impl Host {
             None => make(given).map(|()| given.clone())?,
         };
         let mut settle_in = || {
-            let mut of_branch = api::ShowPolicy::new();
-            of_branch.rev = Some(name.clone());
-            let (project, depth) = (self.client.call(&of_branch)?.policy.project, depth_in(&self.log(&name)?));
+            let (project, depth) = (self.client.call(&policy_at(&name))?.policy.project, depth_in(&self.log(&name)?));
             setup.harness.get_or_insert(Harness::of_project(self.client.home(), project.path()).folder().into());
             setup.harness().read()?;
             if depth.is_none() {

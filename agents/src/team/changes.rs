@@ -1,7 +1,7 @@
 //! What a worker has changed that is meant for others. Histories are never joined, so no merge walks a team's steps.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use coppice_runtime::api::{self, Change, Patch};
@@ -9,14 +9,11 @@ use coppice_runtime::{Event, Id, OnConflict, OsText};
 
 use super::TeamContext;
 use super::state::worker_named;
+use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
 /// Even where no `.gitignore` names it.
 const NEVER_SHARED: &str = "__pycache__";
-
-pub fn path_of(change: &Change) -> PathBuf {
-    change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path).to_owned()
-}
 
 pub struct Changes {
     base: Id,
@@ -32,7 +29,7 @@ impl Changes {
         (diff.from, diff.with_patches, diff.work_only) = (Some(base.to_string()), with_patches, true);
         let mut changes = Self { base, rev, shared: Vec::new(), left_out: BTreeSet::new() };
         for change in job.client.call(&diff)? {
-            let path = path_of(&change);
+            let path = path_of(&change).to_owned();
             let cache = path.ancestors().filter(|part| part.ends_with(NEVER_SHARED)).last();
             match change.ignored_as.as_ref().map(OsText::path).or(cache) {
                 Some(ignored) if path.is_relative() => _ = changes.left_out.insert(ignored.to_owned()),

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use coppice_runtime::{Error, ErrorKind, Id, OnConflict, api};
 
-use super::changes::{Changes, path_of};
+use super::changes::Changes;
 use super::log::Record;
 use super::state::Verdict;
 use super::{TeamContext, patiently};
-use crate::common::calls::{branch_named, output_of};
+use crate::common::calls::{branch_named, output_of, path_of};
 use crate::common::excerpts::brief;
 use crate::common::text::quoted;
 use crate::jobs::check::{Score, Scratch};
@@ -89,7 +89,7 @@ impl TeamContext<'_> {
     fn guarded_merge(&self, work: &Changes, branch: &str) -> Result<api::Merge, String> {
         let is_protected = |change: &&api::Change| {
             let path = path_of(change);
-            self.protected.iter().any(|kept| path.starts_with(kept) || kept.starts_with(&path))
+            self.protected.iter().any(|kept| path.starts_with(kept) || kept.starts_with(path))
         };
         let protected = Vec::from_iter(work.shared.iter().filter(is_protected).map(|change| &change.path));
         if !protected.is_empty() {

@@ -18,7 +18,7 @@ use coppice_runtime::{Event, api, model};
 use probe::{Probe, Symptom, with_model_of};
 use serde_json::Value;
 
-use crate::common::calls::output_of;
+use crate::common::calls::{output_of, policy_at};
 use crate::common::cost::{events, responses};
 use crate::common::excerpts::{brief, last_words, outcome_of};
 use crate::jobs::episode::{Ending, milliseconds};
@@ -163,8 +163,7 @@ impl<'a> Diagnosis<'a> {
 
     fn upstream_at_last_step(&self) -> Result<Option<String>> {
         let step = self.log.iter().rfind(|step| step.complete && step.commit.agent.is_some());
-        let mut show = api::ShowPolicy::new();
-        show.rev = Some(step.context("no step has its agent")?.id.to_string());
+        let show = policy_at(step.context("no step has its agent")?.id.to_string());
         Ok(self.job.client.call(&show)?.upstream)
     }
 

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use verifier::Verifier;
 
-use crate::common::calls::scrap;
+use crate::common::calls::{policy_at, scrap};
 use crate::common::excerpts::{brief, last_words};
 use crate::common::text::quoted;
 use crate::jobs::job::Job;
@@ -189,9 +189,7 @@ impl<'a> Judge<'a> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let mut show = api::ShowPolicy::new();
-        show.rev = Some(start.id.to_string());
-        let policy = job.call(&show)?.policy;
+        let policy = job.call(&policy_at(start.id.to_string()))?.policy;
         // Such tests run no file of the agent's unasked.
         let is_separate = verifier.as_ref().is_some_and(|verifier| verifier.separate.is_some());
         let protection = Protection::new(job, check, (start.id, &policy), !is_separate)?;

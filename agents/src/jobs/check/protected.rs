@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_runtime::api::{self, Change, ChangeKind};
-use coppice_runtime::{Error, ErrorKind, Id, OsText, Policy};
+use coppice_runtime::{Error, ErrorKind, Id, Policy};
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::Regex;
 
 use super::runners::{self, Runner};
 use super::{Check, archive};
+use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
 /// Of a script or a runner's settings. A larger one counts as changed.
@@ -201,7 +202,7 @@ impl Protection {
         let (mut diff, mut restored) = (api::Diff::new(step.to_string()), Restored::default());
         (diff.from, diff.paths) = (Some(self.start.to_string()), vec![self.project.clone().into()]);
         for change in job.client.call(&diff).context("cannot find what has changed")? {
-            let relative = change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path);
+            let relative = path_of(&change);
             let path = self.project.join(relative);
             let source = source_of(&path);
             let judged = source.as_ref().unwrap_or(&path);

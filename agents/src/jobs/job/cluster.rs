@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Job;
 use super::slots::{Slot, SlotRequest, Slots};
-use crate::common::calls::within;
+use crate::common::calls::{policy_at, within};
 
 const HOME: usize = 0;
 /// Each is a thread of this process.
@@ -240,9 +240,8 @@ impl<'a> Job<'a> {
     }
 
     fn push(&self, id: Id) -> Result<Grant> {
-        let mut show = api::ShowPolicy::new();
-        let rev = show.rev.insert(self.rev_of(id)).clone();
-        let (shown, mut permissions) = (self.client.call(&show)?, api::Permissions::default());
+        let rev = self.rev_of(id);
+        let (shown, mut permissions) = (self.client.call(&policy_at(&rev))?, api::Permissions::default());
         // The job puts its own on each node.
         if let Some(handler) = shown.handlers.iter().find(|handler| **handler != self.ledger.name) {
             bail!(Error::invalid(format!("{rev} has the handler {handler}, which can't follow it to other nodes")));

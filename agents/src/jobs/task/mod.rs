@@ -14,7 +14,7 @@ use coppice_runtime::{Error, Event, HostRule, Id, OsText, api};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::common::calls::{reworded, scrap};
+use crate::common::calls::{policy_at, reworded, scrap};
 use crate::common::text::quoted;
 use crate::jobs::agent::Agent;
 use crate::jobs::check::verifier::{ROOT, Verifier};
@@ -369,9 +369,7 @@ impl Extras {
             (create.name, create.home, create.env) =
                 (name.to_owned(), agent.sandbox.home.clone(), agent.sandbox.env.clone());
             if !has_phases {
-                let mut show = api::ShowPolicy::new();
-                show.rev = Some(start.to_owned());
-                create.permissions.hosts = Some(job.call(&show)?.policy.hosts);
+                create.permissions.hosts = Some(job.call(&policy_at(start))?.policy.hosts);
             }
             container.describe(job, &mut create)?;
             usual = container::usual_user(job, &create).context("the verifier's environment")?;
