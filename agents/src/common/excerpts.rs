@@ -14,6 +14,11 @@ pub fn brief(text: &str, most: usize) -> String {
     format!("{} [...] {}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
+/// The first line that isn't blank, shortened as by [`brief`].
+pub fn first_line(text: &str, most: usize) -> String {
+    brief(text.trim().lines().next().unwrap_or_default(), most)
+}
+
 /// A unified diff of one file. A side that lacks it is none.
 pub fn patch(path: &str, [before, after]: [Option<&str>; 2]) -> String {
     let name = |side, text: Option<&str>| text.map_or("/dev/null".to_owned(), |_| format!("{side}/{path}"));

@@ -14,7 +14,7 @@ use super::host::Host;
 use super::record::{Birth, InboxMessage, Record};
 use super::timeline::child_names;
 use super::worker::Worker;
-use crate::common::excerpts::brief;
+use crate::common::excerpts::{brief, first_line};
 use crate::common::text::CURLY_QUOTES;
 use crate::session::harness::{EntryKind, front_matter, items};
 
@@ -205,7 +205,7 @@ impl Worker {
         );
         let mut record = Record::new(own.setup, own.depth + 1);
         (record.setup.gate, record.setup.model) = (None, spawn.model.or(record.setup.model));
-        record.title = brief(spawn.prompt.trim().lines().next().unwrap_or_default(), 200);
+        record.title = first_line(&spawn.prompt, 200);
         record.may_edit_harness = own.may_edit_harness && permissions == api::Permissions::default();
         record.birth =
             Some(Birth { parent, name: name.clone(), step: self.tip.0, prompt, is_disowned: false, reported: None });

@@ -27,6 +27,11 @@ pub fn observation(from: Sender, text: String) -> Event {
     Event::Observation(Observation::new(from, String::new(), text, false))
 }
 
+/// The size of what the model wrote in a reply.
+fn bytes_in(action: &Action) -> usize {
+    action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>()
+}
+
 impl Conversation {
     /// The last one in a history. A child's own has yet to begin while that has another depth.
     pub fn of(log: &[Step], depth: Option<u32>) -> Self {
@@ -74,9 +79,7 @@ impl Conversation {
                 Event::Action(Action { usage: Some(usage), .. }) if usage.total_tokens() > 0 => {
                     return usage.total_tokens() + bytes as u64 / 4;
                 }
-                Event::Action(action) => {
-                    action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>()
-                }
+                Event::Action(action) => bytes_in(action),
                 Event::Observation(observation) => observation.text.len(),
                 _ => 0,
             };
@@ -87,9 +90,8 @@ impl Conversation {
     /// What the next reply took. It is estimated where the server counts nothing, so that limits hold there too.
     pub fn cost_of(&self, action: &Action) -> Usage {
         action.usage.filter(|usage| usage.total_tokens() > 0).unwrap_or_else(|| {
-            let bytes = action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>();
             let mut usage = Usage::default();
-            (usage.input_tokens, usage.output_tokens) = (self.context_tokens(), bytes as u64 / 4);
+            (usage.input_tokens, usage.output_tokens) = (self.context_tokens(), bytes_in(action) as u64 / 4);
             usage
         })
     }

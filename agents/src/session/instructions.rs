@@ -9,7 +9,7 @@ use coppice_runtime::{Error, Requester, api};
 use super::host::Host;
 use super::record::{Heartbeat, InboxMessage, Record};
 use super::{Instruct, Instruction, Session};
-use crate::common::excerpts::brief;
+use crate::common::excerpts::first_line;
 
 const MAX_MESSAGE_BYTES: usize = 8 << 20;
 
@@ -41,7 +41,7 @@ impl Host {
         let post = |letter: InboxMessage| {
             set_going(&|record| {
                 if record.title.is_empty() {
-                    record.title = brief(letter.text.trim().lines().next().unwrap_or_default(), 200);
+                    record.title = first_line(&letter.text, 200);
                 }
                 record.post(letter.clone());
             })

@@ -154,14 +154,7 @@ impl Worker {
         }
         let applied = plan.and_then(|Plan { reason, before, after }| {
             record.check_may_edit_harness()?;
-            let apply = || {
-                record.setup.harness().replace(
-                    &self.me.name,
-                    &reason,
-                    &after.rewrites_to(&before),
-                    &before.rewrites_to(&after),
-                )
-            };
+            let apply = || record.setup.harness().apply(&self.me.name, &reason, &before, &after);
             Ok(((before != after).then(apply).transpose()?.map(|refinement| refinement.id), reason.clone()))
         });
         let (refinement, reason) = applied.unwrap_or_else(|error| (None, format!("It failed: {}", Error::from(error))));

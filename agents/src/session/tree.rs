@@ -10,10 +10,10 @@ use coppice_runtime::{Event, Id};
 use super::cell::code_of;
 use super::host::Host;
 use super::{ShowTree, TreeNode};
-use crate::common::excerpts::brief;
+use crate::common::excerpts::first_line;
 
 fn summary(step: &Step) -> String {
-    let line = |text: &str| brief(text.trim().lines().next().unwrap_or_default(), 120);
+    let line = |text: &str| first_line(text, 120);
     let parts = step.commit.events.iter().filter_map(|event| match event {
         Event::Observation(told) if matches!(told.from, Sender::User | Sender::Agent) => {
             Some(format!("> {}", line(&told.text)))

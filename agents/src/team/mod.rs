@@ -140,7 +140,7 @@ struct TeamContext<'a> {
 
 impl Team {
     fn is_built_in(&self) -> bool {
-        self.agent.program.is_empty()
+        self.agent.is_built_in()
     }
 
     fn session_setup(&self) -> Setup {

@@ -349,9 +349,7 @@ impl Contest<'_> {
                     winner.variant.reason
                 );
                 let [before, after] = [base, winner].map(|member| contents_of(&member.workflow));
-                harness
-                    .replace(by, &reason, &after.rewrites_to(&before), &before.rewrites_to(&after))
-                    .context("cannot keep the gain")?
+                harness.apply(by, &reason, &before, &after).context("cannot keep the gain")?
             }
         };
         Ok(Some(refinement.id))

@@ -92,14 +92,13 @@ impl Harness {
         self.locked(|| self.read_files())
     }
 
-    /// Unless those files are no longer as expected.
-    pub(crate) fn replace(
-        &self,
-        by: &str,
-        reason: &str,
-        expected: &Rewrites,
-        rewrites: &Rewrites,
-    ) -> Result<Refinement> {
+    /// Makes the changes that lead from `before` to `after`, unless one of those files has changed since `before`.
+    pub(crate) fn apply(&self, by: &str, reason: &str, before: &Contents, after: &Contents) -> Result<Refinement> {
+        self.replace(by, reason, &after.rewrites_to(before), &before.rewrites_to(after))
+    }
+
+    /// Writes `rewrites`, unless a file differs from what `expected` has for it.
+    fn replace(&self, by: &str, reason: &str, expected: &Rewrites, rewrites: &Rewrites) -> Result<Refinement> {
         self.change(by, reason, |now| match expected.iter().find(|(path, text)| now.0.get(*path) != text.as_ref()) {
             Some((path, _)) => bail!(Error::new(ErrorKind::Conflict, format!("{path} has been changed since"))),
             None => Ok(now.with(rewrites)),
