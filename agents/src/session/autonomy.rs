@@ -59,7 +59,7 @@ impl Worker {
         Ok(true)
     }
 
-    pub fn set_goal_state(&mut self, goal: Option<Goal>, state: GoalState) -> Result<()> {
+    fn set_goal_state(&mut self, goal: Option<Goal>, state: GoalState) -> Result<()> {
         goal.into_iter().for_each(|goal| self.push(Event::StateUpdate(StateUpdate::Goal(goal.in_state(state)))));
         self.keep_goal_budget()
     }

@@ -49,13 +49,13 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn is_halted_in(&self, table: &mut Table) -> bool {
+    fn is_halted_in(&self, table: &mut Table) -> bool {
         let entry = table.sessions.get(&self.name).filter(|entry| Arc::ptr_eq(&entry.file, &self.file));
         entry.is_none_or(|entry| entry.holds > 0 || entry.record.stop.is_some()) || table.suspends(&self.name)
     }
 
     /// Also when its time is up.
-    pub fn must_stop_in(&self, table: &mut Table) -> bool {
+    fn must_stop_in(&self, table: &mut Table) -> bool {
         self.is_halted_in(table) || table.root(&self.name).is_ok_and(|root| root.record.overtime().is_some())
     }
 
@@ -316,7 +316,7 @@ impl Worker {
             .or_debug("publish a conversation");
     }
 
-    pub fn unsaved(&self) -> Vec<Event> {
+    fn unsaved(&self) -> Vec<Event> {
         self.conversation.events().skip(self.saved).filter(|event| event.is_of_session()).cloned().collect()
     }
 
