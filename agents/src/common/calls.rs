@@ -14,7 +14,7 @@ pub fn branch_named(client: &Client, name: &str) -> Result<Option<api::Branch>, 
     Ok(client.call(&list)?.pop())
 }
 
-/// With all that it printed.
+/// Makes a request, and gives its reply with all that it printed.
 pub fn output_of<O: api::Operation>(client: &Client, request: &O) -> Result<(O::Reply, Vec<u8>), Error> {
     output_given(client, request, Vec::new())
 }
@@ -35,7 +35,7 @@ pub fn output_given<O: api::Operation>(
     Ok((reply?, output))
 }
 
-/// Fails soon after the client hangs up.
+/// Sleeps for that long, but fails soon after the client hangs up.
 pub fn pause(client: &Client, time: Duration) -> anyhow::Result<()> {
     let since = Instant::now();
     while since.elapsed() < time {
@@ -50,7 +50,7 @@ pub fn reworded(mut error: Error, reword: impl FnOnce(&str) -> String) -> Error 
     error
 }
 
-/// What a request's number must lie in.
+/// Gives a request's number back, or an error if it is outside its range.
 pub fn within(what: &str, value: usize, range: std::ops::RangeInclusive<usize>) -> Result<usize, Error> {
     let fault = || Error::invalid(format!("{what} must be from {} to {}, and is {value}", range.start(), range.end()));
     range.contains(&value).then_some(value).ok_or_else(fault)

@@ -9,7 +9,7 @@ use coppice_runtime::{Error, ErrorKind};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// No two may write one path at once.
+/// Replaces a file whole, and syncs it. No two callers may write one path at once.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let (folder, name) = path.parent().zip(path.file_name()).context("a file needs a name")?;
     let draft = folder.join(format!(".{}", coppice_runtime::Id::of(name.as_encoded_bytes()).short()));
@@ -31,7 +31,7 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// A JSON object whose `version` is at most this.
+/// Reads a JSON object, and fails if its `version` is newer than the given one.
 pub fn read<T: DeserializeOwned>(path: &Path, version: u32) -> Result<T> {
     let read = || {
         let object: Value = serde_json::from_slice(&fs::read(path)?)?;

@@ -35,7 +35,7 @@ pub struct Overflow(Error);
 /// The upstreams of a job or a session.
 pub struct Server {
     pub upstreams: Upstreams,
-    /// For each of its requests.
+    /// Added to each request.
     pub headers: BTreeMap<String, String>,
 }
 

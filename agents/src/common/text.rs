@@ -8,12 +8,12 @@ use anyhow::{Result, anyhow};
 /// What a word processor puts for quotes.
 pub const CURLY_QUOTES: [char; 6] = ['“', '”', '„', '‘', '’', '‚'];
 
-/// Without what an editor on Windows adds, which would end each line of a command with a carriage return.
+/// The text without the byte-order mark and carriage returns of a Windows editor, which would break a command.
 pub fn as_typed(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
 
-/// Reads it as [`as_typed`] has it. No text has a NUL byte.
+/// Reads UTF-8 text as [`as_typed`] has it. A NUL byte is an error, since it is a sign of UTF-16.
 pub fn typed_text(mut source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.read_to_end(&mut bytes)?;

@@ -17,7 +17,7 @@ use crate::jobs::job::Job;
 /// How often one question is put.
 const TRIES: usize = 3;
 
-/// It is asked in the protocol that the built-in agent would choose.
+/// The model that a meta-agent itself asks, in the protocol that the built-in agent would choose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]

@@ -49,7 +49,7 @@ impl Agent {
         self.program.is_empty()
     }
 
-    /// Fails unless it is a program, and makes sense.
+    /// The agent's part of a job's identity. Fails unless the agent is a program and its options make sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
         if self.is_built_in() {
             return Err(Error::invalid("the agent needs a program"));
@@ -87,7 +87,7 @@ impl Agent {
         self.program.iter().all(|word| before_prompt(word).is_none())
     }
 
-    /// For a run or a fork of one.
+    /// The orders that give a run, or a fork of one, this agent's server, model and settings.
     pub(crate) fn orders(&self) -> Vec<Order> {
         let settings =
             (!self.settings.is_empty()).then(|| Order::Settings { fields: self.settings.clone(), protocol: None });

@@ -48,7 +48,7 @@ struct Search<'a> {
     judge: Judge<'a>,
     /// Steps in a row that the check can't tell apart.
     stretches: Vec<&'a [Step]>,
-    /// None for one that could not be judged.
+    /// By the stretch's place. None for one that could not be judged.
     scores: BTreeMap<usize, Option<Score>>,
 }
 

@@ -44,7 +44,7 @@ fn resume_with(job: &Job, name: &str, orders: Vec<Order>) -> Result<()> {
     Ok(job.call(&resume).map(drop)?)
 }
 
-/// If the job is interrupted, the agent is paused.
+/// Waits until a run's agent exits or is stopped. If the job is interrupted, the agent is paused.
 pub fn await_ending(job: &Job, name: &str) -> Result<Ending> {
     match job.client.call(&api::Wait::new(name)) {
         Ok(ended) => Ok(Ending::Exited { status: ended.status.unwrap_or_default() }),
@@ -80,7 +80,7 @@ pub struct Outcome<T> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cleanup {
     Discard,
-    /// On disk.
+    /// Keeps the branch, on disk only.
     Pause,
     Keep,
 }
@@ -89,7 +89,7 @@ pub struct Episode<'a> {
     pub job: &'a Job<'a>,
     pub judge: &'a Judge<'a>,
     pub name: String,
-    /// Of its piece of work.
+    /// Its place in the queue for a slot. A lower rank goes first.
     pub rank: usize,
     pub afterwards: Cleanup,
     /// The step that it may fork.
@@ -115,7 +115,7 @@ struct ResumePoint {
 /// A run that has ended.
 #[derive(Clone, Copy)]
 pub struct Ran<'a> {
-    /// On its node.
+    /// The job, on the run's node.
     pub job: &'a Job<'a>,
     pub log: &'a [Step],
     pub began: Timestamp,
@@ -128,7 +128,7 @@ pub fn milliseconds(from: Timestamp, to: Timestamp) -> u64 {
 }
 
 impl Episode<'_> {
-    /// So that it is run anew.
+    /// Forgets a run's result and its start, so that it is run anew.
     pub fn forget(job: &Job, name: &str) {
         let keys = [format!("{name}.began"), name.to_owned()];
         if keys.iter().any(|key| job.ledger.get::<serde::de::IgnoredAny>(key).is_some()) {
@@ -217,7 +217,7 @@ impl Episode<'_> {
         outcome
     }
 
-    /// The ledger has there the last step that an earlier try paid for, if this one went on from it.
+    /// The ledger's key for the last step that an earlier try paid for, if this try went on from that step.
     fn paid_key(name: &str) -> String {
         format!("{name}.paid")
     }
@@ -270,7 +270,7 @@ impl Episode<'_> {
         job.ledger.put(key, &(began, false)).map(|()| (began, false))
     }
 
-    /// The inner error is why the run's last work is lost, where the same daemon stores and checks other work.
+    /// Waits for the run's end. The inner error is why its last work is lost, though the daemon works for other runs.
     fn await_end(&self, job: &Job) -> Result<Result<Ending>> {
         let (name, daemon) = (&self.name, job.daemon_start()?);
         let error = match await_ending(job, name) {
@@ -292,7 +292,8 @@ impl Episode<'_> {
         }
     }
 
-    /// Takes over the branch of an earlier try, if that is there. The time that it was paused doesn't count.
+    /// Takes over the branch of an earlier try, if that is there. Gives when the run began, not counting the time that
+    /// it was paused, and whether its cost is paid.
     fn adopt(&self, job: &Job, key: &str) -> Result<Option<(Timestamp, bool)>> {
         let Some((mut began, is_paid)) = job.ledger.get::<(Timestamp, bool)>(key) else { return Ok(None) };
         if job.node_of(&self.name).is_none_or(|earlier| earlier.node != job.node) {

@@ -13,7 +13,7 @@ use super::{Cause, Stop};
 use crate::common::calls::scrap;
 use crate::common::excerpts::last_words;
 
-/// After so many in a row that brought nothing, the session stops.
+/// After so many continuations or verdicts in a row that brought nothing, the session stops.
 const MAX_STALLS: usize = 3;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Stalls {
 }
 
 impl Worker {
-    /// Tells whether there may be more to do.
+    /// Does what follows the model's last word, and tells whether there may be more to do.
     pub fn carry_on(&mut self) -> Result<bool> {
         self.flush()?;
         let (record, goal, name) = (self.me.record()?, self.conversation.open_goal().cloned(), self.me.name.clone());
@@ -64,7 +64,7 @@ impl Worker {
         self.keep_goal_budget()
     }
 
-    /// The record has it, so that children heed it too and no rollback refunds it.
+    /// Copies the goal's budget to the record, so that children heed it too and no rollback refunds it.
     pub fn keep_goal_budget(&self) -> Result<()> {
         let budget = self.conversation.open_goal().and_then(|goal| goal.budget_tokens);
         if self.me.record()?.goal_budget.map(|(most, _)| most) != budget {
@@ -123,7 +123,7 @@ impl Worker {
         Ok(verdict.passed)
     }
 
-    /// Without the processes, so that nothing in the agent's shell or kernel has a say.
+    /// Runs the gate in a fork without processes, so that nothing in the agent's shell or kernel has a say.
     fn run_gate(&self, command: String, of: Id) -> Result<Evaluation> {
         self.me.show_activity("running the gate");
         // No child has such a name, and a crash may have left one behind.

@@ -50,9 +50,9 @@ pub enum StepCall {
 
 pub enum Answer {
     Now(Value),
-    /// When this session has settled.
+    /// The answer comes when the named child has settled.
     Later(String),
-    /// One of the waits for this session is given up.
+    /// One of the waits for the named child is given up.
     NoLonger(String),
     AtStep(StepCall),
     Attached,
@@ -226,7 +226,7 @@ impl Worker {
             .then(|| listed(&shown.changes)))
     }
 
-    /// Of all parts of the cell that the step belongs to.
+    /// The output of all parts of the cell that the step belongs to.
     fn output_at(&self, step: u64) -> Result<String> {
         let log = self.me.host.log(&self.me.name)?;
         let has = |step: &api::Step, is_it: fn(&Event) -> bool| step.commit.events.iter().any(is_it);
@@ -244,7 +244,7 @@ impl Worker {
         parts.map(|step| Ok(self.client.call(&api::Show::new(step.id.to_string()))?.stdout)).collect()
     }
 
-    /// With the feedback that its steps have by now.
+    /// The whole conversation, with the feedback that its steps have by now.
     pub fn history(&self) -> Result<Conversation> {
         let log = self.me.host.log(&self.tip.0.to_string())?;
         let mut whole = Conversation::of(&log, Some(self.me.record()?.depth));

@@ -20,7 +20,7 @@ use crate::common::excerpts::brief;
 /// Of the start of a cell's output, and of its end, the model is shown this much.
 const SHOWN_BYTES: usize = 8 << 10;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
-/// After an interruption.
+/// How long a cell has to stop once it is interrupted or suspended.
 const GRACE: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const UNDONE: &str = "Variables, files and processes are back as they were before this cell.";
@@ -180,7 +180,7 @@ impl Worker {
         Ok(())
     }
 
-    /// A program that a cell started before a spawn still writes to the streams of that part.
+    /// Tells the model what programs have printed that a cell started before a spawn. They keep that part's streams.
     pub fn tell_late_output(&mut self) {
         let text = brief(&std::mem::take(&mut self.late_output), 2 * SHOWN_BYTES);
         if !text.is_empty() {
@@ -188,7 +188,7 @@ impl Worker {
         }
     }
 
-    /// To the step of the cell that is running.
+    /// Adds an event to the step of the cell that is running.
     pub fn append(&mut self, event: Event) -> Result<()> {
         self.client.call(&api::Append::new(&self.me.name, [event.clone()]))?;
         self.push(event);
@@ -201,7 +201,7 @@ impl Worker {
         self.note_step(&executed.step).and(outcome)
     }
 
-    /// Back to before the cell, keeping what was said up to it. Gives words for the model.
+    /// Rolls back to before the cell, keeping what was said up to it. Gives words for the model.
     fn rewind(&mut self, cell: &mut Cell) -> Result<&'static str> {
         let (id, step) = cell.before.take().unwrap_or(self.tip);
         let log = self.me.host.log(&id.to_string())?;
@@ -259,7 +259,7 @@ impl Worker {
         })
     }
 
-    /// Until the command ends, or the cell is given up.
+    /// Takes the cell's output and answers its calls, until the command ends or the cell is given up.
     fn converse(
         &mut self,
         attendance: &CellCommand,

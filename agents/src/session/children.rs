@@ -21,10 +21,10 @@ use crate::session::harness::{EntryKind, front_matter, items};
 const MAX_FAMILY: usize = 256;
 const MAX_NAME_BYTES: usize = 24;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
-/// Of a last reply that comes as a message. `wait` gives all of it.
+/// How much of a child's last reply comes as a message. `wait` gives all of it.
 const MAX_REPORT_BYTES: usize = 16 << 10;
 
-/// It has no gates or reviews, which would run on the host.
+/// A kernel's request for a sub-agent. It has no gates or reviews, which would run on the host.
 #[derive(Deserialize)]
 pub struct Spawn {
     prompt: String,
@@ -118,7 +118,7 @@ impl Worker {
         self.me.host.table().children(&self.me.name).remove(name).with_context(|| format!("you have no child {name:?}"))
     }
 
-    /// None while it is at work. The parent then needs no message about it.
+    /// A child's last reply, or none while it is at work. The parent's unread reports of that child are dropped.
     pub fn outcome_of(&self, child: &str) -> Option<Result<Value>> {
         let host = &self.me.host;
         let is_settled = host.table().is_settled(child);
@@ -131,7 +131,7 @@ impl Worker {
         })
     }
 
-    /// Refuses what it can before a step is taken for it.
+    /// Checks a spawn as far as it can before a step is taken for it.
     pub fn consider_spawn(&mut self, mut spawn: Spawn) -> Result<Answer> {
         let (record, host, name) = (self.me.record()?, self.me.host.clone(), self.me.name.clone());
         let children = host.table().children(&name);
@@ -217,7 +217,7 @@ impl Worker {
         Ok(name)
     }
 
-    /// Gives the names of those who got it.
+    /// Sends a message within the family, and gives the names of those who got it.
     pub fn send(&self, call: u64, text: String, role: Role, name: Option<String>) -> Result<Vec<String>> {
         ensure!(
             (1..=MAX_MESSAGE_BYTES).contains(&text.len()),

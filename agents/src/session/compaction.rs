@@ -75,8 +75,8 @@ impl Worker {
         compacted
     }
 
-    /// First as one more message, which the cache pays for. If that brings none, from an excerpt that shrinks until it fits.
-    /// Also gives the size of that excerpt.
+    /// Asks for a summary: first in one more message, which the cache pays for, and if that brings none, from an
+    /// excerpt that shrinks until it fits. Also gives the size of that excerpt.
     fn summarize(&mut self, instructions: &str, has_overflowed: bool) -> Result<(String, Usage, Option<usize>)> {
         let (conversation, mut words) =
             (self.conversation.clone(), format!("{ASK} {instructions}").trim_end().to_owned());
@@ -113,7 +113,7 @@ impl Worker {
         }
     }
 
-    /// None if the kernel can't say.
+    /// The kernel's largest variables. Empty if the kernel can't say.
     fn variables(&mut self) -> Result<Vec<Variable>> {
         let (executed, output) = self.at_tip(|worker| {
             let mut exec = worker.exec(kernel::VARIABLES);

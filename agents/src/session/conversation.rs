@@ -15,7 +15,7 @@ pub struct Conversation {
     pub entries: Vec<Arc<Entry>>,
 }
 
-/// Of the last conversation that began in a history.
+/// The depth of the last conversation that began in a history.
 pub fn depth_in(log: &[Step]) -> Option<u32> {
     log.iter().flat_map(|step| &step.commit.events).rev().find_map(|event| match event {
         Event::StateUpdate(StateUpdate::Started { depth, .. }) => Some(*depth),
@@ -33,7 +33,7 @@ fn bytes_in(action: &Action) -> usize {
 }
 
 impl Conversation {
-    /// The last one in a history. A child's own has yet to begin while that has another depth.
+    /// The last conversation in a history. It is empty if it has another `depth`, as before a child's own has begun.
     pub fn of(log: &[Step], depth: Option<u32>) -> Self {
         let mut entries = Vec::new();
         for step in log.iter().filter({
@@ -104,14 +104,14 @@ impl Conversation {
         self.events().filter_map(|event| if let Event::Action(action) = event { Some(action) } else { None })
     }
 
-    /// Those of the last sampled turn's prompt and completion.
+    /// The token ids of the last sampled turn's prompt and completion.
     pub fn last_ids(&self) -> Vec<u32> {
         let mut ids = Vec::new();
         self.actions().filter_map(|action| action.sample.as_ref()).for_each(|sample| sample.advance(&mut ids));
         ids
     }
 
-    /// With its step.
+    /// The model's last reply, with its step.
     pub fn last_action(&self) -> Option<(u64, &Action)> {
         self.entries.iter().rev().find_map(|entry| match &entry.event {
             Event::Action(action) => Some((entry.step, action)),
@@ -123,7 +123,7 @@ impl Conversation {
         self.events().rev().take_while(|event| !matches!(event, Event::Action(_)))
     }
 
-    /// The first that has no result.
+    /// The first tool call of the last reply that has no result.
     pub fn next_call(&self) -> Option<&ToolCall> {
         let is_result = |event: &&Event| matches!(event, Event::Observation(Observation { from: Sender::Cell, .. }));
         self.last_action()?.1.tool_calls.get(self.since_last_action().filter(is_result).count())
@@ -135,7 +135,7 @@ impl Conversation {
         self.next_call().is_none() && !self.since_last_action().any(needs_answer)
     }
 
-    /// Unless it is complete or dropped.
+    /// The goal, unless it is complete or dropped.
     pub fn open_goal(&self) -> Option<&Goal> {
         self.goal().filter(|goal| matches!(goal.state, GoalState::Active | GoalState::Claimed))
     }

@@ -29,7 +29,7 @@ pub struct Host {
 
 struct Sessions(Arc<Host>);
 
-/// For the daemon of the store that the client has.
+/// The extension that serves sessions, for the daemon of the client's store.
 pub fn host_sessions(client: &Client) -> Arc<dyn Extension> {
     let (client, (table, changed, adopting)) =
         (client.relayed(client.home().clone()).with_keys(Keys::default()), Default::default());
@@ -130,7 +130,7 @@ impl Host {
         Ok(self.table().entry(name)?.record.clone())
     }
 
-    /// In memory alone.
+    /// Changes a session's entry without saving it.
     pub fn change<T>(&self, name: &str, change: impl FnOnce(&mut SessionEntry) -> T) -> Result<T> {
         let changed = self.table().entry(name).map(change);
         self.changed.notify_all();
@@ -154,7 +154,7 @@ impl Host {
         self.save(name).inspect_err(|_| _ = self.table().sessions.remove(name))
     }
 
-    /// Its children stop, and are sessions of their own from then on.
+    /// Removes a session's entry and record. Its children stop, and are sessions of their own from then on.
     pub fn forget(&self, name: &str) -> Result<()> {
         let mut table = self.table();
         let (family, orphans, entry) = (table.family(name), table.offspring(name), table.sessions.remove(name));
@@ -167,7 +167,7 @@ impl Host {
         orphans.iter().try_for_each(|orphan| self.update(orphan, |record| record.birth = None))
     }
 
-    /// Its worker ends soon.
+    /// Stops a session that has work or a heartbeat. Its worker ends soon, and isn't waited for.
     pub fn halt(&self, name: &str, reason: &str) -> Result<()> {
         self.update(name, |record| {
             if record.has_work || record.heartbeat.is_some() {
@@ -176,14 +176,14 @@ impl Host {
         })
     }
 
-    /// Returns once it stands still.
+    /// Keeps a session from working, and returns once it stands still.
     pub fn hold<'a>(self: &'a Arc<Self>, name: &'a str) -> Result<Hold<'a>> {
         self.change(name, |entry| entry.holds += 1)?;
         self.await_that(|table| table.sessions.get(name).is_none_or(|entry| !entry.has_worker).then_some(()));
         Ok(Hold(self, name))
     }
 
-    /// Returns once they all stand still.
+    /// Stops sessions, and returns once they all stand still.
     pub fn interrupt(self: &Arc<Self>, names: &[String], reason: &str) -> Result<()> {
         names.iter().try_for_each(|name| self.halt(name, reason))?;
         names.iter().try_for_each(|name| self.hold(name).map(drop))

@@ -22,7 +22,7 @@ pub const VARIABLES: &str =
 const START_TIMEOUT_MS: u64 = 120_000;
 const MAX_CALL_BYTES: usize = 16 << 20;
 
-/// Each after those that it imports.
+/// The kernel's modules, each after those that it imports.
 const MODULES: [(&str, &str); 8] = [
     ("link", include_str!("coppice_kernel/link.py")),
     ("loop", include_str!("coppice_kernel/loop.py")),
@@ -49,7 +49,7 @@ module.main()",
     format!("{}\n", json!(program))
 }
 
-/// The inner error is for a command that ran, and brought no kernel.
+/// Starts a branch's kernel. The inner error is for a command that ran, and brought no kernel.
 pub fn start(client: &Client, mut exec: Exec, setup: &Setup) -> Result<(Executed, Result<()>), Error> {
     let python = setup.python.as_deref().unwrap_or("python3");
     exec.command = format!("coppice_python={}\n{}", quoted(python), include_str!("start.sh")).into();
@@ -68,7 +68,7 @@ pub fn start(client: &Client, mut exec: Exec, setup: &Setup) -> Result<(Executed
     Ok((executed, failure.map_or(Ok(()), Err)))
 }
 
-/// A gate sees the code in it exactly as the model wrote it.
+/// The command that runs a cell. A gate sees the code in it exactly as the model wrote it.
 pub fn command_for(code: &str) -> String {
     let mut end = "END".to_owned();
     while code.lines().any(|line| line == end) {

@@ -83,7 +83,8 @@ impl Provider {
         Ok(Self { setup: setup.clone(), server, asker })
     }
 
-    /// It gives up when the client hangs up. With `last_ids`, those of the last sample, the reply is a sample too.
+    /// Asks for the model's next reply, and gives up when the client hangs up. With `last_ids`, the token ids of the
+    /// last sample, the reply is a sample too.
     pub fn ask<'a>(
         &self,
         client: &Client,

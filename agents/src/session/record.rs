@@ -23,7 +23,7 @@ pub struct Record {
     pub version: u32,
     pub setup: Setup,
     pub title: String,
-    /// The same in its forks.
+    /// A random number that the session shares with its forks.
     pub tree: u64,
     /// The tips that its rollbacks left.
     pub abandoned: Vec<Id>,
@@ -31,7 +31,7 @@ pub struct Record {
     pub birth: Option<Birth>,
     /// A child with narrower permissions mustn't leave code or orders for those with wider ones.
     pub may_edit_harness: bool,
-    /// Each stays until a step has it.
+    /// Each message stays until a step has it.
     pub inbox: Vec<InboxMessage>,
     pub spent: Cost,
     /// What it had spent when its limits last began to count, and when that was.
@@ -51,7 +51,7 @@ pub struct Birth {
     pub parent: String,
     /// As its family calls it.
     pub name: String,
-    /// The parent's, which it is a fork of.
+    /// The parent's step that it is a fork of.
     pub step: Id,
     pub prompt: String,
     /// That step is no longer in the parent's history.
@@ -132,7 +132,7 @@ impl Record {
         Ok(())
     }
 
-    /// One that the conversation has is dropped when the inbox is read.
+    /// Adds a message unless the inbox has its id. One that the conversation has is dropped when the inbox is read.
     pub fn post(&mut self, letter: InboxMessage) {
         if self.inbox.iter().all(|unread| unread.id != letter.id) {
             self.inbox.push(letter);

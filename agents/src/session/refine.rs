@@ -22,7 +22,7 @@ use crate::session::harness::{Contents, Edit, EntryKind, HarnessEntry};
 
 const TRIES: usize = 3;
 const MAX_EDITS: usize = 3;
-/// Of all entries together, in the question.
+/// About how much of the harness's entries the model is shown, all together.
 const MAX_SHOWN_BYTES: usize = 64 << 10;
 const ASK: &str = r#"[coppice] Step back from the task, and run no cell. Which smallest edit to your harness would have made this session go better, and would help on other tasks too? Answer with one JSON object:
 {"reason": "one sentence", "edits": [{"how": "create|update|delete", "kind": "note|memory|skill|subagent", "name": "NAME", "text": "...", "code": "a skill's Python", "old": "in an update, the part that text or code replaces"}]}
@@ -41,7 +41,7 @@ struct Plan {
     after: Contents,
 }
 
-/// Dropping it gives the plan up.
+/// A refinement that is being planned on another thread. Dropping it gives the plan up.
 pub struct Planning {
     thread: Option<JoinHandle<(Result<Plan>, Usage)>>,
     is_dropped: Arc<AtomicBool>,
@@ -117,7 +117,7 @@ impl Planner {
 }
 
 impl Worker {
-    /// Of whatever differs from what it was last told, whoever changed it.
+    /// Tells the model how the harness differs from what it was last told, whoever changed it.
     pub fn tell_harness(&mut self) -> Result<()> {
         let contents = self.me.record()?.setup.harness().read()?;
         let (all, known) = (contents.entries(), self.conversation.known_harness().cloned().unwrap_or_default());

@@ -13,7 +13,7 @@ use super::conversation::Conversation;
 use super::record::{InboxMessage, Record};
 use super::{Session, Status, Unread};
 
-/// Of each kind, for a whole family.
+/// The most messages, spawns or edits of the harness that a whole family may make in a minute, of each kind.
 const MAX_A_MINUTE: usize = 240;
 const MAX_UNREAD: usize = 256;
 
@@ -115,7 +115,7 @@ impl Table {
             .collect()
     }
 
-    /// Those that it has disowned too.
+    /// Its children's sessions, with those that it has disowned.
     pub fn offspring(&self, name: &str) -> Vec<String> {
         let is_its = |entry: &SessionEntry| entry.record.birth.as_ref().is_some_and(|birth| birth.parent == name);
         self.sessions.iter().filter(|(_, entry)| is_its(entry)).map(|(child, _)| child.clone()).collect()
@@ -142,7 +142,7 @@ impl Table {
         is_still(name) && self.family(name).iter().all(|member| is_still(member))
     }
 
-    /// Counts one more of these, unless the family is too fast.
+    /// Counts one more call of the kind `what`, and fails if the family makes those too fast.
     pub fn pace(&mut self, name: &str, what: &'static str) -> Result<()> {
         let recent = self.root(name)?.recent.entry(what).or_default();
         recent.retain(|time| time.elapsed() < Duration::from_secs(60));
@@ -151,7 +151,7 @@ impl Table {
         Ok(())
     }
 
-    /// One that has stopped goes on only for a sender who `commands` it.
+    /// Puts a message in a session's inbox. A session that has stopped goes on only for a sender who `commands` it.
     pub fn deliver(&mut self, name: &str, letter: InboxMessage, commands: bool) -> Result<()> {
         let record = &mut self.entry(name)?.record;
         if record.inbox.len() >= MAX_UNREAD && letter.from == Sender::Agent && letter.report_of.is_none() {

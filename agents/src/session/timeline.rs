@@ -160,7 +160,7 @@ impl Host {
         self.review_children(name, &self.log(name)?)
     }
 
-    /// Gives the history up to it.
+    /// Fails unless a revision is of the session's own conversation. Gives the history up to that revision.
     fn check_is_own(&self, name: &str, rev: &str) -> Result<Vec<Step>> {
         let (log, record) = (self.log(rev)?, self.record(name)?);
         if depth_in(&log).unwrap_or(0) != record.depth
@@ -199,7 +199,7 @@ impl Host {
         self.copy_children((name, &log), (&copy, &[]), time).map(|()| copy)
     }
 
-    /// They stay on disk until their family is addressed.
+    /// Gives `parent` forks of the children that `source` had at `time`. They stay on disk until they are woken.
     fn copy_children(
         &self,
         (source, log): (&str, &[Step]),
@@ -231,7 +231,7 @@ impl Host {
     }
 }
 
-/// A child of an abandoned step may have the first.
+/// The names to try for a child's session. A child of an abandoned step may have the first.
 pub fn child_names(parent: &str, name: &str) -> impl Iterator<Item = String> {
     let first = format!("{parent}.{name}");
     [first.clone()].into_iter().chain((2..).map(move |number| format!("{first}-{number}")))

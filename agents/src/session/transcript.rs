@@ -25,7 +25,7 @@ pub fn export_session(client: &Client, rev: &str) -> Result<Vec<Value>, Error> {
     Ok([json!({ "type": "session", "version": 1, "name": rev, "rev": tip.id })].into_iter().chain(lines).collect())
 }
 
-/// Those of the last conversation in a history, as a transcript gives a run's.
+/// The model calls of the last conversation in a history, as a transcript gives a run's.
 pub fn model_calls(log: &[Step]) -> Vec<ModelCall> {
     let (mut calls, mut messages) = (Vec::new(), Vec::new());
     for entry in &Conversation::of(log, None).entries {

@@ -27,7 +27,7 @@ use crate::common::server::{Overflow, Progress};
 const MAX_DRAFT_BYTES: usize = 16 << 10;
 /// A review may undo a step for what a job did meanwhile.
 const RECORDING_TRIES: usize = 3;
-/// Each is answered by a shorter summary.
+/// How often in a row a conversation that has outgrown its model is compacted.
 const MAX_OVERFLOWS: usize = 3;
 
 pub fn started(depth: u32) -> Event {
@@ -54,7 +54,7 @@ impl Handle {
         entry.is_none_or(|entry| entry.holds > 0 || entry.record.stop.is_some()) || table.suspends(&self.name)
     }
 
-    /// Also when its time is up.
+    /// Whether the session is halted or its time is up.
     fn must_stop_in(&self, table: &mut Table) -> bool {
         self.is_halted_in(table) || table.root(&self.name).is_ok_and(|root| root.record.overtime().is_some())
     }
@@ -71,7 +71,7 @@ impl Handle {
         self.host.update(&self.name, change)
     }
 
-    /// Its calls end when the session must stop.
+    /// A client with the session's keys, whose calls end when the session must stop.
     pub fn hasty_client(&self) -> Result<Client> {
         let (keys, handle) = (self.host.table().root(&self.name)?.keys.clone(), self.clone());
         Ok(self.host.client.clone().with_keys(keys).hanging_up_when(move || handle.must_stop()))
@@ -108,14 +108,14 @@ pub struct Worker {
     /// How many of its entries the branch's steps have.
     pub saved: usize,
     pub tip: (Id, u64),
-    /// One that the last step is in the middle of.
+    /// The cell that the last step is in the middle of.
     pub begun: Option<Cell>,
     /// Until that cell takes another step: the call that it waits in may have been carried out already.
     pub is_recovering: bool,
     pub planning: Option<Planning>,
     pub stalls: Stalls,
     pub late_output: String,
-    /// In a row.
+    /// How often in a row the conversation has outgrown the model.
     overflows: usize,
     provider: Option<Arc<Provider>>,
     /// Its sandbox starts while its model is first asked.
@@ -278,7 +278,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Those that steer, or else the first that is queued. Tells whether there was any.
+    /// Reads the messages that steer, or else with `is_done` the first that is queued. Tells whether there was any.
     pub fn read_inbox(&mut self, is_done: bool) -> Result<bool> {
         let mut letters: Vec<InboxMessage> =
             self.me.host.change(&self.me.name, |entry| entry.unread().cloned().collect())?;
@@ -320,7 +320,7 @@ impl Worker {
         self.conversation.events().skip(self.saved).filter(|event| event.is_of_session()).cloned().collect()
     }
 
-    /// After a step that has all the entries, unless a review undid it.
+    /// Moves the tip to a new step. That has all the unsaved entries, unless a review undid it.
     pub fn note_step(&mut self, step: &Step) -> Result<()> {
         (self.tip, self.is_recovering) = ((step.id, step.commit.step), false);
         let is_kept = step.commit.events.iter().any(Event::is_of_session);
@@ -390,7 +390,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Until there is something to read or to do, or `is_over` holds. Tells whether it was the latter.
+    /// Waits until there is something to read or to do, or `is_over` holds. Tells whether it was the latter.
     pub fn await_news(&self, activity: &str, mut is_over: impl FnMut(&mut Table) -> bool) -> bool {
         self.me.show_activity(activity);
         self.me.host.await_that(|table| {

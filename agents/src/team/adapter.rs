@@ -32,7 +32,7 @@ pub fn mark_of(delivery: &Delivery) -> String {
 
 pub struct Adapter<'a> {
     pub team: &'a TeamContext<'a>,
-    /// On its node.
+    /// The job, on the worker's node.
     pub job: &'a Job<'a>,
     pub worker: usize,
     pub branch: String,
@@ -46,7 +46,7 @@ impl TeamContext<'_> {
         self.job.branch(if self.request.is_built_in() { name } else { format!("{name}-{turn}") })
     }
 
-    /// The same for every worker, so that they share its cache.
+    /// The prompt, which is the same for every worker so that they share its cache.
     fn prompt(&self) -> String {
         let request = self.request;
         let protected = Vec::from_iter(request.protected.iter().map(|path| path.display().to_string())).join(", ");
@@ -102,7 +102,7 @@ impl Adapter<'_> {
         Ok(())
     }
 
-    /// With `may_repeat`, it may have been told that already.
+    /// Gives the worker a delivery. With `may_repeat`, it may have been given that one already.
     pub fn tell(&self, delivery: &Delivery, text: String, wakes: bool, may_repeat: bool) -> Result<()> {
         if self.is_session() {
             return Ok(self
@@ -165,7 +165,7 @@ impl Adapter<'_> {
             .map(|delivery| delivery.number))
     }
 
-    /// For a team that stops in the middle of its turn.
+    /// Suspends the worker, for a team that stops in the middle of its turn.
     pub fn interrupt(&self) {
         if self.is_session() {
             self.job.call_regardless(&Instruct::new(&self.branch, Instruction::Suspend));

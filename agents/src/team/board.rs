@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::common::excerpts::brief;
 
-/// Of the holders of a crowded path, so that a claim costs the same in any team.
+/// How many overlapping claims are looked up, so that a claim costs the same in a team of any size.
 const MAX_OVERLAPS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub struct BoardEntry {
     /// A command that shows it, when it is run at `rev`.
     pub evidence: Option<String>,
     pub rev: Option<Id>,
-    /// Those of a claim, and when that expires.
+    /// A claim's files, and when it expires.
     pub files: Vec<String>,
     pub until: Option<Timestamp>,
 }
@@ -47,7 +47,7 @@ impl BoardEntry {
         Self { id, author, r#type, text, detail: None, evidence: None, rev: None, files: Vec::new(), until: None }
     }
 
-    /// A claim without files overlaps one in the same words.
+    /// What a claim holds: its files, or else its words, so that it overlaps a claim in the same words.
     fn keys(&self) -> Vec<String> {
         if self.files.is_empty() {
             vec![format!("\0{}", self.text.to_lowercase().replace('/', " "))]

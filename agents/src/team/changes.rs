@@ -12,7 +12,7 @@ use super::state::worker_named;
 use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
-/// Even where no `.gitignore` names it.
+/// A folder that is left out even where no `.gitignore` names it.
 const NEVER_SHARED: &str = "__pycache__";
 
 pub struct Changes {
@@ -23,7 +23,7 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// In the project. The node must have both.
+    /// The changes to the project from one step to another. The node must have both.
     pub fn between(job: &Job, base: Id, rev: Id, with_patches: bool) -> Result<Self> {
         let mut diff = api::Diff::new(rev.to_string());
         (diff.from, diff.with_patches, diff.work_only) = (Some(base.to_string()), with_patches, true);

@@ -21,7 +21,7 @@ use crate::common::calls::{POLL_INTERVAL, branch_named};
 use crate::common::cost::Cost;
 use crate::jobs::job::Job;
 
-/// As it is encoded, where a byte may take three.
+/// The limit on a call once it is percent-encoded, where a byte may take three.
 const MAX_CALL_BYTES: usize = 192 << 10;
 /// A call that tries something may take as long as a check.
 const CALL_TIMEOUT_MS: u64 = 3_600_000;
@@ -121,7 +121,7 @@ impl<'a> TeamContext<'a> {
         self.write(Record::Spent { worker, cost }).and_then(|()| self.job.spend(cost))
     }
 
-    /// Again whenever its daemon has come back.
+    /// Listens until the team is over, and again whenever the node's daemon has come back.
     fn keep_up(&self, job: &Job, listen: impl Fn(&Job) -> Result<(), Error>) {
         let client = self.client_at(job, Default::default());
         while !self.is_over() && !job.is_lost() {
@@ -130,7 +130,7 @@ impl<'a> TeamContext<'a> {
         }
     }
 
-    /// Workers are forks of each node's branch `gate`, and so inherit its handler.
+    /// Starts each node's handler and watch. Workers are forks of the node's branch `gate`, and so inherit the handler.
     pub(super) fn start_listeners<'s>(&'s self, scope: &'s Scope<'s, '_>, nodes: &'s [Job<'a>]) -> Result<()> {
         for job in nodes {
             let (gate, (opened, is_open)) = (job.branch("gate"), mpsc::channel());

@@ -130,7 +130,7 @@ pub enum Record {
 
 pub struct Log(File);
 
-/// Also gives the length of its whole lines. A crash may have cut the last one short, which nobody was told of.
+/// The log's records, and the length of its whole lines. A crash may have cut the last short before it took effect.
 fn parse(folder: &Path) -> Result<(Vec<Record>, usize)> {
     let path = folder.join(FILE);
     let bytes = if path.exists() { std::fs::read(&path)? } else { Vec::new() };
@@ -162,7 +162,7 @@ impl Log {
         Ok((Self(file), records))
     }
 
-    /// One at a time.
+    /// Adds a record. No two threads may do so at once.
     pub fn append(&self, record: &Record) -> Result<()> {
         let (length, line) = (self.0.metadata()?.len(), serde_json::to_string(record)? + "\n");
         let written = (&self.0).write_all(line.as_bytes());

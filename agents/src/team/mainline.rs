@@ -85,7 +85,7 @@ impl TeamContext<'_> {
         }
     }
 
-    /// Into a fork of the main line in which the check is to run. The error is for the worker.
+    /// The merge of some work into a fork of the main line. The error tells the worker of protected paths.
     fn guarded_merge(&self, work: &Changes, branch: &str) -> Result<api::Merge, String> {
         let is_protected = |change: &&api::Change| {
             let path = path_of(change);
@@ -101,7 +101,7 @@ impl TeamContext<'_> {
         Ok(merge)
     }
 
-    /// With the score, if the main line is to move.
+    /// Merges a proposal into a fork of the main line and checks it. There is a score only if the main line is to move.
     fn judge(&self, job: &Job, rev: Id) -> Result<(Verdict, Option<Score>)> {
         let returned = |reason: String| Ok((Verdict::Returned { reason }, None));
         let work = self.work_in(job, rev, false)?;
@@ -146,7 +146,7 @@ impl TeamContext<'_> {
         ))
     }
 
-    /// Without a command, the check. Gives words for the worker.
+    /// Runs a command, or else the check, in a throwaway fork. Gives words for the worker.
     pub(super) fn try_out(&self, job: &Job, rev: Id, command: Option<String>) -> Result<String> {
         let name = job.branch(format!("try-{:08x}", fastrand::u32(..)));
         let Some(command) = command else {

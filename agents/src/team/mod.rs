@@ -44,7 +44,7 @@ use crate::session::{OpenSession, Setup};
 
 const MAX_WORKERS: usize = 4096;
 const USUAL_SLOTS: usize = 64;
-/// The name is reserved, so without the team a call goes nowhere.
+/// The host that workers' tools call. The name is reserved, so without the team a call goes nowhere.
 const HOST: &str = "team.invalid";
 const TOOLS_FOLDER: &str = "/run/coppice/bin";
 /// With waits that double from a tenth of a second, this outlasts a restart of the daemon.
@@ -124,7 +124,7 @@ struct WorkerCounters {
 
 /// What all of a team's threads share.
 struct TeamContext<'a> {
-    /// At home.
+    /// The job, on the home node.
     job: &'a Job<'a>,
     request: &'a Team,
     stage: &'a Stage<'a>,
@@ -148,7 +148,7 @@ impl Team {
         Setup { model, upstream, settings, freezes_harness: Some(true), ..self.session.clone() }
     }
 
-    /// From the top of the project, with what each leads to there.
+    /// The protected paths from the top of the project, with the targets of those that are links.
     fn protected_in(&self, stage: &Stage) -> Vec<PathBuf> {
         let named = self.protected.iter().map(|path| stage.dir().path().join(path));
         let paths = BTreeSet::from_iter(named.flat_map(|path| path.canonicalize().into_iter().chain([path])));
@@ -204,7 +204,7 @@ impl TeamContext<'_> {
         self.is_over.load(Ordering::Relaxed) || self.job.client.is_cancelled()
     }
 
-    /// Its calls end with the team, or when the flag is set.
+    /// A client for a node, whose calls end with the team or when the flag is set.
     fn client_at(&self, job: &Job, flag: Arc<AtomicBool>) -> Client {
         let (outer, is_over) = (job.client.clone(), self.is_over.clone());
         job.client.clone().hanging_up_when(move || {

@@ -20,7 +20,7 @@ use crate::common::calls::POLL_INTERVAL;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LAST_BACKOFF: Duration = Duration::from_secs(300);
-/// After so many in a row with no claim, post or proposal, a worker counts as done.
+/// After so many nudges in a row with no claim, post or proposal, a worker counts as done.
 const MAX_NUDGES: usize = 3;
 const CLOCK_TICK: Duration = Duration::from_secs(1);
 /// The percentages of the deadline at which all are told of it.
@@ -36,7 +36,7 @@ pub enum Signal {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Retry,
-    /// Unless it has had a later turn than this.
+    /// Nudges the worker, unless it has had a later turn than this.
     Nudge(u64),
 }
 
@@ -46,10 +46,10 @@ struct Schedule {
     /// Those with something to answer go before those that have yet to start.
     woken: VecDeque<usize>,
     unstarted: VecDeque<usize>,
-    /// In one of those, backing off, or given up.
+    /// The workers that are active, in one of the two queues, backing off, or given up.
     taken: HashSet<usize>,
     timers: BinaryHeap<Reverse<(Instant, usize, Timer)>>,
-    /// In a row.
+    /// How many of each worker's turns have failed in a row.
     failures: HashMap<usize, usize>,
     given_up: usize,
 }
@@ -120,7 +120,7 @@ impl TeamContext<'_> {
         })
     }
 
-    /// Tells whether the deadline has come.
+    /// Logs the time, warns of the deadline and expires claims. Tells whether the deadline has come.
     fn keep_time(&self, elapsed_ms: u64) -> Result<bool> {
         let is_overdue = self.request.deadline_ms.is_some_and(|most| elapsed_ms >= most);
         let before = self.state.lock().elapsed_ms;

@@ -19,7 +19,7 @@ pub fn worker_named(name: &str) -> Option<usize> {
     name.strip_prefix('w')?.parse::<usize>().ok()?.checked_sub(1).filter(|worker| name_of(*worker) == name)
 }
 
-/// So that no line of it can pass for another message.
+/// Indents a text's later lines, so that none of them can pass for another message.
 pub fn indented(text: &str) -> String {
     text.trim().replace('\r', "").replace('\n', "\n    ")
 }
@@ -51,7 +51,7 @@ pub struct Member {
     /// Each with whether it wakes the worker.
     pub mail: Vec<(String, bool)>,
     pub cursors: Cursors,
-    /// Those of its last turn.
+    /// The deliveries of its last turn.
     pub deliveries: Vec<Delivery>,
     delivered: u64,
     pub claims: BTreeSet<usize>,

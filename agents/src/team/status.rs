@@ -83,13 +83,13 @@ pub fn state_of(client: &Client, name: &str) -> Result<State, Error> {
     state.ok_or_else(|| Error::new(ErrorKind::Conflict, format!("{name} is still being set up")))
 }
 
-/// Whether or not it is running.
+/// A team's status, whether or not it is running.
 pub fn team_status(client: &Client, name: &str) -> Result<TeamStatus, Error> {
     let is_running = list_jobs(client)?.iter().any(|job| job.name == name && job.is_running);
     Ok(TeamStatus { is_running, ..TeamStatus::of(name, &state_of(client, name)?) })
 }
 
-/// The query is as a worker's `board_grep`. Without one, every entry.
+/// The board's entries that match a query as for a worker's `board_grep`, or without one all of them.
 pub fn search_board(client: &Client, name: &str, query: Option<&str>) -> Result<Vec<BoardEntry>, Error> {
     let (query, board) = (
         query.map(Query::parse).transpose().map_err(|error| Error::invalid(error.to_string()))?,
@@ -106,7 +106,7 @@ pub struct UserMessage {
     pub text: String,
 }
 
-/// Oldest first.
+/// The user's messages that wait in a team's folder, oldest first.
 pub fn postings(folder: &Path) -> Vec<(PathBuf, UserMessage)> {
     let mut paths = Vec::from_iter(
         std::fs::read_dir(folder.join(POSTINGS)).into_iter().flatten().flatten().map(|file| file.path()),
@@ -119,7 +119,7 @@ pub fn postings(folder: &Path) -> Vec<(PathBuf, UserMessage)> {
         .collect()
 }
 
-/// To one worker, or else to the channel. A team that isn't running gets it when it goes on.
+/// Sends a message to one worker, or else to the channel. A team that isn't running gets it when it goes on.
 pub fn tell_team(client: &Client, name: &str, to: Option<&str>, text: &str) -> Result<(), Error> {
     let state = state_of(client, name)?;
     let find = |to| {

@@ -26,7 +26,7 @@ const MAX_LISTED: usize = 100;
 const MAX_SHOWN_BYTES: usize = 64 << 10;
 
 pub struct Caller<'a> {
-    /// On its node.
+    /// The job, on the worker's node.
     pub job: &'a Job<'a>,
     pub worker: usize,
     pub branch: &'a str,
@@ -69,7 +69,7 @@ fn proposal<'a>(state: &'a State, name: &str) -> Result<&'a Proposal> {
     numbered(&state.proposals, ('p', "proposal"), name)
 }
 
-/// Its step, and its evidence.
+/// The step and the evidence of `main`, a proposal or an entry.
 fn target(state: &State, name: &str) -> Result<(Id, Option<String>)> {
     let (rev, evidence) = match name {
         "main" => (Some(state.main()), None),
@@ -102,7 +102,7 @@ fn sides(conflicts: Option<&str>) -> Result<OnConflict> {
 }
 
 impl Caller<'_> {
-    /// A step that is taken again after a crash makes the same calls in the same turn.
+    /// A key for some words in the worker's present turn. A step that is taken again after a crash gives the same key.
     fn key(&self, state: &State, words: impl serde::Serialize) -> String {
         Id::of(serde_json::json!([self.worker, state.members[self.worker].turns, words]).to_string().as_bytes())
             .to_string()[..32]
@@ -114,7 +114,7 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// For a call that is about the worker's files.
+    /// The ticket of a call that is about the worker's files, which no sub-agent may make.
     fn own_ticket(&self) -> Result<String> {
         self.check_is_own().map(|()| format!("{}/{}", self.worker, self.ticket))
     }

@@ -95,7 +95,7 @@ fn from_arguments(name: &str, mut arguments: Map<String, Value>) -> Result<Tool>
     Ok(serde_json::from_value(arguments.into())?)
 }
 
-/// The last parameter takes the words that are left over.
+/// Reads the words of a `team` command. The last parameter takes the words that are left over.
 pub fn from_words(words: &[&str]) -> Result<Tool> {
     let [name, rest @ ..] = words else { return Ok(Tool::Help) };
     if ["help", "--help", "-h"].contains(name) || rest == ["--help"] {
@@ -132,7 +132,7 @@ pub fn from_words(words: &[&str]) -> Result<Tool> {
     read().with_context(|| format!("expected {}", usage(name, parameters)))
 }
 
-/// Empty for a notification.
+/// The answer to one line of MCP. It is empty for a notification.
 pub fn answer_mcp(line: &str, perform: impl FnOnce(Tool) -> Result<String>) -> String {
     let failure = |id: &Value, code: i32, message: &str| {
         json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } }).to_string()

@@ -19,7 +19,7 @@ use crate::jobs::job::{Job, SlotRequest};
 
 pub const MAX_ENTRIES_TOLD: usize = 2000;
 const MAX_CHANNEL_TOLD: usize = 200;
-/// After so many steps without a post, within a turn or at its end.
+/// After so many steps without a post, a worker is reminded: within a turn, and at its end.
 const SILENT_STEPS: [usize; 2] = [20, 5];
 /// In case a notice was missed while the daemon was away.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,7 +62,7 @@ impl TeamContext<'_> {
         )
     }
 
-    /// Also tells whether it needs an answer.
+    /// A delivery's text, and whether it needs an answer.
     fn words_of(&self, worker: usize, delivery: &Delivery) -> (String, bool) {
         let (state, Delivery { from, upto, opens_turn, .. }) = (self.state.lock(), delivery);
         let mail = &state.members[worker].mail[from.mail..upto.mail];
@@ -113,7 +113,7 @@ impl TeamContext<'_> {
         self.write(Record::Sent { key: String::new(), to: Some(worker), text, wakes: false })
     }
 
-    /// Its node, where it waits for a slot. One whose node is lost starts again.
+    /// Runs a worker's turn once its node has a slot. A worker whose node is lost starts again.
     pub(super) fn take_turn(
         &self,
         worker: usize,
@@ -177,7 +177,7 @@ impl<'a> Turn<'a> {
         taken
     }
 
-    /// Tells whether that needs an answer.
+    /// Makes a delivery, and tells whether it needs an answer.
     fn deliver(&self, delivery: &Delivery, mut may_repeat: bool) -> Result<bool> {
         let (text, wakes) = self.team.words_of(self.worker, delivery);
         patiently(self.adapter.job, || {
@@ -206,7 +206,7 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    /// Tells whether some are left. They wait for the worker's own proposals, which move its base.
+    /// Makes the worker's fetches, and tells whether some are left. They wait for its proposals, which move its base.
     fn fetch(&self) -> Result<bool> {
         let (team, job, worker) = (self.team, self.adapter.job, self.worker);
         loop {
@@ -223,7 +223,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// Tells whether the worker was given something that needs an answer.
+    /// Does what is due at a worker's step. Tells whether the worker was given something that needs an answer.
     fn attend(&self) -> Result<bool> {
         self.bind(false)?;
         self.fetch()?;

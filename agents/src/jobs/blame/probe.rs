@@ -46,7 +46,7 @@ impl Symptom {
     }
 }
 
-/// For a request that was recorded before the gateway put the job's model in it.
+/// Gives a request the model of another, for one that was recorded before the gateway put the job's model in it.
 pub fn with_model_of(request: Request, other: &Request) -> Request {
     let Some(model) = Layout::of(&other.endpoint, other.body.as_bytes()).model() else { return request };
     let layout = Layout::of(&request.endpoint, request.body.as_bytes());
@@ -74,7 +74,7 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    /// None if it is answered. The job pays for that.
+    /// Sends a request, and tells how it failed. None if it is answered, which the job pays for.
     fn send(&self, request: &Request, timeout: Option<Duration>) -> Result<Option<Symptom>> {
         let (outer, start) = (self.job.client.clone(), Instant::now());
         let is_overdue = move || timeout.is_some_and(|timeout| start.elapsed() > timeout);

@@ -87,7 +87,7 @@ impl Check {
         named.captures_iter(&self.command).filter_map(|found| Some(found.get(1)?.as_str())).find(|name| !is_there(name))
     }
 
-    /// Fails unless it makes sense.
+    /// The check's part of a job's identity. Fails unless the check makes sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
         matcher(&self.protect)?;
         let fault = match &self.files {
@@ -117,7 +117,7 @@ impl Check {
     }
 }
 
-/// Discards its branch when it is dropped.
+/// A throwaway branch, which is discarded when this is dropped.
 pub struct Scratch<'a> {
     job: Job<'a>,
     pub name: String,
@@ -142,6 +142,7 @@ impl Drop for Scratch<'_> {
     }
 }
 
+/// Runs one check on steps, each in a throwaway fork, and scores them.
 pub struct Judge<'a> {
     job: Job<'a>,
     check: &'a Check,
@@ -152,10 +153,11 @@ pub struct Judge<'a> {
     has_base: Vec<Mutex<bool>>,
     /// The step whose permissions it has, and the one that it starts from.
     steps: [Id; 2],
+    /// Whether the start is forked without its processes, because it has an agent or is incomplete.
     is_bare: bool,
-    /// Where the files are. No agent could have prepared anything at a path that it couldn't guess.
+    /// Where the check's files are in a branch. The path is random, so that no agent can prepare anything there.
     folder: Option<String>,
-    /// Beyond what those steps hide.
+    /// The host's paths to hide from the check, beyond what `steps` hide.
     hidden: Vec<OsText>,
     /// Whether a step was given up on while the check had judged no other.
     doubts: Mutex<bool>,
@@ -164,7 +166,7 @@ pub struct Judge<'a> {
     warned_of_users: Once,
     /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
     pub gives_rewards: bool,
-    /// The name of the one whose check it is.
+    /// The name of the task whose check it is.
     pub task: Option<String>,
     protection: Option<Protection>,
 }
@@ -177,7 +179,7 @@ impl Drop for Judge<'_> {
 }
 
 impl<'a> Judge<'a> {
-    /// For the steps that come of `start`. Their code runs in the check, so that may do no more than `rev` may.
+    /// A judge for the steps after `start`. Their code runs in the check, so the check may do no more than `rev` may.
     pub fn new(
         job: &Job<'a>,
         (check, verifier): (&'a Check, Option<Verifier>),
@@ -214,7 +216,7 @@ impl<'a> Judge<'a> {
         judge.prepare(job, rev).map(|()| judge)
     }
 
-    /// For a search for the cause of a failure, which may well be in a test runner's own file.
+    /// Adapts it to a search for a failure's cause. That may be in a test runner's file, so those aren't protected.
     pub fn for_diagnosis(mut self) -> Self {
         self.gives_rewards = false;
         self.protection = self.protection.take().and_then(Protection::without_runners);

@@ -15,11 +15,11 @@ use super::{Check, archive};
 use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
-/// Of a script or a runner's settings. A larger one counts as changed.
+/// The most that is read of a script or of a runner's settings. Larger settings count as changed.
 const MAX_FILE_BYTES: usize = 4 << 20;
 /// How many of the scripts that a check names are searched for a runner.
 const MAX_SCRIPTS: usize = 16;
-/// What is installed there is no hook of the project's, and is often the runner itself.
+/// Folders of installed code, which is no hook of the project's and is often the runner itself.
 const INSTALLED: [&str; 4] = ["site-packages", "dist-packages", "node_modules", ".git"];
 
 pub struct Protection {
@@ -39,7 +39,7 @@ pub struct Protection {
 #[derive(Default)]
 pub struct Restored {
     pub paths: BTreeSet<PathBuf>,
-    /// Those that are worth telling of, from the project.
+    /// The changed paths to tell the user of, relative to the project. Byte code is left out.
     pub names: Vec<String>,
 }
 

@@ -13,13 +13,13 @@ pub struct Runner {
     command: &'static str,
     /// The names of the files that it loads unasked, in any folder. `*` stands for any text.
     pub hooks: &'static [&'static str],
-    /// Files that have other uses too.
+    /// Files that have other uses too, each with the part of it that the runner reads.
     pub shared: &'static [(&'static str, Section)],
     /// Whether it is a Python program, for whose modules a new file in the working directory would stand in.
     pub is_python: bool,
 }
 
-/// Those that pytest and unittest import before they run a test.
+/// The modules that pytest and unittest import before they run a test.
 const PYTHON_MODULES: &str = "__future__ _colorize _pytest _py_warnings annotationlib argparse ast base64 bdb bisect bz2 calendar \
     cmd code codeop collections colorama configparser contextlib contextvars copy copyreg csv dataclasses datetime decimal \
     difflib dis doctest email enum exceptiongroup fnmatch functools gettext glob graphlib heapq importlib iniconfig inspect \
@@ -106,7 +106,7 @@ fn lines_with(text: &str, pattern: &str) -> Value {
     text.lines().filter(|line| pattern.is_match(line)).map(str::trim).collect()
 }
 
-/// With the scripts that are named for tests, and all that those may run.
+/// What a `package.json` has for tests: the runners' settings, the scripts named for tests, and all that those may run.
 fn of_package(text: &str) -> Value {
     let package: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
     let (mut run, mut rest): (Vec<_>, Vec<_>) =
@@ -127,7 +127,7 @@ fn of_package(text: &str) -> Value {
     json!([run, package["jest"], package["mocha"]])
 }
 
-/// Those that some commands start.
+/// The runners that some commands start.
 pub fn started_by(commands: &str) -> Vec<&'static Runner> {
     RUNNERS.iter().filter(|runner| Regex::new(runner.command).expect("it is valid").is_match(commands)).collect()
 }

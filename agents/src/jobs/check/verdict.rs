@@ -97,7 +97,7 @@ impl Judge<'_> {
             .or_else(|cause| if job.daemon_start()? == daemon { self.unjudged(job, step, &cause) } else { Err(cause) })
     }
 
-    /// For work that kept itself from being judged.
+    /// The score of work that kept itself from being judged.
     fn unjudged(&self, job: &Job, step: &Step, cause: &anyhow::Error) -> Result<Score> {
         self.check_users(job, step, &[], false)?;
         let output = last_words(format!("{cause:#}").as_bytes());
@@ -114,7 +114,7 @@ impl Judge<'_> {
         Ok(score)
     }
 
-    /// On the node that has the step, which gets a note of its reward. `name` is for the fork.
+    /// Scores a step on the node that has it, and notes the reward on it. The check's forks are named after `name`.
     ///
     /// A step that the check can't judge, twice and while it can judge other work, has its least reward.
     pub fn score(&self, job: &Job, name: &str, step: &Step) -> Result<Score> {

@@ -15,16 +15,16 @@ use crate::jobs::job::Job;
 /// Compose's name for the agent's container.
 pub const MAIN: &str = "main";
 pub const ROOT: &str = "0";
-/// Of all of a run's artifacts.
+/// The limit on all of a run's artifacts together.
 const MAX_BYTES: usize = 2 << 30;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Verifier {
-    /// As root, just before the tests.
+    /// A command that runs as root just before the tests.
     pub preparation: String,
     /// Who runs the tests. Once a task is staged it has one, as has each hook of the main service.
     pub user: Option<String>,
-    /// Those that the tests have, unless they are the agent's.
+    /// The hosts that the tests may reach. None leaves them as they are.
     pub hosts: Option<Vec<HostRule>>,
     pub hooks: Vec<Hook>,
     /// Those of the main service first.
@@ -53,12 +53,12 @@ pub struct Artifact {
 pub struct Collected {
     /// Each artifact's path and archive.
     archives: Vec<(String, Vec<u8>)>,
-    /// Those of the commands that it took.
+    /// The events of the hooks that ran.
     pub events: Vec<Event>,
 }
 
 impl Verifier {
-    /// `rev` has the agent's work, and is a throwaway branch if there are hooks.
+    /// Runs hooks and packs artifacts. `rev` has the agent's work, and is a throwaway branch if there are hooks.
     pub fn collect(&self, job: &Job, rev: &str) -> Result<Collected> {
         let mut collected = Collected::default();
         let artifacts = if self.separate.is_some() { &self.artifacts[..] } else { &[] };
@@ -133,7 +133,7 @@ impl Hook {
 }
 
 impl Collected {
-    /// As in Harbor, one that isn't there is left out.
+    /// Packs an artifact. As in Harbor, one that isn't there is left out.
     fn add(&mut self, job: &Job, rev: &str, Artifact { path, service, exclude }: &Artifact) -> Result<()> {
         let (mut pack, mut archive) = (api::Pack::new(rev, &**path), Vec::new());
         (pack.service, pack.exclude) = (service.clone(), exclude.clone());

@@ -90,7 +90,7 @@ pub struct Evolved {
     /// From variant 0 to the finalist.
     pub diff: String,
     pub pairs: Vec<Pair>,
-    /// How often an edit that does nothing would do as well in those.
+    /// How often an edit that does nothing would do as well in those pairs.
     pub p_value: Option<f64>,
     pub is_gain: bool,
     /// The change to the harness, if there was one.
@@ -113,7 +113,7 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     values.sum::<f64>() / count
 }
 
-/// Variant 0, and one that is given with its reason.
+/// The files of variant 0, and those of the candidate with its reason, unless a model is to propose one.
 fn contenders(harness: &Harness, candidate: &Candidate) -> Result<(Contents, Option<(Contents, String)>)> {
     let now = harness.read()?;
     Ok(match candidate {
@@ -224,7 +224,7 @@ pub fn evolve(client: &Client, request: &Evolve, listener: Listener) -> Result<E
     Ok(Evolved { job, harness: harness.folder().into(), ..done })
 }
 
-/// Its methods give none where some run has no result.
+/// The variants of a harness and their runs. Its methods give none where some run has no result.
 struct Contest<'a> {
     job: &'a Job<'a>,
     request: &'a Evolve,
@@ -233,7 +233,7 @@ struct Contest<'a> {
 }
 
 impl Contest<'_> {
-    /// For each of those tasks and each repeat, a run of each variant. Those of a pair start side by side.
+    /// Runs each variant for each repeat of the held-out tasks, or of the others. A pair's runs start side by side.
     fn play(&self, variants: &[usize], held_out: bool) -> Option<Vec<(String, Trace)>> {
         let grounds = self.grounds.iter().filter(|ground| ground.stage.task.held_out == held_out);
         let repeats = grounds.flat_map(|ground| (1..=self.request.repeats).map(move |repeat| (ground, repeat)));
@@ -255,7 +255,7 @@ impl Contest<'_> {
         traces.into_iter().collect()
     }
 
-    /// The proposer gets to read each task's worst run.
+    /// Scores a variant on the development tasks, and keeps each task's worst run for the proposer to read.
     fn develop(&mut self, number: usize) -> Option<()> {
         let (runs, member) = (self.play(&[number], false)?, &mut self.pool[number]);
         for runs in runs.chunks(self.request.repeats) {
@@ -312,7 +312,8 @@ impl Contest<'_> {
         (silent_rounds == 0 || best_of(&self.pool) > 0).then(|| best_of(&self.pool))
     }
 
-    /// Only one variant ever meets the held-out tasks, so the test needs no correction for having been chosen.
+    /// Tests the finalist against variant 0 on the held-out tasks. No other variant meets those, so the test needs no
+    /// correction for multiple comparisons.
     fn decide(&mut self, finalist: usize, done: &mut Evolved) -> Option<()> {
         let runs = self.play(&[0, finalist], true)?;
         let pair = |[(task, before), (_, after)]: &[(String, Trace); 2]| Pair {

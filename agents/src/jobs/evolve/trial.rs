@@ -58,7 +58,7 @@ impl<'a> TrialBase<'a> {
             .for_each(|name| self.stage.job.call_regardless(&scrap(*name)));
     }
 
-    /// None if it has no result.
+    /// Runs one session with this harness, and scores it. None if it has no result.
     pub fn play(&self, (variant, repeat): (usize, usize), harness: &Contents) -> Option<Trace> {
         let job = &self.stage.job;
         let name = job.branch(format!("{}.v{variant}.{repeat}", self.stage.task.name));

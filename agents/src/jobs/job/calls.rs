@@ -21,7 +21,7 @@ impl Job<'_> {
         })
     }
 
-    /// For tidying up, which an interruption mustn't stop.
+    /// Makes a request even if the job is interrupted, and ignores its failure. It is for tidying up.
     pub fn call_regardless<O: Operation>(&self, request: &O) {
         let client = self.client.clone().hanging_up_when(|| false);
         // A daemon that is stopping refuses, and the next one takes it.

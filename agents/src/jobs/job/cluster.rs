@@ -14,7 +14,7 @@ use super::slots::{Slot, SlotRequest, Slots};
 use crate::common::calls::{policy_at, within};
 
 const HOME: usize = 0;
-/// Each is a thread of this process.
+/// Each slot is a thread of this process.
 const MAX_SLOTS: usize = 4096;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,8 +56,9 @@ struct Member {
 
 #[derive(Default)]
 struct Locations {
-    /// Each with whether the step is there as this job means it.
+    /// By node: whether the job has made the step there or brought it there. The lock is held while it is brought.
     nodes: Mutex<HashMap<usize, Arc<Mutex<bool>>>>,
+    /// The nodes that are known to have the step.
     warm: Mutex<Vec<usize>>,
     /// Its name at home, where that carries more than its id.
     alias: Mutex<Option<String>>,
@@ -147,7 +148,7 @@ impl<'a> Job<'a> {
         self.nodes.members[self.node].is_lost.load(Ordering::Relaxed)
     }
 
-    /// Asks its node, after something has failed there.
+    /// Whether this node is lost. It asks the node, so it is for after something has failed there.
     pub fn is_lost(&self) -> bool {
         if self.node != HOME
             && !self.was_lost()
@@ -184,7 +185,7 @@ impl<'a> Job<'a> {
         if self.is_spread() { SlotRequest::Near(self.nodes.of(id).warm.lock().clone()) } else { SlotRequest::Anywhere }
     }
 
-    /// The step was made on this node. At home, `rev` may name it by a branch.
+    /// Notes that a step was made on this node. At home, `rev` may name it by a branch.
     pub fn note_step(&self, id: Id, rev: Option<&str>) {
         if self.is_spread() {
             let step = self.nodes.of(id);
@@ -320,7 +321,7 @@ impl<'a> Job<'a> {
         self.holder_of(id).is_err_and(|error| error.is::<Lost>()) && !was_sent()
     }
 
-    /// Of a finished job, only the results at home are wanted.
+    /// Discards the job's branches on other nodes, and its copies of steps. Only the results at home are wanted.
     pub(super) fn leave_nodes(&self) {
         let held = self.branch("held-");
         self.each(&Vec::from_iter(self.living().filter(|_| self.is_spread())), |job| {

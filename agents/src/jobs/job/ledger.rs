@@ -16,7 +16,7 @@ use crate::common::cost::Cost;
 const VERSION: u32 = 1;
 const MAX_NAME_BYTES: usize = 20;
 const SPENT: &str = "spent";
-/// A job that is asked for by its name may go on with a server that has moved.
+/// The part of an identity that has the models' servers. A job that is asked for by name may go on with other servers.
 pub const SERVERS: &str = "servers";
 
 /// A hash of each part of a request that its results depend on.
@@ -108,7 +108,7 @@ pub fn list_jobs(client: &Client) -> Result<Vec<StoredJob>, Error> {
     Ok(covers(client)?.into_iter().map(describe).collect())
 }
 
-/// Of a job of that kind.
+/// The folder of the job with that name and kind.
 pub fn folder_of(client: &Client, kind: &str, name: &str) -> Result<PathBuf, Error> {
     let is_there = covers(client)?.iter().any(|(its_name, cover)| its_name == name && cover.kind == kind);
     let unknown =
@@ -183,7 +183,7 @@ impl Ledger {
         Ok((ledger, earlier.is_some() && !controls.restart))
     }
 
-    /// One for a part of the job, in a folder of its own, which [`Ledger::remove_part`] removes whole.
+    /// A ledger for a part of the job, in a folder of its own, which [`Ledger::remove_part`] removes whole.
     pub fn part(&self, name: &str) -> Result<Self> {
         let folder = self.folder.join(name);
         fs::create_dir_all(&folder).with_context(|| format!("cannot write to {}", self.folder.display()))?;

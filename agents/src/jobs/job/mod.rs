@@ -36,7 +36,7 @@ use crate::jobs::check::{Score, matcher};
 const USUAL_JOBS: usize = 8;
 const MAX_JOBS: usize = 1024;
 const USUAL_BUDGET: Budget = Budget::new(Some(200), None, Some(3_600_000));
-/// After so many, the cause is likely to be the same for all that is left.
+/// A job stops after so many, since the cause is likely to be the same for all the work that is left.
 const MAX_FAILURES_IN_A_ROW: usize = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LAST_BACKOFF: Duration = Duration::from_secs(30);
@@ -86,7 +86,7 @@ pub enum News {
     Warning { message: String },
 }
 
-/// It may be called from several threads at once.
+/// Is told a job's news, perhaps from several threads at once.
 pub type Listener<'a> = &'a (dyn Fn(News) + Sync);
 
 /// Work that has no result, which is not the same as a reward of zero.
@@ -125,7 +125,7 @@ impl Standing {
 struct State {
     standing: Standing,
     failures_in_a_row: usize,
-    /// The ranks of that work, and how many they must be before the cause is taken for a common one.
+    /// The ranks of the work that has failed in a row, and how many ranks must fail before the job stops.
     failing_ranks: (BTreeSet<usize>, usize),
     has_results: bool,
     /// A fault in the request, which all work would meet.
@@ -141,7 +141,7 @@ struct State {
     outputs: Vec<PathBuf>,
 }
 
-/// As it looks from one of its nodes.
+/// A running job, as it looks from one of its nodes.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub client: &'a Client,
@@ -155,7 +155,7 @@ pub struct Job<'a> {
     pub width: usize,
     listener: Listener<'a>,
     state: &'a Mutex<State>,
-    /// Each is told once.
+    /// The warnings that were given, so that none is repeated.
     warnings: &'a Mutex<std::collections::HashSet<String>>,
 }
 
@@ -243,7 +243,7 @@ pub fn perform<T>(
 }
 
 impl<'a> Job<'a> {
-    /// On the same node, with calls that may end sooner.
+    /// The job on the same node with another client, whose calls may end sooner.
     pub fn with_client<'b>(&self, client: &'b Client) -> Job<'b>
     where
         'a: 'b,
@@ -295,7 +295,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// For work that is done again.
+    /// Adds to the total of the progress, for work that is done again.
     pub fn extend(&self, count: usize) {
         self.state.lock().progress.2.iter_mut().for_each(|total| *total += count as u64);
     }
@@ -338,12 +338,12 @@ impl<'a> Job<'a> {
         state.standing.stopped.is_some() || state.fault.is_some() || self.client.is_cancelled()
     }
 
-    /// Its work is on so many tasks, each with a rank of its own. Failures on a few of them then stop no other.
+    /// Notes how many tasks there are, each with a rank of its own, so that failures on a few don't stop the others.
     pub fn note_tasks(&self, count: usize) {
         self.state.lock().failing_ranks.1 = count.min(MAX_FAILURES_IN_A_ROW);
     }
 
-    /// For a task that can't run, which says nothing of the others.
+    /// Reports a task that can't run. That says nothing of the others, so it doesn't count toward stopping the job.
     pub fn set_aside(&self, task: &str, cause: String) {
         if !self.client.is_cancelled() {
             self.warn(format!("task {task} can't run: {cause}"));
@@ -368,7 +368,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// For failures that later work has made good.
+    /// Takes back the failures that later work has made good, and ends the run of failures in a row.
     pub fn retract(&self, is_made_good: impl Fn(&str) -> bool) {
         let state = &mut *self.state.lock();
         state.standing.failures.retain(|failure| !is_made_good(&failure.work));
@@ -409,7 +409,8 @@ impl<'a> Job<'a> {
         self.piece_on_a_node((key, rank), || SlotRequest::Anywhere, |_| work())
     }
 
-    /// If that node is lost, another does it. One that needs a lost step has no result, and isn't reported.
+    /// The same as [`Job::piece`], on the node that `wish` asks for, or on another if that is lost. Work that needs a
+    /// lost step has no result, and isn't reported.
     pub fn piece_on_a_node<T: Serialize + DeserializeOwned>(
         &self,
         (key, rank): (&str, usize),

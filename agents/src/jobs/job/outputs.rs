@@ -10,7 +10,7 @@ use super::ledger::{append_line, lines_in, shelf};
 use super::{Controls, Job};
 use crate::jobs::check::Scratch;
 
-/// Each is a mount in every fork.
+/// How many files of earlier rollouts' rows are hidden. Each is a mount in every fork.
 const MAX_EARLIER_ROWS: usize = 64;
 
 /// The list of the files that the store's rollouts have written. No job can have such a name.
@@ -59,7 +59,7 @@ impl Drop for Placeholder {
 }
 
 impl Job<'_> {
-    /// From the agents and checks of the tasks that are staged from now on.
+    /// Hides a path from the agents and checks of the tasks that are staged from now on.
     pub fn hide(&self, path: &Path) {
         self.state.lock().outputs.push(path.to_owned());
     }
@@ -70,7 +70,7 @@ impl Job<'_> {
         append_line(&rows_list(self.client), &OsText::from(std::path::absolute(path)?))
     }
 
-    /// Those that exist now, without links.
+    /// The hidden paths that exist, with their links resolved.
     pub fn outputs(&self) -> Vec<PathBuf> {
         let all = self.state.lock().outputs.clone();
         all.iter().filter_map(|path| path.canonicalize().ok()).collect()

@@ -50,7 +50,7 @@ impl Job<'_> {
         }
     }
 
-    /// A part's progress says nothing of the whole.
+    /// Passes on a part's news, except its progress, which says nothing of the whole.
     fn pass_on(&self, news: super::News) {
         if !matches!(news, super::News::Progress { .. }) {
             (self.listener)(news);

@@ -21,7 +21,7 @@ struct Waiter {
 
 #[derive(Default)]
 struct SlotTable {
-    /// By node; None once that is lost.
+    /// The number of free slots, by node. None for a node that is lost or takes no work.
     free: Vec<Option<usize>>,
     waiting: Vec<Waiter>,
     seated: HashMap<u64, usize>,
@@ -33,7 +33,7 @@ impl SlotTable {
         nodes.rev().filter(|node| self.free[*node] > Some(0)).max_by_key(|node| self.free[*node])
     }
 
-    /// A lower rank goes first, so that what is begun gets finished.
+    /// Gives the free slots to those who wait. A lower rank goes first, so that what is begun gets finished.
     fn slot_all(&mut self) {
         self.waiting.sort_by_key(|waiter| (waiter.rank, waiter.wish == SlotRequest::Anywhere, waiter.ticket));
         for may_travel in [false, true] {
@@ -63,12 +63,12 @@ pub struct Slot<'a> {
 }
 
 impl Slots {
-    /// By node. One that has none takes no work.
+    /// `counts` has each node's number of slots, or none for a node that takes no work.
     pub fn new(counts: impl Iterator<Item = Option<usize>>) -> Self {
         Self(SlotTable { free: counts.collect(), ..SlotTable::default() }.into(), Condvar::new())
     }
 
-    /// None once every node is lost.
+    /// Waits for a slot. None once every node is lost.
     pub fn take(&self, rank: usize, wish: SlotRequest) -> Option<Slot<'_>> {
         let mut table = self.0.lock();
         let ticket = table.tickets;

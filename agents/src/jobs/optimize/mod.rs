@@ -76,7 +76,7 @@ pub struct Variant {
     pub held_out_reward: Option<f64>,
 }
 
-/// Of the runs of edited variants.
+/// What the runs of edited variants took, and what they would have taken without replay.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Savings {
@@ -199,7 +199,7 @@ fn hide_winner(job: &Job, suite: &Suite, (workflow, source): (&Workflow, &Path),
     }
 }
 
-/// The earliest with the highest mean.
+/// The number of the earliest variant with the highest mean reward.
 pub fn best_of(pool: &[Member]) -> usize {
     let scored = pool.iter().rev().filter_map(|member| Some((member.variant.mean_reward?, member.variant.number)));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |(_, number)| number)
@@ -301,7 +301,7 @@ impl<'a> Optimizer<'a> {
         winner
     }
 
-    /// None if some run has no result.
+    /// Scores a proposal on the tasks that it names, and on all if it beats its parent. None if some run has no result.
     fn try_out(
         &mut self,
         Proposal { parent, reason, rewrites, fixes, keeps }: Proposal,

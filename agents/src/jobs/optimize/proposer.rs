@@ -38,7 +38,7 @@ pub struct Proposer<'a> {
     pub about: &'a str,
     pub pool: &'a [Member],
     pub stages: &'a [Stage<'a>],
-    /// Why the first workflow may not become the second. That is for the model.
+    /// Gives the model a reason why the first workflow may not become the second, if there is one.
     pub objection: &'a dyn Fn(&Workflow, &Workflow) -> Option<String>,
 }
 

@@ -27,7 +27,7 @@ pub struct Timeline {
     pub elapsed_ms: Vec<u64>,
 }
 
-/// An edited file is older than all that the agent writes, wherever the edit comes in.
+/// Dates edited files to the task's start, so that they are older than all that the agent writes.
 fn backdate(job: &Job, stage: &Stage, branch: &str, paths: &[&String]) -> Result<Id> {
     let (command, listed) = (
         format!("xargs --null touch --date {} --", stage.start.commit.time),
@@ -109,7 +109,7 @@ impl Optimizer<'_> {
         })
     }
 
-    /// `parent` has a run of this task. An error is what the edit broke.
+    /// Runs a variant on a task, going on from `parent`'s run where it can. An error is what the edit broke.
     pub(super) fn run(&self, stage: &Stage, member: &Member, parent: Option<&Member>) -> Option<Result<Trace, String>> {
         let name = self.job.branch(format!("{}.v{}", stage.task.name, member.variant.number));
         let earlier = parent

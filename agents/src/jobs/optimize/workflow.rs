@@ -71,7 +71,7 @@ impl Workflow {
         Self { files }
     }
 
-    /// The error is for the model that made the edits.
+    /// What some edits make of the files. The error is for the model that made them.
     pub fn rewrites(&self, edits: Vec<Edit>) -> Result<Rewrites, String> {
         let mut rewrites = Rewrites::new();
         for Edit { path, old, new } in edits {

@@ -66,7 +66,7 @@ impl Scheduler<'_> {
         Ok(())
     }
 
-    /// For a worker that has ended: its last answer is taken back, so that it can hear them.
+    /// Gives messages to a worker that has ended. Its last answer is taken back, so that it can hear them.
     fn call_back(&mut self, worker: usize, messages: Vec<String>) -> Result<()> {
         let last = self.forkable(worker).next_back().context("it has no step to go back to")?.commit.step;
         let again = told(&self.logs[worker][last as usize + 1..]);

@@ -19,7 +19,7 @@ struct Seen {
 pub struct EventWatch(Arc<(Mutex<Seen>, Condvar)>);
 
 impl EventWatch {
-    /// On the branches whose names have this prefix.
+    /// Watches the branches whose names have this prefix.
     pub fn start(client: &Client, prefix: String) -> std::io::Result<Self> {
         let event_watch = Self(Arc::default());
         let (shared, alive) = (Arc::downgrade(&event_watch.0), Arc::downgrade(&event_watch.0));
@@ -52,7 +52,7 @@ impl EventWatch {
         }
     }
 
-    /// Until a worker has taken a step or paused itself.
+    /// Waits until a worker has taken a step or paused itself.
     pub fn wait(&self, timeout: Duration) {
         let mut seen = self.0.0.lock();
         self.0.1.wait_while_for(&mut seen, |seen| !seen.has_news, timeout);

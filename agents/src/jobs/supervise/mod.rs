@@ -82,7 +82,7 @@ pub struct Worker {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Supervised {
-    /// The one with all the workers' files. None if they conflict, or some worker has no result.
+    /// The branch with all the workers' files. None if they conflict, or some worker has no result.
     pub branch: Option<String>,
     pub conflicts: Vec<String>,
     /// A conflict is a reward of 0.
@@ -122,7 +122,7 @@ struct State {
     /// The workers' tips at the last look, and whether all had finished.
     seen: (Vec<Option<Id>>, bool),
     paid: BTreeSet<Id>,
-    /// Each worker is brought back for a message once in a round.
+    /// Each worker that was brought back for a message, with the round. That happens only once in a round.
     called_back: BTreeSet<(usize, usize)>,
     result: Option<Supervised>,
 }

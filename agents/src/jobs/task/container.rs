@@ -13,7 +13,7 @@ use crate::jobs::job::Job;
 
 const MAKE_LOGS: &str = "mkdir -p /logs/{agent,artifacts,verifier} && chmod 777 /logs/{agent,artifacts,verifier}";
 
-/// The agent's options and the job's come first.
+/// What a task asks of its container. The agent's options and the job's take precedence.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Container {
     pub image: api::Image,

@@ -15,7 +15,7 @@ use crate::jobs::check::{Check, Sees};
 
 const MAX_BYTES: u64 = 256 << 20;
 
-/// At the top of a TOML file, these are the defaults of its tasks.
+/// A task's keys. At the top of a TOML file, they are the defaults of its tasks.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Keys {
@@ -89,7 +89,7 @@ impl Keys {
     }
 }
 
-/// With TOML's dates as text. Its parser gives each as an object with one private field.
+/// Metadata with TOML's dates as text. The parser gives each date as an object with one private field.
 pub fn plain_metadata(fields: impl IntoIterator<Item = (String, Value)>) -> BTreeMap<String, Value> {
     fn plain(value: Value) -> Value {
         match value {
@@ -102,7 +102,7 @@ pub fn plain_metadata(fields: impl IntoIterator<Item = (String, Value)>) -> BTre
     fields.into_iter().map(|(name, value)| (name, plain(value))).collect()
 }
 
-/// A parser's own words would puzzle someone who can't see what a word processor has done to the line.
+/// A parser's error, with a remark if the line has a word processor's quotes or spaces, which are hard to see.
 fn syntax_error(message: &str, line: &str) -> anyhow::Error {
     let mut firsts =
         line.split(['=', ':', '{', '[', ',']).filter_map(|part| part.trim_start_matches(' ').chars().next());
@@ -122,7 +122,7 @@ pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     })
 }
 
-/// Relative paths start at the file's folder.
+/// Reads a file of tasks. Relative paths start at the file's folder.
 pub fn read(path: &Path) -> Result<Vec<Task>> {
     let mut file = std::fs::File::open(path)?.take(MAX_BYTES + 1);
     let text = typed_text(&mut file);

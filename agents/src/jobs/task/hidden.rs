@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use coppice_runtime::{Error, OsText};
 
-/// Each is a mount in every fork. With more, a folder that holds nothing else is hidden in their place.
+/// Each hidden path is a mount in every fork. With more, a folder that holds nothing else is hidden in their place.
 const FEW: usize = 64;
 const MOST: usize = 512;
 
@@ -34,7 +34,7 @@ pub fn gathered(mut paths: BTreeSet<PathBuf>) -> BTreeSet<PathBuf> {
     }
 }
 
-/// Those that the user's own list leaves to be hidden from a task in `project`.
+/// The paths that the user's own list leaves to be hidden from a task in `project`.
 pub fn beyond(paths: BTreeSet<PathBuf>, listed: &[OsText], project: &Path) -> Result<Vec<OsText>, Error> {
     let listed = BTreeSet::from_iter(listed.iter().filter_map(|path| project.join(path).canonicalize().ok()));
     let is_left = |path: &&PathBuf| !is_covered(path, &paths) && !is_covered(path, &listed);

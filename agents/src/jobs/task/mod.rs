@@ -66,7 +66,7 @@ pub(crate) struct Extras {
     container: Container,
     /// The agent's, if not the image's own.
     user: Option<String>,
-    /// Those that the agent has.
+    /// The hosts that the agent may reach.
     hosts: Vec<HostRule>,
     time_ms: Option<u64>,
     /// The values that its check is given. Each may name a variable, as those of a container may.
@@ -118,27 +118,27 @@ pub struct Suite {
     pub tasks: Vec<Task>,
     pub unfit: Unfit,
     pub identity: Value,
-    /// From every task's agents.
+    /// The host's paths that are hidden from every task's agents.
     hidden: BTreeSet<PathBuf>,
     /// Whether the repository around a folder may come with it. That of a task may have its checks and its answers.
     may_widen: bool,
 }
 
 impl Suite {
-    /// Fails unless all can run.
+    /// Reads the tasks, and fails unless all can run.
     pub fn load(given: &Tasks) -> Result<Self, Error> {
         let suite = Self::load_what_fits(given)?;
         if suite.unfit.is_empty() { Ok(suite) } else { Err(suite.complaint(given)) }
     }
 
-    /// For a suite with tasks that can't run.
+    /// The error for a suite with tasks that can't run.
     pub fn complaint(&self, given: &Tasks) -> Error {
         let place = if let Tasks::File(path) = given { format!(" in {path}") } else { String::new() };
         let faults = Vec::from_iter(self.unfit.iter().map(|(task, cause)| format!("the task {task}: {cause}")));
         Error::invalid(format!("cannot read the tasks{place}: {}", faults.join("; ")))
     }
 
-    /// Of Harbor's tasks, those that can't run are set aside. There may be no others.
+    /// Reads the tasks. Those of Harbor's that can't run are set aside, which may leave none.
     pub fn load_what_fits(given: &Tasks) -> Result<Self, Error> {
         let ((mut tasks, mut unfit), mut hidden) = match given {
             Tasks::List(tasks) => ((tasks.clone(), Unfit::new()), BTreeSet::new()),
@@ -223,7 +223,7 @@ impl Suite {
         }
         let name = job.branch(format!("{label}.start"));
         let (outputs, hidden_key) = (self.seen_by(task, agent, job.outputs()), format!("{name}.hidden"));
-        // Otherwise the user's hold throughout.
+        // If the user names hosts or a policy file, those hold in each phase, in place of the task's own.
         let has_phases = agent.sandbox.permissions.hosts.is_none() && agent.sandbox.permissions.file.is_none();
         let (start, project, usual): (api::Step, OsText, String) = job.once(&name, || {
             let mut create = self.first_step(job, (task, &outputs), agent, &name)?;
@@ -348,7 +348,7 @@ impl Suite {
 }
 
 impl Extras {
-    /// With its users filled in. A separate one is started as the branch `name`, beside the agent's `start`.
+    /// The verifier with its users filled in. A separate one starts as the branch `name`, beside the agent's `start`.
     fn verifier_on(
         &self,
         job: &Job,
@@ -386,6 +386,7 @@ fn in_folder(folder: &OsText, command: &str) -> String {
     folder.to_str().map_or(command.to_owned(), |folder| format!("(cd {} && {command})", quoted(folder)))
 }
 
+/// A task that is set up: the step from which its agents start, and its judge.
 pub struct Stage<'a> {
     /// With the task's budget.
     pub job: Job<'a>,
@@ -400,7 +401,7 @@ pub struct Stage<'a> {
 }
 
 impl Stage<'_> {
-    /// For one that no more runs start from: forgets it, and lets go of the copies that other nodes have.
+    /// Forgets a stage that no more runs start from, and lets go of the copies that other nodes have.
     pub fn release(self) {
         self.job.release(self.start.id);
         [self.name.clone(), format!("{}.hidden", self.name)].iter().for_each(|key| self.job.ledger.forget(key));
@@ -411,7 +412,7 @@ impl Stage<'_> {
         if self.task.dir.is_empty() { &self.project } else { &self.task.dir }
     }
 
-    /// An image's working directory may be another.
+    /// Makes a command run in the task's folder, since an image's working directory may be another.
     pub fn in_dir(&self, command: &str) -> String {
         in_folder(self.dir(), command)
     }

@@ -34,7 +34,7 @@ pub fn front_matter(text: &str) -> (BTreeMap<&str, String>, &str) {
     (fields.into_iter().map(|(key, value)| (key, unquoted(value.trim()).to_owned())).collect(), body.trim())
 }
 
-/// Of a list with commas, which may be in brackets.
+/// The items of a list with commas, which may be in brackets.
 pub fn items(value: &str) -> impl Iterator<Item = &str> {
     let inside = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(value);
     inside.split(',').map(|item| unquoted(item.trim())).filter(|item| !item.is_empty())

@@ -105,7 +105,7 @@ impl Harness {
         })
     }
 
-    /// All of it or none, whatever crashes.
+    /// Edits the files as one refinement. All of it is made or none, whatever crashes.
     pub(crate) fn change(
         &self,
         by: &str,

@@ -22,11 +22,11 @@ const SETTINGS: &str = "task.toml";
 const INSTRUCTION: &str = "instruction.md";
 const USUAL_CHECK_SECONDS: f64 = 600.0;
 
-/// Whatever the agent left at these paths goes. The folder itself may be a volume.
+/// Empties the verifier's logs of whatever the agent left there. The folder itself may be a volume.
 const EMPTY_LOGS: &str = "shopt -s dotglob; { [[ -d /logs/verifier && ! -L /logs/verifier ]] || rm -rf /logs/verifier; } \
     && mkdir -p /logs/verifier && rm -rf /logs/verifier/* && chmod 777 /logs/verifier";
 const COPY_TESTS: &str = r#" && rm -rf /tests && cp -R "$CHECKS" /tests"#;
-/// As in Harbor, tests that write no reward haven't judged.
+/// Prints the reward that the tests wrote. As in Harbor, tests that write none haven't judged.
 const AFTER_TESTS: &str = r#"tail -c 4000 /logs/verifier/test-stdout.txt >&2
 if [[ -e /logs/verifier/reward.json ]]; then
   local text=$(</logs/verifier/reward.json) number='[[:space:]]*:[[:space:]]*([-+.eE0-9]+)'
@@ -57,7 +57,7 @@ pub fn resolve(value: &str, given: &BTreeMap<String, OsText>) -> Result<OsText> 
     Ok(given.get(name).cloned().or(usual.map(Into::into)).ok_or_else(|| missing(name, "--env"))?)
 }
 
-/// For a value that only the tests get.
+/// Fails if a value that only the tests get names a variable that wasn't passed on.
 pub fn check_given(value: &str, is_given: impl Fn(&str) -> bool) -> Result<(), Error> {
     match variable_in(value) {
         Some((name, None)) if !is_given(name) => Err(missing(name, "--check-env")),
@@ -122,7 +122,7 @@ fn container(task: &Path, name: &str, source: Option<String>, settings: &Environ
     })
 }
 
-/// That of a separate verifier, and whether it has the tests already.
+/// The container of a separate verifier, and whether it has the tests already.
 fn container_for_tests(task: &Path, Settings { verifier, environment, .. }: &Settings) -> Result<(Container, bool)> {
     let own = verifier.environment.as_ref().and_then(|own| own.docker_image.clone());
     let is_bundled =
@@ -200,7 +200,7 @@ fn task(folder: &Path) -> Result<Task> {
     })
 }
 
-/// What a path stands for, if that is Harbor's.
+/// The folder of Harbor's tasks that a path stands for, if it is a folder or a task's `task.toml`.
 pub fn folder_of(path: &Path) -> Option<&Path> {
     let is_settings = path.ends_with(SETTINGS) && path.with_file_name(INSTRUCTION).exists();
     if is_settings { path.parent() } else { Some(path).filter(|path| path.is_dir()) }

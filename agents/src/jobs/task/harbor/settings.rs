@@ -125,7 +125,7 @@ impl Phase {
         self.user.as_ref().map(plain)
     }
 
-    /// Those of its environment, unless it has its own.
+    /// The hosts that the phase may reach: its own, or else its environment's.
     pub fn hosts(&self, environment: &Environment) -> Result<Vec<HostRule>> {
         match &self.network_mode {
             None if self.allowed_hosts.is_empty() => environment.hosts(),
@@ -190,7 +190,7 @@ impl Settings {
         Ok(())
     }
 
-    /// With the folder that every task publishes. Of two with one path, the first counts.
+    /// The task's artifacts, with the folder that every task publishes. Of two with one path, the first counts.
     pub fn artifacts(&self) -> Vec<Artifact> {
         let at = |path: &str| Artifact { path: path.to_owned(), service: None, exclude: Vec::new() };
         let mut all = Vec::from_iter(self.artifacts.iter().map(|entry| match entry {
