@@ -1,8 +1,9 @@
 //! Shorthands for calling the daemon, and for the errors of requests.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use coppice_runtime::{Client, Error, api};
+use coppice_runtime::{Client, Error, OsText, api};
 
 /// How often a wait looks whether its client has hung up.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -13,7 +14,7 @@ pub fn branch_named(client: &Client, name: &str) -> Result<Option<api::Branch>, 
     Ok(client.call(&list)?.pop())
 }
 
-/// With all that it printed.
+/// Makes a request, and gives its reply with all that it printed.
 pub fn output_of<O: api::Operation>(client: &Client, request: &O) -> Result<(O::Reply, Vec<u8>), Error> {
     output_given(client, request, Vec::new())
 }
@@ -34,7 +35,7 @@ pub fn output_given<O: api::Operation>(
     Ok((reply?, output))
 }
 
-/// Fails soon after the client hangs up.
+/// Sleeps for that long, but fails soon after the client hangs up.
 pub fn pause(client: &Client, time: Duration) -> anyhow::Result<()> {
     let since = Instant::now();
     while since.elapsed() < time {
@@ -49,7 +50,7 @@ pub fn reworded(mut error: Error, reword: impl FnOnce(&str) -> String) -> Error 
     error
 }
 
-/// What a request's number must lie in.
+/// Gives a request's number back, or an error if it is outside its range.
 pub fn within(what: &str, value: usize, range: std::ops::RangeInclusive<usize>) -> Result<usize, Error> {
     let fault = || Error::invalid(format!("{what} must be from {} to {}, and is {value}", range.start(), range.end()));
     range.contains(&value).then_some(value).ok_or_else(fault)
@@ -60,6 +61,18 @@ pub fn scrap(name: impl Into<String>) -> api::Discard {
     let mut request = api::Discard::new(name);
     request.force = true;
     request
+}
+
+/// Asks for the policy that a fork of a revision would have.
+pub fn policy_at(rev: impl Into<String>) -> api::ShowPolicy {
+    let mut request = api::ShowPolicy::new();
+    request.rev = Some(rev.into());
+    request
+}
+
+/// The exact path of a change, which needn't be UTF-8.
+pub fn path_of(change: &api::Change) -> &Path {
+    change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path)
 }
 
 /// The first attempt among these events to use a user or group that the branch lacks. It completes a sentence about the branch.

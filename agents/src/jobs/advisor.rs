@@ -17,7 +17,7 @@ use crate::jobs::job::Job;
 /// How often one question is put.
 const TRIES: usize = 3;
 
-/// It is asked in the protocol that the built-in agent would choose.
+/// The model that a meta-agent itself asks, in the protocol that the built-in agent would choose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -59,7 +59,7 @@ impl Advisor {
 
 impl Dialogue<'_> {
     fn reply(&mut self) -> Result<Turn> {
-        let spend = |usage| self.job.spend(Cost { calls: 1, recalled_calls: 0, usage });
+        let spend = |usage| self.job.spend(Cost::of_call(usage));
         let turn = self.advisor.server.ask(self.job.client, &mut self.asker, &self.prompt, &|progress| {
             if let Progress::Wasted(usage) = progress {
                 spend(usage).or_warn("count a job's tokens");

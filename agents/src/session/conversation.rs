@@ -15,7 +15,7 @@ pub struct Conversation {
     pub entries: Vec<Arc<Entry>>,
 }
 
-/// Of the last conversation that began in a history.
+/// The depth of the last conversation that began in a history.
 pub fn depth_in(log: &[Step]) -> Option<u32> {
     log.iter().flat_map(|step| &step.commit.events).rev().find_map(|event| match event {
         Event::StateUpdate(StateUpdate::Started { depth, .. }) => Some(*depth),
@@ -27,8 +27,13 @@ pub fn observation(from: Sender, text: String) -> Event {
     Event::Observation(Observation::new(from, String::new(), text, false))
 }
 
+/// The size of what the model wrote in a reply.
+fn bytes_in(action: &Action) -> usize {
+    action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>()
+}
+
 impl Conversation {
-    /// The last one in a history. A child's own has yet to begin while that has another depth.
+    /// The last conversation in a history. It is empty if it has another `depth`, as before a child's own has begun.
     pub fn of(log: &[Step], depth: Option<u32>) -> Self {
         let mut entries = Vec::new();
         for step in log.iter().filter({
@@ -74,9 +79,7 @@ impl Conversation {
                 Event::Action(Action { usage: Some(usage), .. }) if usage.total_tokens() > 0 => {
                     return usage.total_tokens() + bytes as u64 / 4;
                 }
-                Event::Action(action) => {
-                    action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>()
-                }
+                Event::Action(action) => bytes_in(action),
                 Event::Observation(observation) => observation.text.len(),
                 _ => 0,
             };
@@ -87,9 +90,8 @@ impl Conversation {
     /// What the next reply took. It is estimated where the server counts nothing, so that limits hold there too.
     pub fn cost_of(&self, action: &Action) -> Usage {
         action.usage.filter(|usage| usage.total_tokens() > 0).unwrap_or_else(|| {
-            let bytes = action.text.len() + action.tool_calls.iter().map(|call| call.arguments.len()).sum::<usize>();
             let mut usage = Usage::default();
-            (usage.input_tokens, usage.output_tokens) = (self.context_tokens(), bytes as u64 / 4);
+            (usage.input_tokens, usage.output_tokens) = (self.context_tokens(), bytes_in(action) as u64 / 4);
             usage
         })
     }
@@ -102,14 +104,14 @@ impl Conversation {
         self.events().filter_map(|event| if let Event::Action(action) = event { Some(action) } else { None })
     }
 
-    /// Those of the last sampled turn's prompt and completion.
+    /// The token ids of the last sampled turn's prompt and completion.
     pub fn last_ids(&self) -> Vec<u32> {
         let mut ids = Vec::new();
         self.actions().filter_map(|action| action.sample.as_ref()).for_each(|sample| sample.advance(&mut ids));
         ids
     }
 
-    /// With its step.
+    /// The model's last reply, with its step.
     pub fn last_action(&self) -> Option<(u64, &Action)> {
         self.entries.iter().rev().find_map(|entry| match &entry.event {
             Event::Action(action) => Some((entry.step, action)),
@@ -121,7 +123,7 @@ impl Conversation {
         self.events().rev().take_while(|event| !matches!(event, Event::Action(_)))
     }
 
-    /// The first that has no result.
+    /// The first tool call of the last reply that has no result.
     pub fn next_call(&self) -> Option<&ToolCall> {
         let is_result = |event: &&Event| matches!(event, Event::Observation(Observation { from: Sender::Cell, .. }));
         self.last_action()?.1.tool_calls.get(self.since_last_action().filter(is_result).count())
@@ -133,7 +135,7 @@ impl Conversation {
         self.next_call().is_none() && !self.since_last_action().any(needs_answer)
     }
 
-    /// Unless it is complete or dropped.
+    /// The goal, unless it is complete or dropped.
     pub fn open_goal(&self) -> Option<&Goal> {
         self.goal().filter(|goal| matches!(goal.state, GoalState::Active | GoalState::Claimed))
     }

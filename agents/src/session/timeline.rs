@@ -12,7 +12,7 @@ use super::conversation::{Conversation, depth_in};
 use super::host::Host;
 use super::record::{Birth, Record};
 use super::{Cause, OpenSession, Session, Stop, kernel, worker};
-use crate::common::calls::branch_named;
+use crate::common::calls::{branch_named, policy_at};
 use crate::session::harness::Harness;
 
 const MAX_ABANDONED: usize = 256;
@@ -98,9 +98,7 @@ impl Host {
             None => make(given).map(|()| given.clone())?,
         };
         let mut settle_in = || {
-            let mut of_branch = api::ShowPolicy::new();
-            of_branch.rev = Some(name.clone());
-            let (project, depth) = (self.client.call(&of_branch)?.policy.project, depth_in(&self.log(&name)?));
+            let (project, depth) = (self.client.call(&policy_at(&name))?.policy.project, depth_in(&self.log(&name)?));
             setup.harness.get_or_insert(Harness::of_project(self.client.home(), project.path()).folder().into());
             setup.harness().read()?;
             if depth.is_none() {
@@ -162,7 +160,7 @@ impl Host {
         self.review_children(name, &self.log(name)?)
     }
 
-    /// Gives the history up to it.
+    /// Fails unless a revision is of the session's own conversation. Gives the history up to that revision.
     fn check_is_own(&self, name: &str, rev: &str) -> Result<Vec<Step>> {
         let (log, record) = (self.log(rev)?, self.record(name)?);
         if depth_in(&log).unwrap_or(0) != record.depth
@@ -201,7 +199,7 @@ impl Host {
         self.copy_children((name, &log), (&copy, &[]), time).map(|()| copy)
     }
 
-    /// They stay on disk until their family is addressed.
+    /// Gives `parent` forks of the children that `source` had at `time`. They stay on disk until they are woken.
     fn copy_children(
         &self,
         (source, log): (&str, &[Step]),
@@ -233,7 +231,7 @@ impl Host {
     }
 }
 
-/// A child of an abandoned step may have the first.
+/// The names to try for a child's session. A child of an abandoned step may have the first.
 pub fn child_names(parent: &str, name: &str) -> impl Iterator<Item = String> {
     let first = format!("{parent}.{name}");
     [first.clone()].into_iter().chain((2..).map(move |number| format!("{first}-{number}")))

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use coppice_runtime::{Error, ErrorKind, Id, OnConflict, api};
 
-use super::changes::{Changes, path_of};
+use super::changes::Changes;
 use super::log::Record;
 use super::state::Verdict;
 use super::{TeamContext, patiently};
-use crate::common::calls::{branch_named, output_of};
+use crate::common::calls::{branch_named, output_of, path_of};
 use crate::common::excerpts::brief;
 use crate::common::text::quoted;
 use crate::jobs::check::{Score, Scratch};
@@ -85,11 +85,11 @@ impl TeamContext<'_> {
         }
     }
 
-    /// Into a fork of the main line in which the check is to run. The error is for the worker.
+    /// The merge of some work into a fork of the main line. The error tells the worker of protected paths.
     fn guarded_merge(&self, work: &Changes, branch: &str) -> Result<api::Merge, String> {
         let is_protected = |change: &&api::Change| {
             let path = path_of(change);
-            self.protected.iter().any(|kept| path.starts_with(kept) || kept.starts_with(&path))
+            self.protected.iter().any(|kept| path.starts_with(kept) || kept.starts_with(path))
         };
         let protected = Vec::from_iter(work.shared.iter().filter(is_protected).map(|change| &change.path));
         if !protected.is_empty() {
@@ -101,7 +101,7 @@ impl TeamContext<'_> {
         Ok(merge)
     }
 
-    /// With the score, if the main line is to move.
+    /// Merges a proposal into a fork of the main line and checks it. There is a score only if the main line is to move.
     fn judge(&self, job: &Job, rev: Id) -> Result<(Verdict, Option<Score>)> {
         let returned = |reason: String| Ok((Verdict::Returned { reason }, None));
         let work = self.work_in(job, rev, false)?;
@@ -146,7 +146,7 @@ impl TeamContext<'_> {
         ))
     }
 
-    /// Without a command, the check. Gives words for the worker.
+    /// Runs a command, or else the check, in a throwaway fork. Gives words for the worker.
     pub(super) fn try_out(&self, job: &Job, rev: Id, command: Option<String>) -> Result<String> {
         let name = job.branch(format!("try-{:08x}", fastrand::u32(..)));
         let Some(command) = command else {

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use verifier::Verifier;
 
-use crate::common::calls::scrap;
+use crate::common::calls::{policy_at, scrap};
 use crate::common::excerpts::{brief, last_words};
 use crate::common::text::quoted;
 use crate::jobs::job::Job;
@@ -87,7 +87,7 @@ impl Check {
         named.captures_iter(&self.command).filter_map(|found| Some(found.get(1)?.as_str())).find(|name| !is_there(name))
     }
 
-    /// Fails unless it makes sense.
+    /// The check's part of a job's identity. Fails unless the check makes sense.
     pub(crate) fn identity(&self) -> Result<Value, Error> {
         matcher(&self.protect)?;
         let fault = match &self.files {
@@ -117,7 +117,7 @@ impl Check {
     }
 }
 
-/// Discards its branch when it is dropped.
+/// A throwaway branch, which is discarded when this is dropped.
 pub struct Scratch<'a> {
     job: Job<'a>,
     pub name: String,
@@ -142,6 +142,7 @@ impl Drop for Scratch<'_> {
     }
 }
 
+/// Runs one check on steps, each in a throwaway fork, and scores them.
 pub struct Judge<'a> {
     job: Job<'a>,
     check: &'a Check,
@@ -152,10 +153,11 @@ pub struct Judge<'a> {
     has_base: Vec<Mutex<bool>>,
     /// The step whose permissions it has, and the one that it starts from.
     steps: [Id; 2],
+    /// Whether the start is forked without its processes, because it has an agent or is incomplete.
     is_bare: bool,
-    /// Where the files are. No agent could have prepared anything at a path that it couldn't guess.
+    /// Where the check's files are in a branch. The path is random, so that no agent can prepare anything there.
     folder: Option<String>,
-    /// Beyond what those steps hide.
+    /// The host's paths to hide from the check, beyond what `steps` hide.
     hidden: Vec<OsText>,
     /// Whether a step was given up on while the check had judged no other.
     doubts: Mutex<bool>,
@@ -164,7 +166,7 @@ pub struct Judge<'a> {
     warned_of_users: Once,
     /// Whether its scores rank runs. If they only steer a job, a lack of users is a warning and stops nothing.
     pub gives_rewards: bool,
-    /// The name of the one whose check it is.
+    /// The name of the task whose check it is.
     pub task: Option<String>,
     protection: Option<Protection>,
 }
@@ -177,7 +179,7 @@ impl Drop for Judge<'_> {
 }
 
 impl<'a> Judge<'a> {
-    /// For the steps that come of `start`. Their code runs in the check, so that may do no more than `rev` may.
+    /// A judge for the steps after `start`. Their code runs in the check, so the check may do no more than `rev` may.
     pub fn new(
         job: &Job<'a>,
         (check, verifier): (&'a Check, Option<Verifier>),
@@ -189,9 +191,7 @@ impl<'a> Judge<'a> {
         let (is_bare, steps) = (start.commit.agent.is_some() || !start.complete, [id, start.id]);
         let folder = check.files.as_ref().map(|_| format!("/tmp/checks-{:032x}", fastrand::u128(..)));
         let has_base = (0..job.node_count()).map(|_| Mutex::default()).collect();
-        let mut show = api::ShowPolicy::new();
-        show.rev = Some(start.id.to_string());
-        let policy = job.call(&show)?.policy;
+        let policy = job.call(&policy_at(start.id.to_string()))?.policy;
         // Such tests run no file of the agent's unasked.
         let is_separate = verifier.as_ref().is_some_and(|verifier| verifier.separate.is_some());
         let protection = Protection::new(job, check, (start.id, &policy), !is_separate)?;
@@ -216,7 +216,7 @@ impl<'a> Judge<'a> {
         judge.prepare(job, rev).map(|()| judge)
     }
 
-    /// For a search for the cause of a failure, which may well be in a test runner's own file.
+    /// Adapts it to a search for a failure's cause. That may be in a test runner's file, so those aren't protected.
     pub fn for_diagnosis(mut self) -> Self {
         self.gives_rewards = false;
         self.protection = self.protection.take().and_then(Protection::without_runners);
@@ -369,8 +369,11 @@ impl<'a> Judge<'a> {
         })?;
         let timed_out =
             executed.step.commit.events.iter().any(|event| matches!(event, Event::Outcome { timed_out: true, .. }));
-        let secrets = variables.values().filter(|value| value.len() >= MIN_SECRET_BYTES);
-        let both = secrets.fold(String::from_utf8_lossy(&both).into_owned(), |text, it| text.replace(it, "[hidden]"));
+        let without_secrets = |text: &str| {
+            let secrets = variables.values().filter(|value| value.len() >= MIN_SECRET_BYTES);
+            secrets.fold(text.to_owned(), |text, it| text.replace(it, "[hidden]"))
+        };
+        let both = without_secrets(&String::from_utf8_lossy(&both));
         let (output, stdout) = (last_words(both.as_bytes()), String::from_utf8_lossy(&stdout));
         let last_line = stdout.trim().lines().next_back().unwrap_or_default().trim();
 
@@ -379,7 +382,12 @@ impl<'a> Judge<'a> {
         }
         ensure!(!executed.was_interrupted, "the check was interrupted");
         let (check, status) = (self.check, executed.status);
-        let printed = if check.prints_reward { check.read(last_line) } else { Ok((1.0, Default::default())) };
+        let printed = if check.prints_reward {
+            // The error quotes the line, and is noted on the step.
+            check.read(last_line).map_err(|error| check.read(&without_secrets(last_line)).err().unwrap_or(error))
+        } else {
+            Ok((1.0, Default::default()))
+        };
         let is_full = !check.prints_reward || printed.as_ref().is_ok_and(|(reward, _)| *reward >= check.full_reward());
         events.extend(executed.step.commit.events);
         self.check_users(job, step, &events, status == 0 && is_full)?;

@@ -5,20 +5,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_runtime::api::{self, Change, ChangeKind};
-use coppice_runtime::{Error, ErrorKind, Id, OsText, Policy};
+use coppice_runtime::{Error, ErrorKind, Id, Policy};
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use regex::Regex;
 
 use super::runners::{self, Runner};
 use super::{Check, archive};
+use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
-/// Of a script or a runner's settings. A larger one counts as changed.
+/// The most that is read of a script or of a runner's settings. Larger settings count as changed.
 const MAX_FILE_BYTES: usize = 4 << 20;
 /// How many of the scripts that a check names are searched for a runner.
 const MAX_SCRIPTS: usize = 16;
-/// What is installed there is no hook of the project's, and is often the runner itself.
+/// Folders of installed code, which is no hook of the project's and is often the runner itself.
 const INSTALLED: [&str; 4] = ["site-packages", "dist-packages", "node_modules", ".git"];
 
 pub struct Protection {
@@ -38,7 +39,7 @@ pub struct Protection {
 #[derive(Default)]
 pub struct Restored {
     pub paths: BTreeSet<PathBuf>,
-    /// Those that are worth telling of, from the project.
+    /// The changed paths to tell the user of, relative to the project. Byte code is left out.
     pub names: Vec<String>,
 }
 
@@ -201,7 +202,7 @@ impl Protection {
         let (mut diff, mut restored) = (api::Diff::new(step.to_string()), Restored::default());
         (diff.from, diff.paths) = (Some(self.start.to_string()), vec![self.project.clone().into()]);
         for change in job.client.call(&diff).context("cannot find what has changed")? {
-            let relative = change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path);
+            let relative = path_of(&change);
             let path = self.project.join(relative);
             let source = source_of(&path);
             let judged = source.as_ref().unwrap_or(&path);

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Job;
 use super::slots::{Slot, SlotRequest, Slots};
-use crate::common::calls::within;
+use crate::common::calls::{policy_at, within};
 
 const HOME: usize = 0;
-/// Each is a thread of this process.
+/// Each slot is a thread of this process.
 const MAX_SLOTS: usize = 4096;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,8 +56,9 @@ struct Member {
 
 #[derive(Default)]
 struct Locations {
-    /// Each with whether the step is there as this job means it.
+    /// By node: whether the job has made the step there or brought it there. The lock is held while it is brought.
     nodes: Mutex<HashMap<usize, Arc<Mutex<bool>>>>,
+    /// The nodes that are known to have the step.
     warm: Mutex<Vec<usize>>,
     /// Its name at home, where that carries more than its id.
     alias: Mutex<Option<String>>,
@@ -147,7 +148,7 @@ impl<'a> Job<'a> {
         self.nodes.members[self.node].is_lost.load(Ordering::Relaxed)
     }
 
-    /// Asks its node, after something has failed there.
+    /// Whether this node is lost. It asks the node, so it is for after something has failed there.
     pub fn is_lost(&self) -> bool {
         if self.node != HOME
             && !self.was_lost()
@@ -184,7 +185,7 @@ impl<'a> Job<'a> {
         if self.is_spread() { SlotRequest::Near(self.nodes.of(id).warm.lock().clone()) } else { SlotRequest::Anywhere }
     }
 
-    /// The step was made on this node. At home, `rev` may name it by a branch.
+    /// Notes that a step was made on this node. At home, `rev` may name it by a branch.
     pub fn note_step(&self, id: Id, rev: Option<&str>) {
         if self.is_spread() {
             let step = self.nodes.of(id);
@@ -240,9 +241,8 @@ impl<'a> Job<'a> {
     }
 
     fn push(&self, id: Id) -> Result<Grant> {
-        let mut show = api::ShowPolicy::new();
-        let rev = show.rev.insert(self.rev_of(id)).clone();
-        let (shown, mut permissions) = (self.client.call(&show)?, api::Permissions::default());
+        let rev = self.rev_of(id);
+        let (shown, mut permissions) = (self.client.call(&policy_at(&rev))?, api::Permissions::default());
         // The job puts its own on each node.
         if let Some(handler) = shown.handlers.iter().find(|handler| **handler != self.ledger.name) {
             bail!(Error::invalid(format!("{rev} has the handler {handler}, which can't follow it to other nodes")));
@@ -321,7 +321,7 @@ impl<'a> Job<'a> {
         self.holder_of(id).is_err_and(|error| error.is::<Lost>()) && !was_sent()
     }
 
-    /// Of a finished job, only the results at home are wanted.
+    /// Discards the job's branches on other nodes, and its copies of steps. Only the results at home are wanted.
     pub(super) fn leave_nodes(&self) {
         let held = self.branch("held-");
         self.each(&Vec::from_iter(self.living().filter(|_| self.is_spread())), |job| {
