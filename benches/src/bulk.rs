@@ -3,8 +3,6 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
-
 use crate::results::{Bench, timed};
 use crate::subject::{SERVE, SERVES, STEP, Subject, make_project};
 

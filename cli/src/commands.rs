@@ -22,6 +22,7 @@ pub fn run(command: Command) -> Result<u8> {
     let client = Client::new(Home::from_env()?, &executable);
     let branch_or_sole = |given, fit| implied::branch(&client, given, fit);
     let rev_or_sole = |given| implied::rev(&client, given, Fit::InUse);
+    let if_given = |given: Option<String>| given.map(|rev| implied::completed(&client, rev)).transpose();
     match command {
         Command::New { name, options, format } => {
             print(format, &[call(&client, &options.create(name)?)?], |out, steps| render::created(out, &steps[0]))
@@ -85,10 +86,12 @@ pub fn run(command: Command) -> Result<u8> {
             print(format, &call(&client, &request)?, render::forked)
         }
         Command::Rollback(rollback) => rollback.run(&client),
-        Command::View { rev, port, format } => crate::view::serve(client, rev, port.unwrap_or(0), format).map(|()| 0),
+        Command::View { rev, port, format } => {
+            let rev = if_given(rev)?;
+            crate::view::serve(client, rev, port.unwrap_or(0), format).map(|()| 0)
+        }
         Command::Log { rev, limit, graph: true, discarded, format, .. } => {
-            let rev = rev.map(|rev| rev_or_sole(Some(rev))).transpose()?;
-            crate::graph::log(&client, rev, discarded, limit, format)
+            crate::graph::log(&client, if_given(rev)?, discarded, limit, format)
         }
         Command::Log { rev, limit, oneline, prompts, grep, format, .. } => {
             let (mut request, words) = (api::Log::new(rev_or_sole(rev)?), grep.or(prompts.then(String::new)));
@@ -112,7 +115,10 @@ pub fn run(command: Command) -> Result<u8> {
             let mut request = api::Show::new(rev_or_sole(rev)?);
             request.work_only = !all && !format.json;
             let mut shown = call(&client, &request)?;
-            shown.changes.iter_mut().filter(|_| all && !format.json).for_each(|change| change.left_out = None);
+            if all && !format.json {
+                shown.screen = None;
+                shown.changes.iter_mut().for_each(|change| change.left_out = None);
+            }
             print(format, &[shown], |out, shown| render::show(out, &shown[0]))
         }
         Command::Diff(diff) => diff.run(&client),
@@ -141,7 +147,7 @@ pub fn run(command: Command) -> Result<u8> {
         Command::Policy { rev, seatbelt, format, options } => {
             let mut request = api::ShowPolicy::new();
             request.of_new = rev.is_none().then(|| options.create(String::new())).transpose()?;
-            request.rev = rev;
+            request.rev = if_given(rev)?;
             let shown = call(&client, &request)?;
             shown
                 .seatbelt_gaps

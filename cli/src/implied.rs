@@ -57,6 +57,11 @@ pub fn rev(client: &Client, given: Option<String>, fit: Fit) -> Result<String> {
     }
 }
 
+/// A revision that must be given. `@N` and `@/WORDS` get the implied branch's name.
+pub fn completed(client: &Client, given: String) -> Result<String> {
+    rev(client, Some(given), Fit::InUse)
+}
+
 /// Reads `[REV] WORD`, where `what` says what the word is. A lone word that names a branch is an error.
 pub fn pair<T: From<String>>(
     client: &Client,

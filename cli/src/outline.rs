@@ -88,6 +88,7 @@ impl From<&Step> for Node {
             commit
                 .events
                 .iter()
+                .filter(|event| !event.is_expected_refusal())
                 .filter_map(|event| if let Event::Refused { effect, .. } = event { Some(effect) } else { None })
         };
         let (mut models, mut said, mut prompt, scores) = (Models::default(), Vec::new(), None, scores(step));
@@ -108,7 +109,7 @@ impl From<&Step> for Node {
         }
         // The subject names no model, since a substitute may be asked in place of the one in the request.
         if let Some(named) = models.named.as_ref().filter(|_| subject.starts_with("Request ")) {
-            subject = subject.replacen(&format!(" to {named}"), "", 1);
+            subject = subject.replacen(&format!(", naming {named}"), "", 1);
         }
         Self {
             id: step.id,

@@ -13,7 +13,7 @@ DISCOUNT = "Add discount(price) to shop.py, which takes 10% off."
 TAX = "Add tax(price) to shop.py, which adds 20%."
 RENAME = "Rename tea to chai in shop.py."
 Json = dict[str, Any]
-coin = random.Random(1)
+coin = random.Random(7)
 seen: set[str] = set()
 
 

@@ -42,7 +42,7 @@ impl Gateway {
                 Passage::Outdated if !is_supplied => {
                     let refusal =
                         Refusal(UNAUTHORIZED, "the login has been renewed, and its file has the new one".into());
-                    Asking::refusal(&exchange.request, &refusal, &mut Vec::new())
+                    Asking { is_free: true, ..Asking::refusal(&exchange.request, &refusal, &mut Vec::new()) }
                 }
                 passage => self.ask(&exchange, is_fork_point, (&keys, passage), || is_supervised(EffectKind::ToolCall)),
             };

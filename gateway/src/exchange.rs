@@ -36,18 +36,20 @@ pub struct Asking {
     pub source: Source,
     pub edits: Edits,
     pub clearance: Clearance,
+    /// Whether it has taken no step of the budget, though it answers a model request.
+    pub is_free: bool,
 }
 
 impl Asking {
     pub fn new(answer: Arc<Answer>, source: Source, edits: Edits) -> Self {
-        Self { answer, source, edits, clearance: Clearance::Unknown }
+        Self { answer, source, edits, clearance: Clearance::Unknown, is_free: false }
     }
 
     /// The gateway's own refusal of a request, of which the user is warned too.
     pub fn refusal(request: &Request, refusal: &Refusal, warnings: &mut Vec<String>) -> Self {
         warnings.push(format!("the agent's {} was refused: {}", request.title(), refusal.1));
         let (answer, clearance) = (Answer::refusal(refusal, &request.head.method), Clearance::Given(Vec::new()));
-        Self { answer, source: Source::Supplied, edits: Edits::default(), clearance }
+        Self { clearance, ..Self::new(answer, Source::Supplied, Edits::default()) }
     }
 }
 

@@ -341,6 +341,7 @@ impl Gateway {
             source: Source::Replayed,
             edits: Edits { said, ..Edits::default() },
             clearance: Clearance::Given(Vec::new()),
+            is_free: false,
         });
         self.waker.wake_by_ref();
     }

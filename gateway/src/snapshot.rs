@@ -129,19 +129,20 @@ impl Snapshot {
             let known = state.threads.0.iter().find(|thread| Some(thread.call) == call).map(|thread| thread.body);
             let body = known.map_or_else(|| store_body(writer, request.endpoint.as_ref(), &request.body), Ok)?;
             // The agent has none of this answer, so a restore will ask for it again.
-            if let Some(unseen) = asking.as_ref().filter(|_| call.is_some() && delivered.is_none()) {
+            if let Some(unseen) = asking.as_ref().filter(|it| call.is_some() && !it.is_free && delivered.is_none()) {
                 state.steering.allowance.refund_step();
                 if let Some(recall) = &mut state.steering.recall {
                     recall.take_back(unseen.answer.name);
                 }
             }
-            let begun = asking.zip(delivered).map(|(Asking { answer, source, edits, clearance }, delivered)| Begun {
-                answer: answers.push_mut(answer).name,
-                delivered,
-                source,
-                said: edits.said,
-                is_allowed: matches!(clearance, Clearance::Given(marks) if !marks.is_empty()),
-            });
+            let begun =
+                asking.zip(delivered).map(|(Asking { answer, source, edits, clearance, .. }, delivered)| Begun {
+                    answer: answers.push_mut(answer).name,
+                    delivered,
+                    source,
+                    said: edits.said,
+                    is_allowed: matches!(clearance, Clearance::Given(marks) if !marks.is_empty()),
+                });
             state.open.push(Open {
                 connection,
                 body,
@@ -237,7 +238,7 @@ impl Gateway {
                 let answer = find_answer(answer)?.unwrap_or_else(lost);
                 answer.tell(&gateway.waker);
                 let clearance = if is_allowed { Clearance::Given(Vec::new()) } else { Clearance::Unknown };
-                asking = Some(Asking { answer, source, edits: Edits { said, ..Edits::default() }, clearance });
+                asking = Some(Asking { clearance, ..Asking::new(answer, source, Edits { said, ..Edits::default() }) });
             }
             connection.exchange = Some(Exchange {
                 request: request.into(),

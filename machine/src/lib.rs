@@ -38,7 +38,7 @@ pub use agent::{
 };
 pub use caller::{Caller, Nobody, UpdateSender, progress};
 pub use cleaner::Cleaner;
-pub use egress::{AllowedHosts, BY_PROFILE};
+pub use egress::AllowedHosts;
 pub use events::{Audience, EventLog, Journal, Subscribers, Subscription};
 pub use helper::{Channel, FileJob, FileReport, HELPER_ARGUMENT, LoneCommand, Program, User, serve_as_helper};
 pub use init::InitHandle;

@@ -56,7 +56,10 @@ impl Syntax {
             Self::Toml => ("TOML", toml::from_str(text).map_err(|error| error.span().map(|span| line_of(span.start)))),
             Self::Yaml => ("YAML", yaml_serde::from_str(text).map_err(|error| error.location().map(|it| it.line()))),
             Self::Dotenv => {
-                let pairs = dotenvy::from_read_iter(text.as_bytes()).map(|pair| pair.map(|(k, v)| (k, Node::Text(v))));
+                // A NUL hides each `$`, or the parser would fill references in from the daemon's own variables.
+                let text = text.replace('$', "\0").replace("\\\0", "\\$");
+                let pairs = dotenvy::from_read_iter(text.as_bytes())
+                    .map(|pair| pair.map(|(name, value)| (name, Node::Text(value.replace('\0', "$")))));
                 ("a list of NAME=VALUE", pairs.collect::<Result<_, _>>().map(Node::Table).map_err(|_| None))
             }
         };

@@ -62,6 +62,12 @@ fn a_file_as_an_editor_saves_it_reads_as_a_clean_one() {
 }
 
 #[test]
+fn a_reference_in_a_dotenv_file_stays_one() {
+    let parsed = Syntax::Dotenv.parse("a=${PATH}\nb=\"$PATH/x\"\nc=\"\\$1\"").unwrap();
+    assert_eq!(["a", "b", "c"].map(|name| parsed.get(name).unwrap().text().unwrap()), ["${PATH}", "$PATH/x", "$1"]);
+}
+
+#[test]
 fn no_profile_copies_a_refresh_token_even_if_it_keeps_all() {
     let profile =
         "programs = ['own']\n[login]\ntitle = 't'\nname = 'openai'\nserver = 'https://x'\nfile = '~/auth.json'

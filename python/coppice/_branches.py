@@ -117,7 +117,7 @@ class Revision:
     def read_archive(self, path: PathLike, *, service: str | None = None, exclude: Sequence[str] = ()) -> bytes:
         """A file or folder as a tar archive, under its own name. `exclude` has patterns, as for tar."""
         data = bytearray()
-        request = {"rev": self.rev, "path": os_text(path), "service": service, "exclude": list(exclude)}
+        request = {"rev": self.rev, "path": os_text(path), "service": service, "exclude": _paths(exclude)}
         self._wire.call("pack", request, on_output=lambda _, more: data.extend(more))
         return bytes(data)
 

@@ -304,6 +304,10 @@ class OnAnImage(Served):
         more = Template(file_context_path=".").from_template("web").copy("site/l*", "links", resolve_symlinks=False)
         Template.build(more.run_cmd("cp /said more; ls links >>more; readlink links/link >>more"), "derived")
         self.assertEqual(Sandbox.create("derived").files.read("site/more"), 'say "hi"\n0\nlink\n/absent\n')
+        images, key = cli("images"), os.environ["E2B_API_KEY"]
+        self.assertEqual(ask("DELETE", "/templates/derived", x_api_key=key)[0], 204)
+        self.assertEqual(len(cli("images").splitlines()), len(images.splitlines()) - 1)
+        self.assertRaisesRegex(Exception, "the server's own", Template.remove_tags, "base", "default")
         for words, broken in [
             ("status 4\nno luck", Template().from_base_image().run_cmd("echo no luck; exit 4")),
             ("status 5\ncrashed", Template().from_base_image().set_start_cmd("echo crashed; exit 5", "false")),

@@ -10,8 +10,8 @@ use libc::*;
 use serde::{Deserialize, Serialize};
 
 use crate::arch::{
-    AUDIT_ARCH, SYS_arch_prctl, SYS_chmod, SYS_chown, SYS_creat, SYS_fork, SYS_lchown, SYS_link, SYS_lstat,
-    SYS_modify_ldt, SYS_open, SYS_rename, SYS_renameat, SYS_stat, SYS_unlink, SYS_utime, SYS_utimes,
+    AUDIT_ARCH, SYS_arch_prctl, SYS_chmod, SYS_chown, SYS_creat, SYS_fork, SYS_futimesat, SYS_lchown, SYS_link,
+    SYS_lstat, SYS_modify_ldt, SYS_open, SYS_rename, SYS_renameat, SYS_stat, SYS_unlink, SYS_utime, SYS_utimes,
 };
 use crate::sys;
 
@@ -53,6 +53,8 @@ pub struct Unnoted {
 
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 pub(crate) const SYS_MSEAL: c_long = 462;
+const SYS_SETXATTRAT: c_long = 463;
+const SYS_REMOVEXATTRAT: c_long = 466;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const SYS_LSM_SET_SELF_ATTR: c_long = 460;
 const SYS_MAP_SHADOW_STACK: c_long = 453;
@@ -85,8 +87,10 @@ const FORBIDDEN: &[c_long] = &[
     SYS_quotactl_fd,
     SYS_fanotify_init,
 ];
-/// Keyrings are shared with the host. The rest can't be captured.
+/// Keyrings are shared with the host, and the mediator follows only the older calls for attributes. The rest can't be captured.
 const ABSENT: &[c_long] = &[
+    SYS_SETXATTRAT,
+    SYS_REMOVEXATTRAT,
     SYS_keyctl,
     SYS_add_key,
     SYS_request_key,
@@ -152,6 +156,7 @@ pub(crate) const FILE_CHANGES: &[c_long] = &[
     SYS_fchownat,
     SYS_utime,
     SYS_utimes,
+    SYS_futimesat,
     SYS_utimensat,
     SYS_setxattr,
     SYS_lsetxattr,

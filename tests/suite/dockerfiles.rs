@@ -255,6 +255,9 @@ fn what_cannot_be_built_is_named_with_its_line(rig: &Rig) {
     rig.host("mkdir -p ~/.local/bin");
     let private = format!("FROM BASE\nCOPY --from={} / /", rig.host("echo ~/.local"));
     let doubling = format!("FROM BASE\nENV A=x{}", "\nENV A=$A$A".repeat(40));
+    let long = format!("FROM BASE\nENV A={}", "x".repeat(100_000));
+    let squared = format!("{long}\nENV B=${{A//?/$A}}");
+    let repeated = format!("{long}\nCOPY <<EOF /a\n{}\nEOF", "$A ".repeat(100_000));
     let nested = format!("FROM BASE\nENV A={}", "${A:-".repeat(100_000));
     for (text, status, causes) in [
         ("# nothing", 2, &["no FROM"][..]),
@@ -272,6 +275,8 @@ fn what_cannot_be_built_is_named_with_its_line(rig: &Rig) {
         ("FROM .", 1, &["each other's base"]),
         (&private, 1, &["line 2", "outside the context"]),
         (&doubling, 1, &["line 20", "longer than"]),
+        (&squared, 1, &["line 3", "longer than"]),
+        (&repeated, 1, &["line 3", "longer than"]),
         (&nested, 1, &["line 2", "nested"]),
     ] {
         dockerfile(rig, text);

@@ -14,6 +14,19 @@ fn they_remain_one_file(rig: &Rig) {
     });
 }
 
+#[cfg(target_arch = "x86_64")]
+#[apply(scenario)]
+fn no_rare_call_splits_them(rig: &Rig) {
+    rig.host("echo 1 >a; ln a b");
+    rig.run("new main");
+    // futimesat, then setxattrat and removexattrat.
+    let script = "import ctypes, os
+call = ctypes.CDLL(None, use_errno=True).syscall
+print(call(261, -100, b'a', (ctypes.c_long * 4)(5, 0, 7, 0)), int(os.stat('b').st_mtime), end='')
+for number in 463, 466: print('', call(number, -100, b'a', 0, b'user.x', None, 0), ctypes.get_errno(), end='')";
+    assert_eq!(rig.exec("main", &format!("python3 -c \"{script}\"")), "0 7 -1 38 -1 38");
+}
+
 #[apply(scenario)]
 fn a_write_through_a_name_that_is_then_removed_is_captured(rig: &Rig) {
     rig.run("new main");

@@ -10,6 +10,9 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// Who refuses a connection that an agent makes by itself, and works without.
+    pub const BY_PROFILE: &str = "profile";
+
     pub fn refusal(by: &str, reason: String) -> Self {
         Self { by: by.to_owned(), verdict: Verdict::Refuse { reason } }
     }

@@ -351,6 +351,11 @@ pub struct Output {
 }
 
 impl Event {
+    /// Whether it is a refused connection that the agent's profile expects, and so no news to the user.
+    pub fn is_expected_refusal(&self) -> bool {
+        matches!(self, Self::Refused { effect: Effect::Connection(_), by, .. } if by == crate::Decision::BY_PROFILE)
+    }
+
     /// Itself, and before that the events of the step that it undid.
     pub fn with_undone(&self) -> impl DoubleEndedIterator<Item = &Self> {
         let undone =

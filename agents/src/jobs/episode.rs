@@ -144,6 +144,7 @@ impl Episode<'_> {
             if let (Some((_, false)), Ok(log)) = (began, node.call(&api::Log::new(name))) {
                 Self::pay(&node, name, own(&log, name))?;
             }
+            session_run::pay_for_unfinished(&node, name)?;
             session_run::remove(&node, name);
         }
         job.ledger.forget(name);

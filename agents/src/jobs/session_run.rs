@@ -29,6 +29,15 @@ pub fn remove(job: &Job, name: &str) {
     job.call_regardless(&scrap(name));
 }
 
+/// Counts what a run of the built-in agent has cost since it was last paid for, if one of that name is under way.
+pub fn pay_for_unfinished(job: &Job, name: &str) -> Result<()> {
+    let Some(begun) = job.ledger.get::<Begun>(&format!("{name}.began")) else { return Ok(()) };
+    match Instruction::Suspend.give(job.client, name) {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+        session => job.spend(session?.cost.since(&begun.paid)),
+    }
+}
+
 /// Starts a session, in place of any that an earlier try left.
 pub fn open(job: &Job, request: &OpenSession) -> Result<()> {
     if let Err(error) = job.call(request) {

@@ -295,6 +295,9 @@ pub struct Shown {
     pub step: Step,
     pub stdout: String,
     pub stderr: String,
+    /// Where `stdout` is an agent's drawing on its terminal: the plain text that the terminal then shows.
+    #[serde(default)]
+    pub screen: Option<String>,
     pub background_output: String,
     /// The id and text of each that is new in the step's request.
     pub tool_results: Vec<(String, String)>,

@@ -192,7 +192,7 @@ impl Client {
         let mut line = String::new();
         BufReader::new(daemon.stdout.take().context("the daemon has no output")?).read_line(&mut line)?;
         // A client that outlives the daemon mustn't keep a zombie.
-        std::thread::spawn(move || daemon.wait());
+        std::thread::Builder::new().spawn(move || daemon.wait())?;
         match serde_json::from_str::<Option<Error>>(&line) {
             Ok(outcome) => outcome.map_or(Ok(()), |error| Err(error.into())),
             Err(_) => bail!(self.lost("as it started")),
@@ -279,7 +279,7 @@ impl Client {
                         Line::Input { token } => {
                             let (stream, input) =
                                 (self.try_connect()?, input.take().unwrap_or_else(|| Box::new(io::empty())));
-                            std::thread::spawn(move || send_input(stream, token, input));
+                            send_input(stream, token, input).context("cannot start a thread for the input")?;
                         }
                     }
                 }
@@ -323,10 +323,10 @@ async fn send<B: Body + 'static>(mut sender: SendRequest<B>, head: Builder, body
     Ok(sender.send_request(head.header("content-type", "application/json").body(body)?).await?)
 }
 
-/// Fails once the command has ended, which is of no concern to anyone.
-fn send_input(stream: UnixStream, token: u64, mut input: Input) -> Result<()> {
+/// Starts to send a request's input. The sending fails once the command has ended, which is of no concern to anyone.
+fn send_input(stream: UnixStream, token: u64, mut input: Input) -> io::Result<()> {
     let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
-    std::thread::spawn(move || {
+    std::thread::Builder::new().spawn(move || {
         let mut buffer = vec![0; 256 << 10];
         loop {
             // An error breaks the request off, so that the daemon takes no part of the input for the whole.
@@ -339,8 +339,11 @@ fn send_input(stream: UnixStream, token: u64, mut input: Input) -> Result<()> {
                 return;
             }
         }
-    });
+    })?;
     let body = StreamBody::new(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)));
-    let Call { threads, sender } = Call::on(stream)?;
-    threads.block_on(send(sender, head(Method::PUT, &format!("input/{token}")), body)).map(drop)
+    let put = move || {
+        let Call { threads, sender } = Call::on(stream)?;
+        threads.block_on(send(sender, head(Method::PUT, &format!("input/{token}")), body)).map(drop)
+    };
+    std::thread::Builder::new().spawn(put).map(drop)
 }

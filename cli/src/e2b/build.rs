@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use coppice_runtime::api::{self, Following, Update};
+use coppice_runtime::api::{self, Following};
 use coppice_runtime::{Error, OsText};
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -83,6 +83,11 @@ fn word(text: &str, expands: bool) -> Result<String> {
 fn before_pattern(source: &str) -> String {
     let names = source.split('/').take_while(|name| !name.contains(['*', '?', '[', '{']));
     format!("./{}", Vec::from_iter(names).join("/"))
+}
+
+/// The name of the image of a template's latest build.
+pub fn image_of(template: &str) -> String {
+    format!("e2b-{template}")
 }
 
 /// An empty project at E2B's home folder, on the host's files.
@@ -194,7 +199,7 @@ impl Builder<'_> {
     fn build_image(&mut self, recipe: &Recipe) -> Result<(api::Image, String)> {
         let folder = tempfile::tempdir_in(Folder::path_in(self.server.client.home()))?;
         let (Lines(lines), user) = self.write_dockerfile(recipe, folder.path())?;
-        let name = format!("e2b-{}", self.template);
+        let name = image_of(&self.template);
         let mut request = api::BuildImage::new(api::Image::new(folder.path().to_string_lossy()));
         (request.name, request.hosts) = (Some(name.clone()), self.server.most_hosts.clone());
         request.no_cache = recipe.force || recipe.steps.iter().any(|step| step.force);
@@ -229,16 +234,11 @@ impl Builder<'_> {
 
     /// Fails if the start command has failed.
     fn check_start(&self, id: &str) -> Result<()> {
-        let (branch, mut output) = (branch_of(&self.id), Vec::new());
+        let branch = branch_of(&self.id);
         if id.is_empty() || self.server.call(&api::ListSpawned::new(&branch))?.iter().any(|it| it.id == id) {
             return Ok(());
         }
-        let ended = self.server.client.call_with(&api::Join::new(branch, id), |update| {
-            if let Update::Stdout { data } | Update::Stderr { data } = update {
-                output.extend(data);
-            }
-            Ok(())
-        })?;
+        let (ended, output) = crate::updates::output_of(&self.server.client, &api::Join::new(branch, id))?;
         let last = String::from_utf8_lossy(&output[output.len().saturating_sub(2000)..]);
         ensure!(
             ended.status == Some(0),

@@ -93,7 +93,28 @@ fn retag(server: &Server, id: &str, change: impl FnOnce(&mut Template)) -> Reply
         Vec::from_iter(builds.extract_if(.., is_unused).map(|(id, _)| id))
     });
     let unused = unused?.ok_or_else(|| Failure::not_found("the template has been deleted"))?;
-    Ok(unused.iter().try_for_each(|id| sandboxes::discard(server, &branch_of(id)))?)
+    for branch in unused.iter().map(|id| branch_of(id)) {
+        sandboxes::discard(server, &branch)?;
+        remove_image(server, &branch)?;
+    }
+    Ok(())
+}
+
+/// Removes an image that a build has named, if there is one. Sandboxes that are on it keep their files.
+fn remove_image(server: &Server, name: &str) -> Reply<()> {
+    match server.call(&api::RemoveImage::new(api::Image::new(name))) {
+        Err(error) if error.kind != coppice_runtime::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// A template that a client may change.
+fn find_changeable(server: &Server, reference: &str) -> Reply<Template> {
+    let template = find(server, reference)?.0;
+    if template.name.as_deref() == Some(build::BASE) {
+        return Err(Failure::invalid("the template base is the server's own"));
+    }
+    Ok(template)
 }
 
 /// Call this once a build has its branch.
@@ -222,16 +243,14 @@ fn assign_tags(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
 
 fn remove_tags(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
     let Naming { name, tags, .. } = parse(&asked.body)?;
-    let template = find(server, name.as_deref().unwrap_or_default())?.0;
+    let template = find_changeable(server, name.as_deref().unwrap_or_default())?;
     retag(server, &template.id, |it| it.tags.retain(|tag, _| !tags.contains(tag))).and_then(|()| done())
 }
 
 fn remove(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
-    let template = find(server, &asked.path[0])?.0;
-    if template.name.as_deref() == Some(build::BASE) {
-        return Err(Failure::invalid("the template base is the server's own"));
-    }
+    let template = find_changeable(server, &asked.path[0])?;
     retag(server, &template.id, |it| it.tags.clear())?;
+    remove_image(server, &build::image_of(&template.id))?;
     server.templates.remove(&template.id).map_err(Into::into).and_then(|_| done())
 }
 
@@ -267,7 +286,16 @@ pub fn take_snapshot(server: &Arc<Server>, asked: Asked) -> Reply<Response> {
     server.templates.change(&id, |it| it.snapshot_of = Some(sandbox.id.clone()))?;
     let mut fork = api::Fork::new(&sandbox.id, branch_of(&build_id));
     (fork.paused, fork.files_only) = (true, memory == Some(false));
-    server.call(&fork)?;
+    if let Err(error) = server.call(&fork) {
+        let is_empty = server.templates.change(&id, |it| {
+            it.builds.remove(&build_id);
+            it.builds.is_empty()
+        })?;
+        if is_empty == Some(true) {
+            server.templates.remove(&id)?;
+        }
+        return Err(error.into());
+    }
     publish(server, &id, &build_id, sandbox.defaults)?;
     Ok(json_response(StatusCode::CREATED, &snapshot_json(&find(server, &id)?.0)))
 }

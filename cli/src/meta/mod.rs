@@ -15,6 +15,7 @@ use coppice_agents::{self as agents, Listener, News, Standing, Strategy};
 use coppice_runtime::api::Update;
 use coppice_runtime::{Client, Error};
 
+use crate::implied;
 use crate::options::milliseconds;
 use crate::output::{failure_if, print, save_or_print};
 use crate::render::{jobs, printable, printable_json};
@@ -74,6 +75,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             failure_if(!is_good, format!("{} has ended, and {fault}", done.job.name), None)
         }
         MetaCommand::Explore { rev, say, model, samples, upstream, settings, format, check, job } => {
+            let rev = implied::completed(client, rev)?;
             let or_none =
                 |all: Vec<String>| if all.is_empty() { vec![None] } else { all.into_iter().map(Some).collect() };
             let (mut request, models) = (agents::Explore::default(), or_none(model));
@@ -90,7 +92,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
             status_of(&done.job)
         }
         MetaCommand::Bisect { rev, good, format, check, job } => {
-            let mut request = agents::Bisect::default();
+            let (mut request, rev) = (agents::Bisect::default(), implied::completed(client, rev)?);
             (request.rev, request.good, request.check, request.controls) = (rev, good, check.read()?, job.into());
             let done = showing(|listener| agents::bisect(client, &request, listener))?;
             print(format, &[&done], |out, _| jobs::bisected(out, &request.rev, &done))?;
@@ -180,7 +182,7 @@ pub fn run(client: Client, command: MetaCommand) -> Result<u8> {
         }
         MetaCommand::Team(arguments) => team::run(client, *arguments),
         MetaCommand::Export { rev, out, json } => {
-            let trajectory = agents::export(client, &rev)?;
+            let trajectory = agents::export(client, &implied::completed(client, rev)?)?;
             let text = printable_json(&if json { format!("{trajectory}\n") } else { format!("{trajectory:#}\n") });
             save_or_print(out.as_deref(), &text).map(|()| 0)
         }

@@ -174,11 +174,16 @@ pub fn unrecorded(step: &Step) -> Option<String> {
     (omitted > 0).then(|| format!("A further {} passed through and was not recorded.", HumanBytes(omitted)))
 }
 
+/// A step's standard output as a person can read it, with its title.
+pub fn output_in(shown: &Shown) -> (&'static str, &String) {
+    shown.screen.as_ref().map_or(("Standard output", &shown.stdout), |screen| ("The agent's terminal", screen))
+}
+
 pub fn show(out: &mut Out, shown: &Shown) -> io::Result<()> {
     write_step(out, &shown.step, str::to_owned)?;
     let programs: String = shown.programs.iter().map(|(pid, name)| format!("{pid} {name}\n")).collect();
     let sections = [
-        ("Standard output", &shown.stdout),
+        output_in(shown),
         ("Standard error", &shown.stderr),
         ("Output of earlier jobs", &shown.background_output),
         ("Processes", &programs),

@@ -19,7 +19,7 @@ use anstyle::Style;
 pub use changes::{applied, merged, name_status, patches, stat, synced, work};
 pub use elsewhere::{images, remote, transferred};
 pub use graph::graph;
-pub use history::{failure, log, log_in_brief, show, subject, unrecorded};
+pub use history::{failure, log, log_in_brief, output_in, show, subject, unrecorded};
 pub use runs::{arguments_of, brief, replayed, response_heading};
 pub use status::*;
 pub use summary::{allowed, profiles, summary, undone};

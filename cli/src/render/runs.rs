@@ -47,7 +47,7 @@ fn complaint(response: &Response) -> String {
 fn request(request: &ModelRequest) -> String {
     let ModelRequest { call, model, messages, body, retry_of, prefix_break, .. } = request;
     let mut text = format!("Request {call}");
-    text.extend(model.iter().map(|model| format!(" to {}", brief(model))));
+    text.extend(model.iter().map(|model| format!(", naming {}", brief(model))));
     text += &format!(": {}, {}", counted(*messages, "message"), HumanBytes(body.size));
     text.extend(retry_of.map(|earlier| format!(", the same as request {earlier}")));
     text.extend(prefix_break.iter().map(|broken| {

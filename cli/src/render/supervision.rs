@@ -45,6 +45,9 @@ pub fn describe(event: &Event, shorten: fn(&str) -> String) -> Option<String> {
         Event::ConnectionClosed { host, port, sent, received } => {
             format!("Closed {host}:{port}: {} sent, {} received", HumanBytes(*sent), HumanBytes(*received))
         }
+        Event::Refused { effect: refused, .. } if event.is_expected_refusal() => {
+            format!("The agent did without {}", effect(refused, shorten))
+        }
         Event::Refused { effect: refused, by, reason } => {
             format!("Refused by {by}: {}\n  {}", effect(refused, shorten), shorten(reason).replace('\n', "\n  "))
         }

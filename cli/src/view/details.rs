@@ -117,7 +117,8 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
     // A cell's command and streams are the session's plumbing.
     let is_cell = events.iter().any(|event| matches!(event, Event::Action(_) | Event::Observation(_)));
     let streams = || {
-        let both = [(Kind::Output, "Standard output", &shown.stdout), (Kind::Failure, "Standard error", &shown.stderr)];
+        let (title, output) = render::output_in(shown);
+        let both = [(Kind::Output, title, output), (Kind::Failure, "Standard error", &shown.stderr)];
         both.into_iter()
             .filter(|(.., text)| !text.is_empty() && !is_cell)
             .map(|(kind, title, text)| block(kind, title, text))
@@ -172,6 +173,7 @@ fn blocks(client: &Client, shown: &Shown) -> Result<Vec<Block>> {
             Event::Refused { effect: Effect::Step { .. }, by, reason } => {
                 all.push(block(Kind::Refusal, &format!("Undone by {by}"), reason));
             }
+            _ if event.is_expected_refusal() => all.extend(described(Kind::Event)),
             Event::Refused { .. } | Event::Answered { .. } | Event::LimitReached { .. } | Event::UserLacking { .. } => {
                 all.extend(described(Kind::Refusal))
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use coppice_machine::{BY_PROFILE, Caller, CaptureOptions, Captured, Ending, Outcome, Snapshot};
+use coppice_machine::{Caller, CaptureOptions, Captured, Ending, Outcome, Snapshot};
 use coppice_runtime::api::{Change, ChangeKind, Step};
 use coppice_trace::effect::{Effect, EffectKind, Reversibility};
 use coppice_trace::merge::Plan;
@@ -179,7 +179,7 @@ pub fn warnings_about(
             Event::LimitReached { reason } => warnings.push(format!("{branch} {reason}")),
             Event::UserLacking { reason } => warnings.push(format!("{branch} {reason}; see `coppice doctor`")),
             Event::Refused { effect: Effect::Connection(to), by, reason }
-                if by != "network" && by != BY_PROFILE && is_news(&to.host) =>
+                if by != "network" && !event.is_expected_refusal() && is_news(&to.host) =>
             {
                 // The policy's reason names the host.
                 let place = if reason.starts_with(&to.host) {

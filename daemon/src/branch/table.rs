@@ -43,6 +43,10 @@ impl Lifecycle {
     }
 }
 
+fn is_unused(branch: &Arc<Branch>) -> bool {
+    Arc::strong_count(branch) == 1 && branch.machine().is_none()
+}
+
 impl Branches {
     pub fn new(
         engine: Arc<Engine>,
@@ -95,10 +99,18 @@ impl Branches {
     /// Removes a discarded branch's entry, unless a request still holds it or the name is in use again.
     pub fn forget(&self, name: &str) {
         let mut table = self.table.lock();
-        let is_unused = |branch: &Arc<Branch>| Arc::strong_count(branch) == 1 && branch.machine().is_none();
         if table.get(name).is_some_and(is_unused) && revisions::branch(&self.shared.store, name).is_err() {
             table.remove(name);
         }
+    }
+
+    /// Does the same for every name that has no branch, such as one whose `new` failed. Returns how many entries are left.
+    pub fn forget_unused(&self) -> Result<usize> {
+        let mut table = self.table.lock();
+        let stored = self.shared.store.refs(|refs| refs.branches())?;
+        let names = std::collections::HashSet::<_>::from_iter(stored.iter().map(|branch| &branch.name));
+        table.retain(|name, branch| names.contains(name) || !is_unused(branch));
+        Ok(table.len())
     }
 
     /// Whether no branch is running, or waits with a forwarded port.

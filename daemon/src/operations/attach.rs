@@ -44,7 +44,18 @@ enum AgentState {
 pub fn wait(daemon: &Daemon, Wait { branch }: Wait, caller: &dyn Caller) -> Result<Ended> {
     let subscription = daemon.branches.existing(&branch)?.subscribers.subscribe(Audience::Waiter);
     resume_if_signed_in(daemon, &branch, caller)?;
+    if has_agent_on_a_terminal(&daemon.store, &branch)? {
+        caller.remark(format!(
+            "{branch}'s agent is on a terminal, and may wait for you there: `coppice attach {branch}`"
+        ));
+    }
     follow_agent(daemon, Following { name: branch, subscription, input: None, owns_agent: false }, caller)
+}
+
+fn has_agent_on_a_terminal(store: &Store, name: &str) -> Result<bool> {
+    let _in_use = store.in_use();
+    let Some(record) = store.load::<Commit>(revisions::branch(store, name)?.latest())?.agent else { return Ok(false) };
+    Ok(store.load::<AgentRecord>(record)?.screen().is_some())
 }
 
 /// Lets a run go on that has waited for its login, or says again how to renew that.

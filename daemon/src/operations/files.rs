@@ -65,7 +65,7 @@ pub fn read_file(daemon: &Daemon, ReadFile { branch, path, actor }: ReadFile, ca
     caller.tell(Update::Opened { size: file.metadata()?.len() });
     loop {
         caller.await_room();
-        ensure!(!caller.hung_up().is_set(), "the client has left");
+        ensure!(!caller.hung_up().is_set(), "the client left");
         let mut part = Vec::with_capacity(PART_BYTES);
         if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut part)).map_err(io::Error::from)? == 0 {
             return Ok(());
@@ -94,7 +94,7 @@ fn receive(daemon: &Daemon, edits: &mut [Edit], caller: &dyn Caller) -> Result<O
     while !caller.hung_up().is_set() && !coppice_machine::is_readable(&input) {
         caller.hung_up().wait(&[rustix::event::PollFd::new(&input, rustix::event::PollFlags::IN)], None)?;
     }
-    ensure!(!caller.hung_up().is_set(), "the client has left");
+    ensure!(!caller.hung_up().is_set(), "the client left");
     let bytes = io::copy(&mut &input, &mut file).context("cannot take the input in")?;
     ensure!(!caller.hung_up().is_set(), "the input broke off, so nothing was changed");
     let expected = before.saturating_add(*last.get_or_insert(bytes.saturating_sub(before)));

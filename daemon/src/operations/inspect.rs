@@ -1,7 +1,7 @@
 //! Sums a branch up: what it is doing, what it has changed, and what it was refused.
 
 use anyhow::Result;
-use coppice_machine::{BY_PROFILE, Caller};
+use coppice_machine::Caller;
 use coppice_policy::{HostRule, Policy};
 use coppice_runtime::api::{Change, Diff, Inspect, Inspected, Refused, State};
 use coppice_trace::effect::Effect;
@@ -24,7 +24,7 @@ fn note_refusal(all: &mut Vec<Refused>, event: &Event, name: &str, policy: &Poli
     if let Effect::Connection(to) = effect {
         let rule = if to.port == 0 { HostRule::named(&to.host) } else { HostRule::only(&to.host, to.port) }.ok();
         let is_allowed = rule.as_ref().is_some_and(|rule| policy.hosts.iter().any(|allowed| allowed.admits(rule)));
-        if by == BY_PROFILE || by == "network" || by == "policy" && is_allowed {
+        if event.is_expected_refusal() || by == "network" || by == "policy" && is_allowed {
             return;
         }
         remedy = rule.filter(|_| by == "policy").map(|rule| rule.command_for(name));

@@ -7,7 +7,7 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use coppice_checkpoint::Image;
 use coppice_gateway::Detail;
-use coppice_machine::Caller;
+use coppice_machine::{AgentRecord, Caller};
 use coppice_policy::Policy;
 use coppice_runtime::Error;
 use coppice_runtime::api::{Body, Cat, Change, Diff, Log, Note, Pack, Show, Shown, Step, Tokens, Transcript, Update};
@@ -147,6 +147,7 @@ pub fn show(daemon: &Daemon, request: Show, _: &dyn Caller) -> Result<Shown> {
         None => Vec::new(),
     };
     Ok(Shown {
+        screen: screen_after(&daemon.store, &commit, &stdout)?,
         step: with_notes(&daemon.store, id, commit)?,
         stdout,
         stderr,
@@ -155,6 +156,17 @@ pub fn show(daemon: &Daemon, request: Show, _: &dyn Caller) -> Result<Shown> {
         programs,
         changes,
     })
+}
+
+/// What an agent's terminal shows after a step, if the step's output is the agent's alone and has escape sequences.
+fn screen_after(store: &Store, commit: &Commit, stdout: &str) -> Result<Option<String>> {
+    let is_of_another = |event: &Event| event.outputs().len() > 1 && !matches!(event, Event::AgentStreams { .. });
+    if !stdout.contains('\x1b') || commit.events.iter().any(is_of_another) {
+        return Ok(None);
+    }
+    let earlier = commit.parents.first().map(|parent| store.load::<Commit>(*parent)).transpose()?;
+    let Some(record) = earlier.and_then(|earlier| earlier.agent).or(commit.agent) else { return Ok(None) };
+    Ok(store.load::<AgentRecord>(record)?.screen().map(|screen| screen.text_after(stdout.as_bytes())))
 }
 
 pub fn cat(daemon: &Daemon, request: Cat, caller: &dyn Caller) -> Result<()> {

@@ -133,10 +133,15 @@ impl Server {
     fn watch_for_idleness(&self, may_leave: bool) {
         let Daemon { home, engine, branches, settings, .. } = &self.daemon;
         let (socket, aside, mut watch) = (home.socket(), home.path().join("daemon.leaving"), IdleWatch::default());
+        let mut entries = 0;
         // Nobody can reach a daemon whose store was deleted.
         while socket.exists() {
             let idle_after = settings.lock().idle_after.map(|time| time.max(IDLE_POLL_INTERVAL));
             engine.pool.trim(idle_after);
+            // Only once the table has doubled, since it reads every branch's name.
+            if branches.all().len() > 2 * entries {
+                entries = branches.forget_unused().unwrap_or(entries);
+            }
             if let Some(time) = idle_after {
                 watch.suspend_idle_branches(branches, time);
             }

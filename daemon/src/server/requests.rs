@@ -181,6 +181,7 @@ fn perform(connection: Connection, route: &str, body: &[u8], work: Work) {
     match &outcome {
         Ok(_) => tracing::debug!(?took, "done"),
         Err(error) if error.kind != ErrorKind::Failed => tracing::debug!(?took, kind = ?error.kind, "refused"),
+        Err(error) if error.message.starts_with("the client left") => tracing::debug!(?took, "the client left"),
         Err(_) if route.starts_with("session/") => tracing::warn!(?took, "failed"),
         Err(error) => tracing::warn!(?took, error = error.message, "failed"),
     }

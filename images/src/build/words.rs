@@ -11,6 +11,14 @@ const MAX_NESTING: usize = 64;
 /// Linux passes on no longer variable, and a few that double each other would fill the memory.
 const MAX_VALUE_BYTES: usize = 128 << 10;
 
+/// For a here-document, and for all the words of an instruction together.
+const MAX_TEXT_BYTES: usize = 16 << 20;
+
+fn check_size(bytes: usize, most: usize) -> Result<()> {
+    ensure!(bytes <= most, "a value is longer than {} KiB", most >> 10);
+    Ok(())
+}
+
 /// Splits at spaces outside quotes and `${…}`, and changes nothing else.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
     let (mut words, mut start, mut quote, mut depth) = (Vec::new(), 0, None, 0);
@@ -58,8 +66,14 @@ impl Scope {
 
     fn value_of(&self, text: &str, quoting: Quoting) -> Result<String> {
         let (value, _) = self.until(&mut text.chars().peekable(), &[], quoting, 0)?;
-        ensure!(value.len() <= MAX_VALUE_BYTES, "a value is longer than {} KiB", MAX_VALUE_BYTES >> 10);
-        Ok(value)
+        check_size(value.len(), MAX_VALUE_BYTES).map(|()| value)
+    }
+
+    /// Expands one of an instruction's words, and adds its length to their `total`.
+    fn expand_among(&self, word: &str, total: &mut usize) -> Result<String> {
+        let value = self.expand(word)?;
+        *total += value.len();
+        check_size(*total, MAX_TEXT_BYTES).map(|()| value)
     }
 
     pub fn expand_document(&self, body: &str) -> Result<String> {
@@ -71,7 +85,8 @@ impl Scope {
     }
 
     pub fn words(&self, text: &str) -> Result<Vec<String>> {
-        split(text, self.escape).into_iter().map(|word| self.expand(word)).collect()
+        let mut total = 0;
+        split(text, self.escape).into_iter().map(|word| self.expand_among(word, &mut total)).collect()
     }
 
     /// `NAME=VALUE` any number of times, or the older `NAME VALUE`.
@@ -81,9 +96,10 @@ impl Scope {
             Some((name, value)) if !words[0].contains('=') => vec![Some((name, value.trim_start()))],
             _ => words.into_iter().map(|word| word.split_once('=').filter(|(name, _)| !name.is_empty())).collect(),
         };
+        let mut total = 0;
         let expand = |pair: Option<(&str, &str)>| {
             let (name, value) = pair.context("each of its words must be NAME=VALUE")?;
-            Ok((self.expand(name)?, self.expand(value)?))
+            Ok((self.expand_among(name, &mut total)?, self.expand_among(value, &mut total)?))
         };
         pairs.into_iter().map(expand).collect()
     }
@@ -109,6 +125,7 @@ impl Scope {
                 }
                 _ => value.push(character),
             }
+            check_size(value.len(), if quoting == Quoting::HereDocument { MAX_TEXT_BYTES } else { MAX_VALUE_BYTES })?;
         }
         ends.last().map_or(Ok((value, None)), |end| bail!("a {end} is missing"))
     }
@@ -147,7 +164,11 @@ impl Scope {
             ('/', false) => {
                 let (old, end) = word(&['/', '}'])?;
                 let new = if end == Some('/') { word(&['}'])?.0 } else { String::new() };
-                Regex::new(&pattern(&old, true))?.replacen(&value, usize::from(!is_doubled), NoExpand(&new)).into()
+                let old = Regex::new(&pattern(&old, true))?;
+                if is_doubled {
+                    check_size(old.find_iter(&value).count().saturating_mul(new.len()), MAX_VALUE_BYTES)?;
+                }
+                old.replacen(&value, usize::from(!is_doubled), NoExpand(&new)).into()
             }
             _ => bail!("${{{name}{}{operator}…}} isn't supported", if has_colon { ":" } else { "" }),
         })

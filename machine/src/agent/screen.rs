@@ -169,6 +169,16 @@ impl Screen {
         format!("\x1b[{};{}H\x1b[?25{}", cursor.row + 1, cursor.col + 1, if cursor.visible { 'h' } else { 'l' })
     }
 
+    /// The plain text that it shows after `output`, with the lines that this has scrolled out of sight.
+    pub fn text_after(&self, output: &[u8]) -> String {
+        let (columns, rows) = self.terminal.size();
+        let mut later = Self::with_scrollback(Size { rows: rows as u16, columns: columns as u16 }, MAX_SIDE.into());
+        later.feed(self.picture().as_bytes());
+        later.feed(output);
+        let lines = later.terminal.screen().all_rows().map(|row| row.text().trim_end().to_owned());
+        Vec::from_iter(lines).join("\n").trim_matches('\n').to_owned()
+    }
+
     /// The text that puts it on a user's terminal, whatever that shows now, which goes into its scrollback. So do the lines
     /// that `earlier` output has scrolled out of sight.
     pub fn redraw(&self, earlier: &[u8]) -> Vec<u8> {
@@ -207,6 +217,12 @@ mod tests {
         assert_eq!(after(picture.as_bytes()).picture(), picture);
         let rows = "\x1b[1H\x1b[K\x1b[0;1;91m漢字\x1b[0m a\x1b[2H\x1b[K\x1b[3H\x1b[K\x1b[4H\x1b[K0123456789";
         assert_eq!(picture, format!("\x1b[?1004h\x1b[?2004h\x1b[>1u\x1b[m{rows}\x1b[2;3H\x1b[?25l"));
+    }
+
+    #[test]
+    fn its_text_has_what_was_drawn_over_and_what_has_scrolled_away() {
+        let text = after(b"\x1b[1mwait").text_after("\r\x1b[Ké\r\n1\r\n2\r\n3\r\n\x1b[31m4\r\n".as_bytes());
+        assert_eq!(text, "é\n1\n2\n3\n4");
     }
 
     #[test]

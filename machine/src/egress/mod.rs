@@ -28,7 +28,6 @@ use resolver::Resolver;
 use router::Router;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
-pub use traffic::BY_PROFILE;
 use traffic::{Owner, Traffic};
 
 use crate::agent::Agent;

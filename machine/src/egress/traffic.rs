@@ -26,9 +26,6 @@ const MAX_CONNECTIONS: usize = 256;
 /// In one step. No connection is made that can't be recorded.
 const MAX_EVENTS: usize = 50_000;
 
-/// Who refuses a host that an agent's profile expects it to try. That is recorded, and nobody is warned.
-pub const BY_PROFILE: &str = "profile";
-
 /// What a machine's connections need of the branch that runs it.
 #[derive(Clone)]
 pub struct Owner {
@@ -115,7 +112,7 @@ impl Traffic {
         let is_expected = owner.agent.upgrade().is_some_and(|agent| {
             is_among(&owner.quiet_hosts) || is_among(&owner.shared_hosts) && !self.is_in_tool_call(&agent)
         });
-        Some(Decision::refusal(if is_expected { BY_PROFILE } else { "policy" }, reason))
+        Some(Decision::refusal(if is_expected { Decision::BY_PROFILE } else { "policy" }, reason))
     }
 
     /// This never waits for a capture, which holds the agent's lock and may be waiting for the caller. An agent is

@@ -21,3 +21,4 @@ pub const SYS_stat: i64 = -112;
 pub const SYS_unlink: i64 = -113;
 pub const SYS_utime: i64 = -114;
 pub const SYS_utimes: i64 = -115;
+pub const SYS_futimesat: i64 = -116;

@@ -305,7 +305,7 @@ impl<'a> Caller<'a> {
             libc::SYS_fstat | libc::SYS_fchmod | libc::SYS_fchown | libc::SYS_fsetxattr | libc::SYS_fremovexattr => {
                 (Some(0), None, true)
             }
-            libc::SYS_openat | libc::SYS_openat2 | libc::SYS_fchmodat => (Some(0), Some(1), true),
+            libc::SYS_openat | libc::SYS_openat2 | libc::SYS_fchmodat | arch::SYS_futimesat => (Some(0), Some(1), true),
             libc::SYS_inotify_add_watch => (None, Some(1), arguments[2] as u32 & libc::IN_DONT_FOLLOW == 0),
             libc::SYS_unlinkat => (Some(0), Some(1), false),
             libc::SYS_mmap => (Some(4), None, true),

@@ -203,6 +203,13 @@ fn move_contents(from: &Path, to: &Path, ids: IdMap) -> Result<()> {
     let old = disk::open_directory(CWD, from.as_os_str())?;
     let meta = disk::read_meta(&old, &rustix::fs::fstat(&old)?)?;
     fs::create_dir_all(to)?;
+    let moved = move_entries(from, to, ids);
+    // Also after a failure, or moving them back would give the old folder the metadata of a new one.
+    disk::write_meta_for(ids, disk::open_directory(CWD, to.as_os_str())?, &ids.meta_inside(meta))?;
+    moved
+}
+
+fn move_entries(from: &Path, to: &Path, ids: IdMap) -> Result<()> {
     for (path, is_folder) in entries(from)? {
         let target = to.join(path.file_name().unwrap_or_default());
         match fs::rename(&path, &target) {
@@ -213,6 +220,5 @@ fn move_contents(from: &Path, to: &Path, ids: IdMap) -> Result<()> {
             moved => moved?,
         }
     }
-    let meta = ids.meta_inside(meta);
-    Ok(disk::write_meta_for(ids, disk::open_directory(CWD, to.as_os_str())?, &meta)?)
+    Ok(())
 }

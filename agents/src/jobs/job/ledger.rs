@@ -132,7 +132,13 @@ impl Ledger {
         let folder = shelf(client).join(name);
         let lock = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
         let lock = lock.with_context(|| format!("cannot keep a job in {}", folder.display()))?;
-        if lock.try_lock().is_err() {
+        // `list_jobs` holds the lock for a moment, but only shared.
+        while lock.try_lock().is_err() {
+            if lock.try_lock_shared().is_ok() {
+                lock.unlock()?;
+                std::thread::sleep(std::time::Duration::from_millis(1));
+                continue;
+            }
             let error = Error::new(ErrorKind::Conflict, format!("the job {name} is running already"));
             bail!(error.hint("wait for it, or start another with --name"));
         }

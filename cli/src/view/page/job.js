@@ -71,12 +71,16 @@ export class JobTable {
   #row({ step, reward }) {
     const history = this.#model.history(step.id);
     const source = history.find((earlier) => earlier.branch !== step.branch);
-    const usage = usageOf(history.filter((earlier) => earlier.branch === step.branch));
+    const own = history.filter((earlier) => earlier.branch === step.branch);
+    const usage = usageOf(own);
+    // What tells the forks of one step apart.
+    const strategy = source && source.step > 0 ? own.flatMap((it) => [it.models.substitute ?? [], it.said.map((text) => `> ${text}`)].flat()).join(" ") : "";
     return el(
       "div",
       "run",
       rewardBadge(reward, ""),
       named("grow", this.shortened(step.branch), step.branch),
+      strategy !== "" && el("span", "grow", strategy),
       step.failure !== null && badge("faint", step.failure),
       el("span", "faint wide", source && source.step > 0 ? `from ${this.shortened(nameOf(source))}` : ""),
       el("span", "faint figure", counted(step.step, "step")),
