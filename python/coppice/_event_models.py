@@ -111,7 +111,7 @@ class Allowed(Event):
     replaces_hosts: bool = False
     """Whether those hosts are in place of the ones that it had."""
     variables: list[str]
-    """Their names."""
+    """The names of the variables that were added."""
 
 
 class Merged(Event):
@@ -199,12 +199,12 @@ class Command(Marked):
     interactive: bool = False
     """Whether it ran on a terminal."""
     service: str | None = None
-    """If it ran in one."""
+    """The service that it ran in, if any."""
     spares_children: bool = False
     """Whether what it started was to run on if it was ended."""
     timeout_ms: int | None = None
     user: str | None = None
-    """If it ran as another than the branch's."""
+    """The user that it ran as, unless that is the branch's own."""
     undo: dict[str, Any] | None = None
 
 
@@ -231,7 +231,7 @@ class Spawned(Marked):
     cwd: Text | None = None
     has_input: bool
     id: str
-    """It has this and its pid in every fork."""
+    """The command keeps this id and its pid in every fork."""
     pid: int
     program: list[Text]
     """With its arguments. Empty if a shell ran `command`."""
@@ -243,7 +243,7 @@ class Spawned(Marked):
     timeout_ms: int | None = None
     user: str | None = None
     variables: list[str]
-    """The names of its own. Their values may be keys, so they are among its streams."""
+    """The names of its own variables. Their values may be keys, so they are among its streams."""
     undo: dict[str, Any] | None = None
 
 
@@ -307,7 +307,7 @@ class AgentStarted(Event):
     has_login: bool = False
     """Whether it was given the user's login, which its processes then hold."""
     profile: str | None = None
-    """The name of the one that it was set up by."""
+    """The name of the profile that set the agent up."""
     program: list[Text]
     upstream: str | None = None
 
@@ -403,7 +403,7 @@ class ModelResponse(Marked):
 
 
 class ToolCall(Marked):
-    """One that the model's response before it asks for."""
+    """A tool call that the model's response before it asks for."""
 
     type: Literal["tool_call"]
     arguments: str
@@ -415,7 +415,7 @@ class ToolCall(Marked):
 
 
 class ToolResult(Event):
-    """One that is new in the request after it."""
+    """A tool's result that is new in the request after it."""
 
     type: Literal["tool_result"]
     id: str
@@ -484,7 +484,7 @@ class Resumed(Event):
 
 
 class Connection(Marked):
-    """One that was made to an allowed host."""
+    """A connection that was made to an allowed host."""
 
     type: Literal["connection"]
     address: str
@@ -497,7 +497,7 @@ class Connection(Marked):
 
 
 class ConnectionClosed(Event):
-    """With the bytes that went each way."""
+    """A connection has ended, with the bytes that went each way."""
 
     type: Literal["connection_closed"]
     host: str

@@ -176,7 +176,10 @@ const scenes = {
     await find("down@3");
     await detailed("100,000 lines");
 
-    coppice("explore", "fix@2", "--name", "try", "-n", "2", "--score", "echo 0.75");
+    coppice("explore", "fix@2", "--name", "try", "-n", "2", "--say", "Be brief", "--score", "echo 0.75");
+    await page.click("#jobs a");
+    await sees("#runs [role=option]", "> Be brief");
+    await page.goBack();
     await sees("#graph [role=option]", "reward 0.75");
     await page.selectOption("#order", "reward");
     await sees("#branches-0", "try", "0.75");

@@ -51,6 +51,20 @@ fn an_interactive_agent_keeps_its_terminal_and_a_user_can_attach_to_a_fork(rig: 
 }
 
 #[apply(rootless_scenario)]
+fn what_an_agent_draws_is_shown_as_its_terminal_has_it(rig: &Rig) {
+    rig.write("draw.sh", r"printf 'wait\r\033[K\033[1mready\033[m\n'; read -r; printf '\033[2A\033[Kdone\n'");
+    at_terminal(rig, &["ready", "\x1d"], "run main --upstream http://127.0.0.1:9 -- bash draw.sh").ok();
+    let hint = rig.host(
+        "timeout 600 coppice wait main 2>../hint & until [ -s ../hint ]; do sleep .01; done; kill $!; cat ../hint",
+    );
+    assert!(hint.contains("coppice attach main"), "{hint}");
+    at_terminal(rig, &["ready", "go\r"], "attach main -q").ok();
+    let shown = rig.run("show main");
+    assert!(shown.contains("The agent's terminal:\n    done\n    go") && !shown.contains(r"\u{1b}"), "{shown}");
+    assert!(rig.run("show main --all").contains(r"\u{1b}[2A"));
+}
+
+#[apply(rootless_scenario)]
 fn piped_input_that_was_unread_is_there_in_every_fork(rig: &Rig) {
     let model = Model::with_commands(&[]);
     rig.add_program("agent.py");

@@ -10,6 +10,14 @@ fn as_agent(rig: &Rig, profile: &str, script: &str) -> Finished {
 }
 
 #[apply(rootless_scenario)]
+fn a_host_that_the_agent_does_without_marks_no_step_as_refused(rig: &Rig) {
+    as_agent(rig, "claude", "curl -s https://api.anthropic.com || true").ok();
+    let (graph, shown) = (rig.run("log --graph"), rig.run("show"));
+    assert!(!graph.contains("refused"), "{graph}");
+    assert!(shown.contains("did without a connection to api.anthropic.com") && !shown.contains("allow"), "{shown}");
+}
+
+#[apply(rootless_scenario)]
 fn claude_code_gets_its_instructions_skills_and_mcp_servers_and_keeps_its_prompts(rig: &mut Rig) {
     rig.use_subscriptions();
     rig.sign_in("claude", "mine", true);

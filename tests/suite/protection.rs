@@ -77,7 +77,7 @@ fn a_score_keeps_to_its_range_and_shows_its_parts_and_output(rig: &Rig) {
     assert_eq!(row["parts"], json!({ "style": 0.5 }));
     let shown = rig.run(&format!("show {}", row["rev"].as_str().unwrap()));
     assert!(shown.contains("Reward -0.25 (style 0.5)") && shown.contains("judged with [hidden]"), "{shown}");
-    let row = row_of(rig, "true", options, &["echo $KEY"]).to_string();
+    let row = row_of(rig, "touch tell", options, &["[ -e tell ] && echo $KEY || echo 0"]).to_string();
     assert!(row.contains("[hidden]") && !row.contains("made-up-secret"), "{row}");
     let model = Model::with_commands(&[]);
     rig.try_job(&model, "rollout --prompt go --score true --score-range 1..0", &[]).fails(2, &["range, 1 to 0"]);
