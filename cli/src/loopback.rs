@@ -14,5 +14,5 @@ pub fn host(headers: &HeaderMap) -> Result<Authority, &'static str> {
 pub fn random_hex(digits: usize) -> anyhow::Result<String> {
     let mut bytes = vec![0; digits / 2];
     getrandom::fill(&mut bytes)?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(bytes))
 }

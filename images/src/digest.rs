@@ -36,12 +36,8 @@ impl fmt::Display for Digest {
     }
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub fn sha256(bytes: &[u8]) -> String {
-    format!("sha256:{}", hex(ring::digest::digest(&SHA256, bytes).as_ref()))
+    format!("sha256:{}", hex::encode(ring::digest::digest(&SHA256, bytes).as_ref()))
 }
 
 /// Hashes what is read, if a digest is expected of it.
@@ -59,7 +55,7 @@ impl<'a, R: Read> Checked<'a, R> {
     pub fn verify(mut self) -> Result<()> {
         io::copy(&mut self, &mut io::sink())?;
         let Some((expected, context)) = self.check else { return Ok(()) };
-        let found = format!("{}{}", &expected.text[.."sha256:".len()], hex(context.finish().as_ref()));
+        let found = format!("{}{}", &expected.text[.."sha256:".len()], hex::encode(context.finish().as_ref()));
         ensure!(found == expected.text, "its digest should be {expected}, and is {found}");
         Ok(())
     }

@@ -25,7 +25,7 @@ pub fn walk(root: &Path) -> impl Iterator<Item = walkdir::Result<DirEntry>> {
 /// The owner that a file is to have in the image. An ordinary user's own files are root's there, and subordinate ids stand
 /// for what they do in a rootless container. Where the first of them owns the folder `top`, that one is root.
 fn owner_in_image(path: &Path, stat: &Stat, top: &Stat, context: &UnpackContext) -> Result<Owner> {
-    let own = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
+    let own = Owner::current();
     let host = match (Owner { uid: stat.st_uid, gid: stat.st_gid }) {
         seen if own.uid == 0 => return Ok(seen),
         seen if seen == own => own,

@@ -51,7 +51,7 @@ pub trait Caller: Sync {
 
     /// Returns once it has room or has left. That may be never, so no lock may be held.
     fn await_room(&self) {
-        let mut interval = Duration::from_millis(1);
+        let mut interval = Duration::from_micros(250);
         while !self.has_room() && !self.hung_up().is_set() {
             std::thread::sleep(interval);
             interval = MAX_POLL_INTERVAL.min(2 * interval);

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, OnceLock};
 use anyhow::{Context, Result};
 use caps::{CapSet, Capability, CapsHashSet};
 use coppice_trace::{IdRange, Owner};
-use rustix::process::{DumpableBehavior, WaitOptions, getegid, geteuid, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, WaitOptions, geteuid, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::{subordinate, sys};
@@ -55,7 +55,7 @@ pub fn gain_privileges() -> Result<()> {
         Ok(range) => range.make_current(),
         Err(lack) => {
             LACK_OF_RANGE.get_or_init(|| format!("{lack:#}"));
-            let own = Owner { uid: geteuid().as_raw(), gid: getegid().as_raw() };
+            let own = Owner::current();
             enter_user_namespace(own).context("making a user namespace")?;
         }
     }
@@ -90,7 +90,7 @@ pub(crate) fn enter_mapped_by(map: impl FnOnce(i32) -> Result<()>) -> Result<()>
 
 /// Moves this process to a new user namespace, in which it has the ids `inside` and nobody else has any.
 pub(crate) fn enter_user_namespace(inside: Owner) -> Result<()> {
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let Owner { uid, gid } = Owner::current();
     sys::unshare(UnshareFlags::NEWUSER)?;
     let set =
         |name, value: &str| std::fs::write(format!("/proc/self/{name}"), value).context(format!("writing its {name}"));

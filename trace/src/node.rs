@@ -62,6 +62,11 @@ pub struct Owner {
 
 impl Owner {
     pub const ROOT: Self = Self { uid: 0, gid: 0 };
+
+    /// This process's effective ids.
+    pub fn current() -> Self {
+        Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
+    }
 }
 
 impl Meta {

@@ -1,9 +1,8 @@
 //! Shorthands for calling the daemon, and for the errors of requests.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use coppice_runtime::{Client, Error, OsText, api};
+use coppice_runtime::{Client, Error, api};
 
 /// How often a wait looks whether its client has hung up.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -68,11 +67,6 @@ pub fn policy_at(rev: impl Into<String>) -> api::ShowPolicy {
     let mut request = api::ShowPolicy::new();
     request.rev = Some(rev.into());
     request
-}
-
-/// The exact path of a change, which needn't be UTF-8.
-pub fn path_of(change: &api::Change) -> &Path {
-    change.path_bytes.as_ref().map_or(Path::new(&change.path), OsText::path)
 }
 
 /// The first attempt among these events to use a user or group that the branch lacks. It completes a sentence about the branch.

@@ -9,7 +9,6 @@ use coppice_runtime::{Event, Id, OnConflict, OsText};
 
 use super::TeamContext;
 use super::state::worker_named;
-use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
 /// A folder that is left out even where no `.gitignore` names it.
@@ -29,7 +28,7 @@ impl Changes {
         (diff.from, diff.with_patches, diff.work_only) = (Some(base.to_string()), with_patches, true);
         let mut changes = Self { base, rev, shared: Vec::new(), left_out: BTreeSet::new() };
         for change in job.client.call(&diff)? {
-            let path = path_of(&change).to_owned();
+            let path = change.exact_path().to_owned();
             let cache = path.ancestors().filter(|part| part.ends_with(NEVER_SHARED)).last();
             match change.ignored_as.as_ref().map(OsText::path).or(cache) {
                 Some(ignored) if path.is_relative() => _ = changes.left_out.insert(ignored.to_owned()),

@@ -9,7 +9,7 @@ use super::changes::Changes;
 use super::log::Record;
 use super::state::Verdict;
 use super::{TeamContext, patiently};
-use crate::common::calls::{branch_named, output_of, path_of};
+use crate::common::calls::{branch_named, output_of};
 use crate::common::excerpts::brief;
 use crate::common::text::quoted;
 use crate::jobs::check::{Score, Scratch};
@@ -88,7 +88,7 @@ impl TeamContext<'_> {
     /// The merge of some work into a fork of the main line. The error tells the worker of protected paths.
     fn guarded_merge(&self, work: &Changes, branch: &str) -> Result<api::Merge, String> {
         let is_protected = |change: &&api::Change| {
-            let path = path_of(change);
+            let path = change.exact_path();
             self.protected.iter().any(|kept| path.starts_with(kept) || kept.starts_with(path))
         };
         let protected = Vec::from_iter(work.shared.iter().filter(is_protected).map(|change| &change.path));

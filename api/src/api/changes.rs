@@ -213,6 +213,11 @@ pub struct Change {
 }
 
 impl Change {
+    /// Its path, also where that isn't UTF-8.
+    pub fn exact_path(&self) -> &Path {
+        self.path_bytes.as_ref().map_or(Path::new(&self.path), OsText::path)
+    }
+
     /// `None` if there is nothing on either side.
     #[doc(hidden)]
     pub fn new(project: &Path, path: &Path, old_mode: Option<u32>, new_mode: Option<u32>) -> Option<Self> {

@@ -13,7 +13,7 @@ const WIDEST_BAR: u64 = 50;
 
 /// A path with a prefix, in quotes and with escapes if it needs them.
 fn quoted(prefix: &str, change: &Change) -> String {
-    let bytes = change.path_bytes.as_ref().map_or(change.path.as_bytes(), |exact| exact.bytes());
+    let bytes = change.exact_path().as_os_str().as_encoded_bytes();
     let prefix = if change.path.starts_with('/') { prefix.trim_end_matches('/') } else { prefix };
     if change.path_bytes.is_none() && !change.path.contains(|c: char| is_active(c) || "\"\\\n\t".contains(c)) {
         return format!("{prefix}{}", change.path);

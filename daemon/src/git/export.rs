@@ -302,7 +302,7 @@ fn write_out(files: Stored, path: &Path, copy: &Path) -> Result<()> {
     let node = files.node(path)?.filter(|node| matches!(node.kind, Kind::File { .. } | Kind::Symlink(_)));
     let (Some(node), Some(folder), Some(name)) = (node, copy.parent(), copy.file_name()) else { return Ok(()) };
     std::fs::create_dir_all(folder)?;
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let coppice_trace::Owner { uid, gid } = coppice_trace::Owner::current();
     let node = Node { meta: Meta { mode: node.meta.mode & 0o100 | 0o600, uid, gid, ..Meta::default() }, ..node };
     Ok(disk::create(files.store, std::fs::File::open(folder)?.as_fd(), name, &node)?)
 }

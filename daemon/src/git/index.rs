@@ -47,10 +47,6 @@ impl Hash {
     }
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub struct Entry {
     /// Empty in a split index, where it replaces an entry of the shared one.
     pub path: Vec<u8>,

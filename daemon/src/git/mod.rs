@@ -30,7 +30,7 @@ pub use folders::{common_folder, git_folder_of, repository_around};
 pub use hidden::Hider;
 pub use history::under_way;
 pub use hooks::Hooks;
-pub use index::{Hash, hex};
+pub use index::Hash;
 pub use join::{Direction, Joiner, Plan, SYNC_SOURCE, UsersSide};
 pub use prepare::{with_stats_of, without_signing};
 pub use scratch::Write;

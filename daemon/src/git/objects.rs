@@ -11,7 +11,6 @@ use anyhow::{Result, bail, ensure};
 use coppice_runtime::Error;
 use coppice_sandbox::Stack;
 
-use super::index::hex;
 use super::scratch::Scratch;
 use super::{Direction, Files, Git, Stored};
 
@@ -47,7 +46,7 @@ fn sha256_of(path: &Path) -> Result<String> {
     while let count @ 1.. = file.read(&mut buffer)? {
         digest.update(&buffer[..count]);
     }
-    Ok(hex(digest.finish().as_ref()))
+    Ok(hex::encode(digest.finish()))
 }
 
 impl Scratch {

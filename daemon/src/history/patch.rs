@@ -9,7 +9,7 @@ use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use similar::ChangeTag;
 
-use crate::git::{Hash, hex};
+use crate::git::Hash;
 
 pub const MAX_TEXT_BYTES: u64 = 8 << 20;
 pub const MAX_BINARY_BYTES: u64 = 100 << 20;
@@ -44,7 +44,7 @@ pub fn binary(versions @ [old, new]: [Option<&[u8]>; 2], hash: Hash) -> Result<S
         let mut digest = ring::digest::Context::new(hash.algorithm());
         digest.update(format!("blob {}\0", bytes.len()).as_bytes());
         digest.update(bytes);
-        hex(digest.finish().as_ref())
+        hex::encode(digest.finish())
     };
     let [old_id, new_id] = versions.map(|bytes| bytes.map_or_else(|| "00".repeat(hash.bytes()), id_of));
     Ok(format!(

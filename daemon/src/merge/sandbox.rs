@@ -44,7 +44,7 @@ pub fn amendment<'a>(
         {
             bail!("{name} is no file that a step can hold");
         }
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let coppice_trace::Owner { uid, gid } = coppice_trace::Owner::current();
         let new =
             Meta { mode: 0o666 & !machine.policy.umask, uid, gid, ..Meta::default() }.owned_by(machine.policy.user());
         let meta = old.clone().filter(|node| node.content().is_some()).map_or(new, |node| node.meta);

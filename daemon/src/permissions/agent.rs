@@ -148,8 +148,7 @@ pub fn prepare(
 impl Prepared {
     /// Adds the copies of its settings and the link to its login, and tells the caller what was set up.
     pub fn add_to(&self, writer: &mut Writer, mut tree: Id, policy: &Policy, caller: &dyn Caller) -> Result<Id> {
-        let own =
-            coppice_trace::Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
+        let own = coppice_trace::Owner::current();
         let meta = |mode| Meta { mode, uid: own.uid, gid: own.gid, ..Meta::default() }.owned_by(policy.user());
         let mut nodes = Vec::new();
         for (path, text) in &self.setup.files {

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use coppice_runtime::Error;
 use coppice_runtime::api::{FileEntry, FileKind};
 use coppice_trace::OsText;
+use coppice_trace::disk::XATTR_MAX;
 use coppice_trace::spawned::Edit;
 use rustix::fs::XattrFlags;
 use rustix::fs::inotify::{self, WatchFlags};
@@ -21,8 +22,6 @@ use super::Channel;
 
 const MAX_ENTRIES: usize = 1_000_000;
 const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
-/// The kernel's limit on an attribute's value, and on the list of their names.
-const XATTR_BYTES: usize = 64 << 10;
 
 /// Its paths are absolute.
 #[derive(Serialize, Deserialize)]
@@ -95,7 +94,7 @@ fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
 
 /// The names of the attributes that are the user's own.
 fn attribute_names(path: &Path) -> Vec<String> {
-    let mut list = Vec::with_capacity(XATTR_BYTES);
+    let mut list = Vec::with_capacity(XATTR_MAX);
     let _ = rustix::fs::listxattr(path, rustix::buffer::spare_capacity(&mut list));
     let names = list.split(|byte| *byte == 0).filter_map(|name| std::str::from_utf8(name).ok()?.strip_prefix("user."));
     names.filter(|name| !name.starts_with("coppice.") && !name.starts_with("overlay.")).map(str::to_owned).collect()
@@ -103,7 +102,7 @@ fn attribute_names(path: &Path) -> Vec<String> {
 
 fn attributes(path: &Path) -> BTreeMap<String, String> {
     let with_value = |name: String| {
-        let mut value = Vec::with_capacity(XATTR_BYTES);
+        let mut value = Vec::with_capacity(XATTR_MAX);
         rustix::fs::getxattr(path, format!("user.{name}"), rustix::buffer::spare_capacity(&mut value)).ok()?;
         Some((name, String::from_utf8_lossy(&value).into_owned()))
     };

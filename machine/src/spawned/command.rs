@@ -22,7 +22,6 @@ use crate::wakeup::Wakeup;
 const GRACE: Duration = Duration::from_millis(500);
 /// How long a command's children may go on printing after it has exited, as under `docker exec`. One may be its `tee`.
 const LINGER: Duration = Duration::from_secs(2);
-const TIMED_OUT: i32 = 124;
 /// So much of a command's line is in the event of its exit.
 const BRIEF_BYTES: usize = 200;
 
@@ -214,7 +213,7 @@ impl Command {
         Exited {
             id: id.clone(),
             command: OsText::from(&line[..line.floor_char_boundary(BRIEF_BYTES)]),
-            status: if timed_out { TIMED_OUT } else { status },
+            status: if timed_out { crate::Ending::Timeout as i32 } else { status },
             timed_out,
             duration_us: self.age().as_micros() as u64,
         }

@@ -12,7 +12,6 @@ use crate::filter::{FILE_CHANGES, ID_CHANGES};
 
 /// The kernel's limits.
 const MAX_GROUPS: usize = 65_536;
-const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// A call for which the sandbox lacks an id.
 pub struct Attempt {
@@ -41,7 +40,7 @@ pub fn answer(caller: &Caller, ids: IdMap) -> Result<Option<Attempt>> {
             if !caller.text(arguments[1])?.to_string_lossy().starts_with("system.posix_acl_") {
                 return Ok(None);
             }
-            let acl = caller.read_bytes(arguments[2], (arguments[3] as usize).min(MAX_XATTR_BYTES))?;
+            let acl = caller.read_bytes(arguments[2], (arguments[3] as usize).min(coppice_trace::disk::XATTR_MAX))?;
             let Some(id) = lacked(AnyId::all_in_acl(&acl).collect()) else { return Ok(None) };
             (format!("open {} to", path()?), id, Reply::GoOn)
         }

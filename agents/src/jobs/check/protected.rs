@@ -12,7 +12,6 @@ use regex::Regex;
 
 use super::runners::{self, Runner};
 use super::{Check, archive};
-use crate::common::calls::path_of;
 use crate::jobs::job::Job;
 
 /// The most that is read of a script or of a runner's settings. Larger settings count as changed.
@@ -202,7 +201,7 @@ impl Protection {
         let (mut diff, mut restored) = (api::Diff::new(step.to_string()), Restored::default());
         (diff.from, diff.paths) = (Some(self.start.to_string()), vec![self.project.clone().into()]);
         for change in job.client.call(&diff).context("cannot find what has changed")? {
-            let relative = path_of(&change);
+            let relative = change.exact_path();
             let path = self.project.join(relative);
             let source = source_of(&path);
             let judged = source.as_ref().unwrap_or(&path);

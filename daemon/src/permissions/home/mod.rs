@@ -84,7 +84,7 @@ pub struct Seeds {
 
 impl Seeds {
     pub fn add_to(&self, writer: &mut Writer, mut tree: Id, meta_of: &dyn Fn(&Path) -> Meta) -> Result<Id> {
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let coppice_trace::Owner { uid, gid } = coppice_trace::Owner::current();
         for (path, target) in &self.links {
             let Ok(stat) = rustix::fs::lstat(path) else { continue };
             let node = Node { meta: disk::basic_meta(&stat), kind: Kind::Symlink(target.clone()) };
