@@ -87,7 +87,7 @@ impl Runner<'_> {
 /// Why a command was ended, with the status that it then has.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    Timeout = 124,
+    Timeout = crate::spawned::TIMED_OUT as isize,
     TooMuchOutput = 125,
     Interrupt = shell::INTERRUPTED as isize,
 }

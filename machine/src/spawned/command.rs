@@ -20,6 +20,8 @@ use crate::wakeup::Wakeup;
 
 /// After being told to end, a command has this long to tidy up.
 const GRACE: Duration = Duration::from_millis(500);
+/// The status of a command whose time ran out, as `timeout` gives it.
+pub const TIMED_OUT: i32 = 124;
 /// How long a command's children may go on printing after it has exited, as under `docker exec`. One may be its `tee`.
 const LINGER: Duration = Duration::from_secs(2);
 /// So much of a command's line is in the event of its exit.
@@ -213,7 +215,7 @@ impl Command {
         Exited {
             id: id.clone(),
             command: OsText::from(&line[..line.floor_char_boundary(BRIEF_BYTES)]),
-            status: if timed_out { crate::Ending::Timeout as i32 } else { status },
+            status: if timed_out { TIMED_OUT } else { status },
             timed_out,
             duration_us: self.age().as_micros() as u64,
         }

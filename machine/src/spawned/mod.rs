@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+pub(crate) use command::TIMED_OUT;
 use command::{Command, Note};
 use coppice_runtime::Error;
 use coppice_runtime::api::Size;
