@@ -121,6 +121,7 @@ operations! {
     "gc" Collect => Collected;
     "thin" Thin => Thinned;
     "expire" Expire => ();
+    "await-gc" AwaitGc => ();
     "config" Configure => Vec<Setting>;
     "fork" Fork => Vec<Branch>;
     "rollback" Rollback => RolledBack;

@@ -306,6 +306,12 @@ request! {
 }
 
 request! {
+    /// Waits, for up to half a minute, while the store has outgrown a `gc` that is under way. Whoever makes work without
+    /// end calls this first, since busy processors would otherwise leave that `gc` further and further behind.
+    AwaitGc {}
+}
+
+request! {
     /// Lets what some branches have abandoned expire now, so that the next collection frees it.
     Expire {
         /// The start of their names. It ends in a dot, as that of a job's branches does.

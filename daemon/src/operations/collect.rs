@@ -4,13 +4,13 @@
 //! else uses the store, and each of which first walks what was committed since the one before.
 
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use coppice_images::Unpacked;
 use coppice_machine::{Caller, progress};
 use coppice_runtime::Error;
-use coppice_runtime::api::{Collect, Collected, Expire, Sizes};
+use coppice_runtime::api::{AwaitGc, Collect, Collected, Expire, Sizes};
 use coppice_sandbox::Stack;
 use coppice_trace::{Id, LogFailure, Objects, Sweep};
 use jiff::Timestamp;
@@ -34,6 +34,8 @@ const PAUSE_FACTOR: u32 = 5;
 const PRESSING_GROWTH_BYTES: u64 = 256 << 20;
 const OBJECTS_PER_PRESSING_SWEEP: usize = 64 * OBJECTS_PER_SWEEP;
 const PRESSING_SWEEP_TIMEOUTS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(1), Duration::from_secs(3)];
+const AWAIT_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How long to try for a sweep.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,9 +46,23 @@ pub enum Patience {
     Little,
 }
 
-pub fn is_pressing(daemon: &Daemon) -> bool {
+/// Whether the store has grown by so many times as much as makes a `gc` pressing.
+fn has_grown(daemon: &Daemon, times: u64) -> bool {
     let kept = daemon.kept_bytes.load(Ordering::Relaxed);
-    daemon.store.used_bytes() >= kept + PRESSING_GROWTH_BYTES.max(kept / 2)
+    daemon.store.used_bytes() >= kept + times * PRESSING_GROWTH_BYTES.max(kept / 2)
+}
+
+pub fn is_pressing(daemon: &Daemon) -> bool {
+    has_grown(daemon, 1)
+}
+
+pub fn await_gc(daemon: &Daemon, _: AwaitGc, caller: &dyn Caller) -> Result<()> {
+    let start = Instant::now();
+    let is_behind = || has_grown(daemon, 2) && daemon.collecting.is_locked();
+    while is_behind() && !caller.hung_up().is_set() && start.elapsed() < AWAIT_TIMEOUT {
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Ok(())
 }
 
 pub fn collect(daemon: &Daemon, request: Collect, caller: &dyn Caller) -> Result<Collected> {

@@ -106,6 +106,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .add(exec::shell)
         .add(files::edit_files)
         .add(files::list_files)
+        .add(collect::await_gc)
         .add(files::read_file)
         .add(handlers::handle)
         .add(handlers::release)

@@ -1,7 +1,7 @@
 //! Parts of a job that are stopped, counted and removed on their own, as a pool's trees are.
 
 use anyhow::Result;
-use coppice_runtime::{Error, api};
+use coppice_runtime::{Error, LogFailure, api};
 use parking_lot::Mutex;
 
 use super::{Job, Standing, State, retries};
@@ -72,6 +72,11 @@ impl Job<'_> {
         let client = self.client.clone().hanging_up_when(|| false);
         let all = client.call(&api::ListBranches::new()).into_iter().flatten();
         all.filter(|branch| branch.name.starts_with(prefix)).for_each(|it| self.call_regardless(&scrap(it.name)));
+    }
+
+    /// Waits while the store of any node grows faster than its `gc` frees it.
+    pub fn await_gc(&self) {
+        self.living().for_each(|node| node.call(&api::AwaitGc::new()).or_debug("wait for gc"));
     }
 
     /// Removes a part's records, branches and steps from every node.

@@ -185,6 +185,7 @@ impl<'a> Server<'a> {
                 }
             };
             let job = &job.with_budget(stage.job.budget);
+            job.await_gc();
             let name = job.branch(part_name(wanted.number));
             let tree =
                 Tree { is_kept_together: true, ..request.tree(job, stage, (name, wanted.number), self.advisor)? };
